@@ -1,0 +1,1 @@
+//! Drop-in versions of three existing sandbox APIs.

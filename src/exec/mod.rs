@@ -1,0 +1,1 @@
+//! Commands confined by the kernel.

@@ -1,0 +1,1 @@
+//! Faults, generators and assertions for test harnesses.
