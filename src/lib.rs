@@ -1,13 +1,55 @@
 //! A capability-safe filesystem and command sandbox on one directory handle.
+//!
+//! A [`Sandbox`] holds its root directory open and does everything relative to that handle.
+//! Untrusted paths reach that directory and nothing else, whatever happens to the tree meanwhile.
+//!
+//! ```
+//! use beneath::{ErrorKind, Policy, Sandbox};
+//!
+//! let ws = Sandbox::temp()?;
+//! ws.write("notes.txt", "hi")?;
+//! assert_eq!(ws.read("../x").unwrap_err().kind(), ErrorKind::PathEscapesSandbox);
+//!
+//! let agent = ws.restrict(Policy::new().deny(".env").protect(".git/hooks"))?;
+//! assert_eq!(agent.write(".ENV", "").unwrap_err().kind(), ErrorKind::PolicyDenied);
+//! assert_eq!(agent.read_only().read_to_string("notes.txt")?, "hi");
+//! # Ok::<(), beneath::Error>(())
+//! ```
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `exec` (default) | `Sandbox::command` and `Sandbox::shell`: processes confined by the kernel |
+//! | `tools` | read, edit, list, glob and grep for agents |
+//! | `testing` | faults, generators and assertions for test harnesses |
+//! | `contract` | drop-in versions of three existing sandbox APIs |
+//! | `cli` | the `beneath` binary |
+//!
+//! It is tested on Linux. For macOS and Windows it is only type-checked.
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
+mod ambient;
+pub mod audit;
+mod backend;
 #[cfg(feature = "contract")]
 pub mod contract;
+mod error;
 #[cfg(feature = "exec")]
 pub mod exec;
+mod metadata;
+mod operation;
+mod path;
+mod policy;
+mod resolve;
+mod sandbox;
 pub mod snapshot;
 #[cfg(feature = "testing")]
 pub mod testing;
 #[cfg(feature = "tools")]
 pub mod tools;
+
+pub use crate::error::{Error, ErrorKind, Result};
+pub use crate::metadata::{FileTimes, FileType, Metadata, Permissions};
+pub use crate::operation::Operation;
+pub use crate::policy::{Access, Policy};
+pub use crate::sandbox::{DirEntry, File, OpenOptions, ReadDir, Sandbox, Walk};

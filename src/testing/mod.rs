@@ -1,1 +1,3 @@
 //! Faults, generators and assertions for test harnesses.
+
+pub mod faults;

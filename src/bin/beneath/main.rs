@@ -1,5 +1,64 @@
-//! Not written yet.
+//! The command line, over the library's public API alone.
 
-fn main() {
-    unimplemented!()
+mod check;
+mod doctor;
+mod mcp;
+mod policy_flags;
+mod run;
+
+use std::error::Error;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+/// Keeps untrusted paths and commands inside one directory.
+#[derive(Parser)]
+#[command(name = "beneath", version)]
+enum Cli {
+    /// Say where each path lands in the root, or why it is refused
+    Check(check::Args),
+    /// Run a command that the kernel confines to the root
+    Run(run::Args),
+    /// Say what this host can enforce, and how to get the rest
+    Doctor(doctor::Args),
+    /// Serve file tools for the given folders over MCP, on standard input and output
+    Mcp(mcp::Args),
+    /// Print the completion script for a shell
+    Completions {
+        /// The shell that will load it
+        shell: clap_complete::Shell,
+    },
+}
+
+/// `run` passes its command's exit code on, so it needs one of its own that commands rarely use.
+const RUN_FAILED: u8 = 125;
+const FAILED: u8 = 2;
+
+fn main() -> ExitCode {
+    let is_run = std::env::args_os().nth(1).is_some_and(|name| name == "run");
+    let failed = ExitCode::from(if is_run { RUN_FAILED } else { FAILED });
+    let result = match Cli::try_parse() {
+        Ok(Cli::Check(args)) => check::main(args),
+        Ok(Cli::Run(args)) => run::main(args),
+        Ok(Cli::Doctor(args)) => doctor::main(args),
+        Ok(Cli::Mcp(args)) => mcp::main(args),
+        Ok(Cli::Completions { shell }) => print_completions(shell),
+        Err(usage) => {
+            let _ = usage.print();
+            return if usage.use_stderr() { failed } else { ExitCode::SUCCESS };
+        }
+    };
+    result.unwrap_or_else(|error| {
+        let _ = writeln!(io::stderr(), "beneath: {error}");
+        failed
+    })
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Result<ExitCode, Box<dyn Error>> {
+    // The generator panics if its writer fails, as a closed pipe does.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "beneath", &mut script);
+    io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
 }

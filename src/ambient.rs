@@ -1,0 +1,91 @@
+//! The core's only uses of host paths. Each path comes from the embedder, never through a sandbox.
+
+#![allow(clippy::disallowed_methods, reason = "this is the door for ambient authority")]
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use cap_std::ambient_authority;
+use cap_std::fs::Dir;
+use cap_tempfile::TempDir;
+
+use crate::backend::disk;
+
+/// Opens a root, and gives its canonical path.
+pub(crate) fn open_root(path: &Path) -> io::Result<(Dir, PathBuf)> {
+    let canonical = path.canonicalize()?;
+    Ok((Dir::open_ambient_dir(&canonical, ambient_authority())?, canonical))
+}
+
+/// Makes a directory in the system's temporary folder, and gives its canonical path.
+pub(crate) fn temp_root() -> io::Result<(TempDir, PathBuf)> {
+    let temp = TempDir::new(ambient_authority())?;
+    if let Some(path) = disk::host_path(&temp) {
+        return Ok((temp, path));
+    }
+    // cap-tempfile keeps the name to itself, so look for the directory.
+    use cap_fs_ext::MetadataExt;
+    let id = |metadata: cap_std::fs::Metadata| (metadata.dev(), metadata.ino());
+    let (parent, parent_path) = open_root(&std::env::temp_dir())?;
+    let wanted = id(temp.dir_metadata()?);
+    for entry in parent.entries()? {
+        let name = entry?.file_name();
+        if parent.symlink_metadata(&name).is_ok_and(|found| id(found) == wanted) {
+            return Ok((temp, parent_path.join(name)));
+        }
+    }
+    Err(io::ErrorKind::NotFound.into())
+}
+
+/// Opens a policy file. A pipe is read to its end, but one with no writer reads as empty.
+pub(crate) fn open(path: &Path) -> io::Result<File> {
+    #[cfg(unix)]
+    {
+        use rustix::fs::{Mode, OFlags};
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let file = rustix::fs::open(path, flags, Mode::empty())?;
+        rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
+        Ok(file.into())
+    }
+    #[cfg(not(unix))]
+    File::open(path)
+}
+
+/// Opens an audit log for appending, and makes it private if it is new.
+pub(crate) fn open_log(path: &Path) -> io::Result<File> {
+    // An earlier, unaudited run may have left a link where the log goes. `/dev/stderr` is no such.
+    if path.is_symlink() && !path.starts_with("/dev") {
+        let why = "the log is a symlink; name the file itself";
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+    }
+    let mut options = OpenOptions::new();
+    options.read(true).append(true).create(true);
+    #[cfg(unix)]
+    {
+        use rustix::fs::OFlags;
+        use std::os::unix::fs::OpenOptionsExt;
+        let mut flags = OFlags::NOCTTY;
+        flags.set(OFlags::NOFOLLOW, !path.starts_with("/dev"));
+        options.mode(0o600).custom_flags(flags.bits() as i32);
+    }
+    options.open(path)
+}
+
+/// The real locations of a file and of each symlink that `path` passes on the way to it. Whoever
+/// can replace one of them chooses what `path` means next time.
+pub(crate) fn names_of(path: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut names = Vec::from_iter(path.canonicalize().ok());
+    let mut unexamined = vec![std::path::absolute(path)?];
+    while let Some(path) = unexamined.pop() {
+        for link in path.ancestors().filter(|ancestor| ancestor.is_symlink()) {
+            let (Some(parent), Some(name)) = (link.parent(), link.file_name()) else { continue };
+            let parent = parent.canonicalize()?;
+            if !names.contains(&parent.join(name)) {
+                names.push(parent.join(name));
+                unexamined.push(parent.join(link.read_link()?));
+            }
+        }
+    }
+    Ok(names)
+}

@@ -1,0 +1,320 @@
+//! The calls that Linux does better than cap-std's portable ones.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use cap_std::fs::Dir;
+use rustix::fs::{self as sys, AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
+use rustix::io::Errno;
+
+use super::{DiskDir, single};
+use crate::backend::{Create, DirRef, Entries, Entry, Node, Open};
+use crate::metadata::{FileId, Timestamp};
+use crate::{FileTimes, FileType, Metadata, Permissions, path};
+
+thread_local! {
+    /// Per thread, as the seccomp filters that take the call away are.
+    static HAS_OPENAT2: Cell<bool> = const { Cell::new(true) };
+}
+
+#[inline]
+pub(super) fn takes_paths() -> bool {
+    HAS_OPENAT2.get()
+}
+
+/// Opens `path` beneath `at` with no link on the way. A link at the end gives `ELOOP` as well,
+/// except that `O_PATH | O_NOFOLLOW` opens it and `O_DIRECTORY` may give `ENOTDIR`.
+///
+/// See <https://man7.org/linux/man-pages/man2/openat2.2.html>. Its `EAGAIN` for a racing rename
+/// needs a `..`, which never gets here.
+#[inline]
+fn open(at: &DiskDir, path: &[u8], flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
+    let flags = flags | OFlags::CLOEXEC;
+    if takes_paths() {
+        let mut resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        resolve.set(ResolveFlags::NO_XDEV, at.is_fenced());
+        match rustix::io::retry_on_intr(|| sys::openat2(at.dir(), path, flags, mode, resolve)) {
+            Err(Errno::NOSYS | Errno::PERM) if lacks_openat2(at.dir()) => HAS_OPENAT2.set(false),
+            result => return Ok(result?),
+        }
+    }
+    open_name(at, &single(path)?, flags, mode)
+}
+
+/// Tells a filter's `EPERM` from that of an immutable file.
+#[cold]
+fn lacks_openat2(dir: &Dir) -> bool {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let probe = sys::openat2(dir, c".", flags, Mode::empty(), ResolveFlags::BENEATH);
+    matches!(probe, Err(Errno::NOSYS | Errno::PERM))
+}
+
+/// [`open`] for one name, with `openat`.
+fn open_name(at: &DiskDir, name: &Path, flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
+    // Behind a fence nothing may be cut off before the mount is known.
+    let late = if at.is_fenced() { flags & OFlags::TRUNC } else { OFlags::empty() };
+    let early = flags.difference(late) | OFlags::NOFOLLOW;
+    let fd = rustix::io::retry_on_intr(|| sys::openat(at.dir(), name, early, mode))?;
+    let may_be_link = flags & (OFlags::PATH | OFlags::NOFOLLOW | OFlags::DIRECTORY) == OFlags::PATH;
+    if may_be_link && shape(&fd)?.0.is_symlink() {
+        return Err(Errno::LOOP.into());
+    }
+    if at.is_fenced() && mount_of(fd.as_fd())? != mount_of(at.dir().as_fd())? {
+        return Err(Errno::XDEV.into());
+    }
+    if !late.is_empty() && shape(&fd)?.0.is_file() {
+        sys::ftruncate(&fd, 0)?;
+    }
+    Ok(fd)
+}
+
+/// The device and, from Linux 5.8, the mount, which tells bind mounts of one device apart.
+fn mount_of(fd: BorrowedFd<'_>) -> io::Result<(u64, u64)> {
+    match sys::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID) {
+        Ok(found) if found.stx_mask & StatxFlags::MNT_ID.bits() != 0 => Ok((0, found.stx_mnt_id)),
+        _ => Ok((stat(fd, b"")?.dev(), 0)),
+    }
+}
+
+pub(super) fn open_dir(at: &DiskDir, path: &[u8]) -> io::Result<Dir> {
+    Ok(open(at, path, OFlags::PATH | OFlags::DIRECTORY, Mode::empty())?.into())
+}
+
+#[inline]
+pub(super) fn open_file(at: &DiskDir, path: &[u8], how: Open) -> io::Result<File> {
+    // A FIFO must not block the open, nor a terminal become ours. Regular files ignore both flags.
+    let mut flags = OFlags::NONBLOCK | OFlags::NOCTTY;
+    flags |= match (how.read, how.write) {
+        (true, true) => OFlags::RDWR,
+        (false, true) => OFlags::WRONLY,
+        (_, false) => OFlags::RDONLY,
+    };
+    flags.set(OFlags::APPEND, how.append);
+    flags.set(OFlags::TRUNC, how.truncate);
+    flags.set(OFlags::CREATE, how.create != Create::No);
+    flags.set(OFlags::EXCL, how.create == Create::New);
+    let mode = if how.create == Create::No { 0 } else { how.permissions };
+    Ok(open(at, path, flags, Mode::from_raw_mode(mode))?.into())
+}
+
+pub(super) fn metadata(at: &DiskDir, path: &[u8]) -> io::Result<Metadata> {
+    if single(path).is_ok() && !at.is_fenced() {
+        return stat(at.dir().as_fd(), path);
+    }
+    stat(open(at, path, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?.as_fd(), b"")
+}
+
+pub(super) fn file_metadata(file: &File) -> io::Result<Metadata> {
+    stat(file.as_fd(), b"")
+}
+
+#[inline]
+pub(super) fn shape(fd: &impl AsFd) -> io::Result<(FileType, u64)> {
+    let found = sys::fstat(fd)?;
+    Ok((file_type(sys::FileType::from_raw_mode(found.st_mode)), found.st_size as u64))
+}
+
+/// Of `name` in `fd`, or of `fd` itself if `name` is empty.
+fn stat(fd: BorrowedFd<'_>, name: &[u8]) -> io::Result<Metadata> {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW;
+    let found = match sys::statx(fd, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME) {
+        Err(Errno::NOSYS | Errno::PERM) => return Ok(from_stat(&sys::statat(fd, name, flags)?)),
+        found => found?,
+    };
+    let time = |time: sys::StatxTimestamp| Timestamp { seconds: time.tv_sec, nanos: time.tv_nsec };
+    let dev = sys::makedev(found.stx_dev_major, found.stx_dev_minor);
+    Ok(Metadata {
+        id: FileId { volume: 0, dev, ino: found.stx_ino },
+        file_type: file_type(sys::FileType::from_raw_mode(found.stx_mode.into())),
+        permissions: Permissions::from_mode(found.stx_mode.into()),
+        len: found.stx_size,
+        nlink: found.stx_nlink.into(),
+        uid: found.stx_uid,
+        gid: found.stx_gid,
+        accessed: time(found.stx_atime),
+        modified: time(found.stx_mtime),
+        created: (found.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(found.stx_btime)),
+    })
+}
+
+/// For sandboxes whose filter is older than `statx`.
+#[cold]
+fn from_stat(found: &sys::Stat) -> Metadata {
+    Metadata {
+        id: FileId { volume: 0, dev: found.st_dev as _, ino: found.st_ino as _ },
+        file_type: file_type(sys::FileType::from_raw_mode(found.st_mode)),
+        permissions: Permissions::from_mode(found.st_mode),
+        len: found.st_size as _,
+        nlink: found.st_nlink as _,
+        uid: found.st_uid,
+        gid: found.st_gid,
+        accessed: Timestamp { seconds: found.st_atime as _, nanos: found.st_atime_nsec as _ },
+        modified: Timestamp { seconds: found.st_mtime as _, nanos: found.st_mtime_nsec as _ },
+        created: None,
+    }
+}
+
+#[inline]
+fn file_type(host: sys::FileType) -> FileType {
+    match host {
+        sys::FileType::RegularFile => FileType::File,
+        sys::FileType::Directory => FileType::Dir,
+        sys::FileType::Symlink => FileType::Symlink,
+        sys::FileType::Fifo => FileType::Fifo,
+        sys::FileType::Socket => FileType::Socket,
+        _ => FileType::Device,
+    }
+}
+
+pub(super) fn list(at: &DiskDir, path: &[u8]) -> io::Result<(DirRef, Entries)> {
+    let dir = at.child(open(at, path, OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty())?.into());
+    Ok((dir.clone(), Box::new(Listing { dir: Some(dir), batch: VecDeque::new() })))
+}
+
+/// Reads a directory a batch at a time, through the descriptor that also opens its children.
+struct Listing {
+    dir: Option<Arc<DiskDir>>,
+    batch: VecDeque<Entry>,
+}
+
+impl Listing {
+    /// Returns whether more may follow.
+    fn refill(&mut self, dir: &Dir) -> io::Result<bool> {
+        let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
+        let mut raw = sys::RawDir::new(dir, &mut buffer);
+        loop {
+            let entry = match raw.next() {
+                // ENOENT means that the directory itself has been removed.
+                None | Some(Err(Errno::NOENT)) => return Ok(false),
+                Some(Err(Errno::INTR)) => continue,
+                Some(entry) => entry?,
+            };
+            let name = entry.file_name().to_bytes();
+            let found = match entry.file_type() {
+                _ if matches!(name, b"." | b"..") => None,
+                sys::FileType::Unknown => match stat(dir.as_fd(), name) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+                    found => Some(found?.file_type),
+                },
+                known => Some(file_type(known)),
+            };
+            self.batch.extend(found.map(|file_type| Entry { name: name.to_vec(), file_type }));
+            if raw.is_buffer_empty() {
+                return Ok(true);
+            }
+        }
+    }
+}
+
+impl Iterator for Listing {
+    type Item = io::Result<Entry>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.batch.is_empty() {
+            let dir = self.dir.take()?;
+            match self.refill(dir.dir()) {
+                Ok(more) => self.dir = more.then_some(dir),
+                Err(error) => return Some(Err(error)),
+            }
+        }
+        self.batch.pop_front().map(Ok)
+    }
+}
+
+pub(super) fn pin(at: &DiskDir, path: &[u8]) -> io::Result<Box<dyn Node>> {
+    Ok(Box::new(Pinned(open(at, path, OFlags::PATH, Mode::empty())?)))
+}
+
+/// An `O_PATH` descriptor. `fchmod` and `futimens` refuse those, but its link in `/proc` leads to
+/// the same inode whatever has become of the name.
+#[derive(Debug)]
+struct Pinned(OwnedFd);
+
+impl Node for Pinned {
+    fn metadata(&self) -> io::Result<Metadata> {
+        stat(self.0.as_fd(), b"")
+    }
+
+    fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
+        let mode = Mode::from_raw_mode(permissions.mode());
+        Ok(sys::chmodat(descriptors()?, number(&self.0), mode, AtFlags::empty())?)
+    }
+
+    fn set_times(&self, times: FileTimes) -> io::Result<()> {
+        let spec = |time: Option<SystemTime>| match time.map(Timestamp::from) {
+            Some(time) => sys::Timespec { tv_sec: time.seconds, tv_nsec: time.nanos as _ },
+            None => sys::Timespec { tv_sec: 0, tv_nsec: sys::UTIME_OMIT },
+        };
+        let times = sys::Timestamps {
+            last_access: spec(times.accessed),
+            last_modification: spec(times.modified),
+        };
+        match sys::utimensat(&self.0, c"", &times, AtFlags::EMPTY_PATH) {
+            // Before Linux 5.8.
+            Err(Errno::INVAL) => {
+                Ok(sys::utimensat(descriptors()?, number(&self.0), &times, AtFlags::empty())?)
+            }
+            result => Ok(result?),
+        }
+    }
+}
+
+/// This thread's descriptors in `/proc`, checked to be the kernel's and not a lookalike.
+fn descriptors() -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    sys::open(c"/proc/thread-self/fd", flags, Mode::empty())
+        .and_then(|fd| match sys::fstatfs(&fd)?.f_type {
+            sys::PROC_SUPER_MAGIC => Ok(fd),
+            _ => Err(Errno::NOENT),
+        })
+        .map_err(|errno| match errno {
+            Errno::NOENT | Errno::ACCESS | Errno::NOTDIR => {
+                io::Error::new(io::ErrorKind::Unsupported, "this needs /proc to be mounted")
+            }
+            _ => errno.into(),
+        })
+}
+
+fn number(fd: &impl AsFd) -> rustix::path::DecInt {
+    rustix::path::DecInt::new(fd.as_fd().as_raw_fd())
+}
+
+/// Where `dir` is on the host at this moment, if the kernel will say.
+pub(crate) fn host_path(dir: &Dir) -> Option<PathBuf> {
+    let text = sys::readlinkat(descriptors().ok()?, number(dir), Vec::new()).ok()?;
+    // A directory that was removed, or is in another mount namespace, has a path that misleads.
+    let (there, here) = (sys::stat(&text).ok()?, sys::fstat(dir).ok()?);
+    let same = (there.st_dev, there.st_ino) == (here.st_dev, here.st_ino);
+    same.then(|| path::to_os(text.as_bytes()).into_owned())
+}
+
+pub(super) fn remove_file(dir: &Dir, name: &Path) -> io::Result<()> {
+    Ok(sys::unlinkat(dir, name, AtFlags::empty())?)
+}
+
+pub(super) fn rename_noreplace(from: &Dir, name: &Path, to: &Dir, new: &Path) -> io::Result<()> {
+    Ok(sys::renameat_with(from, name, to, new, sys::RenameFlags::NOREPLACE)?)
+}
+
+pub(super) fn create_unnamed(dir: &Dir, permissions: Permissions) -> io::Result<Option<File>> {
+    if descriptors().is_err() {
+        // It could never be given a name.
+        return Ok(None);
+    }
+    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+    match sys::openat(dir, c".", flags, Mode::from_raw_mode(permissions.mode())) {
+        Err(Errno::OPNOTSUPP | Errno::ISDIR) => Ok(None),
+        result => Ok(Some(result?.into())),
+    }
+}
+
+pub(super) fn link_unnamed(file: &File, dir: &Dir, name: &Path) -> io::Result<()> {
+    Ok(sys::linkat(descriptors()?, number(file), dir, name, AtFlags::SYMLINK_FOLLOW)?)
+}

@@ -1,0 +1,44 @@
+//! The flags that narrow a sandbox, shared by the subcommands.
+
+use std::path::PathBuf;
+
+use beneath::audit::JsonLines;
+use beneath::{Policy, Sandbox};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Policy")]
+pub(crate) struct PolicyFlags {
+    /// Obey this TOML policy file; if it is inside the root, it cannot be changed
+    #[arg(long, value_name = "FILE")]
+    policy: Vec<PathBuf>,
+    /// Bar reading, changing and listing what matches this gitignore pattern
+    #[arg(long, value_name = "GLOB")]
+    deny: Vec<String>,
+    /// Bar changing what matches this gitignore pattern
+    #[arg(long, value_name = "GLOB")]
+    protect: Vec<String>,
+    /// Bar every change
+    #[arg(long)]
+    read_only: bool,
+    /// Append refusals, changes and commands to this JSON Lines file
+    #[arg(long, value_name = "FILE")]
+    audit: Option<PathBuf>,
+}
+
+impl PolicyFlags {
+    /// The flags stack on the files, so an exception in one cannot lift a rule of another.
+    pub(crate) fn apply(&self, mut sandbox: Sandbox) -> beneath::Result<Sandbox> {
+        for file in &self.policy {
+            sandbox = sandbox.restrict(Policy::from_file(file)?)?;
+        }
+        let flags = self.deny.iter().fold(Policy::new(), Policy::deny);
+        sandbox = sandbox.restrict(self.protect.iter().fold(flags, Policy::protect))?;
+        if self.read_only {
+            sandbox = sandbox.read_only();
+        }
+        match &self.audit {
+            Some(log) => sandbox.audit(JsonLines::open(log)?),
+            None => Ok(sandbox),
+        }
+    }
+}

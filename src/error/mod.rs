@@ -1,0 +1,216 @@
+//! The crate's one error type.
+
+mod kind;
+
+use std::borrow::Cow;
+use std::fmt::{self, Write as _};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use self::kind::ErrorKind;
+use crate::backend::Errno;
+use crate::{Operation, path};
+
+/// A result with this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation failed.
+///
+/// The message names the operation and the caller's own path, with control characters escaped. It
+/// never says where a link points. The operating system's error, if there is one, is the source.
+///
+/// ```
+/// use beneath::{ErrorKind, Sandbox};
+///
+/// let error = Sandbox::temp()?.read("../x").unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::PathEscapesSandbox);
+/// assert_eq!(error.to_string(), r#"read "../x": the path leads outside the sandbox"#);
+/// assert_eq!(std::io::Error::from(error).kind(), std::io::ErrorKind::PermissionDenied);
+/// # Ok::<(), beneath::Error>(())
+/// ```
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Box<Details>);
+
+#[derive(Debug)]
+struct Details {
+    operation: Operation,
+    path: PathBuf,
+    destination: Option<PathBuf>,
+    cause: Cause,
+    /// Why this failure could not be recorded.
+    audit_failure: Option<io::Error>,
+}
+
+impl Error {
+    pub(crate) fn new(operation: Operation, path: &Path, cause: impl Into<Cause>) -> Self {
+        let path = path::bounded(path).into_owned();
+        let cause = cause.into();
+        Self(Box::new(Details { operation, path, destination: None, cause, audit_failure: None }))
+    }
+
+    pub(crate) fn with_destination(mut self, destination: Option<&Path>) -> Self {
+        self.0.destination = destination.map(|path| path::bounded(path).into_owned());
+        self
+    }
+
+    pub(crate) fn with_audit_failure(mut self, failure: io::Error) -> Self {
+        self.0.audit_failure = Some(failure);
+        self
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.cause.kind()
+    }
+
+    /// What was being done.
+    pub fn operation(&self) -> Operation {
+        self.0.operation
+    }
+
+    /// The path as the caller spelled it; of two, the first.
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// For [`ErrorKind::PolicyDenied`], the pattern or the name of the rule that refused.
+    pub fn rule(&self) -> Option<&str> {
+        match &self.0.cause {
+            Cause::Rule { name, .. } => Some(name),
+            _ => None,
+        }
+    }
+
+    /// The message without the operation and the path.
+    pub fn reason(&self) -> impl fmt::Display {
+        self.0.reason()
+    }
+
+    pub(crate) fn cause(&self) -> &Cause {
+        &self.0.cause
+    }
+}
+
+impl fmt::Display for Details {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.operation {
+            Operation::LoadPolicy if self.path.as_os_str().is_empty() => f.write_str("policy")?,
+            Operation::LoadPolicy => write!(f, "policy {}", Quoted(&self.path))?,
+            operation => write!(f, "{operation} {}", Quoted(&self.path))?,
+        }
+        if let Some(destination) = &self.destination {
+            write!(f, " to {}", Quoted(destination))?;
+        }
+        write!(f, ": {}", self.reason())
+    }
+}
+
+impl Details {
+    fn reason(&self) -> impl fmt::Display {
+        fmt::from_fn(|f| {
+            let mut why = self.cause.to_string();
+            if let Some(failure) = &self.audit_failure {
+                write!(why, "; the audit sink failed to record this: {failure}")?;
+            }
+            why.chars().try_for_each(|c| match c {
+                '"' | '\'' | '\\' => f.write_char(c),
+                _ => write!(f, "{}", c.escape_debug()),
+            })
+        })
+    }
+}
+
+impl std::error::Error for Details {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match &self.cause {
+            Cause::Os(error) | Cause::Audit(error) => Some(error),
+            _ => None,
+        }
+    }
+}
+
+impl From<Error> for io::Error {
+    /// Keeps the [`Error`] inside, where [`io::Error::downcast`] finds it.
+    fn from(error: Error) -> Self {
+        let kind = match error.cause() {
+            Cause::Os(source) => source.kind(),
+            cause => cause.kind().to_io(),
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// A path in quotes, escaped, and cut to a length that suits one message.
+struct Quoted<'a>(&'a Path);
+
+impl fmt::Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 512;
+        match self.0.as_os_str().as_encoded_bytes() {
+            bytes if bytes.len() > SHOWN => write!(f, "{:?}...", path::to_os(&bytes[..SHOWN])),
+            _ => write!(f, "{:?}", self.0),
+        }
+    }
+}
+
+/// A failure before it is tied to an operation and a path.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Cause {
+    #[error(transparent)]
+    Os(#[from] io::Error),
+    #[error("{why} the rule {name:?}")]
+    Rule { why: &'static str, name: Arc<str> },
+    #[error("it was done, but the audit sink failed: {0}")]
+    Audit(io::Error),
+    #[error("{1}")]
+    Plain(ErrorKind, Cow<'static, str>),
+}
+
+/// The result of a step inside an operation.
+pub(crate) type Attempt<T> = std::result::Result<T, Cause>;
+
+impl Cause {
+    pub(crate) const ESCAPE: Self = Self::Plain(
+        ErrorKind::PathEscapesSandbox,
+        Cow::Borrowed("the path leads outside the sandbox"),
+    );
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
+        Self::Plain(kind, message.into())
+    }
+
+    pub(crate) fn rule(why: &'static str, name: &Arc<str>) -> Self {
+        Self::Rule { why, name: name.clone() }
+    }
+
+    pub(crate) fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Os(error) => ErrorKind::of(error),
+            Self::Rule { .. } => ErrorKind::PolicyDenied,
+            Self::Audit(_) => ErrorKind::AuditFailed,
+            Self::Plain(kind, _) => *kind,
+        }
+    }
+
+    pub(crate) fn is(&self, errno: Errno) -> bool {
+        matches!(self, Self::Os(error) if errno.is(error))
+    }
+
+    /// Whether the sandbox said no, as opposed to the filesystem.
+    pub(crate) fn is_refusal(&self) -> bool {
+        match self {
+            Self::Os(_) => self.is(Errno::CrossDevice),
+            Self::Audit(_) => false,
+            Self::Rule { .. } => true,
+            Self::Plain(kind, _) => *kind != ErrorKind::InvalidData,
+        }
+    }
+}
+
+impl From<Errno> for Cause {
+    fn from(errno: Errno) -> Self {
+        Self::Os(errno.into())
+    }
+}

@@ -1,0 +1,266 @@
+//! One gitignore line, parsed into a glob for each name.
+//!
+//! Glob crates match whole paths, as bytes. Rules need to go a name at a time (to carry their state
+//! into a subdirectory, and to compare the two ends of a rename) and by folded characters.
+
+use std::borrow::Cow;
+
+use unicode_normalization::UnicodeNormalization;
+
+/// The most names in one pattern: each takes a bit of a `u64`.
+pub(super) const MAX_SEGMENTS: usize = 64;
+
+#[derive(Debug)]
+pub(super) struct Pattern {
+    pub(super) segments: Vec<Segment>,
+    /// It ended in a slash.
+    pub(super) only_dirs: bool,
+    /// It began with `!`.
+    pub(super) exception: bool,
+}
+
+/// The part of a pattern that matches one name.
+#[derive(Debug)]
+pub(super) struct Segment {
+    tokens: Vec<Token>,
+    /// Any number of directories may come before the name.
+    pub(super) floating: bool,
+}
+
+#[derive(Debug)]
+enum Token {
+    Char(char),
+    AnyChar,
+    AnyRun,
+    Class { negated: bool, ranges: Vec<(char, char)> },
+}
+
+impl Pattern {
+    /// Git takes a blank line, a comment or a malformed pattern to match nothing. A rule that
+    /// silently matched nothing would be a hole, so here they are errors.
+    pub(super) fn parse(line: &str) -> Result<Self, &'static str> {
+        if line.contains(['\0', '\n', '\r']) {
+            return Err("it holds a line break or a NUL; give one pattern at a time");
+        }
+        if line.starts_with('#') {
+            return Err(r"it would be a comment; write \# for a name that starts with #");
+        }
+        let trimmed = line.trim_end_matches(' ');
+        let escapes = trimmed.bytes().rev().take_while(|&byte| byte == b'\\').count();
+        let line = &line[..line.len().min(trimmed.len() + escapes % 2)];
+        let (exception, line) = line.strip_prefix('!').map_or((false, line), |rest| (true, rest));
+        let body = line.trim_end_matches('/');
+
+        let mut segments = Vec::new();
+        let mut floating = !body.contains('/');
+        let mut open_ended = false;
+        for name in body.split('/').filter(|name| !matches!(*name, "" | ".")) {
+            open_ended = name.len() > 1 && name.bytes().all(|byte| byte == b'*');
+            if name == ".." {
+                return Err("a real location never holds `..`");
+            } else if !open_ended {
+                segments.push(Segment { tokens: tokenize(name)?, floating });
+            }
+            floating = open_ended;
+        }
+        if open_ended {
+            segments.push(Segment { tokens: vec![Token::AnyRun], floating });
+        }
+        match segments.len() {
+            0 => Err("it names nothing; `*` matches everything"),
+            1..=MAX_SEGMENTS => Ok(Self { segments, only_dirs: body != line, exception }),
+            _ => Err("it has more than 64 names"),
+        }
+    }
+
+    /// Matches exactly the path with these names.
+    pub(super) fn literal<'a>(names: impl Iterator<Item = &'a [u8]>) -> Option<Self> {
+        let segment = |name| Segment {
+            tokens: String::from_utf8_lossy(&fold(name)).chars().map(Token::Char).collect(),
+            floating: false,
+        };
+        let segments: Vec<_> = names.map(segment).collect();
+        let fits = (1..=MAX_SEGMENTS).contains(&segments.len());
+        fits.then_some(Self { segments, only_dirs: false, exception: false })
+    }
+}
+
+fn tokenize(name: &str) -> Result<Vec<Token>, &'static str> {
+    let mut tokens = Vec::new();
+    let mut literal = String::new();
+    let mut rest = name;
+    loop {
+        let next = take(&mut rest);
+        // A run of text is folded whole, so that a letter and its accent compose.
+        if matches!(next, None | Some('*' | '?' | '[')) {
+            tokens.extend(fold_text(&std::mem::take(&mut literal)).chars().map(Token::Char));
+        }
+        match next {
+            None if tokens.is_empty() => return Err("a name in it has no visible character"),
+            None => return Ok(tokens),
+            Some('*') => tokens.push(Token::AnyRun),
+            Some('?') => tokens.push(Token::AnyChar),
+            Some('[') => tokens.push(class(&mut rest)?),
+            Some('\\') => literal.push(escaped(&mut rest)?),
+            Some('{') if rest.split_once('}').is_some_and(|(inside, _)| inside.contains(',')) => {
+                return Err(r"gitignore has no {a,b}; give each pattern, or write \{ for a brace");
+            }
+            Some(c) => literal.push(c),
+        }
+    }
+}
+
+fn take(rest: &mut &str) -> Option<char> {
+    let mut chars = rest.chars();
+    let first = chars.next();
+    *rest = chars.as_str();
+    first
+}
+
+fn escaped(rest: &mut &str) -> Result<char, &'static str> {
+    take(rest)
+        .filter(|c| !c.is_alphanumeric())
+        .ok_or("a backslash escapes a symbol; write / between names")
+}
+
+/// Parses what follows a `[`.
+fn class(rest: &mut &str) -> Result<Token, &'static str> {
+    let negated = rest.starts_with(['!', '^']) && take(rest).is_some();
+    let member = |rest: &mut &str| match take(rest) {
+        Some('\\') => escaped(rest),
+        other => other.ok_or(r"a [ is never closed; write \[ for a bracket"),
+    };
+    let mut ranges = Vec::new();
+    while ranges.is_empty() || !rest.starts_with(']') {
+        if let Some((name, after)) = rest.strip_prefix("[:").and_then(|s| s.split_once(":]")) {
+            let bounds = named_class(name).ok_or("it names an unknown character class")?;
+            ranges.extend(bounds.chunks(2).map(|pair| (char::from(pair[0]), char::from(pair[1]))));
+            *rest = after;
+            continue;
+        }
+        let low = member(rest)?;
+        let ranged = rest.starts_with('-') && !rest.starts_with("-]") && take(rest).is_some();
+        let high = if ranged { member(rest)? } else { low };
+        if high < low {
+            return Err("a range in it runs backwards");
+        }
+        if unicode_normalization::char::is_combining_mark(low) {
+            return Err("a class in it holds a loose accent; write the composed letter");
+        }
+        ranges.push((low, high));
+        // Names are folded before they are matched, so a member must be there in that form too.
+        if let (false, [folded]) =
+            (ranged, &*fold_text(&low.to_string()).chars().collect::<Vec<_>>())
+        {
+            ranges.push((*folded, *folded));
+        }
+    }
+    take(rest);
+    Ok(Token::Class { negated, ranges })
+}
+
+/// A POSIX class, as pairs of bounds.
+fn named_class(name: &str) -> Option<&'static [u8]> {
+    Some(match name {
+        "alnum" => b"09az",
+        "alpha" | "lower" | "upper" => b"az",
+        "blank" => b"  \t\t",
+        "cntrl" => b"\x00\x1f\x7f\x7f",
+        "digit" => b"09",
+        "graph" => b"!~",
+        "print" => b" ~",
+        "punct" => b"!/:@[`{~",
+        "space" => b"  \t\r",
+        "xdigit" => b"09af",
+        _ => return None,
+    })
+}
+
+/// A name in the form that all its spellings share, as UTF-8. ASCII, which is nearly every name,
+/// is passed as it is: the matcher ignores its case.
+#[inline]
+pub(super) fn fold(name: &[u8]) -> Cow<'_, [u8]> {
+    if name.is_ascii() {
+        return Cow::Borrowed(name);
+    }
+    Cow::Owned(fold_text(&String::from_utf8_lossy(name)).into_bytes())
+}
+
+fn fold_text(text: &str) -> String {
+    // Down, up and down again takes ẞ, ß and SS to one form, and ſ and s to another.
+    text.nfd()
+        .filter(|&c| !is_invisible(c))
+        .flat_map(char::to_lowercase)
+        .flat_map(char::to_uppercase)
+        .flat_map(char::to_lowercase)
+        .nfc()
+        .collect()
+}
+
+/// Characters that HFS+ or Linux's case-folding filesystems skip when they compare names.
+fn is_invisible(c: char) -> bool {
+    matches!(c,
+        '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{115f}'..='\u{1160}' | '\u{17b4}'..='\u{17b5}'
+        | '\u{180b}'..='\u{180f}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}'
+        | '\u{2060}'..='\u{206f}' | '\u{3164}' | '\u{fe00}'..='\u{fe0f}' | '\u{feff}' | '\u{ffa0}'
+        | '\u{fff0}'..='\u{fff8}' | '\u{1bca0}'..='\u{1bca3}' | '\u{1d173}'..='\u{1d17a}'
+        | '\u{e0000}'..='\u{e0fff}')
+}
+
+impl Token {
+    fn matches(&self, c: char) -> bool {
+        match self {
+            Self::Char(wanted) => *wanted == c,
+            Self::AnyChar | Self::AnyRun => true,
+            Self::Class { negated, ranges } => {
+                let holds = |c| ranges.iter().any(|&(low, high)| (low..=high).contains(&c));
+                let mut upper = c.to_uppercase();
+                *negated != (holds(c) || (upper.len() == 1 && upper.any(holds)))
+            }
+        }
+    }
+}
+
+impl Segment {
+    /// Whether a folded name could start with `byte`.
+    pub(super) fn may_start_with(&self, byte: u8) -> bool {
+        may_hold(self.tokens.first(), byte)
+    }
+
+    /// Whether a folded name could end with `byte`.
+    pub(super) fn may_end_with(&self, byte: u8) -> bool {
+        may_hold(self.tokens.last(), byte)
+    }
+
+    /// Takes the result of [`fold`]. Only the latest `*` is ever retried, so no pattern takes
+    /// longer than the product of the two lengths.
+    pub(super) fn matches(&self, folded: &[u8]) -> bool {
+        let Ok(mut rest) = str::from_utf8(folded) else { return false };
+        let mut tokens = &self.tokens[..];
+        let mut retry = None;
+        loop {
+            if let [Token::AnyRun, after @ ..] = tokens {
+                tokens = after;
+                retry = Some((tokens, rest));
+                continue;
+            }
+            match (tokens, take(&mut rest)) {
+                ([], None) => return true,
+                ([token, after @ ..], Some(c)) if token.matches(c.to_ascii_lowercase()) => {
+                    tokens = after;
+                }
+                _ => {
+                    let Some((after_run, from)) = &mut retry else { return false };
+                    if take(from).is_none() {
+                        return false;
+                    }
+                    (tokens, rest) = (after_run, from);
+                }
+            }
+        }
+    }
+}
+
+fn may_hold(edge: Option<&Token>, byte: u8) -> bool {
+    !byte.is_ascii() || edge.is_some_and(|token| token.matches(byte.to_ascii_lowercase().into()))
+}

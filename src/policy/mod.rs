@@ -1,0 +1,157 @@
+//! What a narrowed handle may not do.
+
+mod file;
+mod glob;
+mod patterns;
+mod quota;
+mod rights;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub(crate) use self::patterns::{Effect, Patterns, Standing};
+pub(crate) use self::quota::{Meter, Quotas, Reservation};
+pub(crate) use self::rights::{Layer, Rights};
+
+/// Rules and quotas, for [`Sandbox::restrict`](crate::Sandbox::restrict).
+///
+/// A rule judges where a path really lands, so a symlink, hard link, copy or rename does not get
+/// round it. Patterns read as lines of a `.gitignore` in the root, and match whatever the letter
+/// case or Unicode normal form. A new policy bars nothing.
+///
+/// ```
+/// use beneath::{ErrorKind, Policy, Sandbox};
+///
+/// let owner = Sandbox::temp()?;
+/// owner.write(".env", "TOKEN=1")?;
+/// let agent = owner.restrict(Policy::new().deny(".env").protect(".git/hooks"))?;
+///
+/// agent.symlink(".env", "innocent")?;
+/// let error = agent.read("innocent").unwrap_err();
+/// assert_eq!((error.kind(), error.rule()), (ErrorKind::PolicyDenied, Some(".env")));
+/// # Ok::<(), beneath::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Policy {
+    deny: Vec<String>,
+    protect: Vec<String>,
+    rules: Vec<Rule>,
+    read_only: bool,
+    limits: quota::Limits,
+    /// The host paths of the file that this was read from, which it protects.
+    pub(crate) sources: Vec<PathBuf>,
+}
+
+impl Policy {
+    /// A policy that bars nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Bars reading, changing and listing whatever matches, and all that is beneath it.
+    ///
+    /// A leading `!` makes an exception to this policy's earlier `deny` patterns. A malformed
+    /// pattern is reported by `restrict`.
+    pub fn deny(mut self, pattern: impl Into<String>) -> Self {
+        self.deny.push(pattern.into());
+        self
+    }
+
+    /// Bars changing, making, moving and removing whatever matches, and all that is beneath it.
+    ///
+    /// A leading `!` makes an exception to this policy's earlier `protect` patterns.
+    pub fn protect(mut self, pattern: impl Into<String>) -> Self {
+        self.protect.push(pattern.into());
+        self
+    }
+
+    /// Bars each access for which `allows` returns false. `name` is for errors and logs.
+    ///
+    /// The closure gets the real location relative to the root (`.` for the root itself), or
+    /// absolute in a folder that is mounted outside the root. It is asked about that entry alone
+    /// and not about its ancestors, perhaps more than once. It must not use the sandbox that it
+    /// judges, or that call may never return.
+    ///
+    /// ```
+    /// use beneath::{Access, Policy, Sandbox};
+    ///
+    /// let policy = Policy::new().rule("keep everything", |access, _| access != Access::Remove);
+    /// let archive = Sandbox::temp()?.restrict(policy)?;
+    /// archive.write("a", "")?;
+    /// assert_eq!(archive.remove_file("a").unwrap_err().rule(), Some("keep everything"));
+    /// # Ok::<(), beneath::Error>(())
+    /// ```
+    pub fn rule(
+        mut self,
+        name: impl Into<String>,
+        allows: impl Fn(Access, &Path) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.rules.push(Rule { name: name.into().into(), allows: Arc::new(allows) });
+        self
+    }
+
+    /// Bars every change, as [`Sandbox::read_only`](crate::Sandbox::read_only) does.
+    pub fn read_only(mut self) -> Self {
+        self.read_only = true;
+        self
+    }
+
+    /// Limits the bytes written in all, counted from `restrict`. Removing a file gives none back.
+    pub fn max_bytes_written(mut self, bytes: u64) -> Self {
+        self.limits.bytes_written = Some(bytes);
+        self
+    }
+
+    /// Limits how far into a file anything is written, and the length that it is given.
+    pub fn max_file_size(mut self, bytes: u64) -> Self {
+        self.limits.file_size = Some(bytes);
+        self
+    }
+
+    /// Limits the files, directories and links made, counted from `restrict`. Removing one gives
+    /// none back.
+    pub fn max_entries_created(mut self, entries: u64) -> Self {
+        self.limits.entries_created = Some(entries);
+        self
+    }
+}
+
+/// What an operation needs of an entry, as a [`Policy::rule`] sees it.
+///
+/// Operations are reduced to these so that a rule cannot miss one. A rename needs `Read`, `Write`
+/// and `Remove` where it starts and `Write` where it ends, for all that it moves. A hard link needs
+/// `Read` and `Write` on the original and `Write` on the new name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Access {
+    /// Learning that it exists, and its metadata. Listings leave out what may not be inspected.
+    Inspect,
+    /// Reading a file's contents, a directory's entries or a link's target.
+    Read,
+    /// Making it, or changing its contents, permissions or times.
+    Write,
+    /// Taking its name away.
+    Remove,
+}
+
+impl Access {
+    pub(crate) fn changes(self) -> bool {
+        matches!(self, Self::Write | Self::Remove)
+    }
+}
+
+type Allows = dyn Fn(Access, &Path) -> bool + Send + Sync;
+
+#[derive(Clone)]
+struct Rule {
+    name: Arc<str>,
+    allows: Arc<Allows>,
+}
+
+impl fmt::Debug for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.name.fmt(f)
+    }
+}

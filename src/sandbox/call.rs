@@ -1,0 +1,190 @@
+//! What surrounds every operation: taking turns, naming the error, and the audit trail.
+
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, PoisonError, RwLock};
+
+use super::Sandbox;
+use crate::audit::Record;
+use crate::backend::Errno;
+use crate::error::{Attempt, Cause};
+use crate::resolve::{Last, Place, Reach, Site, View};
+use crate::{Error, ErrorKind, Operation, Result, path};
+
+/// What an operation may do to the tree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Intent {
+    Look,
+    /// It changes nothing, but no rename may come in its midst.
+    Hold,
+    Change,
+    /// It may change the location of other entries.
+    Move,
+}
+
+/// One operation in progress.
+pub(crate) struct Call<'a> {
+    pub(crate) view: &'a View,
+    /// Where each path has landed, in order. Kept only if there is a sink to tell.
+    landed: Option<RefCell<Vec<Option<PathBuf>>>>,
+}
+
+impl Call<'_> {
+    /// [`View::resolve`], noting where the path lands.
+    #[inline]
+    pub(crate) fn resolve<T>(
+        &self,
+        path: &Path,
+        last: Last,
+        reach: Reach,
+        mut act: impl FnMut(&Place<'_>) -> Attempt<T>,
+    ) -> Attempt<T> {
+        let mut landing = None;
+        let result = self.view.resolve(path, last, reach, |place| {
+            let result = act(place);
+            if self.landed.is_some() {
+                let is_link = result.as_ref().is_err_and(|cause| cause.is(Errno::Loop));
+                landing = (!is_link).then(|| path::from_location(place.location()));
+            }
+            result
+        });
+        if let Some(landed) = &self.landed {
+            let escaped = result.as_ref().is_err_and(|c| c.kind() == ErrorKind::PathEscapesSandbox);
+            landed.borrow_mut().push(landing.filter(|_| !escaped));
+        }
+        result
+    }
+
+    /// The entry that `path` names, for an operation that needs two.
+    pub(crate) fn entry(&self, path: &Path) -> Attempt<Place<'static>> {
+        self.resolve(path, Last::Entry, Reach::Name, |place| Ok(place.to_owned()))
+    }
+
+    /// Notes a landing that was found some other way.
+    pub(crate) fn note(&self, site: &Site<'_>) {
+        if let Some(landed) = &self.landed {
+            landed.borrow_mut().push(Some(path::from_location(site.location())));
+        }
+    }
+}
+
+/// The two ends of an operation. An escape at either comes before any other complaint.
+pub(super) fn both<A, B>(from: Attempt<A>, to: Attempt<B>) -> Attempt<(A, B)> {
+    match to {
+        Err(cause) if cause.kind() == ErrorKind::PathEscapesSandbox => Err(cause),
+        to => Ok((from?, to?)),
+    }
+}
+
+impl Sandbox {
+    /// Runs `work` as the operation on `path`. `work` must not start another on this sandbox.
+    #[inline]
+    pub(crate) fn perform<T>(
+        &self,
+        operation: Operation,
+        intent: Intent,
+        path: &Path,
+        work: impl FnOnce(&Call<'_>) -> Attempt<T>,
+    ) -> Result<T> {
+        self.perform_between(operation, intent, path, None, work)
+    }
+
+    /// [`Self::perform`] for an operation with a second path.
+    #[inline]
+    pub(crate) fn perform_between<T>(
+        &self,
+        operation: Operation,
+        intent: Intent,
+        path: &Path,
+        destination: Option<&Path>,
+        work: impl FnOnce(&Call<'_>) -> Attempt<T>,
+    ) -> Result<T> {
+        let audited = !self.inner.sinks.is_empty();
+        let call = Call { view: self.view(), landed: audited.then(RefCell::default) };
+        let result = {
+            let _turn = self.take_turn(intent);
+            work(&call)
+        };
+        let changes = matches!(intent, Intent::Change | Intent::Move);
+        let event = || {
+            let landed = call.landed.map(RefCell::into_inner).unwrap_or_default();
+            Event { operation, path, destination, landed }
+        };
+        match result {
+            Ok(value) if audited && changes => self.report_change(event()).map(|()| value),
+            Ok(value) => Ok(value),
+            Err(cause) => Err(self.report_failure(event(), cause, changes)),
+        }
+    }
+
+    #[inline]
+    fn take_turn(&self, intent: Intent) -> Option<impl Sized + '_> {
+        let turns = &self.inner.turns;
+        // No rename that patterns allow can alter their verdict on a read. A closure's it can.
+        let asks_closures = || self.view().mounts().any(|mount| mount.rights.has_closures());
+        if turns.is_empty() || (intent == Intent::Look && !asks_closures()) {
+            return None;
+        }
+        let take = |turn| {
+            let turn: &RwLock<()> = Arc::as_ref(turn);
+            match intent {
+                Intent::Move => (None, Some(turn.write().unwrap_or_else(PoisonError::into_inner))),
+                _ => (Some(turn.read().unwrap_or_else(PoisonError::into_inner)), None),
+            }
+        };
+        Some(turns.iter().map(take).collect::<smallvec::SmallVec<[_; 2]>>())
+    }
+
+    fn report_change(&self, event: Event<'_>) -> Result<()> {
+        self.record(&event.to_record(None)).map_err(|cause| event.to_error(cause))
+    }
+
+    /// A change that failed is recorded like a refusal, as part of it may have been made.
+    #[cold]
+    fn report_failure(&self, event: Event<'_>, cause: Cause, changes: bool) -> Error {
+        let refused = cause.is_refusal();
+        let error = event.to_error(cause);
+        if refused {
+            trace_refusal(&error);
+        }
+        if !self.inner.sinks.is_empty()
+            && (refused || changes)
+            && let Err(Cause::Audit(failure)) = self.record(&event.to_record(Some(&error)))
+        {
+            return error.with_audit_failure(failure);
+        }
+        error
+    }
+
+    /// Gives `record` to every sink, and reports the first that fails.
+    pub(crate) fn record(&self, record: &Record) -> Attempt<()> {
+        let mut result = Ok(());
+        for error in self.inner.sinks.iter().filter_map(|sink| sink.record(record).err()) {
+            tracing::error!(target: "beneath", error = ?error.to_string(), "an audit sink failed");
+            result = result.and(Err(Cause::Audit(error)));
+        }
+        result
+    }
+}
+
+struct Event<'a> {
+    operation: Operation,
+    path: &'a Path,
+    destination: Option<&'a Path>,
+    landed: Vec<Option<PathBuf>>,
+}
+
+impl Event<'_> {
+    fn to_error(&self, cause: Cause) -> Error {
+        Error::new(self.operation, self.path, cause).with_destination(self.destination)
+    }
+
+    fn to_record(&self, error: Option<&Error>) -> Record {
+        Record::new(self.operation, self.path, error).landed(self.destination, &self.landed)
+    }
+}
+
+pub(crate) fn trace_refusal(error: &Error) {
+    let (operation, kind) = (error.operation().as_str(), error.kind().as_str());
+    tracing::warn!(target: "beneath", operation, kind, path = ?error.path(), "refused: {error}");
+}

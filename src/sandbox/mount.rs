@@ -1,0 +1,100 @@
+//! One tree from several handles.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Inner, Intent, Sandbox};
+use crate::backend::Errno;
+use crate::error::{Attempt, Cause};
+use crate::resolve::{Last, Mount, Reach, Role, View};
+use crate::{Access, ErrorKind, Operation, Result, path};
+
+impl Sandbox {
+    /// A handle in whose tree `other` appears at `path`. Nothing is changed on disk, and this
+    /// handle stays as it is.
+    ///
+    /// - Inside the root, `path` may be a directory, which `other` then hides, or a new name in an
+    ///   existing directory.
+    /// - An absolute `path` outside the root makes a second tree, reached by absolute paths alone.
+    ///   `..` leads no higher than its top. Use `other.root()` to keep a host folder at its own path.
+    ///
+    /// Each side keeps its own rules, quotas and rights; what is restricted afterwards holds for
+    /// both. The sinks of both hear of everything. This handle's [`rooted`](Self::rooted) and
+    /// [`strict`](Self::strict) modes apply. A rename or hard link between mounts fails with
+    /// [`CrossesDevices`](ErrorKind::CrossesDevices), and a mount point and its ancestors cannot be
+    /// renamed or removed.
+    ///
+    /// ```
+    /// use beneath::{ErrorKind, Sandbox};
+    ///
+    /// let docs = Sandbox::temp()?;
+    /// docs.write("guide.md", "# Guide")?;
+    /// let ws = Sandbox::temp()?.mount("docs", docs.read_only())?;
+    ///
+    /// ws.copy("docs/guide.md", "mine.md")?;
+    /// assert_eq!(ws.write("docs/guide.md", "").unwrap_err().kind(), ErrorKind::ReadOnly);
+    /// # Ok::<(), beneath::Error>(())
+    /// ```
+    pub fn mount(&self, path: impl AsRef<Path>, other: Self) -> Result<Self> {
+        let path = path.as_ref();
+        self.perform(Operation::Mount, Intent::Hold, path, |call| {
+            let (location, role) = mount_point(call.view, path, &other.view().root)?;
+            if location == call.view.root.location {
+                return Err(Cause::new(ErrorKind::InvalidInput, "the root cannot be covered"));
+            }
+            let mut inner = Inner::clone(&self.inner);
+            if matches!(role, Role::Inner) {
+                inner
+                    .view
+                    .others
+                    .retain(|old| path::strip_prefix(&old.location, &location).is_none());
+            }
+            for mount in other.view().mounts() {
+                let mut mount = Mount::clone(mount);
+                if let Some(rest) = path::strip_prefix(&mount.location, &other.view().root.location)
+                {
+                    mount.role = if rest.is_empty() { role.clone() } else { Role::Inner };
+                    mount.location = path::join(&location, rest);
+                }
+                if inner.view.root.location != mount.location {
+                    inner.view.others.retain(|old| old.location != mount.location);
+                    inner.view.others.push(Arc::new(mount));
+                }
+            }
+            let known = |sink: &&Arc<_>| self.inner.sinks.iter().any(|own| Arc::ptr_eq(own, sink));
+            inner.sinks.extend(other.inner.sinks.iter().filter(|sink| !known(sink)).cloned());
+            inner.add_turns(other.inner.turns.iter().cloned());
+            inner.guard(other.inner.guarded.clone())?;
+            Ok(Self { inner: Arc::new(inner) })
+        })
+    }
+}
+
+/// The location and role that `incoming` gets when it is mounted at `path`.
+fn mount_point(view: &View, path: &Path, incoming: &Mount) -> Attempt<(Vec<u8>, Role)> {
+    let text = path::parse(path)?;
+    let outside = path::is_absolute(&text) && !view.rooted && view.top_of(&text).is_none();
+    if outside && !view.strict && !path::has_dot_dot(&text) {
+        let location = path::to_location(path);
+        // A host folder at its own path answers to both of its spellings.
+        return Ok(match &incoming.role {
+            Role::Top { alias }
+                if location == incoming.location || alias.as_ref() == Some(&location) =>
+            {
+                (incoming.location.clone(), incoming.role.clone())
+            }
+            _ => (location, Role::Top { alias: None }),
+        });
+    }
+    let without_slash: std::path::PathBuf = path.components().collect();
+    view.resolve(&without_slash, Last::Follow, Reach::Name, |place| {
+        match place.examine_target(Access::Inspect) {
+            Ok(found) if !found.is_dir() => return Err(Errno::NotDir.into()),
+            Err(cause) if !cause.is(Errno::NoEntry) => return Err(cause),
+            _ => {}
+        }
+        let location = place.location();
+        let covered_top = view.mounts().find(|old| old.is_top() && old.location == location);
+        Ok((location, covered_top.map_or(Role::Inner, |old| old.role.clone())))
+    })
+}

@@ -1,0 +1,194 @@
+//! Handles with less authority. None of these can be undone from the handle that it returns.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::{Inner, Intent, Sandbox};
+use crate::audit::Sink;
+use crate::backend::Errno;
+use crate::error::Attempt;
+use crate::policy::{Layer, Rights};
+use crate::resolve::{Last, Mount, Reach, Role, Site};
+use crate::{Access, Error, Operation, Policy, Result, ambient, path};
+
+impl Sandbox {
+    /// A handle whose root is the directory at `path`. It keeps this handle's rules, quotas,
+    /// modes, sinks and the mounts beneath `path`, and holds that directory open.
+    pub fn subdir(&self, path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        self.perform(Operation::Subdir, Intent::Hold, path, |call| {
+            let root = call.resolve(path, Last::Follow, Reach::Path, |place| {
+                if !place.examine_target(Access::Inspect)?.is_dir() {
+                    return Err(Errno::NotDir.into());
+                }
+                let dir = place.dir.open_dir(&place.name)?;
+                let within = place.within();
+                let below = |top: &PathBuf| top.join(path::to_os(&within)).components().collect();
+                Ok(Mount {
+                    location: place.location(),
+                    role: Role::Top { alias: self.alias_of(place) },
+                    dir,
+                    rights: place.rights().beneath(&within),
+                    opened_at: place.mount.opened_at.as_ref().map(below),
+                    owner: place.mount.owner.clone(),
+                })
+            })?;
+            let beneath = |mount: &&Arc<Mount>| {
+                path::strip_prefix(&mount.location, &root.location).is_some_and(|r| !r.is_empty())
+            };
+            Ok(self.with(|inner| {
+                inner.view.others = call.view.mounts().filter(beneath).cloned().collect();
+                inner.root = path::from_location(root.location.clone());
+                inner.view.root = Arc::new(root.clone());
+            }))
+        })
+    }
+
+    /// `site` as spelled from the path that its top was opened by.
+    fn alias_of(&self, site: &Site<'_>) -> Option<Vec<u8>> {
+        let location = site.location();
+        let (top, rest) = self.view().top_of(&location)?;
+        let Role::Top { alias: Some(alias) } = &top.role else { return None };
+        Some(path::join(alias, rest))
+    }
+
+    /// A handle that also obeys `policy`, in every mount. Patterns are relative to this handle's
+    /// root, and to each folder that is mounted outside it. Quotas start from zero.
+    ///
+    /// Fails with [`InvalidPolicy`](crate::ErrorKind::InvalidPolicy) if a pattern is malformed.
+    pub fn restrict(&self, policy: Policy) -> Result<Self> {
+        self.derive(Operation::Restrict, self.root(), |inner| {
+            let view = self.view();
+            let layer = Layer::new(&policy, &view.root.location)?;
+            for mount in inner.view.mounts_mut() {
+                let Some((top, within)) = view.top_of(&mount.location) else { continue };
+                let origin = if Arc::ptr_eq(top, &view.root) { &b"."[..] } else { &top.location };
+                mount.rights.add(&layer, origin, within);
+            }
+            if layer.has_rules() {
+                inner.add_turns([Arc::default()]);
+            }
+            inner.guard(policy.sources)
+        })
+    }
+
+    /// A handle that also tells `sink` of each refusal, change and command.
+    ///
+    /// If the sink writes to a file that the sandbox can reach, that file is protected. See
+    /// [`audit`](crate::audit) for what is recorded, and for what happens when a sink fails.
+    pub fn audit(&self, sink: impl Sink) -> Result<Self> {
+        let log = sink.file().map(Path::to_owned);
+        self.derive(Operation::Audit, log.as_deref().unwrap_or(self.root()), |inner| {
+            inner.sinks.push(Arc::new(sink));
+            inner.guard(log.as_deref().map(ambient::names_of).transpose()?.unwrap_or_default())
+        })
+    }
+
+    /// A handle that changes nothing, in any mount.
+    #[must_use]
+    pub fn read_only(&self) -> Self {
+        self.with_rights(|rights| rights.read_only = true)
+    }
+
+    /// A handle that follows no symlink, and fails with
+    /// [`SymlinkRefused`](crate::ErrorKind::SymlinkRefused) instead. Links can still be made, read
+    /// and removed.
+    #[must_use]
+    pub fn no_symlinks(&self) -> Self {
+        self.with_rights(|rights| rights.no_symlinks = true)
+    }
+
+    /// A handle that changes no file with several hard links, since another of them may be outside,
+    /// and fails with [`HardLinkRefused`](crate::ErrorKind::HardLinkRefused) instead. Such a name
+    /// can still be removed, renamed, or replaced by [`write_atomic`](Self::write_atomic).
+    #[must_use]
+    pub fn no_hard_link_writes(&self) -> Self {
+        self.with_rights(|rights| rights.no_hard_link_writes = true)
+    }
+
+    /// A handle that steps onto none of the host's mounts beneath the root, bind mounts included,
+    /// and fails with [`CrossesDevices`](crate::ErrorKind::CrossesDevices) instead. It has no
+    /// bearing on [`mount`](Self::mount).
+    #[must_use]
+    pub fn no_mount_crossing(&self) -> Self {
+        self.with(|inner| inner.view.mounts_mut().for_each(|m| m.dir = m.dir.clone().fenced()))
+    }
+
+    /// A handle for which `/` means the root and `..` stops there, as after `chroot`. This suits
+    /// container images, whose links are absolute.
+    ///
+    /// A path that starts with [`root`](Self::root) keeps its usual meaning, so that the results of
+    /// [`validate_path`](Self::validate_path) are still accepted.
+    #[must_use]
+    pub fn rooted(&self) -> Self {
+        self.with(|inner| inner.view.rooted = true)
+    }
+
+    /// A handle that takes no absolute path and none with `..`, even one that would stay inside,
+    /// and fails with [`PathEscapesSandbox`](crate::ErrorKind::PathEscapesSandbox) instead. The
+    /// targets of symlinks are resolved as usual.
+    #[must_use]
+    pub fn strict(&self) -> Self {
+        self.with(|inner| inner.view.strict = true)
+    }
+
+    /// A handle whose [`read`](Self::read) and [`read_to_string`](Self::read_to_string) take files
+    /// of up to `bytes`. The default is 1 GiB. This guards memory and is no restriction:
+    /// [`open`](Self::open) streams any size.
+    #[must_use]
+    pub fn with_read_limit(&self, bytes: u64) -> Self {
+        self.with(|inner| inner.read_limit = bytes)
+    }
+
+    fn with_rights(&self, narrow: impl Fn(&mut Rights)) -> Self {
+        self.with(|inner| inner.view.mounts_mut().for_each(|mount| narrow(&mut mount.rights)))
+    }
+
+    /// [`Self::with`] for a change that can fail.
+    fn derive(
+        &self,
+        operation: Operation,
+        path: &Path,
+        change: impl FnOnce(&mut Inner) -> Attempt<()>,
+    ) -> Result<Self> {
+        let mut inner = Inner::clone(&self.inner);
+        change(&mut inner).map_err(|cause| Error::new(operation, path, cause))?;
+        Ok(Self { inner: Arc::new(inner) })
+    }
+}
+
+impl Inner {
+    pub(super) fn add_turns(
+        &mut self,
+        turns: impl IntoIterator<Item = Arc<std::sync::RwLock<()>>>,
+    ) {
+        self.turns.extend(turns);
+        self.turns.sort_by_key(Arc::as_ptr);
+        self.turns.dedup_by_key(|turn| Arc::as_ptr(turn));
+    }
+
+    /// Protects these host files, and the earlier ones, in each mount that shows them.
+    pub(super) fn guard(&mut self, files: Vec<PathBuf>) -> Attempt<()> {
+        self.guarded.extend(files);
+        if self.guarded.is_empty() {
+            return Ok(());
+        }
+        let mut added = false;
+        for mount in self.view.mounts_mut() {
+            let Some(host) = mount.host_path() else { continue };
+            for within in self.guarded.iter().filter_map(|file| file.strip_prefix(&host).ok()) {
+                let within = path::spell(within);
+                let mut standing = mount.rights.standing.clone();
+                mount.rights.patterns.advance(&mut standing, &within, false);
+                if standing.barred().is_none() {
+                    mount.rights.add(&Layer::guarding(&within)?, b".", b"");
+                    added = true;
+                }
+            }
+        }
+        if added {
+            self.add_turns([Arc::default()]);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,242 @@
+//! Opening files.
+
+use std::io;
+use std::path::Path;
+
+use super::{File, Intent, Sandbox};
+use crate::backend::{self, Create, Errno, Open};
+use crate::error::{Attempt, Cause};
+use crate::policy::Meter;
+use crate::resolve::{Ending, Last, Place, Reach};
+use crate::{Access, ErrorKind, FileType, Operation, Permissions, Result};
+
+/// How to open a file, as [`std::fs::OpenOptions`], for [`Sandbox::open_with`].
+///
+/// ```
+/// use std::io::Write;
+///
+/// let ws = beneath::Sandbox::temp()?;
+/// let mut log = ws.open_with("log", beneath::OpenOptions::new().append(true).create(true))?;
+/// writeln!(log, "started")?;
+/// assert_eq!(ws.read("log")?, b"started\n");
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct OpenOptions {
+    read: bool,
+    write: bool,
+    append: bool,
+    truncate: bool,
+    create: bool,
+    create_new: bool,
+    mode: Option<u32>,
+}
+
+impl OpenOptions {
+    /// With every option off.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Allows reading.
+    pub fn read(&mut self, read: bool) -> &mut Self {
+        self.read = read;
+        self
+    }
+
+    /// Allows writing.
+    pub fn write(&mut self, write: bool) -> &mut Self {
+        self.write = write;
+        self
+    }
+
+    /// Allows writing, always at the end.
+    pub fn append(&mut self, append: bool) -> &mut Self {
+        self.append = append;
+        self
+    }
+
+    /// Empties the file. Needs `write`.
+    pub fn truncate(&mut self, truncate: bool) -> &mut Self {
+        self.truncate = truncate;
+        self
+    }
+
+    /// Makes the file if it is missing. Needs `write` or `append`.
+    pub fn create(&mut self, create: bool) -> &mut Self {
+        self.create = create;
+        self
+    }
+
+    /// Makes the file, and fails if the name is taken, even by a symlink. Needs `write` or `append`.
+    pub fn create_new(&mut self, create_new: bool) -> &mut Self {
+        self.create_new = create_new;
+        self
+    }
+
+    /// The mode of a new file before the umask; by default `0o666`. The setuid and setgid bits are
+    /// dropped, and Windows ignores it all.
+    pub fn mode(&mut self, mode: u32) -> &mut Self {
+        self.mode = Some(mode);
+        self
+    }
+
+    fn to_open(&self) -> io::Result<Open> {
+        let write = self.write || self.append;
+        let invalid = |why| Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+        if !write && (self.truncate || self.create || self.create_new) {
+            return invalid("creating or truncating a file takes write or append access");
+        } else if !write && !self.read {
+            return invalid("one of read, write and append must be set");
+        } else if self.append && self.truncate && !self.create_new {
+            return invalid("append and truncate do not go together");
+        }
+        let create = match (self.create_new, self.create) {
+            (true, _) => Create::New,
+            (false, true) => Create::IfMissing,
+            (false, false) => Create::No,
+        };
+        let permissions = Permissions::from_mode(self.mode.unwrap_or(0o666));
+        Ok(Open {
+            read: self.read,
+            write,
+            append: self.append,
+            truncate: self.truncate && !self.create_new,
+            create,
+            permissions: permissions.safe_for(FileType::File).mode(),
+        })
+    }
+}
+
+impl Sandbox {
+    /// Opens a file for reading, as [`std::fs::File::open`] does.
+    ///
+    /// A FIFO, socket or device fails at once with [`ErrorKind::SpecialFile`], here and in every
+    /// other operation that needs a file's data.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<File> {
+        self.open_as(Operation::Open, path.as_ref(), Open::READ)
+    }
+
+    /// Opens a file for writing, made or emptied, as [`std::fs::File::create`] does.
+    pub fn create(&self, path: impl AsRef<Path>) -> Result<File> {
+        self.open_as(Operation::Create, path.as_ref(), Open::CREATE)
+    }
+
+    /// Opens a file as [`std::fs::OpenOptions::open`] does.
+    pub fn open_with(&self, path: impl AsRef<Path>, options: &OpenOptions) -> Result<File> {
+        let (operation, path) = (Operation::OpenWith, path.as_ref());
+        let how = options.to_open().map_err(|error| crate::Error::new(operation, path, error))?;
+        self.open_as(operation, path, how)
+    }
+
+    #[inline]
+    fn open_as(&self, operation: Operation, path: &Path, how: Open) -> Result<File> {
+        let intent = if how.write { Intent::Change } else { Intent::Look };
+        self.perform(operation, intent, path, |call| {
+            call.resolve(path, last_for(how), Reach::Path, |place| {
+                Ok(File::new(self, path, place, open_at(place, how)?.file, how))
+            })
+        })
+    }
+}
+
+pub(super) fn last_for(how: Open) -> Last {
+    match how.create {
+        Create::No => Last::Follow,
+        Create::IfMissing => Last::Create,
+        Create::New => Last::Entry,
+    }
+}
+
+/// A regular file or, if it is open only for reading, perhaps a directory.
+pub(crate) struct Opened {
+    pub(crate) file: Box<dyn backend::File>,
+    pub(crate) file_type: FileType,
+    pub(crate) len: u64,
+}
+
+/// Judges and opens the file at `place`.
+#[inline]
+pub(crate) fn open_at(place: &Place<'_>, how: Open) -> Attempt<Opened> {
+    if how.read {
+        place.judge(Access::Read, FileType::File)?;
+    }
+    let file = if how.write {
+        open_for_writing(place, how)
+    } else {
+        place.dir.open_file(&place.name, how).map_err(Cause::Os)
+    };
+    let file = file.map_err(|cause| explain(place, cause))?;
+    let (file_type, len) = file.shape()?;
+    match file_type {
+        FileType::File => {}
+        FileType::Dir => place.judge(Access::Read, file_type)?,
+        special => return Err(special_file(special)),
+    }
+    Ok(Opened { file, file_type, len })
+}
+
+fn open_for_writing(place: &Place<'_>, how: Open) -> Attempt<Box<dyn backend::File>> {
+    place.judge(Access::Write, FileType::File)?;
+    if how.create != Create::No && place.ending == Ending::Slash {
+        // The kernel looks no further than the right to search the directory.
+        place.dir.metadata(b".")?;
+        return Err(Errno::IsDir.into());
+    }
+    if !place.rights().no_hard_link_writes {
+        return open_counted(place, how);
+    }
+    let file = open_counted(place, Open { truncate: false, ..how })?;
+    let found = file.metadata()?;
+    place.rights().judge_links(&found)?;
+    if how.truncate && found.is_file() {
+        file.set_len(0)?;
+    }
+    Ok(file)
+}
+
+/// Opens the file, and counts an entry only if this call is the one that makes it.
+fn open_counted(place: &Place<'_>, how: Open) -> Attempt<Box<dyn backend::File>> {
+    let quotas = &place.rights().quotas;
+    let open = |create| place.dir.open_file(&place.name, Open { create, ..how });
+    if how.create == Create::No || !quotas.counts(Meter::Entries) {
+        return Ok(open(how.create)?);
+    }
+    if how.create == Create::IfMissing {
+        match open(Create::No) {
+            Err(error) if Errno::NoEntry.is(&error) => {}
+            opened => return Ok(opened?),
+        }
+    }
+    match quotas.create(|| open(Create::New)) {
+        // It came into being just now; have the resolver look again.
+        Err(cause) if cause.is(Errno::Exists) && how.create != Create::New => {
+            Err(Errno::Loop.into())
+        }
+        made => made,
+    }
+}
+
+/// The kernel has several errors for a special file that it will not open.
+#[cold]
+fn explain(place: &Place<'_>, cause: Cause) -> Cause {
+    use ErrorKind::{Other, PermissionDenied, ResourceBusy, Unsupported};
+    if matches!(cause.kind(), Other | PermissionDenied | ResourceBusy | Unsupported) {
+        match place.dir.metadata(&place.name).map(|found| found.file_type) {
+            Ok(FileType::File | FileType::Dir | FileType::Symlink) | Err(_) => {}
+            Ok(special) => return special_file(special),
+        }
+    }
+    cause
+}
+
+pub(super) fn special_file(file_type: FileType) -> Cause {
+    Cause::new(
+        ErrorKind::SpecialFile,
+        match file_type {
+            FileType::Fifo => "it is a FIFO, not a regular file",
+            FileType::Socket => "it is a socket, not a regular file",
+            _ => "it is a device, not a regular file",
+        },
+    )
+}
