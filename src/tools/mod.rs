@@ -1,1 +1,132 @@
-//! File tools for agents.
+//! Read, write, edit, list, glob and grep, shaped for a language model.
+//!
+//! [`Tools`] does all its I/O through a [`Sandbox`], so the sandbox's root, policy, quotas and audit
+//! trail hold for every call. Results come in a fixed order and a bounded size, and one that was cut
+//! carries a [`Cursor`] to go on from. An [`Error`] says what to try next.
+//!
+//! ```
+//! use beneath::Sandbox;
+//! use beneath::tools::{Edit, Grep, Lines, Scope, Tools};
+//!
+//! let tools = Tools::new(Sandbox::temp()?);
+//! tools.write("src/main.rs", "fn main() {\r\n    todo!()\r\n}\r\n")?;
+//!
+//! let found = tools.grep(".", &Grep::literal("todo!"), &Scope::new().include("*.rs"))?;
+//! assert_eq!(found.to_string(), "src/main.rs:2:    todo!()");
+//!
+//! tools.edit("src/main.rs", &Edit::new().replace("todo!()", "setup();\n    run();"))?;
+//! let text = tools.read("src/main.rs", &Lines::page(1, 2))?;
+//! assert_eq!(text.as_str(), "    setup();\r\n    run();\r\n");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod change;
+mod cursor;
+mod edit;
+mod encoding;
+mod error;
+mod find;
+mod grep;
+mod locate;
+mod lock;
+mod page;
+mod read;
+mod show;
+mod version;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use self::cursor::Cursor;
+pub use self::edit::{Edit, Edited};
+pub use self::encoding::Encoding;
+pub use self::error::{Error, ErrorKind, Result};
+pub use self::find::{Entry, Order, Scope};
+pub use self::grep::{Grep, Match};
+pub use self::page::{Page, SkipReason, Skipped};
+pub use self::read::{Lines, Text};
+pub use self::show::one_line;
+pub use self::version::Version;
+use crate::Sandbox;
+
+/// An agent's file tools on one [`Sandbox`]. Cheap to clone, and usable from many threads.
+///
+/// A path is anything the sandbox accepts. Where no entry has the exact name, the sole entry that
+/// differs only in Unicode normal form is used. Paths in results are where the entry really is:
+/// relative to the root, or absolute in a folder mounted outside it.
+///
+/// Every call blocks; in async code, run it on the executor's blocking pool.
+///
+/// ```
+/// use beneath::tools::{Lines, Tools};
+/// use beneath::{Policy, Sandbox};
+///
+/// let sandbox = Sandbox::temp()?;
+/// sandbox.write("README.md", "hello")?;
+/// let tools = Tools::new(sandbox.restrict(Policy::new().deny(".env"))?).max_bytes(50_000);
+///
+/// let error = tools.read("readme.md.txt", &Lines::all()).unwrap_err();
+/// assert!(error.to_string().ends_with(r#"Did you mean "README.md"?"#));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Tools {
+    sandbox: Sandbox,
+    max_bytes: usize,
+    max_results: usize,
+    stop: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+}
+
+impl Tools {
+    /// Tools with exactly the authority of `sandbox`.
+    pub fn new(sandbox: Sandbox) -> Self {
+        Self { sandbox, max_bytes: 256 << 10, max_results: 1000, stop: None }
+    }
+
+    /// How many bytes of a file, a diff, or paths and matching lines one result holds. The default
+    /// is 256 KiB and the least is 16. A [`Page`] holds its first item whatever the size.
+    #[must_use]
+    pub fn max_bytes(mut self, bytes: usize) -> Self {
+        self.max_bytes = bytes.max(16);
+        self
+    }
+
+    /// How many items one [`Page`] holds. The default is 1,000 and the least is 1.
+    #[must_use]
+    pub fn max_results(mut self, items: usize) -> Self {
+        self.max_results = items.max(1);
+        self
+    }
+
+    /// Makes calls give up with [`ErrorKind::Stopped`] soon after `stop` returns true, for
+    /// cancellation and deadlines. It is asked often. A call that stops has changed nothing.
+    #[must_use]
+    pub fn stop_when(mut self, stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        self.stop = Some(Arc::new(stop));
+        self
+    }
+
+    /// The sandbox that the tools act through.
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.sandbox
+    }
+
+    fn go_on(&self) -> Result<()> {
+        match &self.stop {
+            Some(stop) if stop() => {
+                Err(Error::new(ErrorKind::Stopped, "the call was stopped before it finished"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Tools {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tools")
+            .field("sandbox", &self.sandbox)
+            .field("max_bytes", &self.max_bytes)
+            .field("max_results", &self.max_results)
+            .finish_non_exhaustive()
+    }
+}

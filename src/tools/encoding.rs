@@ -1,0 +1,164 @@
+//! Telling text from other files, and the encodings that text comes in.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::path::Path;
+
+use super::{Error, ErrorKind, Result};
+
+/// How much of a file's start decides whether it is text.
+pub(super) const SNIFFED: usize = 8 << 10;
+
+const SIGNATURES: &[(&[u8], &str)] = &[
+    (b"\x89PNG\r\n", "a PNG image"),
+    (b"\xff\xd8\xff", "a JPEG image"),
+    (b"GIF8", "a GIF image"),
+    (b"RIFF", "a WAV, WebP or AVI file"),
+    (b"%PDF-", "a PDF document"),
+    (b"PK\x03\x04", "a ZIP archive or an office document"),
+    (b"\x1f\x8b", "gzip data"),
+    (b"\x7fELF", "an ELF program"),
+    (b"MZ", "a Windows program"),
+    (b"\0asm", "a WebAssembly module"),
+    (b"SQLite format 3\0", "an SQLite database"),
+    (b"\xff\xfe\0\0", "UTF-32, which is not supported"),
+    (b"\0\0\xfe\xff", "UTF-32, which is not supported"),
+];
+
+/// How a text file is stored, going by its byte order mark.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Encoding {
+    /// No mark: UTF-8, or another superset of ASCII whose other bytes read as U+FFFD.
+    Utf8,
+    /// UTF-8 with a mark.
+    Utf8Bom,
+    /// Little-endian UTF-16 with a mark.
+    Utf16Le,
+    /// Big-endian UTF-16 with a mark.
+    Utf16Be,
+}
+
+impl Encoding {
+    /// The encoding of the file that begins with `start`, or an error that says what it is instead.
+    pub(super) fn detect(start: &[u8], path: &Path) -> Result<Self> {
+        let start = &start[..start.len().min(SNIFFED)];
+        let marked = [Self::Utf8Bom, Self::Utf16Le, Self::Utf16Be];
+        let encoding =
+            marked.into_iter().find(|e| start.starts_with(e.bom())).unwrap_or(Self::Utf8);
+        let has_nul = match encoding.unit() {
+            1 => memchr::memchr(0, start).is_some(),
+            _ => start.chunks_exact(2).any(|unit| unit == [0, 0]),
+        };
+        let known = SIGNATURES.iter().find(|(signature, _)| start.starts_with(signature));
+        // Some signatures are words that a text could begin with.
+        let garbled = || str::from_utf8(start).is_err_and(|error| error.error_len().is_some());
+        let what = match known {
+            Some((signature, what)) if has_nul || (signature.len() > 2 && garbled()) => what,
+            _ if !has_nul => return Ok(encoding),
+            _ if looks_like_utf16(start) => "probably UTF-16 without a byte order mark",
+            _ => "binary data",
+        };
+        let message = format!("this is {what}, so it cannot be used as text. Read it as media.");
+        Err(Error::about(path, ErrorKind::NotText, message))
+    }
+
+    pub(super) fn bom(self) -> &'static [u8] {
+        match self {
+            Self::Utf8 => b"",
+            Self::Utf8Bom => b"\xef\xbb\xbf",
+            Self::Utf16Le => b"\xff\xfe",
+            Self::Utf16Be => b"\xfe\xff",
+        }
+    }
+
+    /// The bytes in one code unit.
+    pub(super) fn unit(self) -> usize {
+        if matches!(self, Self::Utf16Le | Self::Utf16Be) { 2 } else { 1 }
+    }
+
+    /// The offset just past each line feed. `bytes` starts on a code unit.
+    pub(super) fn line_ends(self, bytes: &[u8]) -> impl DoubleEndedIterator<Item = usize> {
+        memchr::memchr_iter(b'\n', bytes).filter_map(move |at| match self {
+            Self::Utf8 | Self::Utf8Bom => Some(at + 1),
+            Self::Utf16Le => (at % 2 == 0 && bytes.get(at + 1) == Some(&0)).then_some(at + 2),
+            Self::Utf16Be => (at % 2 == 1 && bytes[at - 1] == 0).then_some(at + 1),
+        })
+    }
+
+    /// The last place at or before `at` that is not inside a character. `bytes` goes on past `at`.
+    pub(super) fn boundary(self, bytes: &[u8], at: usize) -> usize {
+        if self.unit() == 1 {
+            return (at.saturating_sub(3)..=at).rfind(|&at| bytes[at] & 0xc0 != 0x80).unwrap_or(at);
+        }
+        let at = at & !1;
+        let splits_pair = self.units(&bytes[..at]).next_back().is_some_and(|u| u >> 10 == 0x36);
+        if splits_pair { at - 2 } else { at }
+    }
+
+    /// The text of `bytes`: `Err` with U+FFFD in it if they are malformed.
+    pub(super) fn decode(self, bytes: Vec<u8>) -> Result<String, String> {
+        if self.unit() == 1 {
+            return String::from_utf8(bytes)
+                .map_err(|error| String::from_utf8_lossy(error.as_bytes()).into_owned());
+        }
+        let units: Vec<u16> = self.units(&bytes).collect();
+        if bytes.len() % 2 == 1 {
+            return Err(String::from_utf16_lossy(&units) + "\u{fffd}");
+        }
+        String::from_utf16(&units).map_err(|_| String::from_utf16_lossy(&units))
+    }
+
+    /// A whole file as bytes to edit: without its mark, and in UTF-8 if it was UTF-16. `None` if
+    /// [`Self::restore`] could not give the same file back.
+    pub(super) fn editable(self, file: &[u8]) -> Option<Cow<'_, [u8]>> {
+        let body = &file[self.bom().len()..];
+        match self.unit() {
+            1 => Some(body.into()),
+            _ => Some(self.decode(body.to_vec()).ok()?.into_bytes().into()),
+        }
+    }
+
+    /// The inverse of [`Self::editable`].
+    pub(super) fn restore(self, text: &[u8]) -> Vec<u8> {
+        let bytes_of = match self {
+            Self::Utf8 | Self::Utf8Bom => return [self.bom(), text].concat(),
+            Self::Utf16Le => u16::to_le_bytes,
+            Self::Utf16Be => u16::to_be_bytes,
+        };
+        let mut file = self.bom().to_vec();
+        file.extend(String::from_utf8_lossy(text).encode_utf16().flat_map(bytes_of));
+        file
+    }
+
+    fn units(self, bytes: &[u8]) -> impl DoubleEndedIterator<Item = u16> {
+        let unit = if self == Self::Utf16Be { u16::from_be_bytes } else { u16::from_le_bytes };
+        bytes.as_chunks().0.iter().copied().map(unit)
+    }
+}
+
+impl fmt::Display for Encoding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Utf8 => "UTF-8",
+            Self::Utf8Bom => "UTF-8 with a byte order mark",
+            Self::Utf16Le => "UTF-16LE",
+            Self::Utf16Be => "UTF-16BE",
+        })
+    }
+}
+
+/// Whether `text` is in some older encoding, as opposed to UTF-8 with a few stray bytes.
+pub(super) fn is_legacy(text: &[u8]) -> bool {
+    let (mut sound, mut stray) = (0, 0);
+    for chunk in text.utf8_chunks() {
+        sound += chunk.valid().bytes().filter(|&byte| byte >= 0xc0).count();
+        stray += chunk.invalid().len();
+    }
+    stray > 0 && stray >= sound
+}
+
+fn looks_like_utf16(start: &[u8]) -> bool {
+    let ascii = |unit: &&[u8]| matches!(unit, [0, c] | [c, 0] if (b'\t'..=b'~').contains(c));
+    start.chunks_exact(2).filter(ascii).count() * 3 > start.len()
+}

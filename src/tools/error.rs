@@ -1,0 +1,109 @@
+//! Failures, worded for the model that has to recover from them.
+
+use std::io;
+use std::path::Path;
+
+use super::show::quoted;
+use crate::{ErrorKind as Refusal, Operation};
+
+/// A result with the tools' [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a tool failed. The message gives the cause and then what to try, and can go to a model as
+/// it is.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    refusal: Option<crate::Error>,
+}
+
+/// The class of a tool's [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The sandbox or the filesystem failed in this way.
+    Sandbox(crate::ErrorKind),
+    /// No entry has the exact name, and several have an equivalent one.
+    AmbiguousName,
+    /// The file is not text.
+    NotText,
+    /// The file is, or would become, too large for the call.
+    TooLarge,
+    /// An edit has no replacement, or one whose old text is empty.
+    EmptyEdit,
+    /// The old text is not in the file.
+    NoMatch,
+    /// The old text is in the file more than once.
+    ManyMatches,
+    /// The new text cannot be written in the file's encoding.
+    Unencodable,
+    /// The file is no longer what a [`Version`](super::Version) or a [`Cursor`](super::Cursor) saw.
+    Changed,
+    /// Another process kept the file locked.
+    Busy,
+    /// A glob, a regular expression, a cursor or a version is malformed.
+    InvalidArgument,
+    /// The function given to [`Tools::stop_when`](super::Tools::stop_when) returned true.
+    Stopped,
+}
+
+impl Error {
+    pub(super) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), refusal: None }
+    }
+
+    /// A failure that concerns one file.
+    pub(super) fn about(path: &Path, kind: ErrorKind, message: impl AsRef<str>) -> Self {
+        Self::new(kind, format!("{}: {}", quoted(path), message.as_ref()))
+    }
+
+    pub(super) fn advised(refusal: crate::Error, advice: &str) -> Self {
+        let message = format!("{refusal}. {advice}").trim_end().to_owned();
+        Self { kind: ErrorKind::Sandbox(refusal.kind()), message, refusal: Some(refusal) }
+    }
+
+    /// A failure to read a file that is already open.
+    pub(super) fn reading(path: &Path, error: io::Error) -> Self {
+        error.downcast().unwrap_or_else(|os| crate::Error::new(Operation::Read, path, os).into())
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// For [`ErrorKind::Sandbox`], the sandbox's own error. The message already includes it.
+    pub fn sandbox_error(&self) -> Option<&crate::Error> {
+        self.refusal.as_ref()
+    }
+}
+
+impl From<crate::Error> for Error {
+    fn from(refusal: crate::Error) -> Self {
+        let advice = match refusal.kind() {
+            Refusal::PathEscapesSandbox => "Use a path inside the allowed folders.",
+            Refusal::PolicyDenied | Refusal::SymlinkRefused | Refusal::HardLinkRefused => {
+                "This is deliberate: do without it, or ask the user."
+            }
+            Refusal::ReadOnly => "Nothing can be changed there; describe the change to the user.",
+            Refusal::QuotaExceeded | Refusal::StorageFull => {
+                "Write less, or ask the user for room."
+            }
+            Refusal::PermissionDenied => "Ask the user to check the owner and the mode.",
+            Refusal::NotFound => "List the folder to see what is there.",
+            Refusal::IsADirectory => "List it, or name a file inside it.",
+            Refusal::NotADirectory => "Part of the path is a file; name the folder that holds it.",
+            Refusal::AlreadyExists => "Choose another name, or delete what is there first.",
+            Refusal::DirectoryNotEmpty => "Delete it recursively if all that it holds is to go.",
+            Refusal::CrossesDevices => "Write a copy at the destination, then delete the source.",
+            Refusal::SpecialFile => "Only regular files can be read or written.",
+            Refusal::SymlinkLoop => "Name the link's target instead.",
+            Refusal::InvalidPath => r#"Give a path such as "src/main.rs", or "." for the root."#,
+            Refusal::AuditFailed => "Do not repeat the call; tell the user.",
+            _ => "",
+        };
+        Self::advised(refusal, advice)
+    }
+}

@@ -1,0 +1,104 @@
+//! The ignore files that bear on the current place in a walk.
+//!
+//! The `ignore` crate would open them by host path, so it is only given their lines.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+use super::scope::is_modest;
+use crate::{ErrorKind, Sandbox, path};
+
+const VERSION_CONTROL: [&str; 4] = [".git", ".hg", ".svn", ".jj"];
+/// More than this of one ignore file is not read.
+const MAX_FILE_LEN: u64 = 256 << 10;
+
+pub(super) struct IgnoreRules<'a> {
+    sandbox: &'a Sandbox,
+    /// The folders on the current path that have rules or start a repository, outermost first.
+    levels: Vec<Level>,
+    /// Set once the policy has refused a `.git`, so that its log gets one refusal, not one a folder.
+    git_is_denied: bool,
+}
+
+struct Level {
+    /// As the walk counts. The start and all above it are at 0.
+    depth: usize,
+    folder: PathBuf,
+    rules: Gitignore,
+    is_repository: bool,
+}
+
+impl<'a> IgnoreRules<'a> {
+    pub(super) fn at(sandbox: &'a Sandbox, start: &Path) -> Self {
+        let mut rules = Self { sandbox, levels: Vec::new(), git_is_denied: false };
+        let reachable = |folder: &&Path| {
+            !folder.is_absolute() || sandbox.view().top_of(&path::spell(folder)).is_some()
+        };
+        for folder in start.ancestors().take_while(reachable) {
+            rules.enter(folder, 0);
+            if rules.levels.last().is_some_and(|level| level.is_repository) {
+                break;
+            }
+        }
+        rules.levels.reverse();
+        // Whoever names an ignored folder wants its contents, which the same rule may cover.
+        if start.ancestors().take_while(reachable).any(|folder| rules.verdict(folder, true)) {
+            rules.levels.retain(|level| level.folder == start);
+        }
+        rules
+    }
+
+    /// Reads the rules of a folder whose entries come next.
+    pub(super) fn enter(&mut self, folder: &Path, depth: usize) {
+        let is_repository = self.is_repository(folder);
+        let mut builder = GitignoreBuilder::new(".");
+        // Later lines win.
+        let names = [".git/info/exclude", ".gitignore", ".ignore"];
+        for name in &names[usize::from(!is_repository)..] {
+            let Ok(file) = self.sandbox.open(folder.join(name)) else { continue };
+            let mut bytes = Vec::new();
+            // Git too goes on without the rules that it cannot read or parse.
+            let _ = file.take(MAX_FILE_LEN).read_to_end(&mut bytes);
+            let text = String::from_utf8_lossy(&bytes);
+            for line in text.trim_start_matches('\u{feff}').lines().filter(|line| is_modest(line)) {
+                let _ = builder.add_line(None, line);
+            }
+        }
+        let rules = builder.build().unwrap_or_else(|_| Gitignore::empty());
+        if is_repository || !rules.is_empty() {
+            self.levels.push(Level { depth, folder: folder.to_owned(), rules, is_repository });
+        }
+    }
+
+    /// Judges the walk's next entry.
+    pub(super) fn ignores(&mut self, path: &Path, depth: usize, is_dir: bool) -> bool {
+        while self.levels.pop_if(|level| level.depth >= depth).is_some() {}
+        let name = path.file_name().unwrap_or_default();
+        VERSION_CONTROL.iter().any(|known| name == *known) || self.verdict(path, is_dir)
+    }
+
+    fn verdict(&self, path: &Path, is_dir: bool) -> bool {
+        for level in self.levels.iter().rev() {
+            let inside = path.strip_prefix(&level.folder).ok();
+            let Some(inside) = inside.filter(|inside| !inside.as_os_str().is_empty()) else {
+                continue;
+            };
+            let verdict = level.rules.matched(inside, is_dir);
+            if !verdict.is_none() || level.is_repository {
+                return verdict.is_ignore();
+            }
+        }
+        false
+    }
+
+    fn is_repository(&mut self, folder: &Path) -> bool {
+        if self.git_is_denied {
+            return false;
+        }
+        let found = self.sandbox.symlink_metadata(folder.join(".git"));
+        self.git_is_denied = found.as_ref().is_err_and(|e| e.kind() == ErrorKind::PolicyDenied);
+        found.is_ok()
+    }
+}

@@ -1,0 +1,164 @@
+//! Listing a folder, a tree, or the paths that match a glob.
+
+mod ignore_rules;
+mod scope;
+mod traverse;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use camino::{Utf8Path, Utf8PathBuf};
+
+pub use self::scope::Scope;
+pub(super) use self::traverse::{Step, Traversal, shown};
+use super::cursor::InTree;
+use super::locate::or_dot;
+use super::page::{Filling, utf8};
+use super::{Cursor, Page, Result, Tools, one_line};
+use crate::{DirEntry, FileType, Metadata};
+
+/// The order of [`Tools::list`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Order {
+    /// By the bytes of the name.
+    #[default]
+    Name,
+    /// Largest first, then by name. Folders count as empty.
+    Size,
+}
+
+/// A file, folder or link in a listing. It prints as its path, with `/` after a folder.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    path: Utf8PathBuf,
+    depth: usize,
+    file_type: FileType,
+    metadata: Option<Metadata>,
+}
+
+impl Entry {
+    /// The path from the sandbox's root. Bytes that are not UTF-8 show as U+FFFD, and the tools
+    /// accept that spelling back.
+    pub fn path(&self) -> &Utf8Path {
+        &self.path
+    }
+
+    /// How far it is beneath the folder that was listed, whose own entries are at 1.
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
+    /// Its type. A link is not followed.
+    pub fn file_type(&self) -> FileType {
+        self.file_type
+    }
+
+    /// Its metadata, unless it vanished or could not be examined. A link is not followed.
+    pub fn metadata(&self) -> Option<&Metadata> {
+        self.metadata.as_ref()
+    }
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let slash = if self.file_type.is_dir() { "/" } else { "" };
+        write!(f, "{}{slash}", one_line(self.path.as_str()))
+    }
+}
+
+impl Tools {
+    /// The entries of one folder, ignored or not, in memory that does not depend on their number.
+    /// `resume` is the previous page's [`Page::next`].
+    pub fn list(
+        &self,
+        path: impl AsRef<Utf8Path>,
+        order: Order,
+        resume: Option<&Cursor>,
+    ) -> Result<Page<Entry>> {
+        let (folder, _) = self.real(path.as_ref())?;
+        let from = traverse::resume_at(resume, &folder)?.unwrap_or_default();
+        // One more than a page holds, to know where the next one starts.
+        let mut best = BTreeMap::new();
+        for entry in self.sandbox.read_dir(or_dot(&folder))? {
+            self.go_on()?;
+            let entry = entry?;
+            let number = match order {
+                Order::Name => 0,
+                Order::Size if entry.file_type().is_dir() => u64::MAX,
+                Order::Size => u64::MAX - entry.metadata().map_or(0, |metadata| metadata.len()),
+            };
+            let place = InTree { number, path: shown(entry.path()).to_owned() };
+            let is_full = best.len() > self.max_results;
+            if place >= from && !(is_full && best.keys().next_back() < Some(&place)) {
+                best.insert(place, entry);
+                if is_full {
+                    best.pop_last();
+                }
+            }
+        }
+        let mut page = Filling::new(self);
+        for (place, entry) in best {
+            if !add(&mut page, &entry, place.number) {
+                break;
+            }
+        }
+        Ok(page.finish())
+    }
+
+    /// Everything in `scope` beneath a folder: each folder before its contents, and by name within
+    /// it. No link is followed.
+    pub fn tree(&self, path: impl AsRef<Utf8Path>, scope: &Scope) -> Result<Page<Entry>> {
+        self.find(path.as_ref(), scope, |_, _| true)
+    }
+
+    /// The part of [`tree`](Self::tree) whose paths from the folder match `pattern`.
+    ///
+    /// `*`, `?` and `[a-z]` stay within a name, `**` stands for any number of folders, and `{a,b}`
+    /// for either. So `*.rs` looks in the folder itself and `**/*.rs` at every depth.
+    pub fn glob(
+        &self,
+        path: impl AsRef<Utf8Path>,
+        pattern: &str,
+        scope: &Scope,
+    ) -> Result<Page<Entry>> {
+        let glob = scope::Globs::new([&*format!("/{pattern}")])?;
+        let deepest = if pattern.contains("**") { usize::MAX } else { pattern.split('/').count() };
+        let scope = scope.clone().max_depth(deepest.min(scope.max_depth));
+        self.find(path.as_ref(), &scope, |traversal, entry| {
+            glob.matches(traversal.inside(entry), entry.file_type())
+        })
+    }
+
+    fn find(
+        &self,
+        path: &Utf8Path,
+        scope: &Scope,
+        wanted: impl Fn(&Traversal<'_>, &DirEntry) -> bool,
+    ) -> Result<Page<Entry>> {
+        let mut traversal = Traversal::new(self, self.real(path)?.0, scope)?;
+        let mut page = Filling::new(self);
+        while let Some(step) = traversal.next() {
+            match step {
+                Step::Skip(reason, path) => page.skip(reason, &path),
+                Step::Entry(entry) if wanted(&traversal, &entry) && !add(&mut page, &entry, 0) => {
+                    break;
+                }
+                Step::Entry(_) => {}
+            }
+        }
+        self.go_on()?;
+        Ok(page.finish())
+    }
+}
+
+fn add(page: &mut Filling<Entry>, entry: &DirEntry, number: u64) -> bool {
+    let path = shown(entry.path());
+    let item = Entry {
+        path: utf8(path),
+        depth: entry.depth(),
+        file_type: entry.file_type(),
+        metadata: entry.metadata().ok(),
+    };
+    page.add(item, path.as_os_str().len() + 1, || InTree { number, path: path.to_owned() })
+}

@@ -1,0 +1,148 @@
+//! Which part of a tree a call looks at.
+
+use std::path::Path;
+
+use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+
+use crate::FileType;
+use crate::tools::show::excerpt;
+use crate::tools::{Cursor, Error, ErrorKind, Result};
+
+/// Which entries beneath a folder [`tree`](crate::tools::Tools::tree),
+/// [`glob`](crate::tools::Tools::glob) and [`grep`](crate::tools::Tools::grep) look at.
+///
+/// By default that is every depth, hidden files included, but for `.git`, `.hg`, `.svn` and `.jj`
+/// and for what `.gitignore`, `.ignore` and `.git/info/exclude` name. Those files are read from the
+/// folder and beneath it, and above it up to the top of its repository or of the sandbox.
+///
+/// Globs are placed as in gitignore: one without a `/` matches a name at any depth, one with a `/`
+/// matches the path from the folder, and one that ends in `/` matches only folders.
+///
+/// ```
+/// use beneath::Sandbox;
+/// use beneath::tools::{Scope, Tools};
+///
+/// let tools = Tools::new(Sandbox::temp()?);
+/// for path in ["src/lib.rs", "src/notes.txt", "vendor/dep.rs"] {
+///     tools.write(path, "")?;
+/// }
+/// let ours = Scope::new().include("*.rs").exclude("vendor");
+/// assert_eq!(tools.tree(".", &ours)?.to_string(), "src/lib.rs");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Scope {
+    pub(super) include: Vec<String>,
+    pub(super) exclude: Vec<String>,
+    pub(super) max_depth: usize,
+    pub(super) include_ignored: bool,
+    pub(super) resume: Option<Cursor>,
+}
+
+impl Scope {
+    /// The default scope.
+    pub fn new() -> Self {
+        Self {
+            include: Vec::new(),
+            exclude: Vec::new(),
+            max_depth: usize::MAX,
+            include_ignored: false,
+            resume: None,
+        }
+    }
+
+    /// Keeps only entries that match this or another included glob. Other folders are still entered.
+    #[must_use]
+    pub fn include(mut self, glob: impl Into<String>) -> Self {
+        self.include.push(glob.into());
+        self
+    }
+
+    /// Leaves out entries that match, with all beneath them.
+    #[must_use]
+    pub fn exclude(mut self, glob: impl Into<String>) -> Self {
+        self.exclude.push(glob.into());
+        self
+    }
+
+    /// Goes no deeper than `depth`, where the folder's own entries are at 1.
+    #[must_use]
+    pub fn max_depth(mut self, depth: usize) -> Self {
+        self.max_depth = depth;
+        self
+    }
+
+    /// Whether to look at ignored entries and version-control folders too. The default is no.
+    #[must_use]
+    pub fn include_ignored(mut self, yes: bool) -> Self {
+        self.include_ignored = yes;
+        self
+    }
+
+    /// Starts at a [`Page::next`](crate::tools::Page::next), if there is one.
+    #[must_use]
+    pub fn resume(mut self, cursor: impl Into<Option<Cursor>>) -> Self {
+        self.resume = cursor.into();
+        self
+    }
+}
+
+impl Default for Scope {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// Compiled globs, placed as [`Scope`] describes.
+pub(super) struct Globs {
+    any: GlobSet,
+    folders: GlobSet,
+}
+
+impl Globs {
+    pub(super) fn new<'a>(patterns: impl IntoIterator<Item = &'a str>) -> Result<Self> {
+        let too_many = || Error::new(ErrorKind::InvalidArgument, "there are too many globs.");
+        let (mut any, mut folders, mut total) = (GlobSetBuilder::new(), GlobSetBuilder::new(), 0);
+        for pattern in patterns {
+            let set = if pattern.ends_with('/') { &mut folders } else { &mut any };
+            let body = pattern.trim_end_matches('/');
+            let bare = body.trim_start_matches('/').trim_start_matches("./");
+            let invalid = |why: &dyn std::fmt::Display| {
+                let shown = excerpt(bare.as_bytes());
+                let message = format!(
+                    "the glob {shown} is malformed: {why}. Escape a literal [, {{, * or ? with \\."
+                );
+                Error::new(ErrorKind::InvalidArgument, message)
+            };
+            if !is_modest(bare) {
+                return Err(invalid(&"it is too long"));
+            }
+            total += bare.len() + 1;
+            if total > 64 << 10 {
+                return Err(too_many());
+            }
+            let placed = if body.contains('/') { bare.to_owned() } else { format!("**/{bare}") };
+            let glob = GlobBuilder::new(&placed)
+                .literal_separator(true)
+                .backslash_escape(true)
+                .empty_alternates(true)
+                .build();
+            set.add(glob.map_err(|error| invalid(error.kind()))?);
+        }
+        let build = |set: GlobSetBuilder| set.build().map_err(|_| too_many());
+        Ok(Self { any: build(any)?, folders: build(folders)? })
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.any.is_empty() && self.folders.is_empty()
+    }
+
+    pub(super) fn matches(&self, path: &Path, file_type: FileType) -> bool {
+        self.any.is_match(path) || (file_type.is_dir() && self.folders.is_match(path))
+    }
+}
+
+/// Longer or more deeply nested globs are never meant, and would cost memory and stack.
+pub(super) fn is_modest(glob: &str) -> bool {
+    glob.len() <= 4096 && glob.matches('{').count() <= 64
+}

@@ -1,0 +1,116 @@
+//! A sorted walk, narrowed by a scope and resumed from a cursor.
+
+use std::path::{Path, PathBuf};
+
+use super::ignore_rules::IgnoreRules;
+use super::scope::{Globs, Scope};
+use crate::tools::cursor::{self, InTree};
+use crate::tools::locate::or_dot;
+use crate::tools::{Cursor, Result, SkipReason, Tools};
+use crate::{DirEntry, Walk};
+
+pub(in crate::tools) enum Step {
+    Entry(DirEntry),
+    Skip(SkipReason, PathBuf),
+}
+
+/// It ends early if the tools are told to stop, so its user must ask them afterwards.
+pub(in crate::tools) struct Traversal<'a> {
+    tools: &'a Tools,
+    start: PathBuf,
+    walk: Walk,
+    include: Globs,
+    exclude: Globs,
+    max_depth: usize,
+    ignored: Option<IgnoreRules<'a>>,
+    /// The first path to give, until it has been reached.
+    resume: Option<PathBuf>,
+}
+
+impl<'a> Traversal<'a> {
+    /// `start` is as `Tools::real` gives it.
+    pub(in crate::tools) fn new(tools: &'a Tools, start: PathBuf, scope: &Scope) -> Result<Self> {
+        Ok(Self {
+            tools,
+            include: Globs::new(scope.include.iter().map(String::as_str))?,
+            exclude: Globs::new(scope.exclude.iter().map(String::as_str))?,
+            walk: tools.sandbox.walk(or_dot(&start))?.max_depth(scope.max_depth).sorted(),
+            max_depth: scope.max_depth,
+            ignored: (!scope.include_ignored).then(|| IgnoreRules::at(&tools.sandbox, &start)),
+            resume: scope.resume_at(&start)?.map(|place| place.path),
+            start,
+        })
+    }
+
+    /// The entry's path from the start.
+    pub(super) fn inside<'e>(&self, entry: &'e DirEntry) -> &'e Path {
+        let path = shown(entry.path());
+        path.strip_prefix(&self.start).unwrap_or(path)
+    }
+
+    /// What to give for `entry`, and whether to look inside it.
+    fn judge(&mut self, entry: DirEntry) -> (Option<Step>, bool) {
+        let (path, file_type) = (shown(entry.path()), entry.file_type());
+        // Paths compare name by name, which is the order of the walk.
+        self.resume.take_if(|first| path >= first.as_path());
+        if self.resume.as_ref().is_some_and(|first| !first.starts_with(path))
+            || (!self.exclude.is_empty() && self.exclude.matches(self.inside(&entry), file_type))
+        {
+            return (None, false);
+        }
+        let included =
+            self.include.is_empty() || self.include.matches(self.inside(&entry), file_type);
+        let enters = file_type.is_dir() && entry.depth() < self.max_depth;
+        if let Some(rules) = self.ignored.as_mut().filter(|_| included || enters) {
+            if rules.ignores(path, entry.depth(), file_type.is_dir()) {
+                return (Some(Step::Skip(SkipReason::Ignored, path.to_owned())), false);
+            }
+            if enters {
+                rules.enter(path, entry.depth());
+            }
+        }
+        ((included && self.resume.is_none()).then_some(Step::Entry(entry)), enters)
+    }
+}
+
+impl Iterator for Traversal<'_> {
+    type Item = Step;
+
+    fn next(&mut self) -> Option<Step> {
+        loop {
+            self.tools.go_on().ok()?;
+            let entry = match self.walk.next()? {
+                Ok(entry) => entry,
+                Err(error) => {
+                    return Some(Step::Skip(SkipReason::Unreadable, shown(error.path()).into()));
+                }
+            };
+            let is_dir = entry.file_type().is_dir();
+            let (step, enters) = self.judge(entry);
+            if is_dir && !enters {
+                self.walk.skip_current_dir();
+            }
+            if step.is_some() {
+                return step;
+            }
+        }
+    }
+}
+
+impl Scope {
+    pub(in crate::tools) fn resume_at(&self, start: &Path) -> Result<Option<InTree>> {
+        resume_at(self.resume.as_ref(), start)
+    }
+}
+
+pub(super) fn resume_at(cursor: Option<&Cursor>, start: &Path) -> Result<Option<InTree>> {
+    match cursor.map(Cursor::in_tree).transpose()? {
+        Some(place) if !place.path.starts_with(start) => Err(cursor::foreign()),
+        place => Ok(place),
+    }
+}
+
+/// A walk's path as results spell it.
+pub(in crate::tools) fn shown(path: &Path) -> &Path {
+    path.strip_prefix(".").unwrap_or(path)
+}

@@ -1,0 +1,200 @@
+//! Searching files one after another, on one thread.
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use grep_matcher::Matcher;
+use grep_regex::RegexMatcher;
+use grep_searcher::{BinaryDetection, Searcher, SearcherBuilder, Sink, SinkContext, SinkMatch};
+
+use super::{Grep, Match};
+use crate::File;
+use crate::tools::cursor::InTree;
+use crate::tools::find::{Step, shown};
+use crate::tools::page::{Room, utf8};
+use crate::tools::{Encoding, SkipReason, Tools};
+
+/// A line is searched in one piece, so this bounds a thread's memory.
+const MAX_LINE_LEN: usize = 16 << 20;
+
+/// What the threads of one search share.
+pub(super) struct Search<'a> {
+    pub(super) tools: &'a Tools,
+    pub(super) grep: &'a Grep,
+    pub(super) matcher: RegexMatcher,
+    pub(super) resume: Option<InTree>,
+    /// Set when the page is full.
+    pub(super) over: AtomicBool,
+}
+
+impl Search<'_> {
+    fn is_over(&self) -> bool {
+        self.over.load(Ordering::Relaxed) || self.tools.go_on().is_err()
+    }
+}
+
+pub(super) enum Found {
+    Line(Match, InTree),
+    Skip(SkipReason, PathBuf),
+}
+
+/// The findings of one job. It stops after the first line that no page could hold with the others.
+struct Findings {
+    found: Vec<Found>,
+    room: Room,
+    is_full: bool,
+}
+
+impl Findings {
+    fn new(tools: &Tools) -> Self {
+        Self { found: Vec::new(), room: Room::of(tools), is_full: false }
+    }
+}
+
+pub(super) struct Worker<'a> {
+    search: &'a Search<'a>,
+    /// A clone has its own scratch space, which threads would otherwise contend for.
+    matcher: RegexMatcher,
+    searcher: Searcher,
+}
+
+impl<'a> Worker<'a> {
+    pub(super) fn new(search: &'a Search<'a>) -> Self {
+        let grep = search.grep;
+        let binary = if grep.binary { BinaryDetection::none() } else { BinaryDetection::quit(0) };
+        let searcher = SearcherBuilder::new()
+            .binary_detection(binary)
+            .heap_limit(Some(MAX_LINE_LEN))
+            .before_context(grep.context.into())
+            .after_context(grep.context.into())
+            .max_matches(grep.first_only.then_some(1))
+            .build();
+        Self { search, matcher: search.matcher.clone(), searcher }
+    }
+
+    pub(super) fn search_all(&mut self, steps: Vec<Step>) -> Vec<Found> {
+        let mut findings = Findings::new(self.search.tools);
+        for step in steps {
+            if findings.is_full || self.search.is_over() {
+                break;
+            }
+            let (reason, path) = match step {
+                Step::Skip(reason, path) => (reason, path),
+                Step::Entry(entry) if entry.file_type().is_dir() => continue,
+                Step::Entry(entry) => {
+                    let reason = match entry.file_type().is_file().then(|| entry.open()) {
+                        None => SkipReason::NotAFile,
+                        Some(Err(_)) => SkipReason::Unreadable,
+                        Some(Ok(file)) => {
+                            self.search_file(entry.path(), file, &mut findings);
+                            continue;
+                        }
+                    };
+                    (reason, shown(entry.path()).to_owned())
+                }
+            };
+            findings.found.push(Found::Skip(reason, path));
+        }
+        findings.found
+    }
+
+    pub(super) fn search_one(&mut self, path: &Path, file: File) -> Vec<Found> {
+        let mut findings = Findings::new(self.search.tools);
+        self.search_file(path, file, &mut findings);
+        findings.found
+    }
+
+    fn search_file(&mut self, path: &Path, file: File, findings: &mut Findings) {
+        let search = self.search;
+        let resumed = search.resume.as_ref().filter(|place| place.path == shown(path));
+        let mut source = Source { search, file, failed: false };
+        let mut lines = Collector {
+            grep: search.grep,
+            matcher: &self.matcher,
+            path,
+            first_line: resumed.map_or(0, |place| place.number),
+            findings,
+            is_binary: false,
+        };
+        let reason = match self.searcher.search_reader(&self.matcher, &mut source, &mut lines) {
+            Ok(()) if lines.is_binary => SkipReason::Binary,
+            Ok(()) => return,
+            Err(_) if source.failed => SkipReason::Unreadable,
+            // The searcher has no other way to fail of its own accord.
+            Err(_) => SkipReason::LongLine,
+        };
+        findings.found.push(Found::Skip(reason, shown(path).to_owned()));
+    }
+}
+
+/// A file that ends at once when its results are no longer wanted.
+struct Source<'a> {
+    search: &'a Search<'a>,
+    file: File,
+    failed: bool,
+}
+
+impl Read for Source<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.search.is_over() {
+            return Ok(0);
+        }
+        self.file.read(buffer).inspect_err(|_| self.failed = true)
+    }
+}
+
+struct Collector<'a> {
+    grep: &'a Grep,
+    matcher: &'a RegexMatcher,
+    path: &'a Path,
+    /// Earlier lines were on earlier pages.
+    first_line: u64,
+    findings: &'a mut Findings,
+    is_binary: bool,
+}
+
+impl Collector<'_> {
+    /// Returns whether to go on.
+    fn add(&mut self, bytes: &[u8], number: Option<u64>, context: bool) -> bool {
+        let line = number.unwrap_or_default();
+        if line < self.first_line {
+            return true;
+        }
+        let whole = bytes.strip_suffix(b"\r\n").or(bytes.strip_suffix(b"\n")).unwrap_or(bytes);
+        let (part, path) = (self.part_of(whole), shown(self.path));
+        let text = String::from_utf8_lossy(part).into_owned();
+        let found = Match { path: utf8(path), line, text, context, cut: part.len() < whole.len() };
+        self.findings.is_full = !self.findings.room.take(found.size());
+        self.findings.found.push(Found::Line(found, InTree { number: line, path: path.into() }));
+        !self.findings.is_full
+    }
+
+    fn part_of<'l>(&self, line: &'l [u8]) -> &'l [u8] {
+        let len = self.grep.max_line_bytes;
+        if line.len() <= len {
+            return line;
+        }
+        let first = self.matcher.find(line).ok().flatten().map_or(0, |found| found.start());
+        let boundary = |at| if at < line.len() { Encoding::Utf8.boundary(line, at) } else { at };
+        let start = boundary(first.saturating_sub(len / 4).min(line.len() - len));
+        &line[start..boundary(start + len).max(start)]
+    }
+}
+
+impl Sink for Collector<'_> {
+    type Error = io::Error;
+
+    fn matched(&mut self, _: &Searcher, line: &SinkMatch<'_>) -> io::Result<bool> {
+        Ok(self.add(line.bytes(), line.line_number(), false))
+    }
+
+    fn context(&mut self, _: &Searcher, line: &SinkContext<'_>) -> io::Result<bool> {
+        Ok(self.add(line.bytes(), line.line_number(), true))
+    }
+
+    fn binary_data(&mut self, _: &Searcher, _: u64) -> io::Result<bool> {
+        self.is_binary = true;
+        Ok(false)
+    }
+}

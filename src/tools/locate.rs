@@ -1,0 +1,132 @@
+//! From the path that a model typed to the entry that it meant.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use camino::Utf8Path;
+use unicode_normalization::UnicodeNormalization;
+
+use super::show::quoted;
+use super::{Error, ErrorKind, Result, Tools};
+use crate::{ErrorKind as Refusal, Metadata};
+
+/// How many names of a folder are weighed as a suggestion.
+const CANDIDATES: usize = 10_000;
+
+impl Tools {
+    /// The metadata of what `path` leads to.
+    pub fn metadata(&self, path: impl AsRef<Utf8Path>) -> Result<Metadata> {
+        let path = self.locate(path.as_ref())?;
+        self.sandbox.metadata(&path).map_err(|error| self.explain(error))
+    }
+
+    /// `typed`, with each name that does not exist replaced by its sole equivalent. This only picks
+    /// a spelling; the sandbox judges the result when it is used.
+    pub(super) fn locate(&self, typed: &Utf8Path) -> Result<PathBuf> {
+        if typed.as_str().is_ascii() || !self.is_missing(typed.as_ref()) {
+            return Ok(typed.into());
+        }
+        let (known, rest) = self.split_at_missing(typed.as_ref());
+        let mut real = known.to_owned();
+        for name in rest {
+            if self.is_missing(&real.join(name)) {
+                real.push(self.equivalent(&real, name)?);
+            } else {
+                real.push(name);
+            }
+        }
+        if typed.as_str().ends_with('/') {
+            real.push("");
+        }
+        Ok(real)
+    }
+
+    /// Where `typed` really is: relative to the root, and so empty for the root, unless it is in a
+    /// folder mounted elsewhere.
+    pub(super) fn real(&self, typed: &Utf8Path) -> Result<(PathBuf, Metadata)> {
+        let path = self.locate(typed)?;
+        let metadata = self.sandbox.metadata(&path).map_err(|error| self.explain(error))?;
+        let real = self.sandbox.validate_path(&path)?;
+        Ok((real.strip_prefix(self.sandbox.root()).unwrap_or(&real).to_owned(), metadata))
+    }
+
+    /// Adds the nearest existing name to a "not found".
+    pub(super) fn explain(&self, error: crate::Error) -> Error {
+        let path = error.path().to_owned();
+        self.explain_at(error, &path)
+    }
+
+    pub(super) fn explain_at(&self, error: crate::Error, path: &Path) -> Error {
+        if error.kind() != Refusal::NotFound {
+            return error.into();
+        }
+        let (folder, rest) = self.split_at_missing(path);
+        let mut rest = rest.iter();
+        let Some(missing) = rest.next() else {
+            return Error::advised(error, "It is a symlink whose target does not exist.");
+        };
+        let advice = match self.nearest(folder, missing) {
+            Some(name) => {
+                let guess: PathBuf = folder.iter().chain([&*name]).chain(rest).collect();
+                format!("Did you mean {}?", quoted(&guess))
+            }
+            None => format!(
+                "There is no {} in {}; list that folder, or search for the name.",
+                quoted(missing.as_ref()),
+                quoted(or_dot(folder))
+            ),
+        };
+        Error::advised(error, &advice)
+    }
+
+    pub(super) fn is_missing(&self, path: &Path) -> bool {
+        let found = self.sandbox.symlink_metadata(or_dot(path));
+        found.is_err_and(|error| error.kind() == Refusal::NotFound)
+    }
+
+    /// The longest start of `path` that exists, and the rest.
+    fn split_at_missing<'a>(&self, path: &'a Path) -> (&'a Path, &'a Path) {
+        let known = path.ancestors().find(|start| !self.is_missing(start)).unwrap_or("".as_ref());
+        (known, path.strip_prefix(known).unwrap_or(path))
+    }
+
+    fn equivalent(&self, folder: &Path, name: &OsStr) -> Result<OsString> {
+        // Going through the lossy spelling makes a name that is not UTF-8 reachable as it is listed.
+        let key = |name: &OsStr| name.to_string_lossy().nfc().collect::<String>();
+        let wanted = key(name);
+        let mut equals = self.names(folder).filter(|other| key(other) == wanted);
+        match (equals.next(), equals.next()) {
+            (Some(one), Some(another)) => {
+                let spell = |name: OsString| name.as_encoded_bytes().escape_ascii().to_string();
+                let message = format!(
+                    "no entry has exactly this name, and several look the same: {} and {}. Give \
+                     one's exact characters, or ask the user to rename it.",
+                    spell(one),
+                    spell(another)
+                );
+                Err(Error::about(&folder.join(name), ErrorKind::AmbiguousName, message))
+            }
+            (sole, _) => Ok(sole.unwrap_or_else(|| name.to_owned())),
+        }
+    }
+
+    fn nearest(&self, folder: &Path, name: &OsStr) -> Option<OsString> {
+        let fold = |name: &OsStr| name.to_string_lossy().to_lowercase();
+        let mut names: Vec<_> = self.names(folder).take(CANDIDATES).collect();
+        let folded: Vec<_> = names.iter().map(|name| fold(name)).collect();
+        let folded: Vec<_> = folded.iter().map(String::as_str).collect();
+        let best = similar::get_close_matches(&*fold(name), &folded, 1, 0.7).pop()?;
+        Some(names.swap_remove(folded.iter().position(|&name| name == best)?))
+    }
+
+    /// The listing leaves out what the policy denies, so no hint can reveal it.
+    fn names(&self, folder: &Path) -> impl Iterator<Item = OsString> {
+        let entries = self.sandbox.read_dir(or_dot(folder)).into_iter().flatten();
+        entries.map_while(Result::ok).map(|entry| entry.file_name().to_owned())
+    }
+}
+
+/// The sandbox refuses an empty path, which here stands for the root.
+pub(super) fn or_dot(path: &Path) -> &Path {
+    if path.as_os_str().is_empty() { ".".as_ref() } else { path }
+}

@@ -1,0 +1,193 @@
+//! One bounded part of a listing or a search.
+
+use std::fmt;
+use std::path::Path;
+
+use camino::Utf8PathBuf;
+
+use super::cursor::InTree;
+use super::show::quoted;
+use super::{Cursor, Tools};
+
+const EXAMPLES: usize = 5;
+
+/// As many results as the limits of [`Tools`] allow, and what was passed over on the way to them.
+///
+/// It prints as a model should see it: an item a line, then a line in square brackets for each
+/// reason to skip and for a cut.
+///
+/// ```
+/// use beneath::Sandbox;
+/// use beneath::tools::{Scope, Tools};
+///
+/// let tools = Tools::new(Sandbox::temp()?).max_results(2);
+/// for name in ["a", "b", "c"] {
+///     tools.write(name, "")?;
+/// }
+/// let first = tools.tree(".", &Scope::new())?;
+/// let second = tools.tree(".", &Scope::new().resume(first.next().cloned()))?;
+/// assert_eq!(second.to_string(), "c");
+/// assert!(second.next().is_none());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Page<T> {
+    items: Vec<T>,
+    skipped: Vec<Skipped>,
+    next: Option<Cursor>,
+}
+
+impl<T> Page<T> {
+    /// The results, in order.
+    pub fn items(&self) -> &[T] {
+        &self.items
+    }
+
+    /// What this page passed over, by reason. Entries that the policy denies are never mentioned.
+    pub fn skipped(&self) -> &[Skipped] {
+        &self.skipped
+    }
+
+    /// Where to go on, if there are more results. See [`Scope::resume`](super::Scope::resume).
+    pub fn next(&self) -> Option<&Cursor> {
+        self.next.as_ref()
+    }
+}
+
+impl<T: fmt::Display> fmt::Display for Page<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut lines: Vec<_> = self.items.iter().map(T::to_string).collect();
+        if lines.is_empty() {
+            lines.push("[nothing found]".to_owned());
+        }
+        lines.extend(self.skipped.iter().map(|skipped| format!("[{skipped}]")));
+        lines.extend(self.next.iter().map(|next| format!("[cut; go on with cursor {next}]")));
+        f.write_str(&lines.join("\n"))
+    }
+}
+
+/// Why entries were passed over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum SkipReason {
+    /// A version-control folder, or a match of an ignore file.
+    Ignored,
+    /// A file with a NUL byte. Matches well before the NUL may have been reported.
+    Binary,
+    /// A file or folder that could not be read.
+    Unreadable,
+    /// A symlink, FIFO, socket or device, which a search does not open.
+    NotAFile,
+    /// The rest of a file, from a line of more than 16 MiB on.
+    LongLine,
+}
+
+/// The entries that one page passed over for one reason.
+#[derive(Clone, Debug)]
+pub struct Skipped {
+    reason: SkipReason,
+    count: usize,
+    examples: Vec<Utf8PathBuf>,
+}
+
+impl Skipped {
+    /// Why.
+    pub fn reason(&self) -> SkipReason {
+        self.reason
+    }
+
+    /// How many. A folder counts once.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// The first few of them.
+    pub fn examples(&self) -> &[Utf8PathBuf] {
+        &self.examples
+    }
+}
+
+impl fmt::Display for Skipped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let why = match self.reason {
+            SkipReason::Ignored => "ignored",
+            SkipReason::Binary => "binary",
+            SkipReason::Unreadable => "unreadable",
+            SkipReason::NotAFile => "links or special files",
+            SkipReason::LongLine => "having a line over 16 MiB",
+        };
+        let names: Vec<_> = self.examples.iter().map(|path| quoted(path.as_ref())).collect();
+        let more = if self.count > names.len() { ", ..." } else { "" };
+        write!(f, "skipped {} as {why}: {}{more}", self.count, names.join(", "))
+    }
+}
+
+/// What is left of one result's limits.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    items: usize,
+    bytes: usize,
+    untouched: bool,
+}
+
+impl Room {
+    pub(super) fn of(tools: &Tools) -> Self {
+        Self { items: tools.max_results, bytes: tools.max_bytes, untouched: true }
+    }
+
+    /// Claims room for one item. The first always fits, or paging could never get past it.
+    pub(super) fn take(&mut self, bytes: usize) -> bool {
+        let fits = self.untouched || (self.items > 0 && bytes <= self.bytes);
+        if fits {
+            self.items -= 1;
+            self.bytes = self.bytes.saturating_sub(bytes);
+            self.untouched = false;
+        }
+        fits
+    }
+}
+
+/// A page being filled.
+pub(super) struct Filling<T> {
+    page: Page<T>,
+    room: Room,
+}
+
+impl<T> Filling<T> {
+    pub(super) fn new(tools: &Tools) -> Self {
+        let page = Page { items: Vec::new(), skipped: Vec::new(), next: None };
+        Self { page, room: Room::of(tools) }
+    }
+
+    /// Adds `item`, or else ends the page at its place and returns false.
+    pub(super) fn add(&mut self, item: T, bytes: usize, place: impl FnOnce() -> InTree) -> bool {
+        let fits = self.room.take(bytes);
+        if fits {
+            self.page.items.push(item);
+        } else {
+            self.page.next = Some(place().into());
+        }
+        fits
+    }
+
+    pub(super) fn skip(&mut self, reason: SkipReason, path: &Path) {
+        let all = &mut self.page.skipped;
+        let index = all.iter().position(|skipped| skipped.reason == reason).unwrap_or_else(|| {
+            all.push(Skipped { reason, count: 0, examples: Vec::new() });
+            all.len() - 1
+        });
+        all[index].count += 1;
+        if all[index].examples.len() < EXAMPLES {
+            all[index].examples.push(utf8(path));
+        }
+    }
+
+    pub(super) fn finish(self) -> Page<T> {
+        self.page
+    }
+}
+
+/// A path for a result. `Tools::locate` finds the entry again from the lossy spelling.
+pub(super) fn utf8(path: &Path) -> Utf8PathBuf {
+    path.to_string_lossy().into_owned().into()
+}

@@ -1,0 +1,306 @@
+//! Reading part of a text file, in memory that does not depend on the file's size.
+
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use camino::Utf8Path;
+
+use super::cursor::InFile;
+use super::encoding::SNIFFED;
+use super::{Cursor, Encoding, Error, ErrorKind, Result, Tools, Version, version};
+use crate::File;
+
+/// Even, so that a chunk of UTF-16 ends on a code unit.
+const CHUNK: u64 = 64 << 10;
+/// A tail is numbered if that takes counting the lines of no more than this.
+const COUNTED: u64 = 16 << 20;
+
+/// Which lines of a file to read. A line ends with a line feed or with the file.
+#[derive(Clone, Debug)]
+pub struct Lines {
+    start: Start,
+    limit: u64,
+}
+
+#[derive(Clone, Debug)]
+enum Start {
+    Skip(u64),
+    Last(u64),
+    At(Cursor),
+}
+
+impl Lines {
+    /// The whole file, or as much as [`Tools::max_bytes`] allows.
+    pub fn all() -> Self {
+        Self::head(u64::MAX)
+    }
+
+    /// The first `count` lines.
+    pub fn head(count: u64) -> Self {
+        Self::page(0, count)
+    }
+
+    /// The last `count` lines, found from the end of the file.
+    pub fn tail(count: u64) -> Self {
+        Self { start: Start::Last(count), limit: count }
+    }
+
+    /// Up to `limit` lines after the first `offset`.
+    pub fn page(offset: u64, limit: u64) -> Self {
+        Self { start: Start::Skip(offset), limit }
+    }
+
+    /// Starts at a [`Text::next`] instead, if there is one, without scanning what comes before it.
+    #[must_use]
+    pub fn resume(self, cursor: impl Into<Option<Cursor>>) -> Self {
+        Self { start: cursor.into().map_or(self.start, Start::At), ..self }
+    }
+}
+
+/// Part of a text file.
+///
+/// ```
+/// use beneath::Sandbox;
+/// use beneath::tools::{Lines, Tools};
+///
+/// let tools = Tools::new(Sandbox::temp()?);
+/// tools.write("log", "a\nb\nc\n")?;
+/// assert_eq!(tools.read("log", &Lines::tail(2))?.numbered(), "     2\tb\n     3\tc");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Text {
+    text: String,
+    first_line: Option<u64>,
+    next: Option<Cursor>,
+    cut: bool,
+    lossy: bool,
+    encoding: Encoding,
+    version: Version,
+}
+
+impl Text {
+    /// The lines with their own endings, and without a byte order mark.
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// Each line as its number in six columns, a tab and its text, with line feeds in between. An
+    /// unknown number is `?`.
+    pub fn numbered(&self) -> String {
+        let lines = self.text.lines().zip(0..).map(|(line, index)| match self.first_line {
+            Some(first) => format!("{:>6}\t{line}", first + index),
+            None => format!("{:>6}\t{line}", '?'),
+        });
+        lines.collect::<Vec<_>>().join("\n")
+    }
+
+    /// The number of the first line, from 1. Unknown for a tail that starts past 16 MiB.
+    pub fn first_line(&self) -> Option<u64> {
+        self.first_line
+    }
+
+    /// Where the file goes on, unless the text reaches its end. See [`Lines::resume`].
+    pub fn next(&self) -> Option<&Cursor> {
+        self.next.as_ref()
+    }
+
+    /// Whether [`Tools::max_bytes`] ended the text early: after a whole line if one fitted, and
+    /// otherwise between two characters.
+    pub fn is_cut(&self) -> bool {
+        self.cut
+    }
+
+    /// Whether malformed bytes were replaced by U+FFFD. Writing such a text back would lose them;
+    /// an edit keeps them.
+    pub fn is_lossy(&self) -> bool {
+        self.lossy
+    }
+
+    /// How the file is stored.
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    /// The state of the whole file, for [`Edit::if_unchanged`](super::Edit::if_unchanged).
+    pub fn version(&self) -> Version {
+        self.version
+    }
+}
+
+impl Tools {
+    /// Reads lines of a text file. Anything else is refused with an error that says what it is.
+    pub fn read(&self, path: impl AsRef<Utf8Path>, lines: &Lines) -> Result<Text> {
+        let path = &self.locate(path.as_ref())?;
+        let mut file = self.open(path)?;
+        match Version::read(&mut file).map_err(|error| Error::reading(path, error))? {
+            (version, Some(small)) => {
+                Pager::new(self, path, io::Cursor::new(small))?.read(lines, version)
+            }
+            (version, None) => Pager::new(self, path, file)?.read(lines, version),
+        }
+    }
+
+    /// Reads a whole file of any kind, or fails with [`ErrorKind::TooLarge`] past `limit` bytes.
+    pub fn read_bytes(&self, path: impl AsRef<Utf8Path>, limit: u64) -> Result<Vec<u8>> {
+        let path = &self.locate(path.as_ref())?;
+        read_whole(&mut self.open(path)?, path, limit)
+    }
+
+    pub(super) fn open(&self, path: &Path) -> Result<File> {
+        self.sandbox.open(path).map_err(|error| self.explain(error))
+    }
+}
+
+pub(super) fn read_whole(file: &mut File, path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let failed = |error| Error::reading(path, error);
+    let mut contents = Vec::new();
+    if file.metadata().map_err(failed)?.len() > limit
+        || file.take(limit.saturating_add(1)).read_to_end(&mut contents).map_err(failed)? as u64
+            > limit
+    {
+        let message = format!(
+            "the file is over this tool's limit of {limit} bytes. Read it in pages, or use a command."
+        );
+        return Err(Error::about(path, ErrorKind::TooLarge, message));
+    }
+    Ok(contents)
+}
+
+struct Pager<'a, R> {
+    tools: &'a Tools,
+    path: &'a Path,
+    source: R,
+    encoding: Encoding,
+    buffer: Vec<u8>,
+}
+
+impl<'a, R: Read + Seek> Pager<'a, R> {
+    fn new(tools: &'a Tools, path: &'a Path, source: R) -> Result<Self> {
+        let mut pager = Self { tools, path, source, encoding: Encoding::Utf8, buffer: Vec::new() };
+        pager.encoding = Encoding::detect(pager.load(0, SNIFFED as u64)?, path)?;
+        Ok(pager)
+    }
+
+    fn read(mut self, lines: &Lines, version: Version) -> Result<Text> {
+        let (start, first_line) = match &lines.start {
+            Start::Skip(count) => {
+                let (start, passed) = self.pass(*count, u64::MAX)?;
+                (start, Some(passed + 1))
+            }
+            Start::Last(count) => match self.start_of_last(*count)? {
+                start if start > COUNTED => (start, None),
+                start => (start, Some(self.pass(u64::MAX, start)?.1 + 1)),
+            },
+            Start::At(cursor) => {
+                let place = cursor.in_file()?;
+                if self.landmark(place.byte)? != place.landmark {
+                    return Err(version::changed(self.path));
+                }
+                (place.byte, place.line)
+            }
+        };
+        let (bytes, cut) = self.take(start, lines.limit)?;
+        let byte = start + bytes.len() as u64;
+        let next = if self.load(byte, 1)?.is_empty() {
+            None
+        } else {
+            let line = first_line.map(|n| n + self.encoding.line_ends(&bytes).count() as u64);
+            Some(InFile { byte, line, landmark: self.landmark(byte)? }.into())
+        };
+        let decoded = self.encoding.decode(bytes);
+        let lossy = decoded.is_err();
+        let (Ok(text) | Err(text)) = decoded;
+        Ok(Text { text, first_line, next, cut, lossy, encoding: self.encoding, version })
+    }
+
+    /// Passes `count` lines from the top, or all before `end`. Gives the offset and the lines passed.
+    fn pass(&mut self, count: u64, end: u64) -> Result<(u64, u64)> {
+        let encoding = self.encoding;
+        let (mut at, mut passed) = (self.top(), 0);
+        while passed < count {
+            let chunk = self.load(at, CHUNK.min(end - at))?;
+            if chunk.is_empty() {
+                break;
+            }
+            for line_end in encoding.line_ends(chunk) {
+                passed += 1;
+                if passed == count {
+                    return Ok((at + line_end as u64, passed));
+                }
+            }
+            at += chunk.len() as u64;
+        }
+        Ok((at, passed))
+    }
+
+    fn start_of_last(&mut self, count: u64) -> Result<u64> {
+        let (encoding, top) = (self.encoding, self.top());
+        let len = self.source.seek(SeekFrom::End(0)).map_err(|e| Error::reading(self.path, e))?;
+        if count == 0 {
+            return Ok(len.max(top));
+        }
+        let (mut end, mut found) = (len - len % encoding.unit() as u64, 0);
+        while end > top {
+            let at = end.saturating_sub(CHUNK).max(top);
+            let starts = encoding.line_ends(self.load(at, end - at)?).rev().map(|n| at + n as u64);
+            // The line feed that ends the file starts no line.
+            for start in starts.filter(|&start| start < len) {
+                found += 1;
+                if found == count {
+                    return Ok(start);
+                }
+            }
+            end = at;
+        }
+        Ok(top)
+    }
+
+    /// Up to `limit` lines from `start`, and whether they had to be cut.
+    fn take(&mut self, start: u64, limit: u64) -> Result<(Vec<u8>, bool)> {
+        let (encoding, room) = (self.encoding, self.tools.max_bytes);
+        let (mut bytes, mut lines, mut whole) = (Vec::new(), 0, 0);
+        while lines < limit && bytes.len() <= room {
+            let before = bytes.len();
+            let chunk = self.load(start + before as u64, CHUNK)?;
+            let ends = encoding.line_ends(chunk).map(|end| before + end);
+            for end in ends.take_while(|&end| end <= room) {
+                (lines, whole) = (lines + 1, end);
+                if lines == limit {
+                    break;
+                }
+            }
+            bytes.extend(chunk);
+            if (chunk.len() as u64) < CHUNK {
+                break;
+            }
+        }
+        let cut = lines < limit && bytes.len() > room;
+        if cut && lines == 0 {
+            bytes.truncate(encoding.boundary(&bytes, room));
+        } else if cut || lines == limit {
+            bytes.truncate(whole);
+        }
+        Ok((bytes, cut))
+    }
+
+    fn landmark(&mut self, at: u64) -> Result<u32> {
+        let from = at.saturating_sub(256);
+        Ok(version::hash(self.load(from, at - from)?) as u32)
+    }
+
+    fn top(&self) -> u64 {
+        self.encoding.bom().len() as u64
+    }
+
+    /// `len` bytes at `at`; fewer only at the end of the file.
+    fn load(&mut self, at: u64, len: u64) -> Result<&[u8]> {
+        self.tools.go_on()?;
+        self.buffer.clear();
+        self.source
+            .seek(SeekFrom::Start(at))
+            .and_then(|_| self.source.by_ref().take(len).read_to_end(&mut self.buffer))
+            .map_err(|error| Error::reading(self.path, error))?;
+        Ok(&self.buffer)
+    }
+}
