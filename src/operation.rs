@@ -57,6 +57,7 @@ operations! {
     LoadPolicy => "from_file",
     Snapshot => "snapshot",
     Restore => "restore",
+    Fork => "fork",
     Command => "command",
 }
 

@@ -94,7 +94,11 @@ pub(crate) trait File: Node {
         self.metadata().map(|metadata| (metadata.file_type, metadata.len))
     }
 
-    /// The host's file, for locks and for copies that the kernel can do by itself.
+    fn try_lock(&self) -> Result<(), std::fs::TryLockError> {
+        self.host().map_or(Ok(()), std::fs::File::try_lock)
+    }
+
+    /// The host's file, for copies that the kernel can do by itself.
     fn host(&self) -> Option<&std::fs::File> {
         None
     }

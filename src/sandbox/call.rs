@@ -99,7 +99,7 @@ impl Sandbox {
         destination: Option<&Path>,
         work: impl FnOnce(&Call<'_>) -> Attempt<T>,
     ) -> Result<T> {
-        let audited = !self.inner.sinks.is_empty();
+        let audited = self.is_audited();
         let call = Call { view: self.view(), landed: audited.then(RefCell::default) };
         let result = {
             let _turn = self.take_turn(intent);
@@ -115,6 +115,11 @@ impl Sandbox {
             Ok(value) => Ok(value),
             Err(cause) => Err(self.report_failure(event(), cause, changes)),
         }
+    }
+
+    #[inline]
+    pub(crate) fn is_audited(&self) -> bool {
+        !self.inner.sinks.is_empty()
     }
 
     #[inline]
@@ -147,7 +152,7 @@ impl Sandbox {
         if refused {
             trace_refusal(&error);
         }
-        if !self.inner.sinks.is_empty()
+        if self.is_audited()
             && (refused || changes)
             && let Err(Cause::Audit(failure)) = self.record(&event.to_record(Some(&error)))
         {

@@ -55,7 +55,7 @@ impl File {
             || rights.no_hard_link_writes
             || rights.has_rules()
             || !rights.quotas.is_empty()
-            || !sandbox.inner.sinks.is_empty();
+            || sandbox.is_audited();
         let origin =
             || Origin { sandbox: sandbox.clone(), path: path.into(), site: site.to_owned(), how };
         Self { file, origin: watched.then(|| Box::new(origin())) }
@@ -79,7 +79,7 @@ impl File {
     /// Takes an exclusive advisory lock until this file is closed, as [`std::fs::File::try_lock`]
     /// does. In memory there are no locks, and it always succeeds.
     pub fn try_lock(&self) -> Result<(), std::fs::TryLockError> {
-        self.file.host().map_or(Ok(()), std::fs::File::try_lock)
+        self.file.try_lock()
     }
 
     /// Cuts the file, or extends it with zeros. The file must be open for writing.
