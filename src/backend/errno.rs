@@ -26,15 +26,21 @@ macro_rules! errnos {
 }
 
 errnos! {
+    Access => ACCESS, PermissionDenied;
+    BadHandle => BADF, Other;
     Busy => BUSY, ResourceBusy;
     CrossDevice => XDEV, CrossesDevices;
     Exists => EXIST, AlreadyExists;
     Invalid => INVAL, InvalidInput;
     IsDir => ISDIR, IsADirectory;
     Loop => LOOP, Other;
+    NameTooLong => NAMETOOLONG, InvalidFilename;
     NoEntry => NOENT, NotFound;
+    NoSpace => NOSPC, StorageFull;
     NotDir => NOTDIR, NotADirectory;
     NotEmpty => NOTEMPTY, DirectoryNotEmpty;
+    NotPermitted => PERM, PermissionDenied;
+    TooLarge => FBIG, FileTooLarge;
 }
 
 impl Errno {

@@ -1,0 +1,107 @@
+//! A file's bytes, in pages that copies of it share.
+
+use std::fmt;
+
+use rpds::RedBlackTreeMapSync;
+
+const PAGE: u64 = 4096;
+
+/// What it takes to keep a page, besides its bytes.
+const PAGE_COST: u64 = 128;
+
+#[derive(Clone, Default)]
+pub(crate) struct Contents {
+    /// By index. Whatever a page lacks at its end, or a missing page, reads as zeros. No page
+    /// reaches past `len`.
+    pages: RedBlackTreeMapSync<u64, Vec<u8>>,
+    len: u64,
+    cost: u64,
+}
+
+impl Contents {
+    pub(crate) fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// The memory that it stands for.
+    pub(crate) fn cost(&self) -> u64 {
+        self.cost
+    }
+
+    /// Fills as much of `buffer` as the file has from `offset`, and gives that length.
+    pub(crate) fn read_at(&self, offset: u64, buffer: &mut [u8]) -> usize {
+        let count = self.len.saturating_sub(offset).min(buffer.len() as u64) as usize;
+        let mut done = 0;
+        while done < count {
+            let (index, start, length) = span(offset + done as u64, count - done);
+            let stored = self.pages.get(&index).and_then(|page| page.get(start..)).unwrap_or(&[]);
+            let (data, hole) = buffer[done..done + length].split_at_mut(stored.len().min(length));
+            data.copy_from_slice(&stored[..data.len()]);
+            hole.fill(0);
+            done += length;
+        }
+        count
+    }
+
+    /// Writes as much of `data` as raises the cost by no more than `room`, and gives that length.
+    pub(crate) fn write_at(&mut self, offset: u64, data: &[u8], room: u64) -> usize {
+        let ceiling = self.cost.saturating_add(room);
+        let mut done = 0;
+        while done < data.len() {
+            let (index, start, wanted) = span(offset + done as u64, data.len() - done);
+            let stored = self.pages.get(&index).map(Vec::len);
+            let overhead = if stored.is_none() { PAGE_COST } else { 0 };
+            let stored = stored.unwrap_or(0);
+            let spare = (ceiling - self.cost).saturating_sub(overhead).min(PAGE) as usize;
+            let end = (start + wanted).min(stored + spare);
+            if end <= start {
+                break;
+            }
+            if overhead > 0 {
+                self.pages.insert_mut(index, Vec::new());
+            }
+            let Some(page) = self.pages.get_mut(&index) else { break };
+            let growth = end.saturating_sub(stored);
+            page.reserve_exact(growth);
+            page.resize(stored + growth, 0);
+            page[start..end].copy_from_slice(&data[done..][..end - start]);
+            self.cost += overhead + growth as u64;
+            self.len = self.len.max(index * PAGE + end as u64);
+            done += end - start;
+        }
+        done
+    }
+
+    /// Cuts the file, or extends it with a hole.
+    pub(crate) fn set_len(&mut self, len: u64) {
+        if len == 0 {
+            *self = Self::default();
+        }
+        while let Some((&index, page)) = self.pages.last() {
+            let (stored, kept) = (page.len() as u64, len.saturating_sub(index * PAGE));
+            if kept >= stored {
+                break;
+            } else if kept == 0 {
+                self.pages.remove_mut(&index);
+                self.cost -= stored + PAGE_COST;
+            } else {
+                let head = page[..kept as usize].to_vec();
+                self.pages.insert_mut(index, head);
+                self.cost -= stored - kept;
+            }
+        }
+        self.len = len;
+    }
+}
+
+/// The page that `offset` is in, where in it, and how many of `count` bytes fit there.
+fn span(offset: u64, count: usize) -> (u64, usize, usize) {
+    let start = (offset % PAGE) as usize;
+    (offset / PAGE, start, count.min(PAGE as usize - start))
+}
+
+impl fmt::Debug for Contents {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Contents").field("len", &self.len).finish_non_exhaustive()
+    }
+}
