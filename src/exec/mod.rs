@@ -1,1 +1,105 @@
 //! Commands confined by the kernel.
+//!
+//! [`Sandbox::command`] and [`Sandbox::shell`] start a process tree that has the sandbox's
+//! authority and no more. They need neither root nor a helper program.
+//!
+//! ```
+//! # if cfg!(not(target_os = "linux")) { return Ok(()); }
+//! use beneath::Sandbox;
+//! use beneath::exec::Guarantee;
+//!
+//! let work = Sandbox::temp()?;
+//! let output = work.shell("echo hi > note; cat note /etc/shadow").output()?;
+//! assert_eq!(output.stdout, b"hi\n");
+//! assert!(!output.status.success());
+//! assert!(output.status.enforcement().holds(Guarantee::FileContents));
+//! # Ok::<(), beneath::Error>(())
+//! ```
+//!
+//! What a host can enforce differs, so each [`Guarantee`] has a name. A command whose required
+//! guarantees cannot hold does not run, and every result carries an [`Enforcement`] that says which
+//! held. [`Host::probe`] tells beforehand.
+//!
+//! Linux on x86-64 is tested. Linux on AArch64 and macOS are only type-checked. Any other platform
+//! refuses every command.
+
+// Where every command is refused, the description of one is built and never read.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code))]
+
+mod child;
+mod command;
+mod environment;
+mod guarantee;
+mod host;
+mod plan;
+#[allow(dead_code, reason = "only macOS and `contract` use it")]
+pub(crate) mod sbpl;
+mod stdio;
+mod toolchain;
+
+#[cfg(unix)]
+mod capture;
+#[cfg(unix)]
+mod lookup;
+#[cfg(unix)]
+mod places;
+
+cfg_select! {
+    all(
+        target_os = "linux",
+        target_pointer_width = "64",
+        target_endian = "little",
+        any(target_arch = "x86_64", target_arch = "aarch64"),
+    ) => {
+        mod linux;
+        use self::linux as os;
+    }
+    target_os = "macos" => {
+        mod macos;
+        use self::macos as os;
+    }
+    _ => {
+        mod unsupported;
+        use self::unsupported as os;
+    }
+}
+
+use std::ffi::OsStr;
+
+pub use self::child::{Child, ExitStatus, Output, Signal, Signaller};
+pub use self::command::Command;
+pub use self::guarantee::{Enforcement, Guarantee, Obstacle, Tier, UnknownName};
+pub use self::host::Host;
+#[allow(unused_imports, reason = "only `contract` uses it")]
+pub(crate) use self::os::confine_std;
+pub use self::stdio::Stdio;
+pub use self::toolchain::Toolchain;
+use crate::Sandbox;
+
+impl Sandbox {
+    /// Prepares to run `program` with this handle's authority, like [`std::process::Command::new`].
+    ///
+    /// A name without a slash is looked up in the command's own `PATH`. [`Command`] lists the
+    /// defaults.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        Command::new(self.clone(), program.as_ref())
+    }
+
+    /// Prepares to run `script` in `/bin/sh`, confined as by [`command`](Self::command).
+    ///
+    /// Further arguments become `$1`, `$2` and so on, which is the safe way to pass it text.
+    pub fn shell(&self, script: impl AsRef<OsStr>) -> Command {
+        let mut command = self.command("/bin/sh");
+        command.args(["-c", "--"]).arg(script).arg("sh");
+        command
+    }
+}
+
+/// What [`confine_std`] leaves to a process, besides the system's programs and libraries.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Allowance<'a> {
+    /// `None` means anywhere.
+    pub(crate) read: Option<&'a [std::path::PathBuf]>,
+    pub(crate) write: &'a [std::path::PathBuf],
+    pub(crate) network: bool,
+}

@@ -1,0 +1,79 @@
+//! Reads a command's output in bounded memory.
+
+use std::io::{self, PipeReader, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{ioctl_fionread, retry_on_intr};
+
+/// The bytes that were kept, and whether there were more.
+pub(super) type Captured = (Vec<u8>, bool);
+
+struct Stream {
+    pipe: Option<PipeReader>,
+    captured: Captured,
+}
+
+impl Stream {
+    /// Reads once, and says how much came.
+    fn read(&mut self, limit: usize) -> io::Result<usize> {
+        let Some(pipe) = &mut self.pipe else { return Ok(0) };
+        let mut buffer = [0; 16 << 10];
+        let length = loop {
+            match pipe.read(&mut buffer) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => break result?,
+            }
+        };
+        let (kept, truncated) = &mut self.captured;
+        let room = limit - kept.len();
+        kept.extend_from_slice(&buffer[..length.min(room)]);
+        *truncated |= length > room;
+        if length == 0 {
+            self.pipe = None;
+        }
+        Ok(length)
+    }
+
+    /// Reads what the pipe holds now, without waiting for its end.
+    fn drain(&mut self, limit: usize) -> io::Result<()> {
+        let Some(pipe) = &self.pipe else { return Ok(()) };
+        let mut left = ioctl_fionread(pipe)?;
+        while left > 0 && self.pipe.is_some() {
+            left = left.saturating_sub(self.read(limit)? as u64);
+        }
+        Ok(())
+    }
+}
+
+/// Reads both pipes until `ended` is readable.
+///
+/// The end of a pipe is no sign to go by: a process outside the tree may hold it open.
+pub(super) fn until(
+    ended: BorrowedFd<'_>,
+    pipes: [Option<PipeReader>; 2],
+    limit: usize,
+) -> io::Result<[Captured; 2]> {
+    let mut streams = pipes.map(|pipe| Stream { pipe, captured: Captured::default() });
+    loop {
+        let [out, err] = streams.each_ref().map(|s| s.pipe.as_ref().map_or(ended, AsFd::as_fd));
+        let [done, ready @ ..] = readable([ended, out, err], None)?;
+        if done {
+            streams.iter_mut().try_for_each(|stream| stream.drain(limit))?;
+            return Ok(streams.map(|stream| stream.captured));
+        }
+        for (stream, _) in streams.iter_mut().zip(ready).filter(|(_, ready)| *ready) {
+            stream.read(limit)?;
+        }
+    }
+}
+
+/// Waits until a read from one of `descriptors` would not block, and says from which.
+pub(super) fn readable<const N: usize>(
+    descriptors: [BorrowedFd<'_>; N],
+    timeout: Option<&Timespec>,
+) -> io::Result<[bool; N]> {
+    let mut polled = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    retry_on_intr(|| poll(&mut polled, timeout))?;
+    Ok(polled.map(|fd| !fd.revents().is_empty()))
+}

@@ -1,0 +1,217 @@
+//! A running command, and what it leaves when it ends.
+
+use std::fmt;
+use std::io::{self, PipeReader, PipeWriter};
+use std::path::PathBuf;
+
+use super::plan::End;
+use super::stdio::Pipes;
+use super::{Enforcement, os};
+use crate::{Error, Operation, Result, Sandbox};
+
+/// A running command, from [`Command::spawn`](super::Command::spawn).
+///
+/// Unlike a [`std::process::Child`], dropping it kills the whole tree and waits until that is gone.
+///
+/// ```
+/// # if cfg!(not(target_os = "linux")) { return Ok(()); }
+/// use std::io::{BufRead, BufReader};
+/// use beneath::exec::Stdio;
+///
+/// let work = beneath::Sandbox::temp()?;
+/// let mut child = work.shell("echo ready; sleep 60").stdout(Stdio::piped()).spawn()?;
+/// let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+/// assert_eq!(lines.next().unwrap()?, "ready");
+/// child.kill()?;
+/// assert_eq!(child.wait()?.signal(), Some(9));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct Child {
+    /// The command's standard input, if it is piped.
+    pub stdin: Option<PipeWriter>,
+    /// The command's standard output, if it is piped.
+    pub stdout: Option<PipeReader>,
+    /// The command's standard error, if it is piped.
+    pub stderr: Option<PipeReader>,
+    process: os::Process,
+    enforcement: Enforcement,
+    program: PathBuf,
+    output_limit: usize,
+    /// A temporary sandbox must outlive the processes that work in it.
+    _sandbox: Sandbox,
+}
+
+impl Child {
+    pub(super) fn new(
+        process: os::Process,
+        Pipes { stdin, stdout, stderr }: Pipes,
+        enforcement: Enforcement,
+        program: PathBuf,
+        output_limit: usize,
+        _sandbox: Sandbox,
+    ) -> Self {
+        Self { stdin, stdout, stderr, process, enforcement, program, output_limit, _sandbox }
+    }
+
+    /// Which guarantees hold for this command.
+    pub fn enforcement(&self) -> &Enforcement {
+        &self.enforcement
+    }
+
+    /// A handle by which another thread can signal or kill the command while this one waits.
+    pub fn signaller(&self) -> Signaller {
+        Signaller(self.process.remote())
+    }
+
+    /// Kills the whole tree, and waits until it is gone. It is no error if it had ended.
+    pub fn kill(&mut self) -> Result<()> {
+        self.signaller().send(Signal::Kill);
+        self.wait().map(drop)
+    }
+
+    /// Closes a piped standard input, then waits until the whole tree is gone.
+    pub fn wait(&mut self) -> Result<ExitStatus> {
+        self.stdin = None;
+        let end = self.process.wait().map_err(|error| self.error(error))?;
+        Ok(ExitStatus { end, enforcement: self.enforcement.clone() })
+    }
+
+    /// The status, if the command has ended. It does not block.
+    pub fn try_wait(&mut self) -> Result<Option<ExitStatus>> {
+        let ended = self.process.has_ended().map_err(|error| self.error(error))?;
+        ended.then(|| self.wait()).transpose()
+    }
+
+    /// Like [`wait`](Self::wait), and captures the piped streams that were not taken, each up to
+    /// [`max_output`](super::Command::max_output).
+    pub fn wait_with_output(mut self) -> Result<Output> {
+        self.stdin = None;
+        let pipes = [self.stdout.take(), self.stderr.take()];
+        let [(stdout, stdout_truncated), (stderr, stderr_truncated)] =
+            self.process.capture(pipes, self.output_limit).map_err(|error| self.error(error))?;
+        Ok(Output { status: self.wait()?, stdout, stderr, stdout_truncated, stderr_truncated })
+    }
+
+    fn error(&self, error: io::Error) -> Error {
+        Error::new(Operation::Command, &self.program, error)
+    }
+}
+
+/// What a [`Signaller`] can send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Signal {
+    /// `SIGHUP`.
+    Hangup,
+    /// `SIGINT`, as from Ctrl-C.
+    Interrupt,
+    /// `SIGQUIT`.
+    Quit,
+    /// `SIGTERM`.
+    Terminate,
+    /// `SIGSTOP`. The timeout runs on.
+    Stop,
+    /// `SIGCONT`.
+    Continue,
+    /// `SIGWINCH`.
+    WindowChange,
+    /// `SIGKILL`, to the whole tree.
+    Kill,
+}
+
+#[cfg(unix)]
+impl Signal {
+    pub(super) fn number(self) -> i32 {
+        match self {
+            Self::Hangup => libc::SIGHUP,
+            Self::Interrupt => libc::SIGINT,
+            Self::Quit => libc::SIGQUIT,
+            Self::Terminate => libc::SIGTERM,
+            Self::Stop => libc::SIGSTOP,
+            Self::Continue => libc::SIGCONT,
+            Self::WindowChange => libc::SIGWINCH,
+            Self::Kill => libc::SIGKILL,
+        }
+    }
+}
+
+/// Signals a command from any thread. See [`Child::signaller`].
+#[derive(Clone, Debug)]
+pub struct Signaller(os::Remote);
+
+impl Signaller {
+    /// Sends `signal` to the process group of the command's first process, as a terminal would.
+    ///
+    /// It does not block. Once the command has ended it does nothing, so it never hits a process
+    /// that has since been given the same id.
+    pub fn send(&self, signal: Signal) {
+        self.0.send(signal);
+    }
+}
+
+/// How a command ended, and what was enforced while it ran.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ExitStatus {
+    end: End,
+    enforcement: Enforcement,
+}
+
+impl ExitStatus {
+    /// Whether it exited with code 0.
+    pub fn success(&self) -> bool {
+        self.end == End::Exited(0)
+    }
+
+    /// The exit code, unless a signal or the timeout ended it.
+    pub fn code(&self) -> Option<i32> {
+        match self.end {
+            End::Exited(code) => Some(code),
+            _ => None,
+        }
+    }
+
+    /// The number of the signal that ended it, unless that was the timeout's doing.
+    pub fn signal(&self) -> Option<i32> {
+        match self.end {
+            End::Signalled(signal) => Some(signal),
+            _ => None,
+        }
+    }
+
+    /// Whether it was killed because its time was up.
+    pub fn timed_out(&self) -> bool {
+        self.end == End::TimedOut
+    }
+
+    /// Which guarantees held.
+    pub fn enforcement(&self) -> &Enforcement {
+        &self.enforcement
+    }
+}
+
+impl fmt::Display for ExitStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.end {
+            End::Exited(code) => write!(f, "exit code {code}"),
+            End::Signalled(signal) => write!(f, "killed by signal {signal}"),
+            End::TimedOut => f.write_str("timed out"),
+        }
+    }
+}
+
+/// The status and the captured output of a command.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Output {
+    /// How it ended.
+    pub status: ExitStatus,
+    /// The start of its standard output.
+    pub stdout: Vec<u8>,
+    /// The start of its standard error.
+    pub stderr: Vec<u8>,
+    /// Whether it wrote more to standard output than was kept.
+    pub stdout_truncated: bool,
+    /// Whether it wrote more to standard error than was kept.
+    pub stderr_truncated: bool,
+}

@@ -1,0 +1,363 @@
+//! The builder.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::guarantee::Stance;
+use super::plan::{Access, Grant, Origin, Plan, Request};
+use super::stdio::Streams;
+use super::{Child, ExitStatus, Guarantee, Output, Stdio, Tier, Toolchain, os};
+use crate::audit::CommandRecord;
+use crate::error::{Attempt, Cause};
+use crate::{Error, ErrorKind, Operation, Result, Sandbox};
+
+const CAPTURE_TIMEOUT: Duration = Duration::from_secs(30);
+const CAPTURE_LIMIT: usize = 1 << 20;
+
+/// A confined command to be run, made by [`Sandbox::command`] or [`Sandbox::shell`].
+///
+/// It works like [`std::process::Command`], from any thread. By default the command
+///
+/// - starts in the sandbox's root, which it can change unless the handle is read-only;
+/// - can read the system's programs and libraries, and the few files of `/etc` that they need;
+/// - has a private temporary folder, which is its `HOME` and `TMPDIR` and is gone afterwards;
+/// - gets a fixed `PATH`, and of this process's variables only the locale, `TERM` and `TZ`;
+/// - has an empty standard input and no network.
+///
+/// When its first process exits, every other one is killed.
+///
+/// ```
+/// # if cfg!(not(target_os = "linux")) { return Ok(()); }
+/// use std::time::Duration;
+///
+/// let work = beneath::Sandbox::temp()?;
+/// let output = work
+///     .shell("echo $GREETING; sleep 60")
+///     .env("GREETING", "hello")
+///     .timeout(Duration::from_secs(1))
+///     .output()?;
+/// assert!(output.status.timed_out());
+/// assert_eq!(output.stdout, b"hello\n");
+/// # Ok::<(), beneath::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// Nothing has run if starting gives one of these:
+///
+/// | Kind | Meaning |
+/// |---|---|
+/// | [`NotEnforceable`](ErrorKind::NotEnforceable) | a required guarantee or the chosen tier is not to be had |
+/// | [`NotFound`](ErrorKind::NotFound) | there is no such program |
+/// | [`PermissionDenied`](ErrorKind::PermissionDenied) | the program is not executable, or lies outside the grants |
+/// | [`InvalidInput`](ErrorKind::InvalidInput) | a grant, an argument, a variable or the working directory is unusable |
+/// | [`PolicyDenied`](ErrorKind::PolicyDenied), [`ReadOnly`](ErrorKind::ReadOnly) | a grant or the working directory goes against the sandbox's rules |
+/// | [`Unsupported`](ErrorKind::Unsupported) | the sandbox is in memory |
+///
+/// With [`AuditFailed`](ErrorKind::AuditFailed), the command started and was killed at once.
+#[derive(Clone, Debug)]
+pub struct Command {
+    sandbox: Sandbox,
+    request: Request,
+    current_dir: Option<PathBuf>,
+    streams: [Option<Stdio>; 3],
+    terminal: Option<Stdio>,
+    timeout: Timeout,
+    output_limit: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Timeout {
+    Default,
+    Chosen(Option<Duration>),
+}
+
+impl Command {
+    pub(super) fn new(sandbox: Sandbox, program: &OsStr) -> Self {
+        Self {
+            sandbox,
+            request: Request { program: program.to_owned(), ..Request::default() },
+            current_dir: None,
+            streams: [None, None, None],
+            terminal: None,
+            timeout: Timeout::Default,
+            output_limit: CAPTURE_LIMIT,
+        }
+    }
+
+    /// Adds an argument.
+    pub fn arg(&mut self, argument: impl AsRef<OsStr>) -> &mut Self {
+        self.request.arguments.push(argument.as_ref().to_owned());
+        self
+    }
+
+    /// Adds arguments.
+    pub fn args(&mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> &mut Self {
+        arguments.into_iter().fold(self, Self::arg)
+    }
+
+    /// Sets a variable.
+    pub fn env(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> &mut Self {
+        self.request.environment.change(name.as_ref(), Some(value.as_ref()));
+        self
+    }
+
+    /// Sets variables.
+    pub fn envs(
+        &mut self,
+        variables: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>,
+    ) -> &mut Self {
+        variables.into_iter().fold(self, |command, (name, value)| command.env(name, value))
+    }
+
+    /// Removes a variable, be it a default one.
+    pub fn env_remove(&mut self, name: impl AsRef<OsStr>) -> &mut Self {
+        self.request.environment.change(name.as_ref(), None);
+        self
+    }
+
+    /// Removes every variable, the default ones too. The command gets only those set afterwards.
+    pub fn env_clear(&mut self) -> &mut Self {
+        self.request.environment.clear();
+        self
+    }
+
+    /// Starts the command in a folder of the sandbox, spelled as for the file API.
+    pub fn current_dir(&mut self, path: impl AsRef<Path>) -> &mut Self {
+        self.current_dir = Some(path.as_ref().to_owned());
+        self
+    }
+
+    /// Connects standard input. By default it is empty.
+    pub fn stdin(&mut self, stream: impl Into<Stdio>) -> &mut Self {
+        self.streams[0] = Some(stream.into());
+        self
+    }
+
+    /// Connects standard output. By default [`output`](Self::output) captures it, and otherwise it
+    /// is inherited.
+    pub fn stdout(&mut self, stream: impl Into<Stdio>) -> &mut Self {
+        self.streams[1] = Some(stream.into());
+        self
+    }
+
+    /// Connects standard error. The default is as for [`stdout`](Self::stdout).
+    pub fn stderr(&mut self, stream: impl Into<Stdio>) -> &mut Self {
+        self.streams[2] = Some(stream.into());
+        self
+    }
+
+    /// Makes the terminal side of a new pseudo-terminal the command's controlling terminal, and the
+    /// default for its three streams, so that a shell has job control. Linux only.
+    ///
+    /// Otherwise a command has no controlling terminal, even if it inherits a terminal as a stream.
+    #[cfg(unix)]
+    pub fn terminal(&mut self, terminal: impl Into<std::os::fd::OwnedFd>) -> &mut Self {
+        self.terminal = Some(terminal.into().into());
+        self
+    }
+
+    /// Lets the command read and execute a host file, or all that is beneath a host folder.
+    ///
+    /// The path must exist at launch. No grant undoes a rule of the sandbox, and none follows a
+    /// symlink from inside the sandbox to the outside.
+    pub fn allow_read(&mut self, path: impl AsRef<Path>) -> &mut Self {
+        self.grant(path.as_ref().to_owned(), Access::Read, Origin::Caller)
+    }
+
+    /// Like [`allow_read`](Self::allow_read), and lets the command change it too.
+    pub fn allow_write(&mut self, path: impl AsRef<Path>) -> &mut Self {
+        self.grant(path.as_ref().to_owned(), Access::Write, Origin::Caller)
+    }
+
+    /// Passes one of this process's variables on, if it is set.
+    pub fn allow_env(&mut self, name: impl AsRef<OsStr>) -> &mut Self {
+        match std::env::var_os(&name) {
+            Some(value) => self.env(name, value),
+            None => self,
+        }
+    }
+
+    /// Lets the command use the host's network, its loopback included.
+    pub fn allow_network(&mut self) -> &mut Self {
+        self.request.network = true;
+        self
+    }
+
+    /// Lets the command use a toolchain under the home folder, read-only and without its
+    /// credentials, and puts it on the default `PATH`. Parts that are not installed are skipped.
+    pub fn toolchain(&mut self, toolchain: Toolchain) -> &mut Self {
+        let installation = toolchain.locate();
+        self.request.environment.extra.extend(installation.variables);
+        self.request.environment.extra_path.extend(installation.programs);
+        let paths = installation.readable.into_iter();
+        paths.fold(self, |command, path| command.grant(path, Access::Read, Origin::Optional))
+    }
+
+    fn grant(&mut self, path: PathBuf, access: Access, origin: Origin) -> &mut Self {
+        self.request.grants.push(Grant { path, access, origin });
+        self
+    }
+
+    /// Refuses to run unless `guarantee` holds.
+    pub fn require(&mut self, guarantee: Guarantee) -> &mut Self {
+        self.request.requirements.set(guarantee, Stance::Required);
+        self
+    }
+
+    /// Runs even if `guarantee` cannot hold. Where it can, it is still enforced.
+    ///
+    /// The exception is [`Guarantee::OutsideSockets`]. Before Linux 7.1 it can take barring Unix
+    /// sockets altogether, and waiving it lifts that bar.
+    pub fn waive(&mut self, guarantee: Guarantee) -> &mut Self {
+        self.request.requirements.set(guarantee, Stance::Waived);
+        self
+    }
+
+    /// Uses this tier or refuses. The default is the strongest that works on this host.
+    pub fn tier(&mut self, tier: Tier) -> &mut Self {
+        self.request.tier = Some(tier);
+        self
+    }
+
+    /// Kills the whole tree after this long; `None` means never. The default is 30 seconds for
+    /// [`output`](Self::output), and otherwise none.
+    ///
+    /// A timeout is no error: see [`ExitStatus::timed_out`].
+    pub fn timeout(&mut self, timeout: impl Into<Option<Duration>>) -> &mut Self {
+        self.timeout = Timeout::Chosen(timeout.into());
+        self
+    }
+
+    /// Keeps at most this many bytes of each captured stream; the default is 1 MiB. The rest is
+    /// read and discarded, so the command runs on.
+    pub fn max_output(&mut self, bytes: usize) -> &mut Self {
+        self.output_limit = bytes;
+        self
+    }
+
+    /// Limits the processor time of each process, rounded up to whole seconds.
+    pub fn max_cpu_time(&mut self, time: Duration) -> &mut Self {
+        let seconds = time.as_secs().saturating_add(u64::from(time.subsec_nanos() > 0));
+        self.request.limits.cpu_seconds = Some(seconds.max(1));
+        self
+    }
+
+    /// Limits the size to which the command can write any one file.
+    pub fn max_file_size(&mut self, bytes: u64) -> &mut Self {
+        self.request.limits.file_size = Some(bytes);
+        self
+    }
+
+    /// Limits the open descriptors of each process.
+    pub fn max_open_files(&mut self, count: u64) -> &mut Self {
+        self.request.limits.open_files = Some(count);
+        self
+    }
+
+    /// Limits the memory of the whole tree, and bars swap. This takes a [`cgroup`](Self::cgroup).
+    pub fn max_memory(&mut self, bytes: u64) -> &mut Self {
+        self.request.limits.memory = Some(bytes);
+        self
+    }
+
+    /// Limits the processes and threads of the whole tree. This takes a [`cgroup`](Self::cgroup).
+    pub fn max_processes(&mut self, count: u64) -> &mut Self {
+        self.request.limits.processes = Some(count);
+        self
+    }
+
+    /// Names the delegated cgroup v2 in which the command gets a group of its own for its memory
+    /// and process limits.
+    ///
+    /// The default is this process's cgroup, or else its parent. One whose
+    /// `cgroup.subtree_control` lacks the controllers is no use, and is never changed.
+    pub fn cgroup(&mut self, folder: impl AsRef<Path>) -> &mut Self {
+        self.request.limits.cgroup = Some(folder.as_ref().to_owned());
+        self
+    }
+
+    /// Runs the command to its end and captures its output, within a [`timeout`](Self::timeout) and
+    /// [`max_output`](Self::max_output).
+    pub fn output(&mut self) -> Result<Output> {
+        self.start(&Stdio::piped(), Some(CAPTURE_TIMEOUT))?.wait_with_output()
+    }
+
+    /// Runs the command to its end. Output that was set to be piped is discarded.
+    pub fn status(&mut self) -> Result<ExitStatus> {
+        Ok(self.spawn()?.wait_with_output()?.status)
+    }
+
+    /// Starts the command.
+    pub fn spawn(&mut self) -> Result<Child> {
+        self.start(&Stdio::inherit(), None)
+    }
+
+    fn start(&self, output: &Stdio, default_timeout: Option<Duration>) -> Result<Child> {
+        let timeout = match self.timeout {
+            Timeout::Default => default_timeout,
+            Timeout::Chosen(timeout) => timeout,
+        };
+        let program = Path::new(&self.request.program);
+        let child = self.launch(output, timeout);
+        let child = child.map_err(|cause| Error::new(Operation::Command, program, cause));
+        let mut record = CommandRecord { args: self.request.arguments.clone(), ..<_>::default() };
+        if let Ok(enforcement) = child.as_ref().map(Child::enforcement) {
+            record.tier = Some(enforcement.tier().as_str());
+            record.enforced = enforcement.held().map(Guarantee::as_str).collect();
+            record.not_enforced = enforcement.missing().map(|(name, _)| name.as_str()).collect();
+        }
+        // If a sink fails, dropping the child kills it: no command runs on unrecorded.
+        let recorded = self.sandbox.record_command(program, record, child.as_ref().err());
+        child.and_then(|child| recorded.map(|()| child))
+    }
+
+    fn launch(&self, output: &Stdio, timeout: Option<Duration>) -> Attempt<Child> {
+        os::supported()?;
+        if let Some(name) = self.request.environment.invalid_name() {
+            // Only up to the `=`: what follows it is probably a value.
+            let name = name.to_string_lossy();
+            let name = name.split_inclusive('=').next().unwrap_or_default();
+            return Err(invalid(format!("{name:?} cannot start the name of a variable")));
+        }
+        let exposure = self.sandbox.exposure()?;
+        let plan = Plan { request: &self.request, exposure, start: self.start_folder()?, timeout };
+        let stream = |index: usize, default| {
+            self.streams[index].as_ref().or(self.terminal.as_ref()).unwrap_or(default)
+        };
+        let null = Stdio::null();
+        let chosen = [stream(0, &null), stream(1, output), stream(2, output)];
+        let (streams, pipes) = Streams::open(chosen, self.terminal.as_ref())?;
+        let (process, enforcement) = os::launch(&plan, &streams)?;
+        let program = self.request.program.clone().into();
+        Ok(Child::new(
+            process,
+            pipes,
+            enforcement,
+            program,
+            self.output_limit,
+            self.sandbox.clone(),
+        ))
+    }
+
+    fn start_folder(&self) -> Attempt<PathBuf> {
+        let Some(path) = &self.current_dir else { return Ok(PathBuf::new()) };
+        let unusable = |error: Error| {
+            let message = format!("cannot start in {path:?}: {}", error.cause());
+            match error.cause() {
+                Cause::Os(_) => invalid(message),
+                _ => Cause::new(error.kind(), message),
+            }
+        };
+        if !self.sandbox.metadata(path).map_err(unusable)?.is_dir() {
+            return Err(invalid(format!("cannot start in {path:?}: it is not a directory")));
+        }
+        let real = self.sandbox.validate_path(path).map_err(unusable)?;
+        Ok(real.strip_prefix(self.sandbox.root()).unwrap_or(&real).to_owned())
+    }
+}
+
+pub(super) fn invalid(message: String) -> Cause {
+    Cause::new(ErrorKind::InvalidInput, message)
+}

@@ -1,0 +1,245 @@
+//! The names of what confinement promises, and the verdict on each for one command.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use crate::ErrorKind;
+use crate::error::{Attempt, Cause};
+
+/// Declares an enum whose variants are spelled alike in flags, messages and audit records.
+macro_rules! named {
+    (
+        $(#[$meta:meta])*
+        pub enum $type:ident { $($(#[$doc:meta])* $variant:ident => $name:literal,)* }
+    ) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[non_exhaustive]
+        pub enum $type {
+            $(#[doc = concat!("`", $name, "`:")] $(#[$doc])* $variant,)*
+        }
+
+        impl $type {
+            /// Every variant. A later release may add to it.
+            pub const ALL: &'static [Self] = &[$(Self::$variant),*];
+
+            /// The name that `Display` writes and `FromStr` reads.
+            pub fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+
+        impl std::str::FromStr for $type {
+            type Err = $crate::exec::UnknownName;
+
+            fn from_str(name: &str) -> Result<Self, Self::Err> {
+                match name {
+                    $($name => Ok(Self::$variant),)*
+                    _ => Err($crate::exec::UnknownName::among(&[$($name),*])),
+                }
+            }
+        }
+    };
+}
+pub(super) use named;
+
+named! {
+    /// One thing that confinement promises.
+    ///
+    /// All are required by default but `file-metadata`, `outside-sockets` and `outside-processes`,
+    /// which are enforced wherever the host can. See [`Command::require`](super::Command::require)
+    /// and [`Command::waive`](super::Command::waive).
+    ///
+    /// ```
+    /// use beneath::exec::Guarantee;
+    ///
+    /// assert_eq!("tree-kill".parse(), Ok(Guarantee::TreeKill));
+    /// assert_eq!(Guarantee::FileContents.to_string(), "file-contents");
+    /// ```
+    pub enum Guarantee {
+        /// nothing that was not granted can be read, listed, written, made, renamed or removed.
+        FileContents => "file-contents",
+        /// what was not granted cannot be seen by `stat`, `readlink` or inotify, and the modes,
+        /// times and attributes of what is not writable cannot be changed.
+        FileMetadata => "file-metadata",
+        /// no network but the command's own loopback is in reach. Not listed once the network is
+        /// granted.
+        Network => "network",
+        /// the Unix sockets of other processes are out of reach, unless they lie in a writable
+        /// place.
+        OutsideSockets => "outside-sockets",
+        /// other processes cannot be signalled, limited or slowed, and their command lines and
+        /// System V objects are out of reach.
+        OutsideProcesses => "outside-processes",
+        /// every descendant dies when the command exits, times out or is dropped, or the host dies.
+        TreeKill => "tree-kill",
+        /// `deny` and `protect` patterns hold for the paths that exist at launch, and no grant
+        /// opens a read-only folder, an audit log or a policy file to change.
+        PathRules => "path-rules",
+        /// each mounted sandbox appears where the file API has it.
+        Mounts => "mounts",
+        /// closures, `no_symlinks`, `no_hard_link_writes` and `no_mount_crossing` hold. Only the
+        /// file API can judge those, so this must be waived.
+        CustomRules => "custom-rules",
+        /// a policy's quotas count the command's writes. None does, so this must be waived.
+        Quotas => "quotas",
+        /// the limits that were set on memory and on the number of processes hold.
+        ResourceLimits => "resource-limits",
+    }
+}
+
+named! {
+    /// A set of kernel mechanisms that confines a command.
+    pub enum Tier {
+        /// Landlock and seccomp inside user, mount, pid, ipc and network namespaces, with a root
+        /// that holds only what was granted. Linux.
+        Namespaces => "namespaces",
+        /// Landlock and seccomp alone, for hosts that bar user namespaces. Linux.
+        Landlock => "landlock",
+        /// a generated `sandbox-exec` profile. macOS; type-checked, never run.
+        Seatbelt => "seatbelt",
+    }
+}
+
+/// The error from parsing a [`Guarantee`], a [`Tier`] or a [`Toolchain`](super::Toolchain).
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("expected one of: {}", .0.join(", "))]
+pub struct UnknownName(&'static [&'static str]);
+
+impl UnknownName {
+    pub(super) fn among(names: &'static [&'static str]) -> Self {
+        Self(names)
+    }
+}
+
+/// Why a guarantee or a tier is not to be had, and how to get it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Obstacle {
+    cause: Cow<'static, str>,
+    remedy: &'static str,
+}
+
+impl Obstacle {
+    pub(super) fn new(cause: impl Into<Cow<'static, str>>, remedy: &'static str) -> Self {
+        Self { cause: cause.into(), remedy }
+    }
+
+    /// What stands in the way, as a clause.
+    pub fn cause(&self) -> &str {
+        &self.cause
+    }
+
+    /// What to do about it, as a clause.
+    pub fn remedy(&self) -> &str {
+        self.remedy
+    }
+
+    /// The refusal to run anything for want of `what`.
+    pub(super) fn refusal(&self, what: impl fmt::Display) -> Cause {
+        Cause::new(ErrorKind::NotEnforceable, format!("cannot enforce {what}: {self}"))
+    }
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}; {}", self.cause, self.remedy)
+    }
+}
+
+/// `Ok` if a guarantee holds.
+pub(super) type Verdict = Result<(), Obstacle>;
+
+/// Which guarantees held for one command, and which did not.
+///
+/// One that has no bearing on the command, such as `quotas` on a sandbox that has none, is in
+/// neither list.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Enforcement {
+    tier: Tier,
+    verdicts: Vec<(Guarantee, Verdict)>,
+}
+
+impl Enforcement {
+    pub(super) fn new(tier: Tier, mut verdicts: Vec<(Guarantee, Verdict)>) -> Self {
+        verdicts.sort_by_key(|(name, _)| *name);
+        Self { tier, verdicts }
+    }
+
+    pub(super) fn with(mut self, guarantee: Guarantee, verdict: Verdict) -> Self {
+        self.verdicts.push((guarantee, verdict));
+        Self::new(self.tier, self.verdicts)
+    }
+
+    /// The tier that confined the command.
+    pub fn tier(&self) -> Tier {
+        self.tier
+    }
+
+    /// Whether `guarantee` is among those that [`held`](Self::held).
+    pub fn holds(&self, guarantee: Guarantee) -> bool {
+        self.held().any(|held| held == guarantee)
+    }
+
+    /// The guarantees that were enforced.
+    pub fn held(&self) -> impl Iterator<Item = Guarantee> {
+        self.verdicts.iter().filter(|(_, verdict)| verdict.is_ok()).map(|(name, _)| *name)
+    }
+
+    /// The guarantees that were not enforced, each with the reason.
+    pub fn missing(&self) -> impl Iterator<Item = (Guarantee, &Obstacle)> {
+        self.verdicts.iter().filter_map(|(name, verdict)| Some((*name, verdict.as_ref().err()?)))
+    }
+}
+
+/// The caller's departures from the default requirements. The last word on a guarantee counts.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Requirements(Vec<(Guarantee, Stance)>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stance {
+    Required,
+    Waived,
+}
+
+impl Requirements {
+    pub(super) fn set(&mut self, guarantee: Guarantee, stance: Stance) {
+        self.0.retain(|(name, _)| *name != guarantee);
+        self.0.push((guarantee, stance));
+    }
+
+    pub(super) fn is(&self, guarantee: Guarantee, stance: Stance) -> bool {
+        self.0.contains(&(guarantee, stance))
+    }
+
+    fn requires(&self, guarantee: Guarantee) -> bool {
+        use Guarantee::{FileMetadata, OutsideProcesses, OutsideSockets};
+        match guarantee {
+            FileMetadata | OutsideSockets | OutsideProcesses => {
+                self.is(guarantee, Stance::Required)
+            }
+            _ => !self.is(guarantee, Stance::Waived),
+        }
+    }
+
+    /// Refuses, naming every required guarantee that is missing.
+    pub(super) fn check(&self, enforcement: &Enforcement) -> Attempt<()> {
+        let unmet: Vec<String> = enforcement
+            .missing()
+            .filter(|(name, _)| self.requires(*name))
+            .map(|(name, obstacle)| format!("{name}: {obstacle}, or waive {name}"))
+            .collect();
+        if unmet.is_empty() {
+            return Ok(());
+        }
+        let message = format!("cannot enforce {}", unmet.join(". Nor "));
+        Err(Cause::new(ErrorKind::NotEnforceable, message))
+    }
+}

@@ -1,0 +1,157 @@
+//! Linux: the choice between the two tiers.
+//!
+//! ```text
+//! host thread   assess → prepare (view, landlock, seccomp, cgroup) → process
+//!   keeper      enters the namespaces, builds the root, then watches and kills the tree
+//!     first     drops its authority and becomes the command
+//! ```
+
+#![allow(unsafe_code, reason = "the launcher makes raw system calls")]
+
+mod assess;
+mod bpf;
+mod cgroup;
+mod first;
+mod keeper;
+mod landlock;
+mod leftovers;
+mod mounts;
+mod prepare;
+mod process;
+mod raw;
+mod report;
+mod seccomp;
+mod system;
+mod view;
+mod wrap;
+
+use std::ffi::{CString, OsStr};
+use std::io;
+use std::sync::OnceLock;
+
+use self::assess::Assessment;
+use self::landlock::Abi;
+use self::prepare::{LaunchError, Purpose};
+pub(super) use self::process::{Process, Remote};
+pub(crate) use self::wrap::confine_std;
+use super::command::invalid;
+use super::guarantee::Verdict;
+use super::places::Places;
+use super::plan::{Limits, Plan, Request};
+use super::stdio::Streams;
+use super::{Enforcement, Guarantee, Host, Obstacle, Stdio, Tier};
+use crate::ErrorKind;
+use crate::error::{Attempt, Cause};
+
+/// Whether the `namespaces` tier works here. It is settled once, so that a command cannot win the
+/// weaker tier for the next one by making its set-up fail.
+static NAMESPACES: OnceLock<Verdict> = OnceLock::new();
+
+pub(super) fn supported() -> Attempt<()> {
+    Ok(())
+}
+
+pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Attempt<(Process, Enforcement)> {
+    let abi = Abi::detect().map_err(|obstacle| obstacle.refusal(Guarantee::FileContents))?;
+    let mut places = Places::new(&plan.exposure, &plan.request.grants)?;
+    system::add_to(&mut places, plan.request.network);
+    let mut tier = match (plan.request.tier, NAMESPACES.get()) {
+        (Some(Tier::Seatbelt), _) => {
+            let obstacle = Obstacle::new("it is a part of macOS", "choose another tier");
+            return Err(obstacle.refusal("the seatbelt tier"));
+        }
+        (Some(tier), _) => tier,
+        (None, Some(Err(_))) => Tier::Landlock,
+        (None, _) => Tier::Namespaces,
+    };
+    loop {
+        let assessment = Assessment { tier, abi, plan, places: &places };
+        let (step, error) = match prepare::start(&assessment, streams, Purpose::Run) {
+            Ok(started) => {
+                if tier == Tier::Namespaces {
+                    let _ = NAMESPACES.set(Ok(()));
+                }
+                return Ok(started);
+            }
+            Err(LaunchError::Other(cause)) => return Err(cause),
+            Err(LaunchError::SetUp { step, error }) => (step, error),
+        };
+        // Only a trial tells a host that bars the tier from a fault of this one command.
+        let verdict = match (tier, NAMESPACES.get()) {
+            (Tier::Namespaces, Some(settled)) => settled.clone(),
+            (Tier::Namespaces, None) => {
+                let verdict = trial(tier, abi, Limits::default())?.map(drop);
+                NAMESPACES.get_or_init(|| verdict).clone()
+            }
+            _ => trial(tier, abi, Limits::default())?.map(drop),
+        };
+        match verdict {
+            Ok(()) => return Err(failed(&step, &error)),
+            Err(_) if tier == Tier::Namespaces && plan.request.tier.is_none() => {
+                tier = Tier::Landlock;
+            }
+            Err(obstacle) => return Err(obstacle.refusal(format_args!("the {tier} tier"))),
+        }
+    }
+}
+
+fn failed(step: &str, error: &io::Error) -> Cause {
+    Cause::new(ErrorKind::Other, format!("cannot {step}: {error}"))
+}
+
+/// Sets a tier up in full for a command with no sandbox. An `Err` says nothing of the tier.
+fn trial(tier: Tier, abi: Abi, limits: Limits) -> Attempt<Result<Enforcement, Obstacle>> {
+    let request = Request { limits, ..Request::default() };
+    let plan =
+        Plan { request: &request, exposure: Default::default(), start: ".".into(), timeout: None };
+    let mut places = Places::default();
+    system::add_to(&mut places, false);
+    let null = Stdio::null();
+    let (streams, _) = Streams::open([&null; 3], None)?;
+    let assessment = Assessment { tier, abi, plan: &plan, places: &places };
+    let (step, error) = match prepare::start(&assessment, &streams, Purpose::Trial) {
+        Ok((_, enforcement)) => return Ok(Ok(enforcement)),
+        Err(LaunchError::Other(cause)) => return Err(cause),
+        Err(LaunchError::SetUp { step, error }) => (step, error),
+    };
+    let remedy = match (tier, error.raw_os_error()) {
+        (_, Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE | libc::ENFILE)) => {
+            return Err(failed(&step, &error));
+        }
+        (Tier::Landlock, _) => "let the container's seccomp profile pass that call",
+        (_, Some(libc::ENOSPC)) => "raise the sysctl user.max_user_namespaces and its siblings",
+        _ if step.contains("\"/proc\"") => {
+            "unmask /proc, in Docker by --security-opt systempaths=unconfined"
+        }
+        _ => {
+            "allow unprivileged user namespaces: on Ubuntu by an AppArmor profile with `userns,` \
+             for this program, in a container by a seccomp profile that passes them"
+        }
+    };
+    Ok(Err(Obstacle::new(format!("cannot {step}: {error}"), remedy)))
+}
+
+pub(super) fn probe() -> Host {
+    let abi = Abi::detect();
+    let trials = [Tier::Namespaces, Tier::Landlock].map(|tier| {
+        let roomy = Limits { memory: Some(1 << 30), processes: Some(64), ..Limits::default() };
+        let unsure = |cause: Cause| Err(Obstacle::new(cause.to_string(), "mend that and try again"));
+        let attempt = |limits| trial(tier, abi.clone()?, limits).unwrap_or_else(unsure);
+        // A cgroup that cannot be joined is no fault of the tier.
+        let outcome = attempt(roomy).or_else(|obstacle| {
+            Ok(attempt(Limits::default())?.with(Guarantee::ResourceLimits, Err(obstacle)))
+        });
+        (tier, outcome)
+    });
+    let best = trials.iter().find_map(|(_, outcome)| outcome.clone().ok());
+    Host {
+        enforcement: best.map(assess::with_rules_and_mounts),
+        tiers: trials.into_iter().map(|(tier, outcome)| (tier, outcome.map(drop))).collect(),
+        landlock_abi: abi.ok().map(|abi| abi.0),
+    }
+}
+
+fn c_string(text: impl AsRef<OsStr>) -> Attempt<CString> {
+    CString::new(text.as_ref().as_encoded_bytes())
+        .map_err(|_| invalid("a path, an argument or a variable holds a NUL".into()))
+}

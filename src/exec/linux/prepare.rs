@@ -1,0 +1,174 @@
+//! Turns a plan into a keeper's orders for one tier, and starts it.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::{Path, PathBuf};
+
+use super::assess::Assessment;
+use super::first::{Confinement, First, Program};
+use super::keeper::{Namespaces, Orders};
+use super::landlock::{Rights, Ruleset};
+use super::leftovers::{Kind, Leftovers};
+use super::process::{Process, StartError};
+use super::raw::Strings;
+use super::report::{Failure, Stage};
+use super::seccomp::{self, Company, Needs};
+use super::{c_string, cgroup, view};
+use crate::ErrorKind;
+use crate::error::{Attempt, Cause};
+use crate::exec::command::invalid;
+use crate::exec::places::{Cut, Place, join};
+use crate::exec::plan::{Access, Limits, Request};
+use crate::exec::stdio::Streams;
+use crate::exec::{Enforcement, Guarantee, Tier, lookup};
+
+#[derive(Debug)]
+pub(super) enum LaunchError {
+    /// A step of the confinement failed in the kernel, so the tier may not work on this host.
+    SetUp { step: String, error: io::Error },
+    Other(Cause),
+}
+
+impl<E: Into<Cause>> From<E> for LaunchError {
+    fn from(cause: E) -> Self {
+        Self::Other(cause.into())
+    }
+}
+
+/// Whether to run the program, or to stop just short of that.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Run,
+    Trial,
+}
+
+pub(super) fn start(
+    assessment: &Assessment<'_>,
+    streams: &Streams,
+    purpose: Purpose,
+) -> Result<(Process, Enforcement), LaunchError> {
+    let Assessment { tier, plan, places, .. } = *assessment;
+    let request = plan.request;
+    let mut leftovers = Leftovers::default();
+
+    let mut verdicts = assessment.verdicts();
+    let cgroup = request.limits.need_cgroup().then(|| cgroup::create(&request.limits, &mut leftovers));
+    if let Some(made) = &cgroup {
+        verdicts.push((Guarantee::ResourceLimits, made.as_ref().map(drop).map_err(Clone::clone)));
+    }
+    let enforcement = Enforcement::new(tier, verdicts);
+    if purpose == Purpose::Run {
+        request.requirements.check(&enforcement)?;
+    }
+
+    let confinement = confinement(assessment, streams)?;
+    let root = places.mounts().next();
+    let (namespaces, temp, start) = if tier == Tier::Namespaces {
+        let own_network = assessment.own_network();
+        let view = view::lay_out(places, own_network, &mut leftovers)?;
+        let namespaces = Namespaces {
+            user_map: format!("{0} {0} 1", rustix::process::geteuid().as_raw()),
+            group_map: format!("{0} {0} 1", rustix::process::getegid().as_raw()),
+            own_network,
+            steps: view.steps,
+        };
+        (Some(namespaces), view.temp, root.map_or(Path::new("/"), |root| &root.at))
+    } else {
+        (None, host_temp(&confinement.ruleset, &mut leftovers)?, Path::new("."))
+    };
+    let stream = |index: usize| {
+        let reopened = streams.null[index] && namespaces.is_some();
+        (!reopened).then(|| streams.standard[index].as_raw_fd())
+    };
+    let first = First {
+        confinement,
+        streams: [0, 1, 2].map(stream),
+        terminal: streams.terminal.as_ref().map(AsRawFd::as_raw_fd),
+        cgroup: cgroup.as_ref().and_then(|made| Some(made.as_ref().ok()?.as_raw_fd())),
+        limits: resource_limits(&request.limits),
+        start: c_string(join(start, &plan.start))?,
+        program: (purpose == Purpose::Run).then(|| program(request, &temp)).transpose()?,
+    };
+    let root = root.and_then(|root| Some(root.handle.as_ref()?.as_fd().as_raw_fd()));
+    match Process::start(Orders { namespaces, root, first, timeout: plan.timeout, leftovers }) {
+        Ok(process) => Ok((process, enforcement)),
+        Err(StartError::Host(error)) => Err(error.into()),
+        Err(StartError::Keeper(Failure { stage, errno }, path)) => {
+            let error = io::Error::from(errno);
+            Err(match stage {
+                Stage::Named(step) => LaunchError::SetUp { step: step.into(), error },
+                Stage::View(_) => {
+                    let step = format!("mount {:?}", path.unwrap_or_default());
+                    LaunchError::SetUp { step, error }
+                }
+                Stage::WorkingDirectory => {
+                    invalid(format!("cannot enter the working directory: {error}")).into()
+                }
+                Stage::Execute => lookup::explain(error, request, places).into(),
+            })
+        }
+    }
+}
+
+fn confinement(assessment: &Assessment<'_>, streams: &Streams) -> io::Result<Confinement> {
+    let Assessment { tier, abi, plan, places } = *assessment;
+    let apart = tier == Tier::Namespaces;
+    let ruleset = Ruleset::new(abi)?;
+    let is_hidden = |place: &Place<'_>| {
+        place.carves.first().is_some_and(|all| all.cut == Cut::Hide && all.path == Path::new(""))
+    };
+    // In a new root, one rule lets everything be read.
+    let needs_rule = |place: &&Place<'_>| !apart || place.access == Access::Write;
+    for place in places.list.iter().filter(needs_rule).filter(|place| !is_hidden(place)) {
+        ruleset.allow_place(place)?;
+    }
+    for stream in &streams.standard {
+        ruleset.allow_reopening(stream.as_fd())?;
+    }
+    let filter = seccomp::filter(Needs {
+        abi,
+        company: if apart { Company::Keeper } else { Company::HostAndKeeper },
+        ip_sockets: apart || plan.request.network,
+        unix_sockets: assessment.unix_sockets(),
+    });
+    Ok(Confinement { ruleset, filter })
+}
+
+fn host_temp(ruleset: &Ruleset, leftovers: &mut Leftovers) -> Attempt<PathBuf> {
+    let parent = std::env::temp_dir();
+    let (path, folder) = leftovers.add(&parent, Kind::Temp).map_err(|error| {
+        Cause::new(ErrorKind::Other, format!("cannot make a folder in {parent:?}: {error}"))
+    })?;
+    ruleset.allow(folder.as_raw_fd(), Rights::SCRATCH).map_err(io::Error::from)?;
+    Ok(path)
+}
+
+#[allow(clippy::unnecessary_cast, reason = "the C libraries differ in the type of a resource")]
+fn resource_limits(limits: &Limits) -> Vec<(u32, u64, u64)> {
+    [
+        // A second's grace after `SIGXCPU`, so that the status tells the cause.
+        limits.cpu_seconds.map(|time| (libc::RLIMIT_CPU as u32, time, time.saturating_add(1))),
+        limits.file_size.map(|size| (libc::RLIMIT_FSIZE as u32, size, size)),
+        limits.open_files.map(|count| (libc::RLIMIT_NOFILE as u32, count, count)),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
+}
+
+fn program(request: &Request, temp: &Path) -> Attempt<Program> {
+    let candidates = lookup::candidates(&request.program, &request.environment.search_path());
+    let arguments = std::iter::once(&request.program).chain(&request.arguments);
+    let assignment = |(mut name, value): (OsString, OsString)| {
+        name.push("=");
+        name.push(value);
+        c_string(name)
+    };
+    let variables = request.environment.variables(temp).into_iter().map(assignment);
+    Ok(Program {
+        candidates: candidates.iter().map(c_string).collect::<Attempt<_>>()?,
+        arguments: Strings::new(arguments.map(c_string).collect::<Attempt<_>>()?),
+        environment: Strings::new(variables.collect::<Attempt<_>>()?),
+    })
+}

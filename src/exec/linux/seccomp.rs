@@ -1,0 +1,293 @@
+//! The system calls that a command is refused: those that Landlock and the namespaces leave open.
+
+use std::ffi::{c_int, c_long};
+
+use libc::{EACCES, EAFNOSUPPORT, ENOSYS, EPERM};
+
+use super::bpf::{Filter, Rule, Test, Value};
+use super::landlock::Abi;
+
+/// What the filter has to make up for.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Needs {
+    pub(super) abi: Abi,
+    pub(super) company: Company,
+    /// Whether IP sockets may be made: the network is granted, or the command has its own.
+    pub(super) ip_sockets: bool,
+    pub(super) unix_sockets: bool,
+}
+
+/// Which other processes the command can name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Company {
+    /// It is in namespaces, so only its keeper.
+    Keeper,
+    /// All of the host's, its keeper among them.
+    HostAndKeeper,
+    /// All of the host's. It has no keeper.
+    Host,
+}
+
+pub(super) fn filter(needs: Needs) -> Filter {
+    let mut rules = Rules(Vec::with_capacity(64));
+    rules.everywhere();
+    rules.sockets(needs);
+    if needs.company == Company::Keeper {
+        rules.refuse(libc::SYS_prlimit64, EPERM, [is(0, 1)]);
+    } else {
+        rules.outside_processes();
+        rules.ungoverned_files(needs.abi);
+    }
+    if needs.company == Company::HostAndKeeper {
+        // A tracer can hold its dying parent back, and so never become the keeper's child.
+        rules.refuse(libc::SYS_ptrace, EPERM, []);
+        if !needs.abi.has_scopes() {
+            rules.signals_to_keeper();
+        }
+    }
+    Filter::compile(rules.0)
+}
+
+fn is(argument: u8, value: c_int) -> Test {
+    masked(argument, !0, value)
+}
+
+fn masked(argument: u8, mask: c_int, value: c_int) -> Test {
+    Test { argument, mask: mask as u32, value: Value::Fixed(value as u32), equal: true }
+}
+
+fn not(test: Test) -> Test {
+    Test { equal: false, ..test }
+}
+
+struct Rules(Vec<Rule>);
+
+impl Rules {
+    fn refuse(&mut self, call: c_long, errno: c_int, when: impl IntoIterator<Item = Test>) {
+        self.0.push(Rule { call: call as u32, errno, when: when.into_iter().collect() });
+    }
+
+    fn refuse_all(&mut self, errno: c_int, calls: &[c_long]) {
+        calls.iter().for_each(|call| self.refuse(*call, errno, []));
+    }
+
+    fn everywhere(&mut self) {
+        // As if absent, so that runtimes fall back. io_uring makes sockets behind the filter's
+        // back, and `clone3` keeps its flags where the filter cannot read them.
+        self.refuse_all(
+            ENOSYS,
+            &[
+                libc::SYS_io_uring_setup,
+                libc::SYS_io_uring_enter,
+                libc::SYS_io_uring_register,
+                libc::SYS_clone3,
+                libc::SYS_add_key,
+                libc::SYS_request_key,
+                libc::SYS_keyctl,
+            ],
+        );
+        self.refuse_all(
+            EPERM,
+            &[
+                libc::SYS_bpf,
+                libc::SYS_perf_event_open,
+                libc::SYS_userfaultfd,
+                libc::SYS_syslog,
+                libc::SYS_setns,
+            ],
+        );
+        // A new user namespace would bring every capability back.
+        for call in [libc::SYS_clone, libc::SYS_unshare] {
+            self.refuse(call, EPERM, [masked(0, libc::CLONE_NEWUSER, libc::CLONE_NEWUSER)]);
+        }
+        // These type into a terminal, for whoever reads it next.
+        for request in [libc::TIOCSTI, libc::TIOCLINUX] {
+            self.refuse(libc::SYS_ioctl, EPERM, [is(1, request as c_int)]);
+        }
+    }
+
+    /// Only the making of sockets is filtered: runtimes send on pairs to wake themselves.
+    fn sockets(&mut self, needs: Needs) {
+        use libc::{AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, SYS_socket, SYS_socketpair};
+        let known = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK];
+        self.refuse(SYS_socket, EAFNOSUPPORT, known.map(|family| not(is(0, family))));
+        self.refuse(SYS_socketpair, EAFNOSUPPORT, [not(is(0, AF_UNIX))]);
+        if needs.ip_sockets {
+            self.refuse(SYS_socket, EACCES, [is(0, AF_NETLINK), not(is(2, libc::NETLINK_ROUTE))]);
+        } else {
+            self.refuse(SYS_socket, EACCES, [not(is(0, AF_UNIX))]);
+        }
+        if !needs.unix_sockets {
+            self.refuse(SYS_socket, EACCES, [is(0, AF_UNIX)]);
+            // One of a datagram pair can still send to any address.
+            let connected = [libc::SOCK_STREAM, libc::SOCK_SEQPACKET];
+            self.refuse(SYS_socketpair, EACCES, connected.map(|kind| not(masked(1, 0xf, kind))));
+        }
+    }
+
+    fn outside_processes(&mut self) {
+        // The filter cannot tell the command's process ids from the host's, so only 0 passes.
+        for call in [
+            libc::SYS_prlimit64,
+            libc::SYS_sched_setaffinity,
+            libc::SYS_sched_setattr,
+            libc::SYS_sched_setparam,
+            libc::SYS_sched_setscheduler,
+        ] {
+            self.refuse(call, EPERM, [not(is(0, 0))]);
+        }
+        const IOPRIO_WHO_PROCESS: c_int = 1;
+        for (call, one_process) in [
+            (libc::SYS_setpriority, libc::PRIO_PROCESS as c_int),
+            (libc::SYS_ioprio_set, IOPRIO_WHO_PROCESS),
+        ] {
+            self.refuse(call, EPERM, [not(is(0, one_process))]);
+            self.refuse(call, EPERM, [not(is(1, 0))]);
+        }
+        self.refuse_all(
+            EPERM,
+            &[
+                libc::SYS_shmget,
+                libc::SYS_shmat,
+                libc::SYS_shmctl,
+                libc::SYS_semget,
+                libc::SYS_semop,
+                libc::SYS_semtimedop,
+                libc::SYS_semctl,
+                libc::SYS_msgget,
+                libc::SYS_msgsnd,
+                libc::SYS_msgrcv,
+                libc::SYS_msgctl,
+                libc::SYS_mq_open,
+                libc::SYS_mq_unlink,
+            ],
+        );
+    }
+
+    /// Closes the ways to truncate a file or drive a device that an older Landlock does not see.
+    fn ungoverned_files(&mut self, abi: Abi) {
+        const OPENS: &[(c_long, u8)] = &[
+            #[cfg(target_arch = "x86_64")]
+            (libc::SYS_open, 1),
+            (libc::SYS_openat, 2),
+        ];
+        const MODE: c_int = 3;
+        if !abi.governs_device_ioctls() {
+            // It keeps its flags where the filter cannot read them.
+            self.refuse(libc::SYS_openat2, ENOSYS, []);
+            // Access mode 3 asks for neither reading nor writing, so Landlock lets it pass.
+            for &(call, flags) in OPENS {
+                self.refuse(call, EACCES, [masked(flags, MODE, MODE)]);
+            }
+        }
+        if !abi.governs_truncation() {
+            self.refuse(libc::SYS_truncate, EACCES, []);
+            for &(call, flags) in OPENS {
+                self.refuse(call, EACCES, [masked(flags, MODE | libc::O_TRUNC, libc::O_TRUNC)]);
+            }
+        }
+    }
+
+    /// A command that could kill or stop its keeper could outlive its timeout.
+    fn signals_to_keeper(&mut self) {
+        const F_SETSIG: c_int = 10;
+        let names = |value| Test { value, ..is(0, 0) };
+        for call in [
+            libc::SYS_kill,
+            libc::SYS_tkill,
+            libc::SYS_tgkill,
+            libc::SYS_rt_sigqueueinfo,
+            libc::SYS_rt_tgsigqueueinfo,
+        ] {
+            self.refuse(call, EPERM, [names(Value::Keeper)]);
+        }
+        self.refuse(libc::SYS_kill, EPERM, [names(Value::KeeperGroup)]);
+        self.refuse(libc::SYS_kill, EPERM, [is(0, -1)]);
+        self.refuse(libc::SYS_pidfd_send_signal, ENOSYS, []);
+        // The keeper blocks every other signal that a descriptor could be made to send.
+        for signal in [libc::SIGKILL, libc::SIGSTOP] {
+            self.refuse(libc::SYS_fcntl, EPERM, [is(1, F_SETSIG), is(2, signal)]);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use libc::*;
+
+    use super::{Abi, Company, Needs, filter};
+    use crate::exec::linux::bpf::tests::{KEEPER, verdict};
+
+    const OLD: Needs = Needs {
+        abi: Abi(2),
+        company: Company::HostAndKeeper,
+        ip_sockets: false,
+        unix_sockets: false,
+    };
+    const NEW: Needs = Needs { abi: Abi(9), unix_sockets: true, ..OLD };
+    const APART: Needs = Needs { company: Company::Keeper, ip_sockets: true, ..NEW };
+
+    #[test]
+    fn each_call_gets_its_verdict() {
+        let sticky = TIOCSTI as c_int;
+        // The error under `OLD`, `NEW` and `APART`; 0 lets the call through.
+        let table: &[(c_long, &[c_int], [c_int; 3])] = &[
+            (SYS_read, &[], [0, 0, 0]),
+            (SYS_sendto, &[], [0, 0, 0]),
+            (SYS_io_uring_setup, &[], [ENOSYS; 3]),
+            (SYS_clone3, &[], [ENOSYS; 3]),
+            (SYS_keyctl, &[], [ENOSYS; 3]),
+            (SYS_bpf, &[], [EPERM; 3]),
+            (SYS_setns, &[], [EPERM; 3]),
+            (SYS_clone, &[CLONE_VM | SIGCHLD], [0, 0, 0]),
+            (SYS_clone, &[CLONE_NEWUSER | SIGCHLD], [EPERM; 3]),
+            (SYS_unshare, &[CLONE_NEWUSER | CLONE_NEWNS], [EPERM; 3]),
+            (SYS_ioctl, &[0, sticky], [EPERM; 3]),
+            (SYS_ioctl, &[0, TIOCLINUX as c_int], [EPERM; 3]),
+            (SYS_ioctl, &[sticky, TCGETS as c_int], [0, 0, 0]),
+            (SYS_socket, &[AF_VSOCK], [EAFNOSUPPORT; 3]),
+            (SYS_socket, &[AF_INET6, SOCK_DGRAM], [EACCES, EACCES, 0]),
+            (SYS_socket, &[AF_NETLINK, SOCK_RAW, NETLINK_ROUTE], [EACCES, EACCES, 0]),
+            (SYS_socket, &[AF_NETLINK, SOCK_RAW, NETLINK_SOCK_DIAG], [EACCES; 3]),
+            (SYS_socket, &[AF_UNIX, SOCK_STREAM], [EACCES, 0, 0]),
+            (SYS_socketpair, &[AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC], [0, 0, 0]),
+            (SYS_socketpair, &[AF_UNIX, SOCK_SEQPACKET], [0, 0, 0]),
+            (SYS_socketpair, &[AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC], [EACCES, 0, 0]),
+            (SYS_socketpair, &[AF_UNIX, SOCK_RAW], [EACCES, 0, 0]),
+            (SYS_socketpair, &[AF_TIPC, SOCK_STREAM], [EAFNOSUPPORT; 3]),
+            (SYS_prlimit64, &[0], [0, 0, 0]),
+            (SYS_prlimit64, &[1], [EPERM; 3]),
+            (SYS_prlimit64, &[77], [EPERM, EPERM, 0]),
+            (SYS_sched_setscheduler, &[77], [EPERM, EPERM, 0]),
+            (SYS_setpriority, &[0, 0], [0, 0, 0]),
+            (SYS_setpriority, &[2, 0], [EPERM, EPERM, 0]),
+            (SYS_ioprio_set, &[1, 0], [0, 0, 0]),
+            (SYS_ioprio_set, &[1, 77], [EPERM, EPERM, 0]),
+            (SYS_ptrace, &[], [EPERM, EPERM, 0]),
+            (SYS_shmat, &[], [EPERM, EPERM, 0]),
+            (SYS_mq_unlink, &[], [EPERM, EPERM, 0]),
+            (SYS_truncate, &[], [EACCES, 0, 0]),
+            (SYS_openat2, &[], [ENOSYS, 0, 0]),
+            (SYS_openat, &[0, 0, O_RDONLY | O_TRUNC], [EACCES, 0, 0]),
+            (SYS_openat, &[0, 0, 3], [EACCES, 0, 0]),
+            (SYS_openat, &[0, 0, O_WRONLY | O_TRUNC], [0, 0, 0]),
+            (SYS_kill, &[KEEPER], [EPERM, 0, 0]),
+            (SYS_kill, &[-KEEPER], [EPERM, 0, 0]),
+            (SYS_kill, &[-1], [EPERM, 0, 0]),
+            (SYS_kill, &[KEEPER + 1], [0, 0, 0]),
+            (SYS_tkill, &[KEEPER], [EPERM, 0, 0]),
+            (SYS_tgkill, &[KEEPER], [EPERM, 0, 0]),
+            (SYS_rt_sigqueueinfo, &[KEEPER], [EPERM, 0, 0]),
+            (SYS_rt_tgsigqueueinfo, &[KEEPER], [EPERM, 0, 0]),
+            (SYS_pidfd_send_signal, &[], [ENOSYS, 0, 0]),
+            (SYS_fcntl, &[0, 10, SIGKILL], [EPERM, 0, 0]),
+            (SYS_fcntl, &[0, 10, SIGSTOP], [EPERM, 0, 0]),
+            (SYS_fcntl, &[0, F_SETFD, SIGKILL], [0, 0, 0]),
+        ];
+        let filters = [OLD, NEW, APART].map(filter);
+        for (call, arguments, expected) in table {
+            let got = filters.each_ref().map(|filter| verdict(filter, *call as u32, arguments));
+            assert_eq!(got, *expected, "call {call} with {arguments:?}");
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! The parts of the host that every command may use.
+
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use rustix::fs::FileType;
+
+use crate::exec::places::{Link, Place, Places, Shape, follow};
+use crate::exec::plan::{Access, Origin};
+
+/// `/etc` is granted file by file, since a command that runs as root owns all of it.
+const READABLE: &[&str] = &[
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/nix/store",
+    "/sys/devices/system/cpu",
+    "/etc/alternatives",
+    "/etc/bash.bashrc",
+    "/etc/ca-certificates",
+    "/etc/crypto-policies",
+    "/etc/fonts",
+    "/etc/gitconfig",
+    "/etc/inputrc",
+    "/etc/ld.so.cache",
+    "/etc/localtime",
+    "/etc/mime.types",
+    "/etc/os-release",
+    "/etc/pki/ca-trust",
+    "/etc/pki/tls/certs",
+    "/etc/pki/tls/openssl.cnf",
+    "/etc/ssl/cert.pem",
+    "/etc/ssl/certs",
+    "/etc/ssl/openssl.cnf",
+];
+
+const FOR_NETWORK: &[&str] = &[
+    "/etc/gai.conf",
+    "/etc/host.conf",
+    "/etc/hosts",
+    "/etc/nsswitch.conf",
+    "/etc/protocols",
+    "/etc/resolv.conf",
+    "/etc/services",
+];
+
+/// All that a command sees of `/proc` unless it has its own.
+const OF_PROC: &[&str] = &["/proc/cpuinfo", "/proc/loadavg", "/proc/meminfo", "/proc/stat"];
+
+const DEVICES: &[&str] =
+    &["/dev/full", "/dev/null", "/dev/random", "/dev/tty", "/dev/urandom", "/dev/zero"];
+
+/// The folders of `/etc` whose names hold a version, and without which a runtime does not start.
+static VERSIONED: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
+    #[allow(clippy::disallowed_methods, reason = "the system's folders are host paths")]
+    let entries = std::fs::read_dir("/etc").into_iter().flatten().flatten();
+    let wanted = |name: &[u8]| name.starts_with(b"python3.") || name.starts_with(b"java-");
+    entries.filter(|entry| wanted(entry.file_name().as_encoded_bytes())).map(|e| e.path()).collect()
+});
+
+/// Adds those of the system's places that this host has.
+pub(super) fn add_to(places: &mut Places<'_>, network: bool) {
+    let networked = if network { FOR_NETWORK } else { &[] };
+    let fixed = [READABLE, networked, OF_PROC].into_iter().flatten().map(Path::new);
+    let readable = fixed.chain(VERSIONED.iter().map(PathBuf::as_path));
+    let devices = DEVICES.iter().map(|path| (Path::new(path), Access::Write));
+    for (path, access) in readable.map(|path| (path, Access::Read)).chain(devices) {
+        add(places, path, access);
+    }
+}
+
+fn add(places: &mut Places<'_>, at: &Path, access: Access) -> Option<()> {
+    let (mut host, mut stat) = (at.to_owned(), rustix::fs::lstat(at).ok()?);
+    if FileType::from_raw_mode(stat.st_mode).is_symlink() {
+        host = follow(at).ok()?.0;
+        if host.starts_with("/usr") && at != "/usr" {
+            places.links.push(Link { at: at.to_owned(), target: host });
+            return Some(());
+        }
+        // Such as `/etc/resolv.conf`, a link into `/run`: the target is shown in its stead.
+        stat = rustix::fs::stat(&host).ok()?;
+    }
+    let (at, shape, origin) = (at.to_owned(), Shape::of(&stat), Origin::System);
+    places.add(Place { at, host, handle: None, shape, access, origin, carves: Vec::new() }).ok()
+}

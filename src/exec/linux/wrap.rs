@@ -1,0 +1,52 @@
+//! Confinement for a command that the standard library starts.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+
+use super::first::Confinement;
+use super::landlock::{Abi, Ruleset};
+use super::seccomp::{self, Company, Needs};
+use super::system;
+use crate::error::Attempt;
+use crate::exec::places::Places;
+use crate::exec::plan::{Access, Grant, Origin};
+use crate::exec::{Allowance, Guarantee};
+use crate::sandbox::exposure::Exposure;
+
+/// Has `command` apply the Landlock rules and the seccomp filter of the `landlock` tier between
+/// `fork` and `execve`. If that fails, so does the spawn.
+///
+/// The paths are opened now, and one that does not exist is skipped. There is no keeper, so no tree
+/// kill, and no private folder.
+#[allow(dead_code, reason = "only `contract` uses it")]
+pub(crate) fn confine_std(
+    command: &mut std::process::Command,
+    allowance: Allowance<'_>,
+) -> Attempt<()> {
+    let abi = Abi::detect().map_err(|obstacle| obstacle.refusal(Guarantee::FileContents))?;
+    let everywhere = [PathBuf::from("/")];
+    let read = allowance.read.unwrap_or(&everywhere).iter().map(|path| (path, Access::Read));
+    let write = allowance.write.iter().map(|path| (path, Access::Write));
+    let grant = |(path, access): (&PathBuf, _)| Grant {
+        path: path.clone(),
+        access,
+        origin: Origin::Optional,
+    };
+    let grants: Vec<_> = read.chain(write).map(grant).collect();
+    let mut places = Places::new(&Exposure::default(), &grants)?;
+    system::add_to(&mut places, allowance.network);
+
+    let ruleset = Ruleset::new(abi).map_err(io::Error::from)?;
+    places.list.iter().try_for_each(|place| ruleset.allow_place(place))?;
+    let filter = seccomp::filter(Needs {
+        abi,
+        company: Company::Host,
+        ip_sockets: allowance.network,
+        unix_sockets: abi.governs_socket_paths(),
+    });
+    let confinement = Confinement { ruleset, filter };
+    // SAFETY: `apply` makes only raw system calls, which is safe after `fork`.
+    unsafe { command.pre_exec(move || confinement.apply().map_err(|failure| failure.errno.into())) };
+    Ok(())
+}

@@ -1,0 +1,54 @@
+//! Finding a program, and saying why it did not start.
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::places::{Places, follow};
+use super::plan::Request;
+use crate::ErrorKind;
+use crate::error::Cause;
+
+/// The paths to try for `program`, in order.
+pub(super) fn candidates(program: &OsStr, search_path: &OsStr) -> Vec<PathBuf> {
+    if program.is_empty() || program.as_encoded_bytes().contains(&b'/') {
+        return vec![program.into()];
+    }
+    std::env::split_paths(search_path).map(|folder| folder.join(program)).collect()
+}
+
+/// Explains the `error` of `execve`, with a hint at the missing grant if that is the cause.
+pub(super) fn explain(error: io::Error, request: &Request, places: &Places<'_>) -> Cause {
+    use io::ErrorKind::{NotFound, PermissionDenied};
+    if !matches!(error.kind(), NotFound | PermissionDenied) {
+        return error.into();
+    }
+    let own = candidates(&request.program, &request.environment.search_path());
+    let hosts = candidates(&request.program, &std::env::var_os("PATH").unwrap_or_default());
+    // What lies in the sandbox is not looked up: a link there could ask about any host path.
+    let found = own.iter().chain(&hosts).find(|path| {
+        path.is_absolute()
+            && !places.mounts().any(|mount| path.starts_with(&mount.at))
+            && rustix::fs::access(*path, rustix::fs::Access::EXEC_OK).is_ok()
+    });
+    let is_granted = |path: &Path| {
+        follow(path).is_ok_and(|(real, _)| places.list.iter().any(|p| real.starts_with(&p.host)))
+    };
+    match found {
+        Some(path) if !is_granted(path) => Cause::new(
+            ErrorKind::PermissionDenied,
+            format!(
+                "{path:?} is not granted; grant its toolchain, or reading where it is installed"
+            ),
+        ),
+        Some(path) if !own.contains(path) => Cause::new(
+            ErrorKind::NotFound,
+            format!("{path:?} is not on the command's PATH; name it in full, or pass PATH on"),
+        ),
+        _ if error.kind() == NotFound => Cause::new(
+            ErrorKind::NotFound,
+            "there is no such program among what is granted, or its interpreter is missing",
+        ),
+        _ => Cause::Os(error),
+    }
+}

@@ -1,0 +1,101 @@
+//! Everything about one launch that is the same on every platform.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::environment::Environment;
+use super::guarantee::{Guarantee, Obstacle, Requirements, Stance, Tier, Verdict};
+use crate::sandbox::exposure::Exposure;
+
+/// What the caller asked for.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Request {
+    pub(super) program: OsString,
+    pub(super) arguments: Vec<OsString>,
+    pub(super) environment: Environment,
+    pub(super) grants: Vec<Grant>,
+    pub(super) network: bool,
+    pub(super) limits: Limits,
+    pub(super) tier: Option<Tier>,
+    pub(super) requirements: Requirements,
+}
+
+/// A request, joined with the sandbox's state at the moment of launch.
+#[derive(Debug)]
+pub(super) struct Plan<'a> {
+    pub(super) request: &'a Request,
+    pub(super) exposure: Exposure<'a>,
+    /// Where the command starts: relative to the root, or absolute in a tree outside it.
+    pub(super) start: PathBuf,
+    pub(super) timeout: Option<Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Grant {
+    pub(super) path: PathBuf,
+    pub(super) access: Access,
+    pub(super) origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Access {
+    Read,
+    Write,
+}
+
+/// Why a command may reach a place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Origin {
+    Sandbox,
+    Caller,
+    /// A grant, such as a toolchain's, that is skipped if it is absent or barred.
+    Optional,
+    System,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Limits {
+    pub(super) cpu_seconds: Option<u64>,
+    pub(super) file_size: Option<u64>,
+    pub(super) open_files: Option<u64>,
+    pub(super) memory: Option<u64>,
+    pub(super) processes: Option<u64>,
+    pub(super) cgroup: Option<PathBuf>,
+}
+
+impl Limits {
+    pub(super) fn need_cgroup(&self) -> bool {
+        self.memory.is_some() || self.processes.is_some()
+    }
+}
+
+/// How a command's first process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum End {
+    Exited(i32),
+    Signalled(i32),
+    TimedOut,
+}
+
+impl Plan<'_> {
+    /// The verdicts that no tier can change.
+    pub(super) fn common_verdicts(&self) -> Vec<(Guarantee, Verdict)> {
+        let mut verdicts = Vec::new();
+        let mut add = |name, verdict| verdicts.push((name, verdict));
+        if !self.request.network {
+            add(Guarantee::Network, Ok(()));
+        } else if self.request.requirements.is(Guarantee::Network, Stance::Required) {
+            add(Guarantee::Network, Err(Obstacle::new("it was granted", "drop the grant")));
+        }
+        if self.exposure.mounts.iter().any(|mount| mount.has_custom_rules) {
+            let cause = "only the file API can judge closures, and rules on links and host mounts";
+            add(Guarantee::CustomRules, Err(Obstacle::new(cause, "use patterns")));
+        }
+        if self.exposure.mounts.iter().any(|mount| mount.has_quotas) {
+            let cause = "a command's writes do not pass through the handle";
+            add(Guarantee::Quotas, Err(Obstacle::new(cause, "use a handle without quotas")));
+        }
+        verdicts
+    }
+}

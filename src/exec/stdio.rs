@@ -1,0 +1,128 @@
+//! Where a command's standard streams lead.
+
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter};
+#[cfg(unix)]
+use std::os::fd::{AsFd, OwnedFd as Handle};
+#[cfg(windows)]
+use std::os::windows::io::OwnedHandle as Handle;
+use std::sync::Arc;
+
+/// What to connect to a standard stream, like [`std::process::Stdio`].
+///
+/// A file, pipe or descriptor converts into one. Handing it over is a grant: the command can use it
+/// wherever it lies. The [`Command`](super::Command) keeps it open until it is dropped.
+#[derive(Clone, Debug)]
+pub struct Stdio(Kind);
+
+#[derive(Clone, Debug)]
+enum Kind {
+    Null,
+    Inherit,
+    Piped,
+    Given(Arc<Handle>),
+}
+
+impl Stdio {
+    /// Nothing to read, and writes are discarded.
+    pub fn null() -> Self {
+        Self(Kind::Null)
+    }
+
+    /// The same stream as this process has.
+    pub fn inherit() -> Self {
+        Self(Kind::Inherit)
+    }
+
+    /// A new pipe, whose other end is in the [`Child`](super::Child).
+    pub fn piped() -> Self {
+        Self(Kind::Piped)
+    }
+}
+
+macro_rules! from_handle {
+    ($($type:ty),*) => {$(
+        impl From<$type> for Stdio {
+            fn from(handle: $type) -> Self {
+                Self(Kind::Given(Arc::new(handle.into())))
+            }
+        }
+    )*};
+}
+from_handle!(Handle, File, PipeReader, PipeWriter);
+
+/// The command's ends of its streams.
+#[derive(Debug)]
+pub(super) struct Streams {
+    /// Input, output and error. None has a number below 3, so installing one clobbers no other.
+    pub(super) standard: [Handle; 3],
+    /// Which of the three are the null device.
+    pub(super) null: [bool; 3],
+    pub(super) terminal: Option<Handle>,
+}
+
+/// The host's ends of the streams that are piped.
+#[derive(Debug, Default)]
+pub(super) struct Pipes {
+    pub(super) stdin: Option<PipeWriter>,
+    pub(super) stdout: Option<PipeReader>,
+    pub(super) stderr: Option<PipeReader>,
+}
+
+#[cfg(unix)]
+impl Streams {
+    pub(super) fn open(
+        [stdin, stdout, stderr]: [&Stdio; 3],
+        terminal: Option<&Stdio>,
+    ) -> io::Result<(Self, Pipes)> {
+        let mut pipes = Pipes::default();
+        let standard = [
+            stdin.open(io::stdin(), |(reader, writer)| {
+                pipes.stdin = Some(writer);
+                reader.into()
+            })?,
+            stdout.open(io::stdout(), |(reader, writer)| {
+                pipes.stdout = Some(reader);
+                writer.into()
+            })?,
+            stderr.open(io::stderr(), |(reader, writer)| {
+                pipes.stderr = Some(reader);
+                writer.into()
+            })?,
+        ];
+        let terminal = match terminal {
+            Some(Stdio(Kind::Given(handle))) => Some(handle.try_clone()?),
+            _ => None,
+        };
+        let null = [stdin, stdout, stderr].map(|stream| matches!(stream.0, Kind::Null));
+        Ok((Self { standard, null, terminal }, pipes))
+    }
+}
+
+#[cfg(not(unix))]
+impl Streams {
+    pub(super) fn open(_: [&Stdio; 3], _: Option<&Stdio>) -> io::Result<(Self, Pipes)> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+#[cfg(unix)]
+impl Stdio {
+    fn open(
+        &self,
+        inherited: impl AsFd,
+        split: impl FnOnce((PipeReader, PipeWriter)) -> Handle,
+    ) -> io::Result<Handle> {
+        use std::os::fd::AsRawFd;
+
+        use rustix::fs::{Mode, OFlags, open};
+
+        let handle = match &self.0 {
+            Kind::Null => open("/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?,
+            Kind::Inherit => return inherited.as_fd().try_clone_to_owned(),
+            Kind::Piped => split(io::pipe()?),
+            Kind::Given(handle) => return handle.try_clone(),
+        };
+        if handle.as_raw_fd() < 3 { handle.try_clone() } else { Ok(handle) }
+    }
+}

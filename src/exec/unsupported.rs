@@ -1,0 +1,64 @@
+//! The platforms on which no command can be confined, and so none runs.
+
+use std::io::{self, PipeReader};
+
+use super::plan::{End, Plan};
+use super::stdio::Streams;
+use super::{Allowance, Enforcement, Guarantee, Host, Obstacle, Signal};
+use crate::error::{Attempt, Cause};
+
+fn refusal() -> Cause {
+    let cause = "this platform has no confinement that beneath can use";
+    Obstacle::new(cause, "use Linux on x86-64 or AArch64, or macOS").refusal(Guarantee::FileContents)
+}
+
+pub(super) fn supported() -> Attempt<()> {
+    Err(refusal())
+}
+
+pub(super) fn launch(_: &Plan<'_>, _: &Streams) -> Attempt<(Process, Enforcement)> {
+    Err(refusal())
+}
+
+pub(super) fn probe() -> Host {
+    Host { tiers: Vec::new(), enforcement: None, landlock_abi: None }
+}
+
+pub(crate) fn confine_std(_: &mut std::process::Command, _: Allowance<'_>) -> Attempt<()> {
+    Err(refusal())
+}
+
+/// Never made. It is not an empty enum, so that its users do not become unreachable code.
+#[derive(Debug)]
+pub(super) struct Process(Remote);
+
+#[derive(Clone, Debug)]
+pub(super) struct Remote(std::convert::Infallible);
+
+impl Process {
+    pub(super) fn remote(&self) -> Remote {
+        match self.0.0 {}
+    }
+
+    pub(super) fn has_ended(&self) -> io::Result<bool> {
+        match self.0.0 {}
+    }
+
+    pub(super) fn wait(&mut self) -> io::Result<End> {
+        match self.0.0 {}
+    }
+
+    pub(super) fn capture(
+        &self,
+        _: [Option<PipeReader>; 2],
+        _: usize,
+    ) -> io::Result<[(Vec<u8>, bool); 2]> {
+        match self.0.0 {}
+    }
+}
+
+impl Remote {
+    pub(super) fn send(&self, _: Signal) {
+        match self.0 {}
+    }
+}
