@@ -119,6 +119,13 @@ impl Descent {
         *self.trail.extra() = Listing { entries: Box::new(std::iter::empty()), buffered: true };
     }
 
+    /// Takes the entries of the current directory that have not come yet, and stays in it.
+    pub(crate) fn take_rest(&mut self) -> io::Result<Vec<Entry>> {
+        let rest = self.trail.extra().entries.by_ref().collect();
+        self.skip_rest();
+        rest
+    }
+
     /// How many directories have been entered and not left.
     pub(crate) fn depth(&self) -> usize {
         self.trail.depth()

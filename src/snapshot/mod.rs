@@ -1,1 +1,85 @@
-//! Snapshots of a tree.
+//! Recording a tree, comparing two records, and putting one back.
+//!
+//! ```
+//! let ws = beneath::Sandbox::temp()?;
+//! ws.write("notes.txt", "draft")?;
+//! let before = ws.snapshot()?;
+//!
+//! ws.write("notes.txt", "final")?;
+//! ws.create_dir("out")?;
+//! let diff = before.diff(&ws.snapshot()?);
+//! let paths: Vec<_> = diff.iter().map(|change| change.path()).collect();
+//! assert_eq!(paths, ["notes.txt", "out"].map(std::path::PathBuf::from));
+//!
+//! ws.restore(&before)?;
+//! assert!(before.diff(&ws.snapshot()?).is_empty());
+//! # Ok::<(), beneath::Error>(())
+//! ```
+
+mod capture;
+mod data;
+mod diff;
+mod fork;
+mod restore;
+mod scope;
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+use std::sync::Arc;
+
+pub use self::diff::{Change, ChangeKind, Diff, Version};
+pub use self::restore::Restored;
+use crate::backend::memory::{Ino, Name, Tree};
+use crate::metadata::FileId;
+
+/// A tree as it was at one time, from [`Sandbox::snapshot`](crate::Sandbox::snapshot).
+///
+/// It holds names, types, contents, permissions, link targets and which names are hard links of
+/// each other. It lives in memory, is cheap to clone, and can be restored into any sandbox.
+///
+/// ```
+/// use beneath::Sandbox;
+///
+/// let failing_case = Sandbox::memory();
+/// failing_case.write("input", "boom")?;
+/// let on_disk = Sandbox::temp()?;
+/// on_disk.restore(&failing_case.snapshot()?)?;
+/// assert_eq!(on_disk.read("input")?, b"boom");
+/// # Ok::<(), beneath::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Snapshot {
+    tree: Tree,
+    /// The directory that it was taken of. The root's own mode belongs to that one alone: in
+    /// another place it might open up a private directory.
+    origin: FileId,
+    /// `None` if the tree is the image of a whole volume.
+    notes: Option<Arc<Notes>>,
+}
+
+/// What a walk met that a tree cannot express.
+#[derive(Default)]
+struct Notes {
+    /// By directory, the names that the handle could not read. They are kept so that a restore
+    /// through a wider handle does not take them for newcomers and remove them.
+    withheld: HashMap<Ino, HashSet<Name>>,
+    /// The directories at which the host had something mounted.
+    host_mounts: HashSet<Ino>,
+}
+
+impl Snapshot {
+    fn withholds(&self, dir: Ino, name: &[u8]) -> bool {
+        let names = self.notes.as_ref().and_then(|notes| notes.withheld.get(&dir));
+        names.is_some_and(|names| names.contains(name))
+    }
+
+    fn had_host_mount(&self, dir: Ino) -> bool {
+        self.notes.as_ref().is_some_and(|notes| notes.host_mounts.contains(&dir))
+    }
+}
+
+impl fmt::Debug for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Snapshot").field("size", &self.tree.cost()).finish_non_exhaustive()
+    }
+}

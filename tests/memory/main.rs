@@ -3,4 +3,6 @@
 #![cfg(feature = "testing")]
 
 mod backend;
+mod restrictions;
+mod snapshot;
 mod support;

@@ -1,7 +1,9 @@
 //! What the tests of this binary share.
 
 use std::fmt::Debug;
+use std::path::Path;
 
+use beneath::snapshot::Snapshot;
 use beneath::{ErrorKind, Permissions, Sandbox};
 
 #[track_caller]
@@ -17,6 +19,18 @@ pub(crate) fn chmod(ws: &Sandbox, path: &str, mode: u32) {
 #[track_caller]
 pub(crate) fn mode(ws: &Sandbox, path: &str) -> u32 {
     ws.symlink_metadata(path).unwrap().permissions().mode()
+}
+
+/// An empty sandbox in memory and one on disk.
+pub(crate) fn backends() -> [Sandbox; 2] {
+    [Sandbox::memory(), Sandbox::temp().unwrap()]
+}
+
+/// Restores `snapshot`, and asserts that the tree is then the same as it.
+#[track_caller]
+pub(crate) fn restore_whole(ws: &Sandbox, snapshot: &Snapshot) {
+    assert_eq!(ws.restore(snapshot).unwrap().skipped(), [] as [&Path; 0]);
+    assert_eq!(snapshot.diff(&ws.snapshot().unwrap()).to_string(), "");
 }
 
 /// Every path, sorted, with spaces between.

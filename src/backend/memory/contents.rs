@@ -1,6 +1,7 @@
 //! A file's bytes, in pages that copies of it share.
 
 use std::fmt;
+use std::ops::Range;
 
 use rpds::RedBlackTreeMapSync;
 
@@ -28,15 +29,48 @@ impl Contents {
         self.cost
     }
 
+    /// What is not a hole, in order, by offset.
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        self.pages.iter().map(|(index, page)| (index * PAGE, &**page))
+    }
+
+    /// Whether the bytes at `offset` are `data`, taking what lies past the end as zeros.
+    pub(crate) fn matches(&self, mut offset: u64, mut data: &[u8]) -> bool {
+        while !data.is_empty() {
+            let (index, start, length) = span(offset, data.len());
+            let stored = self.stored(index, start, length);
+            let (filled, hole) = data[..length].split_at(stored.len());
+            if filled != stored || hole.iter().any(|&byte| byte != 0) {
+                return false;
+            }
+            (offset, data) = (offset + length as u64, &data[length..]);
+        }
+        true
+    }
+
+    pub(crate) fn is_zero(&self, range: Range<u64>) -> bool {
+        range.is_empty()
+            || self.pages.range(range.start / PAGE..=(range.end - 1) / PAGE).all(|(index, page)| {
+                let mut bytes = (index * PAGE..).zip(page);
+                bytes.all(|(offset, &byte)| byte == 0 || !range.contains(&offset))
+            })
+    }
+
+    /// Up to `length` bytes from `start` in a page.
+    fn stored(&self, index: u64, start: usize, length: usize) -> &[u8] {
+        let stored = self.pages.get(&index).and_then(|page| page.get(start..)).unwrap_or(&[]);
+        &stored[..stored.len().min(length)]
+    }
+
     /// Fills as much of `buffer` as the file has from `offset`, and gives that length.
     pub(crate) fn read_at(&self, offset: u64, buffer: &mut [u8]) -> usize {
         let count = self.len.saturating_sub(offset).min(buffer.len() as u64) as usize;
         let mut done = 0;
         while done < count {
             let (index, start, length) = span(offset + done as u64, count - done);
-            let stored = self.pages.get(&index).and_then(|page| page.get(start..)).unwrap_or(&[]);
-            let (data, hole) = buffer[done..done + length].split_at_mut(stored.len().min(length));
-            data.copy_from_slice(&stored[..data.len()]);
+            let stored = self.stored(index, start, length);
+            let (data, hole) = buffer[done..done + length].split_at_mut(stored.len());
+            data.copy_from_slice(stored);
             hole.fill(0);
             done += length;
         }
@@ -98,6 +132,15 @@ impl Contents {
 fn span(offset: u64, count: usize) -> (u64, usize, usize) {
     let start = (offset % PAGE) as usize;
     (offset / PAGE, start, count.min(PAGE as usize - start))
+}
+
+/// By what they read as: a hole equals zeros.
+impl PartialEq for Contents {
+    fn eq(&self, other: &Self) -> bool {
+        let covers = |a: &Self, b: &Self| b.pieces().all(|(offset, data)| a.matches(offset, data));
+        self.len == other.len
+            && (self.pages.ptr_eq(&other.pages) || (covers(self, other) && covers(other, self)))
+    }
 }
 
 impl fmt::Debug for Contents {

@@ -11,6 +11,7 @@ use super::names::{At, May};
 use super::tree::{Body, Children, Ino};
 use super::volume::{Handle, State, Volume};
 use crate::backend::{Dir, DirRef, Entries, Entry, Errno, File, Node, Open, Replace};
+use crate::metadata::FileId;
 use crate::{Metadata, Permissions, path};
 
 #[derive(Debug)]
@@ -23,6 +24,10 @@ impl MemoryDir {
 
     pub(crate) fn of(dir: &dyn Dir) -> Option<&Self> {
         (dir as &dyn Any).downcast_ref()
+    }
+
+    pub(crate) fn id(&self) -> FileId {
+        self.0.volume.id_of(self.0.ino)
     }
 
     fn at<'a>(&self, name: &'a [u8]) -> At<'a> {

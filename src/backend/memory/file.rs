@@ -4,6 +4,7 @@ use std::any::Any;
 use std::io::{self, SeekFrom};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::contents::Contents;
 use super::tree::{Body, Ino};
 use super::volume::{Handle, OWNER, State};
 use crate::backend::{Errno, File, Node, Open};
@@ -27,6 +28,25 @@ impl MemoryFile {
 
     pub(crate) fn of(file: &dyn File) -> Option<&Self> {
         (file as &dyn Any).downcast_ref()
+    }
+
+    /// All of the file, in pages that are shared with it.
+    pub(crate) fn contents(&self) -> io::Result<Contents> {
+        self.start(self.how.read, 0)?;
+        match &self.handle.volume.lock().tree.get(self.handle.ino)?.body {
+            Body::File(contents) => Ok(contents.clone()),
+            _ => Err(Errno::IsDir.into()),
+        }
+    }
+
+    /// The inverse of [`Self::contents`].
+    pub(crate) fn set_contents(&self, contents: &Contents) -> io::Result<()> {
+        self.start(self.how.write, 0)?;
+        let (mut state, ino) = (self.handle.volume.lock(), self.handle.ino);
+        state.admit(contents.cost().saturating_sub(state.tree.get(ino)?.body.cost()))?;
+        state.set_len(ino, 0);
+        state.tree.edit(ino, |inode| inode.body = Body::File(contents.clone()));
+        Ok(())
     }
 
     /// Where a transfer of `count` bytes starts, if the file is open for it.

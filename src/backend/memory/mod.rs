@@ -6,14 +6,18 @@
 mod contents;
 mod dir;
 mod file;
+mod image;
 mod names;
 mod tree;
 mod volume;
 
 use std::sync::Arc;
 
-use self::dir::MemoryDir;
-use self::tree::Tree;
+pub(crate) use self::contents::Contents;
+pub(crate) use self::dir::MemoryDir;
+pub(crate) use self::file::MemoryFile;
+pub(crate) use self::image::Forks;
+pub(crate) use self::tree::{Body, Ino, Inode, NAME_COST, Name, Tree};
 use self::volume::Volume;
 use crate::Sandbox;
 

@@ -6,6 +6,7 @@
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rpds::RedBlackTreeMapSync;
 
@@ -35,8 +36,13 @@ pub(crate) type Children = RedBlackTreeMapSync<Name, (Ino, FileType)>;
 #[derive(Clone, Debug)]
 pub(crate) enum Body {
     File(Contents),
-    Dir { parent: Ino, children: Children },
+    Dir {
+        parent: Ino,
+        children: Children,
+    },
     Symlink(Arc<Path>),
+    /// A FIFO, socket or device. Only a snapshot of the disk has these.
+    Special(FileType),
 }
 
 impl Body {
@@ -49,6 +55,7 @@ impl Body {
             Self::File(_) => FileType::File,
             Self::Dir { .. } => FileType::Dir,
             Self::Symlink(_) => FileType::Symlink,
+            Self::Special(file_type) => *file_type,
         }
     }
 
@@ -76,6 +83,8 @@ pub(crate) struct Inode {
     pub(crate) permissions: Permissions,
     /// Zero once it has no name. A directory's counts its own `.` and its subdirectories' `..`.
     pub(crate) nlink: u64,
+    /// Shared only with its own copies, whereas its number comes up again after a restore.
+    pub(super) lineage: u64,
     pub(super) accessed: Timestamp,
     pub(super) modified: Timestamp,
     pub(super) created: Timestamp,
@@ -139,11 +148,19 @@ impl Tree {
 
     /// Makes an inode that has no name yet.
     pub(crate) fn add(&mut self, body: Body, permissions: Permissions) -> Ino {
-        let (ino, now) = (self.next, self.now);
+        static LINEAGES: AtomicU64 = AtomicU64::new(0);
+        let (ino, now, lineage) = (self.next, self.now, LINEAGES.fetch_add(1, Relaxed));
         self.next.0 += 1;
         self.cost += body.cost();
-        let inode =
-            Inode { body, permissions, nlink: 0, accessed: now, modified: now, created: now };
+        let inode = Inode {
+            body,
+            permissions,
+            nlink: 0,
+            lineage,
+            accessed: now,
+            modified: now,
+            created: now,
+        };
         self.inodes.insert_mut(ino, inode);
         ino
     }

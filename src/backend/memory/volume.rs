@@ -24,9 +24,9 @@ pub(super) struct Volume {
 
 pub(super) struct State {
     pub(super) tree: Tree,
-    capacity: u64,
+    pub(super) capacity: u64,
     /// How many handles each inode has, if any.
-    held: BTreeMap<Ino, usize>,
+    pub(super) held: BTreeMap<Ino, usize>,
 }
 
 impl Volume {
@@ -46,10 +46,14 @@ impl Volume {
         Handle { volume: Arc::clone(self), ino }
     }
 
+    pub(super) fn id_of(&self, ino: Ino) -> FileId {
+        FileId { volume: self.id, dev: 0, ino: ino.0 }
+    }
+
     pub(super) fn metadata(&self, state: &State, ino: Ino) -> io::Result<Metadata> {
         let inode = state.tree.get(ino)?;
         Ok(Metadata {
-            id: FileId { volume: self.id, dev: 0, ino: ino.0 },
+            id: self.id_of(ino),
             file_type: inode.body.file_type(),
             permissions: inode.permissions,
             len: if inode.is_dir() { DIR_LEN } else { inode.body.len() },

@@ -1,0 +1,130 @@
+//! Moving and comparing a file's bytes without going through its holes.
+//!
+//! A comparison always reads. Times are never taken as proof that a file is unchanged: they have a
+//! coarse tick, they can be put back, and a write through a mapping need not move them at all.
+
+use std::io::{self, BufWriter, Read, SeekFrom, Write};
+use std::ops::Range;
+
+use crate::backend::File;
+use crate::backend::memory::{Contents, MemoryFile};
+
+const CHUNK: u64 = 64 << 10;
+
+/// How many bytes of holes a comparison reads as zeros, where it cannot skip them.
+const MAX_BLIND: u64 = 64 << 20;
+
+/// The first `len` bytes of a file, or `None` if they would cost more than `room`.
+pub(super) fn load(file: &dyn File, len: u64, room: u64) -> io::Result<Option<Contents>> {
+    if let Some(file) = MemoryFile::of(file) {
+        return Ok(Some(file.contents()?).filter(|contents| contents.cost() <= room));
+    }
+    let mut contents = Contents::default();
+    let end = scan(file, len, |offset, data| {
+        contents.write_at(offset, data, room - contents.cost()) == data.len()
+    })?;
+    Ok(end.map(|end| {
+        contents.set_len(end);
+        contents
+    }))
+}
+
+/// Whether a file that is as long as `contents` is known to hold them.
+pub(super) fn holds(file: &dyn File, contents: &Contents) -> io::Result<bool> {
+    if let Some(file) = MemoryFile::of(file) {
+        return Ok(file.contents()? == *contents);
+    }
+    let len = contents.len();
+    if len.saturating_sub(contents.cost()) > MAX_BLIND && next_data(file, 0, len).is_none() {
+        return Ok(false);
+    }
+    let mut checked = 0;
+    let end = scan(file, len, |offset, data| {
+        let hole = checked..offset;
+        checked = offset + data.len() as u64;
+        contents.is_zero(hole) && contents.matches(offset, data)
+    })?;
+    Ok(end == Some(len) && contents.is_zero(checked..len))
+}
+
+/// How many bytes [`store`] writes.
+pub(super) fn stored_len(contents: &Contents) -> u64 {
+    contents.pieces().map(|(_, data)| data.len() as u64).sum()
+}
+
+/// Gives `contents` to a file that was just opened and is `old_len` bytes long.
+pub(super) fn store(file: &dyn File, mut old_len: u64, contents: &Contents) -> io::Result<()> {
+    if let Some(file) = MemoryFile::of(file) {
+        return file.set_contents(contents);
+    }
+    // Emptying a file makes ext4 flush it on close, so it is done only to clear the holes.
+    if old_len > 0 && stored_len(contents) < contents.len() {
+        file.set_len(0)?;
+        old_len = 0;
+    }
+    let mut writer = BufWriter::with_capacity(contents.len().min(CHUNK) as usize, file);
+    let mut position = 0;
+    for (offset, data) in contents.pieces() {
+        if offset != position {
+            writer.flush()?;
+            file.seek(SeekFrom::Start(offset))?;
+        }
+        writer.write_all(data)?;
+        position = offset + data.len() as u64;
+    }
+    writer.flush()?;
+    if position.max(old_len) == contents.len() { Ok(()) } else { file.set_len(contents.len()) }
+}
+
+/// Shows `accept` the data in the first `len` bytes of a file that was just opened. Gives where the
+/// file ended, or `None` once `accept` declines.
+fn scan(
+    file: &dyn File,
+    len: u64,
+    mut accept: impl FnMut(u64, &[u8]) -> bool,
+) -> io::Result<Option<u64>> {
+    let mut buffer = Vec::with_capacity(len.min(CHUNK) as usize);
+    let mut offset = 0;
+    while offset < len {
+        // Reading a small file whole is quicker than asking for its holes.
+        let mut end = len;
+        if len > CHUNK {
+            Range { start: offset, end } = next_data(file, offset, len).unwrap_or(offset..len);
+            file.seek(SeekFrom::Start(offset))?;
+        }
+        while offset < end {
+            let wanted = (end - offset).min(CHUNK);
+            buffer.clear();
+            let count = file.take(wanted).read_to_end(&mut buffer)? as u64;
+            if !accept(offset, &buffer) {
+                return Ok(None);
+            }
+            offset += count;
+            if count < wanted {
+                return Ok(Some(offset));
+            }
+        }
+    }
+    Ok(Some(len))
+}
+
+/// The next stretch of data from `offset` and before `len`, which is empty only at `len`. `None` if
+/// the host does not say. It moves the file's position.
+#[cfg(any(target_os = "linux", target_vendor = "apple"))]
+fn next_data(file: &dyn File, offset: u64, len: u64) -> Option<Range<u64>> {
+    use rustix::fs::{SeekFrom, seek};
+    let host = file.host()?;
+    match seek(host, SeekFrom::Data(offset)) {
+        Ok(start) if start < len => {
+            let end = seek(host, SeekFrom::Hole(start)).ok()?;
+            (offset <= start && start < end).then(|| start..end.min(len))
+        }
+        Ok(_) | Err(rustix::io::Errno::NXIO) => Some(len..len),
+        Err(_) => None,
+    }
+}
+
+#[cfg(not(any(target_os = "linux", target_vendor = "apple")))]
+fn next_data(_: &dyn File, _: u64, _: u64) -> Option<Range<u64>> {
+    None
+}

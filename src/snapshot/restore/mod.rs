@@ -1,0 +1,82 @@
+//! Making a tree what a snapshot says, by changing only what differs.
+
+mod dirs;
+mod leaves;
+mod ledger;
+mod modes;
+
+use std::path::PathBuf;
+
+use self::dirs::{Pass, Restorer};
+use super::Snapshot;
+use crate::resolve::Place;
+use crate::sandbox::Intent;
+use crate::{Access, ErrorKind, FileType, Operation, Result, Sandbox};
+
+/// What [`Sandbox::restore`] has to report.
+#[derive(Clone, Debug, Default)]
+pub struct Restored {
+    skipped: Vec<PathBuf>,
+}
+
+impl Restored {
+    /// The entries, from the root, that may still differ from the snapshot: those that the handle
+    /// may not change, directories that hold such an entry or a mount, and FIFOs, sockets and
+    /// devices that are gone. It is empty after a complete restore.
+    pub fn skipped(&self) -> &[PathBuf] {
+        &self.skipped
+    }
+}
+
+impl Sandbox {
+    /// Makes the tree beneath the root what `snapshot` holds. **Whatever is not in the snapshot is
+    /// removed.** An entry that is as it should be is not touched, and no link is followed.
+    ///
+    /// It has the handle's authority and no more. What is denied, protected or in a read-only mount
+    /// stays as it is: see [`Restored::skipped`]. So does what the snapshot had to leave out.
+    /// Quotas count what is written, and sinks hear of each entry that is changed or skipped. A
+    /// handle that is read-only throughout fails with [`ErrorKind::ReadOnly`].
+    ///
+    /// It is not atomic. An error names the entry at which it stopped, and it can be run again.
+    ///
+    /// ```
+    /// use beneath::{Policy, Sandbox};
+    ///
+    /// let owner = Sandbox::temp()?;
+    /// let agent = owner.restrict(Policy::new().protect("LICENSE"))?;
+    /// let before = agent.snapshot()?;
+    /// agent.write("scratch", "")?;
+    /// owner.write("LICENSE", "MIT")?;
+    ///
+    /// assert_eq!(agent.restore(&before)?.skipped(), ["LICENSE"].map(std::path::PathBuf::from));
+    /// assert!(!agent.try_exists("scratch")?);
+    /// # Ok::<(), beneath::Error>(())
+    /// ```
+    pub fn restore(&self, snapshot: &Snapshot) -> Result<Restored> {
+        if self.load_image(snapshot) {
+            return Ok(Restored::default());
+        }
+        self.perform_on_tree(Operation::Restore, Intent::Change, || {
+            if self.view().mounts().all(|mount| mount.rights.read_only) {
+                Place::root_of(&self.view().root).judge(Access::Write, FileType::Dir)?;
+            }
+            let run = |pass| Restorer::run(self, snapshot, pass);
+            let skipped = match run(Pass::Whole) {
+                // What filled the disk may come later in the tree than what needs the room.
+                Err(failure) if failure.cause.kind() == ErrorKind::StorageFull => {
+                    run(Pass::MakeRoom)?;
+                    run(Pass::Whole)?
+                }
+                skipped => skipped?,
+            };
+            Ok(Restored { skipped })
+        })
+    }
+
+    /// Swaps in the whole volume, if there is nothing to judge, count or record entry by entry.
+    fn load_image(&self, snapshot: &Snapshot) -> bool {
+        let unwatched = !self.is_audited() && self.view().root.rights.quotas.is_empty();
+        let dir = self.unrestricted_memory().filter(|_| unwatched && snapshot.notes.is_none());
+        dir.is_some_and(|dir| dir.load(&snapshot.tree, dir.id() == snapshot.origin))
+    }
+}

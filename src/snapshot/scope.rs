@@ -1,0 +1,98 @@
+//! How much of a tree a handle may record or put back, and how a failure in it is reported.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::backend::memory::MemoryDir;
+use crate::backend::{DirRef, Errno};
+use crate::error::{Attempt, Cause};
+use crate::resolve::{Descent, Place, Site};
+use crate::sandbox::Intent;
+use crate::{Access, ErrorKind, FileType, Metadata, Operation, Result, Sandbox, path};
+
+/// A cause, with the entry that it arose at.
+pub(super) struct Failure {
+    pub(super) path: PathBuf,
+    pub(super) cause: Cause,
+}
+
+impl Failure {
+    /// At `name` in the descent's current directory.
+    pub(super) fn at(descent: &Descent, name: &[u8], cause: impl Into<Cause>) -> Self {
+        let path = match descent.path() {
+            b"" => name.to_vec(),
+            dir => path::join(dir, name),
+        };
+        Self { path: path::to_os(&path).into_owned(), cause: cause.into() }
+    }
+}
+
+impl<C: Into<Cause>> From<C> for Failure {
+    fn from(cause: C) -> Self {
+        Self { path: ".".into(), cause: cause.into() }
+    }
+}
+
+impl Sandbox {
+    /// Runs `work` with no rename in its midst, and reports how it ended as `intent` asks.
+    pub(super) fn perform_on_tree<T>(
+        &self,
+        operation: Operation,
+        intent: Intent,
+        work: impl FnOnce() -> Result<T, Failure>,
+    ) -> Result<T> {
+        match self.perform(operation, Intent::Hold, Path::new("."), |_| Ok(work()))? {
+            Ok(value) => self.perform(operation, intent, Path::new("."), |_| Ok(value)),
+            Err(Failure { path, cause }) => self.perform(operation, intent, &path, |_| Err(cause)),
+        }
+    }
+
+    /// The root, if it is in memory and the handle could reach all that is beneath it anyway, by
+    /// changing permissions if need be.
+    pub(super) fn unrestricted_memory(&self) -> Option<&MemoryDir> {
+        let (view, rights) = (self.view(), &self.view().root.rights);
+        let narrowed = rights.read_only || rights.no_hard_link_writes || rights.has_rules();
+        MemoryDir::of(&*view.root.dir).filter(|_| !narrowed && view.others.is_empty())
+    }
+}
+
+/// Whether an entry lies outside the handle's authority, so that the rest can go on without it.
+pub(super) fn is_out_of_reach(cause: &Cause) -> bool {
+    use ErrorKind::{CrossesDevices, HardLinkRefused, PolicyDenied, ReadOnly};
+    cause.is_refusal()
+        && matches!(cause.kind(), CrossesDevices | HardLinkRefused | PolicyDenied | ReadOnly)
+}
+
+/// Recording an entry, or comparing it with a record, reveals both its metadata and its contents.
+pub(super) fn judge_reading(site: &Site<'_>, file_type: FileType) -> Attempt<()> {
+    site.judge(Access::Inspect, file_type)?;
+    site.judge(Access::Read, file_type)
+}
+
+/// `None` for an entry that is not there.
+pub(super) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if Errno::NoEntry.is(&error) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+pub(super) struct FoundDir {
+    pub(super) metadata: Metadata,
+    pub(super) is_host_mount: bool,
+}
+
+/// Examines what is expected to be a directory.
+pub(super) fn examine_dir(place: &Place<'_>) -> io::Result<FoundDir> {
+    match DirRef::clone(&place.dir).fenced().metadata(&place.name) {
+        // If the handle has a fence of its own, this fails again.
+        Err(error) if Errno::CrossDevice.is(&error) => {
+            Ok(FoundDir { metadata: place.dir.metadata(&place.name)?, is_host_mount: true })
+        }
+        found => Ok(FoundDir { metadata: found?, is_host_mount: false }),
+    }
+}
+
+pub(super) fn changed_meanwhile() -> Cause {
+    io::Error::new(io::ErrorKind::ResourceBusy, "it was replaced while it was in use").into()
+}
