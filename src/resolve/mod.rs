@@ -22,7 +22,7 @@ pub(crate) use self::walker::Missing;
 use self::walker::Walker;
 use crate::backend::Errno;
 use crate::error::{Attempt, ErrorKind};
-use crate::{FileType, path};
+use crate::{Access, FileType, path};
 
 /// What to do if the last name is a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,7 +102,8 @@ impl View {
         Walker::new(self, top, path).resolve(last, &mut |place| {
             // `link/` names what the link points to, even where the kernel would not go there.
             if place.ending == Ending::Slash && !last.follows(place.ending) {
-                match Walker::new(self, top, path).resolve(Last::Follow, &mut |_| Ok(())) {
+                let mut look = |place: &Place<'_>| place.examine_target(Access::Inspect);
+                match Walker::new(self, top, path).resolve(Last::Follow, &mut look) {
                     Err(cause) if cause.kind() == ErrorKind::PathEscapesSandbox => {
                         return Err(cause);
                     }

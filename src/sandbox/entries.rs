@@ -87,12 +87,14 @@ impl Sandbox {
     /// Any target is stored, since it is following a link that is checked. Remember that programs
     /// outside the sandbox will follow it too. On Windows the target must be relative.
     pub fn symlink(&self, target: impl AsRef<Path>, link: impl AsRef<Path>) -> Result<()> {
-        let target = target.as_ref();
-        self.change_entry(Operation::Symlink, link.as_ref(), |_, place| {
+        let (target, link) = (target.as_ref(), link.as_ref());
+        self.perform(Operation::Symlink, Intent::Change, link, |call| {
             path::parse(target)?;
-            place.judge_arrival(FileType::Symlink)?;
-            place.expect_new_name()?;
-            place.rights().quotas.create(|| place.dir.symlink(target, &place.name))
+            call.resolve(link, Last::Entry, Reach::Name, |place| {
+                place.judge_arrival(FileType::Symlink)?;
+                place.expect_new_name()?;
+                place.rights().quotas.create(|| place.dir.symlink(target, &place.name))
+            })
         })
     }
 
@@ -104,10 +106,11 @@ impl Sandbox {
         // Alone, so that the entry that was judged is the one that is linked.
         self.perform_between(Operation::HardLink, Intent::Move, original, Some(link), |call| {
             let from = call.resolve(original, Last::Keep, Reach::Name, |place| {
-                Ok((place.examine(Access::Read)?.file_type, place.to_owned()))
+                let file_type = place.examine(Access::Write)?.file_type;
+                place.judge(Access::Read, file_type)?;
+                Ok((file_type, place.to_owned()))
             });
             let ((file_type, from), to) = both(from, call.entry(link))?;
-            from.judge(Access::Write, file_type)?;
             to.judge_arrival(file_type)?;
             to.expect_new_name()?;
             if !Arc::ptr_eq(&from.mount, &to.mount) {

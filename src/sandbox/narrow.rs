@@ -90,6 +90,11 @@ impl Sandbox {
         self.with_rights(|rights| rights.read_only = true)
     }
 
+    /// Whether every mount is read-only, by [`read_only`](Self::read_only) or by a policy's.
+    pub fn is_read_only(&self) -> bool {
+        self.view().mounts().all(|mount| mount.rights.read_only)
+    }
+
     /// A handle that follows no symlink, and fails with
     /// [`SymlinkRefused`](crate::ErrorKind::SymlinkRefused) instead. Links can still be made, read
     /// and removed.

@@ -6,7 +6,7 @@ use cap_tempfile::TempDir;
 
 use super::Sandbox;
 use super::remove_tree::{Locked, empty_tree};
-use crate::backend::DirRef;
+use crate::backend::{DirRef, File, Open};
 use crate::error::Attempt;
 use crate::resolve::Place;
 use crate::{Error, Operation, Permissions, Result, ambient};
@@ -18,33 +18,35 @@ impl Sandbox {
         let make = || -> Attempt<Self> {
             let (dir, path) = ambient::temp_root()?;
             let sandbox = Self::on_host(dir.try_clone()?, path);
-            let owner =
-                Arc::new(TempRoot { contents: sandbox.view().root.dir.clone(), dir: Some(dir) });
-            make_private(&owner.contents)?;
+            let contents = sandbox.view().root.dir.clone();
+            let opened = contents.open_file(b".", Open::READ)?;
+            let owner = Arc::new(TempRoot { contents, opened, dir: Some(dir) });
+            owner.make_private()?;
             Ok(sandbox.with(|inner| Arc::make_mut(&mut inner.view.root).owner = Some(owner)))
         };
         make().map_err(|cause| Error::new(Operation::New, &std::env::temp_dir(), cause))
     }
 }
 
-fn make_private(dir: &DirRef) -> std::io::Result<()> {
-    let private = Permissions::from_mode(0o700);
-    match dir.open_file(b".", crate::backend::Open::READ) {
-        Ok(opened) if cfg!(unix) => opened.set_permissions(private),
-        _ => dir.pin(b".")?.set_permissions(private),
-    }
-}
-
 struct TempRoot {
     contents: DirRef,
+    /// Through this its mode can be set even when it may no longer be searched.
+    opened: Box<dyn File>,
+    /// Last, since Windows removes no directory that is still open.
     dir: Option<TempDir>,
+}
+
+impl TempRoot {
+    fn make_private(&self) -> std::io::Result<()> {
+        if cfg!(unix) { self.opened.set_permissions(Permissions::from_mode(0o700)) } else { Ok(()) }
+    }
 }
 
 impl Drop for TempRoot {
     /// cap-tempfile's own removal recurses, stops at a locked directory and deletes inside mounts.
     /// It gets to remove only a directory that is empty already.
     fn drop(&mut self) {
-        let _ = make_private(&self.contents);
+        let _ = self.make_private();
         let sandbox = Sandbox::on_backend(self.contents.clone());
         let view = sandbox.view();
         if let Err(cause) = empty_tree(view, &Place::root_of(&view.root), Locked::Unlock) {
