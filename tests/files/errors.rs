@@ -1,0 +1,95 @@
+//! What an error says, and to whom.
+
+use std::error::Error as _;
+use std::io;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use beneath::{ErrorKind, Operation, Sandbox};
+use tracing::{Event, Metadata, span};
+
+use crate::host::unprivileged;
+use crate::{assert_fails, planted, ringed};
+
+#[test]
+fn an_error_names_the_call_and_keeps_the_os_error() {
+    let error = planted("").rename("absent", "b").unwrap_err();
+    assert_eq!((error.operation(), error.path()), (Operation::Rename, Path::new("absent")));
+    assert!(error.to_string().starts_with(r#"rename "absent" to "b": No such file"#), "{error}");
+    let source = error.source().unwrap().downcast_ref::<io::Error>().unwrap();
+    assert_eq!(source.raw_os_error(), Some(libc::ENOENT));
+    let converted = io::Error::from(error);
+    assert_eq!(converted.kind(), io::ErrorKind::NotFound);
+    assert_eq!(converted.downcast::<beneath::Error>().unwrap().kind(), ErrorKind::NotFound);
+}
+
+#[test]
+fn a_real_eacces_is_not_an_escape() {
+    unprivileged(|| {
+        let ws = planted("f; d/ (000); l -> l");
+        assert_fails!(PermissionDenied: ws.open("d/../f"), ws.open("d/../../x"));
+        assert_fails!(SymlinkLoop: ws.open("l"));
+    });
+}
+
+#[test]
+fn a_message_is_plain_text_and_keeps_link_targets_to_itself() {
+    let (_detector, ws) = ringed("l -> ../out/hidden-place");
+    let error = ws.read("l/\x1b[2J\n\u{202e}").unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        r#"read "l/\u{1b}[2J\n\u{202e}": the path leads outside the sandbox"#
+    );
+    assert!(!format!("{error:?}").contains("hidden-place"));
+    assert!(ws.read("x".repeat(1 << 20)).unwrap_err().to_string().len() < 700);
+    assert_fails!(InvalidData: planted(r"f = \xff").read_to_string("f"));
+}
+
+#[test]
+fn a_root_must_be_an_existing_directory() {
+    let ws = planted("f");
+    assert_fails!(NotFound: Sandbox::new(ws.root().join("absent")), Sandbox::new(""));
+    assert_fails!(NotADirectory: Sandbox::new(ws.root().join("f")));
+}
+
+#[derive(Clone, Default)]
+struct Events(Arc<Mutex<Vec<String>>>);
+
+impl tracing::Subscriber for Events {
+    fn event(&self, event: &Event<'_>) {
+        let mut line = String::new();
+        event.record(&mut |field: &tracing::field::Field, value: &dyn std::fmt::Debug| {
+            line += &format!("{field}={value:?} ");
+        });
+        self.0.lock().unwrap().push(line);
+    }
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.target() == "beneath"
+    }
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+#[test]
+fn each_refusal_is_one_tracing_event() {
+    // Whether an event is wanted is cached for the whole process.
+    crate::host::in_subprocess(&["env"], || {
+        let (events, ws) = (Events::default(), planted("f"));
+        tracing::subscriber::with_default(events.clone(), || {
+            let _ =
+                (ws.read("f"), ws.read("absent"), ws.read("../\n"), ws.read_only().write("f", ""));
+        });
+        let events = events.0.lock().unwrap();
+        assert_eq!(events.len(), 2, "{events:?}");
+        assert!(
+            events[0].ends_with(r#"operation="read" kind="path_escapes_sandbox" path="../\n" "#),
+            "{events:?}"
+        );
+        assert!(events[1].contains(r#"kind="read_only""#));
+    });
+}

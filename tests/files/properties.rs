@@ -1,0 +1,85 @@
+//! Random trees and operations, against the oracles that the fuzz targets also use.
+
+use std::cell::Cell;
+use std::io;
+use std::sync::mpsc::channel;
+
+use beneath::Sandbox;
+use beneath::testing::{Op, Reply, strategies};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use crate::host::{Host, Openat2, User, say_not_run};
+use crate::oracle;
+
+/// Seeded, unless `PROPTEST_RNG_SEED` and `PROPTEST_CASES` ask for a longer search.
+pub(crate) fn check<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value)) {
+    let mut config = Config { failure_persistence: None, ..Config::default() };
+    if std::env::var_os("PROPTEST_CASES").is_none() {
+        (config.cases, config.rng_seed) = (cases, RngSeed::Fixed(1));
+    }
+    let result = TestRunner::new(config).run(&strategy, |value| {
+        test(value);
+        Ok(())
+    });
+    result.unwrap_or_else(|failure| panic!("{failure}"));
+}
+
+#[test]
+fn inside_it_is_std_and_outside_never_changes() {
+    on_every_host_apart(|apply| {
+        let succeeded = Cell::new(0);
+        check(100, (strategies::tree(), strategies::ops(0..40)), |(tree, ops)| {
+            succeeded.set(succeeded.get() + oracle::agrees_with_std(&tree, &ops, apply));
+        });
+        assert!(succeeded.get() > 200, "the generators miss the tree");
+    });
+}
+
+/// The oracle needs `openat2` itself, so only the calls given to `apply` go without it.
+fn on_every_host_apart(test: impl Fn(&dyn Fn(&Op, &Sandbox) -> io::Result<Reply>) + Sync) {
+    for host in Host::all() {
+        Host { openat2: Openat2::Present, ..host }.run(|| {
+            let ((ask, asked), (answer, answered)) = (channel::<(Op, Sandbox)>(), channel());
+            std::thread::spawn(move || {
+                host.enter();
+                asked.iter().try_for_each(|(op, sandbox)| answer.send(op.apply(&sandbox)))
+            });
+            test(&|op, sandbox| {
+                ask.send((op.clone(), sandbox.clone())).unwrap();
+                answered.recv().unwrap()
+            });
+        });
+    }
+}
+
+#[test]
+fn memory_is_true_to_the_kernel() {
+    Host { user: User::Unprivileged, openat2: Openat2::Present }.run(|| {
+        if Sandbox::temp()
+            .and_then(|fs| fs.create_dir("d").and(fs.metadata("d")))
+            .unwrap()
+            .permissions()
+            .mode()
+            != 0o755
+        {
+            return say_not_run("the umask is not 022");
+        }
+        check(300, (strategies::tree(), strategies::ops(0..60)), |(tree, ops)| {
+            oracle::memory_agrees_with_disk(&tree, &ops);
+        });
+    });
+}
+
+#[test]
+fn nothing_gets_round_a_policy() {
+    let succeeded = Cell::new(0);
+    for (cases, backend) in
+        [(60, (|| Sandbox::temp().unwrap()) as fn() -> _), (200, Sandbox::memory)]
+    {
+        check(cases, strategies::ops(0..40), |ops| {
+            succeeded.set(succeeded.get() + oracle::narrowing_holds(&backend(), &ops));
+        });
+    }
+    assert!(succeeded.get() > 400, "the generators miss the tree");
+}
