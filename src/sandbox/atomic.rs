@@ -22,8 +22,10 @@ impl Sandbox {
     /// keep the old contents, and its extended attributes are not carried over. As with a rename,
     /// it is the directory that must be writable.
     ///
-    /// A failure leaves nothing behind. On Linux the new file has no name until it is complete, so
-    /// a crash can leave a `.beneath-*.tmp` only between its last two system calls.
+    /// A failure leaves the old contents and nothing else, unless it is the directory's sync that
+    /// fails: then the new contents are in place, but may not outlast a crash. On Linux the new file
+    /// has no name until it is complete, so a crash can leave a `.beneath-*.tmp` only between the
+    /// link and the rename.
     pub fn write_atomic(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> Result<()> {
         let (path, contents) = (path.as_ref(), contents.as_ref());
         self.perform(Operation::WriteAtomic, Intent::Change, path, |call| {

@@ -2,7 +2,9 @@
 
 #![cfg(feature = "testing")]
 
+mod atomic;
 mod backend;
+mod faults;
 mod restrictions;
 mod snapshot;
 mod support;

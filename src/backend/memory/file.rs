@@ -5,6 +5,7 @@ use std::io::{self, SeekFrom};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::contents::Contents;
+use super::journal::Synced;
 use super::tree::{Body, Ino};
 use super::volume::{Handle, OWNER, State};
 use crate::backend::{Errno, File, Node, Open};
@@ -61,6 +62,7 @@ impl MemoryFile {
 
 impl State {
     pub(super) fn set_len(&mut self, ino: Ino, len: u64) {
+        self.note_cut(ino, len);
         let now = self.tree.tick();
         self.tree.edit(ino, |inode| {
             if let Body::File(contents) = &mut inode.body {
@@ -154,10 +156,12 @@ impl File for MemoryFile {
     }
 
     fn sync_all(&self) -> io::Result<()> {
+        self.handle.volume.lock().note_synced(self.handle.ino, Synced::All);
         Ok(())
     }
 
     fn sync_data(&self) -> io::Result<()> {
+        self.handle.volume.lock().note_synced(self.handle.ino, Synced::Data);
         Ok(())
     }
 }

@@ -42,6 +42,9 @@ impl MemoryDir {
         if let (false, Ok(root)) = (with_root_mode, old.get(Ino::ROOT)) {
             state.tree.edit(Ino::ROOT, |inode| inode.permissions = root.permissions);
         }
+        if state.journal.is_some() {
+            state.sync_everything();
+        }
         true
     }
 }
@@ -53,14 +56,22 @@ pub(crate) struct Forks(Vec<(Arc<Volume>, Arc<Volume>)>);
 impl Forks {
     /// The same directory in the copy of its volume.
     pub(crate) fn of(&mut self, dir: &MemoryDir) -> io::Result<DirRef> {
+        self.made_by(dir, |state| Ok(state.image()))
+    }
+
+    /// [`Self::of`], where a volume's copy holds what `image` makes of it.
+    pub(super) fn made_by(
+        &mut self,
+        dir: &MemoryDir,
+        image: impl FnOnce(&State) -> io::Result<Tree>,
+    ) -> io::Result<DirRef> {
         let original = &dir.0.volume;
         let known = self.0.iter().position(|(from, _)| Arc::ptr_eq(from, original));
-        let index = known.unwrap_or_else(|| {
+        if known.is_none() {
             let state = original.lock();
-            self.0.push((Arc::clone(original), Volume::new(state.image(), state.capacity)));
-            self.0.len() - 1
-        });
-        let copy = &self.0[index].1;
+            self.0.push((Arc::clone(original), Volume::new(image(&state)?, state.capacity)));
+        }
+        let copy = &self.0[known.unwrap_or(self.0.len() - 1)].1;
         let mut state = copy.lock();
         state.tree.get(dir.0.ino)?;
         Ok(Arc::new(MemoryDir(copy.hold(&mut state, dir.0.ino))))

@@ -7,6 +7,8 @@ mod contents;
 mod dir;
 mod file;
 mod image;
+#[cfg_attr(not(feature = "testing"), expect(dead_code, reason = "only faults can start one"))]
+mod journal;
 mod names;
 mod tree;
 mod volume;
@@ -17,6 +19,8 @@ pub(crate) use self::contents::Contents;
 pub(crate) use self::dir::MemoryDir;
 pub(crate) use self::file::MemoryFile;
 pub(crate) use self::image::Forks;
+#[cfg(feature = "testing")]
+pub(crate) use self::journal::Kept;
 pub(crate) use self::tree::{Body, Ino, Inode, NAME_COST, Name, Tree};
 use self::volume::Volume;
 use crate::Sandbox;

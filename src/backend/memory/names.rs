@@ -5,6 +5,7 @@
 
 use std::io;
 
+use super::journal::Synced;
 use super::tree::{Body, Ino, NAME_COST};
 use super::volume::State;
 use crate::Permissions;
@@ -82,6 +83,7 @@ impl State {
         self.admit(NAME_COST + body.cost())?;
         self.tree.tick();
         let ino = self.tree.add(body, permissions);
+        self.note_synced(ino, Synced::All);
         self.tree.link(at.dir, at.name, ino);
         Ok(ino)
     }
@@ -95,7 +97,9 @@ impl State {
         self.require(dir, May::Search)?;
         self.require(dir, May::Write)?;
         self.tree.tick();
-        Ok(self.tree.add(Body::File(Default::default()), masked(mode)))
+        let ino = self.tree.add(Body::File(Default::default()), masked(mode));
+        self.note_synced(ino, Synced::All);
+        Ok(ino)
     }
 
     pub(super) fn open(&mut self, at: At<'_>, how: Open) -> io::Result<Ino> {

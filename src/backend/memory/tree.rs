@@ -165,6 +165,23 @@ impl Tree {
         ino
     }
 
+    /// With the same clock and next number, but with no inode, not even a root.
+    pub(super) fn emptied(&self) -> Self {
+        Self { inodes: Default::default(), cost: 0, ..*self }
+    }
+
+    /// Takes in an inode of another tree under the same number, without its names or entries.
+    pub(super) fn adopt(&mut self, ino: Ino, inode: &Inode) {
+        let body = if inode.is_dir() { Body::empty_dir(Ino::ROOT) } else { inode.body.clone() };
+        let nlink = if ino == Ino::ROOT { 2 } else { 0 };
+        self.cost += body.cost();
+        self.inodes.insert_mut(ino, Inode { body, nlink, ..*inode });
+    }
+
+    pub(super) fn inos(&self) -> impl Iterator<Item = Ino> {
+        self.inodes.keys().copied()
+    }
+
     /// Drops an inode if it has no name.
     pub(super) fn reclaim(&mut self, ino: Ino) {
         if let Some(inode) = self.inodes.get(&ino).filter(|inode| inode.nlink == 0) {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
+use super::journal::Journal;
 use super::tree::{Ino, Tree};
 use crate::backend::{Errno, Node};
 use crate::metadata::FileId;
@@ -27,12 +28,14 @@ pub(super) struct State {
     pub(super) capacity: u64,
     /// How many handles each inode has, if any.
     pub(super) held: BTreeMap<Ino, usize>,
+    /// `None` unless a crash may be asked for.
+    pub(super) journal: Option<Journal>,
 }
 
 impl Volume {
     pub(super) fn new(tree: Tree, capacity: u64) -> Arc<Self> {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
-        let state = Mutex::new(State { tree, capacity, held: BTreeMap::new() });
+        let state = Mutex::new(State { tree, capacity, held: BTreeMap::new(), journal: None });
         Arc::new(Self { id: NEXT.fetch_add(1, Relaxed), state })
     }
 

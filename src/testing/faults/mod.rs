@@ -1,1 +1,125 @@
-//! Failures on demand.
+//! Making a sandbox's filesystem fail on purpose.
+//!
+//! Faults strike the [`Call`]s that a sandbox makes on its filesystem, on disk or in memory. One
+//! method such as `write` makes several. [`Faults`] injects chosen ones, and [`sweep`] tries a fault
+//! at every call in turn.
+
+mod fault;
+mod plan;
+mod sweep;
+mod wrap;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub use self::fault::{Call, Fault};
+use self::plan::Plan;
+pub use self::sweep::{Run, sweep};
+use self::wrap::FaultyDir;
+use crate::backend::memory::{Forks, Kept, MemoryDir};
+use crate::sandbox::Intent;
+use crate::{Operation, Result, Sandbox};
+
+/// A second handle on a sandbox's tree, and the faults that it is to meet.
+///
+/// Faults reach [`sandbox`](Self::sandbox), the handles that come from it and the files that they
+/// open, on any thread. They reach neither the original handle nor a command.
+///
+/// ```
+/// use beneath::testing::faults::{Fault, Faults};
+/// use beneath::{ErrorKind, Sandbox};
+///
+/// let ws = Sandbox::memory();
+/// let faults = Faults::new(&ws);
+/// faults.inject(Fault::full_disk(3));
+///
+/// let error = faults.sandbox().write("log", "hello").unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::StorageFull);
+/// assert_eq!(ws.read("log")?, b"hel");
+/// # Ok::<(), beneath::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Faults {
+    original: Sandbox,
+    faulty: Sandbox,
+    plan: Arc<Plan>,
+}
+
+/// What a [`crash`](Faults::crash) takes with it. Code that is to outlast a power cut must cope
+/// with each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Loss {
+    /// All that was not synced. A file's sync saves its contents, and its directory's its name.
+    Unsynced,
+    /// Only the data that was not synced. Names, modes and truncations got to the disk ahead of it,
+    /// which is how a file comes to be empty.
+    UnsyncedData,
+}
+
+impl Faults {
+    /// With no fault yet. In memory, all that the filesystem holds now counts as synced.
+    pub fn new(sandbox: &Sandbox) -> Self {
+        let plan = Arc::<Plan>::default();
+        let faulty = sandbox.with(|inner| {
+            for mount in inner.view.mounts_mut() {
+                if let Some(dir) = MemoryDir::of(&*mount.dir) {
+                    dir.start_journal();
+                }
+                mount.dir = FaultyDir::wrap(mount.dir.clone(), &plan);
+            }
+        });
+        Self { original: sandbox.clone(), faulty, plan }
+    }
+
+    /// The handle to give to the code under test. It has the original's rules, mounts and sinks.
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.faulty
+    }
+
+    /// Adds a fault. If several would fail one call, the error is that of the first added.
+    pub fn inject(&self, fault: Fault) {
+        self.plan.add(fault);
+    }
+
+    /// Takes every fault away.
+    pub fn clear(&self) {
+        self.plan.clear();
+    }
+
+    /// How many calls have been failed or cut short, so that a test can tell that its fault struck.
+    pub fn strikes(&self) -> u64 {
+        self.plan.strikes()
+    }
+
+    /// What a restart would find if the power failed now, as a [`fork`](Sandbox::fork) with no
+    /// faults. The sandbox itself goes on unharmed. On disk this fails with
+    /// [`Unsupported`](crate::ErrorKind::Unsupported).
+    ///
+    /// ```
+    /// use beneath::testing::faults::{Faults, Loss};
+    ///
+    /// let faults = Faults::new(&beneath::Sandbox::memory());
+    /// faults.sandbox().write_atomic("kept", "a")?;
+    /// faults.sandbox().write("lost", "b")?;
+    /// let restarted = faults.crash(Loss::Unsynced)?;
+    /// assert!(restarted.try_exists("kept")? && !restarted.try_exists("lost")?);
+    /// # Ok::<(), beneath::Error>(())
+    /// ```
+    pub fn crash(&self, loss: Loss) -> Result<Sandbox> {
+        let kept = match loss {
+            Loss::Unsynced => Kept::Nothing,
+            Loss::UnsyncedData => Kept::Metadata,
+        };
+        self.original.perform(Operation::Fork, Intent::Hold, Path::new("."), |_| {
+            let mut forks = Forks::default();
+            self.original.fork_with(|dir| forks.crashed(dir, kept))
+        })
+    }
+}
+
+impl From<Sandbox> for Faults {
+    fn from(sandbox: Sandbox) -> Self {
+        Self::new(&sandbox)
+    }
+}

@@ -1,0 +1,140 @@
+//! What goes wrong, and at which calls.
+
+use std::ffi::OsStr;
+use std::io;
+
+/// A kind of call that a sandbox makes on its filesystem.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Call {
+    /// Opening an entry, or passing through a directory.
+    Open,
+    /// Opening a file that is thereby made.
+    Create,
+    /// Making a file that has no name yet, as `write_atomic` does. To
+    /// [`Unsupported`](io::ErrorKind::Unsupported) here it responds by using a temporary name.
+    CreateUnnamed,
+    /// Making a directory.
+    CreateDir,
+    /// Making a symlink.
+    Symlink,
+    /// Giving a file a name, its first or another.
+    Link,
+    /// Renaming.
+    Rename,
+    /// Removing a name of any type.
+    Remove,
+    /// Starting to list a directory.
+    List,
+    /// Asking for metadata.
+    Metadata,
+    /// Reading a symlink's target.
+    ReadLink,
+    /// Reading from a file.
+    Read,
+    /// Writing to a file.
+    Write,
+    /// Moving a file's position.
+    Seek,
+    /// Cutting or extending an open file.
+    SetLen,
+    /// Setting permissions, times or the owner.
+    SetMetadata,
+    /// Syncing a file or a directory.
+    Sync,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Effect {
+    Error(io::ErrorKind),
+    Interrupted,
+    ShortWrite { most: usize },
+    FullDisk { room: u64 },
+    Halt,
+}
+
+/// One way to fail. It strikes every call that it suits, unless it is narrowed.
+///
+/// ```
+/// use beneath::testing::faults::{Call, Fault, Faults};
+///
+/// let faults = Faults::new(&beneath::Sandbox::memory());
+/// faults.inject(Fault::error(std::io::ErrorKind::Other).on(Call::Write).named("log").nth(1));
+/// let written = ["log", "other", "log", "log"].map(|name| faults.sandbox().write(name, "x").is_ok());
+/// assert_eq!(written, [true, true, false, true]);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Fault {
+    pub(super) effect: Effect,
+    call: Option<Call>,
+    name: Option<Box<[u8]>>,
+    pub(super) nth: Option<u64>,
+}
+
+impl Fault {
+    fn new(effect: Effect) -> Self {
+        Self { effect, call: None, name: None, nth: None }
+    }
+
+    /// The call does nothing, and fails with an error of this kind. For
+    /// [`Interrupted`](io::ErrorKind::Interrupted) see [`interrupted`](Self::interrupted), which
+    /// lets a retry through.
+    pub fn error(kind: io::ErrorKind) -> Self {
+        Self::new(Effect::Error(kind))
+    }
+
+    /// A read or a write is interrupted, as by a signal, but never two in a row.
+    pub fn interrupted() -> Self {
+        Self::new(Effect::Interrupted)
+    }
+
+    /// A write takes no more than `bytes`.
+    pub fn short_write(bytes: usize) -> Self {
+        Self::new(Effect::ShortWrite { most: bytes })
+    }
+
+    /// The disk takes `room` more bytes of writes. From then on, writing and making entries fail
+    /// with [`StorageFull`](io::ErrorKind::StorageFull), whatever is removed.
+    pub fn full_disk(room: u64) -> Self {
+        Self::new(Effect::FullDisk { room })
+    }
+
+    /// The call fails, and so does every later one of any kind. The tree stays as if the process
+    /// had been killed at that point, since no clean-up can run.
+    pub fn halt() -> Self {
+        Self::new(Effect::Halt)
+    }
+
+    /// Only calls of this kind.
+    pub fn on(self, call: Call) -> Self {
+        Self { call: Some(call), ..self }
+    }
+
+    /// Only calls on an entry of this name, in any directory: either end of a rename or link, and
+    /// a file that was opened by it. It is one name, so a path with a slash matches nothing.
+    pub fn named(self, name: impl AsRef<OsStr>) -> Self {
+        Self { name: Some(name.as_ref().as_encoded_bytes().into()), ..self }
+    }
+
+    /// Only one of the calls that it would strike, counted from zero when it is injected. A full
+    /// disk and a halt begin there, and last.
+    pub fn nth(self, n: u64) -> Self {
+        Self { nth: Some(n), ..self }
+    }
+
+    pub(super) fn matches(&self, call: Call, names: &[&[u8]]) -> bool {
+        use Call::{Create, CreateDir, CreateUnnamed, Link, Read, Symlink, Write};
+        let suits = match self.effect {
+            Effect::Error(_) | Effect::Halt => true,
+            Effect::Interrupted => matches!(call, Read | Write),
+            Effect::ShortWrite { .. } => call == Write,
+            Effect::FullDisk { .. } => {
+                matches!(call, Create | CreateDir | CreateUnnamed | Link | Symlink | Write)
+            }
+        };
+        suits
+            && self.call.is_none_or(|wanted| wanted == call)
+            && self.name.as_deref().is_none_or(|wanted| names.contains(&wanted))
+    }
+}

@@ -1,0 +1,79 @@
+//! Trying a fault at each call in turn.
+
+use super::{Call, Fault, Faults, Loss};
+use crate::{Result, Sandbox};
+
+/// Runs `work` once for each call that `fault` could strike, with the fault at that call alone, and
+/// a last time with none. It is lazy: each run takes place when the iterator is asked for it.
+///
+/// `set_up` gives each run a fresh [`Sandbox`], or [`Faults`] that already has other faults. If it
+/// fails, that error is the last item. `work` should make the same calls each time.
+///
+/// ```
+/// use beneath::Sandbox;
+/// use beneath::testing::faults::{Fault, Loss, sweep};
+///
+/// let fixture = Sandbox::memory();
+/// fixture.write("state", "old")?;
+/// for run in sweep(Fault::halt(), || fixture.fork(), |ws| ws.write_atomic("state", "new")) {
+///     let run = run?;
+///     let found = run.crash(Loss::UnsyncedData)?.read_to_string("state")?;
+///     assert!(found == "new" || (found == "old" && run.outcome().is_err()), "{run:?}");
+/// }
+/// # Ok::<(), beneath::Error>(())
+/// ```
+pub fn sweep<S: Into<Faults>, T>(
+    fault: Fault,
+    mut set_up: impl FnMut() -> Result<S>,
+    mut work: impl FnMut(&Sandbox) -> T,
+) -> impl Iterator<Item = Result<Run<T>>> {
+    let mut next = Some(0);
+    std::iter::from_fn(move || {
+        let n = next.take()?;
+        Some(set_up().map(|start| {
+            let faults: Faults = start.into();
+            let onset = faults.plan.add(fault.clone().nth(n));
+            let outcome = work(faults.sandbox());
+            let struck = onset.get().map(|&call| (n, call));
+            next = struck.map(|_| n + 1);
+            Run { struck, outcome, faults }
+        }))
+    })
+}
+
+/// One run of a [`sweep`].
+pub struct Run<T> {
+    struck: Option<(u64, Call)>,
+    outcome: T,
+    faults: Faults,
+}
+
+impl<T> Run<T> {
+    /// Where the fault came: the number that [`Fault::nth`] takes to repeat it, and the kind of
+    /// call. `None` in the last run.
+    pub fn struck(&self) -> Option<(u64, Call)> {
+        self.struck
+    }
+
+    /// What the work returned.
+    pub fn outcome(&self) -> &T {
+        &self.outcome
+    }
+
+    /// The tree as the work left it, through a handle with no faults.
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.faults.original
+    }
+
+    /// [`Faults::crash`] on that tree.
+    pub fn crash(&self, loss: Loss) -> Result<Sandbox> {
+        self.faults.crash(loss)
+    }
+}
+
+impl<T: std::fmt::Debug> std::fmt::Debug for Run<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut run = f.debug_struct("Run");
+        run.field("struck", &self.struck).field("outcome", &self.outcome).finish_non_exhaustive()
+    }
+}

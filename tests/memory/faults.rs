@@ -1,0 +1,174 @@
+//! Each kind of fault, on both backends, and what a crash keeps.
+
+use std::io::{self, Write};
+
+use beneath::ErrorKind::*;
+use beneath::testing::faults::{Call, Fault, Faults, Loss, sweep};
+use beneath::{Policy, Sandbox};
+
+use crate::support::*;
+
+fn with(ws: &Sandbox, fault: Fault) -> Faults {
+    let faults = Faults::new(ws);
+    faults.inject(fault);
+    faults
+}
+
+#[test]
+fn a_fault_strikes_only_the_matching_calls_of_its_own_handles() {
+    for ws in backends() {
+        ws.create_dir("d").unwrap();
+        let busy = Fault::error(io::ErrorKind::ResourceBusy);
+        let faults = with(&ws, busy.on(Call::Rename).named("b"));
+        let inner = faults.sandbox().subdir("d").unwrap();
+        inner.write("a", "").unwrap();
+        assert_eq!(kind(inner.rename("a", "b")), ResourceBusy);
+        inner.rename("a", "c").unwrap();
+        ws.rename("d/c", "d/b").unwrap();
+        assert_eq!(kind(inner.rename("b", "a")), ResourceBusy);
+        faults.clear();
+        inner.hard_link("b", "a").unwrap();
+        inner.rename("b", "c").unwrap();
+        assert_eq!((faults.strikes(), &*listing(&ws)), (2, "d d/a d/c"));
+    }
+}
+
+#[test]
+fn a_full_disk_takes_a_part_and_then_nothing_new() {
+    for ws in backends() {
+        ws.write("source", "0123456789").unwrap();
+        let faults = with(&ws, Fault::full_disk(4));
+        let full = faults.sandbox();
+        assert_eq!(kind(full.copy("source", "copy")), StorageFull);
+        assert_eq!(full.read("copy").unwrap(), b"0123");
+        assert_eq!([kind(full.create("new")), kind(full.create_dir("new"))], [StorageFull; 2]);
+        full.create("copy").unwrap();
+        full.remove_file("copy").unwrap();
+    }
+}
+
+#[test]
+fn short_and_interrupted_transfers_trip_only_careless_code() {
+    for ws in backends() {
+        let faults = with(&ws, Fault::short_write(2));
+        faults.inject(Fault::interrupted());
+        let mut file = faults.sandbox().create("f").unwrap();
+        assert_eq!(file.write(b"hello").unwrap_err().kind(), io::ErrorKind::Interrupted);
+        assert_eq!(file.write(b"hello").unwrap(), 2);
+
+        faults.sandbox().write("f", "hello").unwrap();
+        faults.sandbox().copy("f", "g").unwrap();
+        assert_eq!(faults.sandbox().read("g").unwrap(), b"hello");
+        restore_whole(faults.sandbox(), &ws.snapshot().unwrap());
+    }
+}
+
+#[test]
+fn rules_and_locks_hold_under_faults() {
+    let ws = Sandbox::temp().unwrap().restrict(Policy::new().deny(".env")).unwrap();
+    let faults = Faults::new(&ws);
+    assert_eq!(kind(faults.sandbox().write(".env", "")), PolicyDenied);
+    let [first, second] = [(); 2].map(|()| faults.sandbox().create("f").unwrap());
+    first.try_lock().unwrap();
+    assert!(second.try_lock().is_err());
+    assert_eq!(kind(faults.crash(Loss::Unsynced)), Unsupported);
+}
+
+#[test]
+fn a_sweep_strikes_each_call_once_and_alike_on_both_backends() {
+    use Call::*;
+    let work = |ws: &Sandbox| ws.create_dir("d").and_then(|()| ws.write("d/f", "text"));
+    for backend in [|| Ok(Sandbox::memory()), Sandbox::temp] {
+        let runs = sweep(Fault::error(io::ErrorKind::Other), backend, work).map(Result::unwrap);
+        let seen: Vec<_> = runs.map(|run| (run.struck(), run.outcome().is_ok())).collect();
+        let failed = (0..).zip([CreateDir, Open, Create, Metadata, Write]);
+        let expected = failed.map(|struck| (Some(struck), false)).chain([(None, true)]);
+        assert_eq!(seen, expected.collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_restore_reports_any_failure_and_can_be_run_again() {
+    let wanted = Sandbox::memory();
+    wanted.create_dir_all("d/e").unwrap();
+    wanted.write("d/f", "one").unwrap();
+    wanted.write("g", "two").unwrap();
+    wanted.hard_link("d/f", "h").unwrap();
+    wanted.symlink("g", "l").unwrap();
+    chmod(&wanted, "d", 0o500);
+    let wanted = wanted.snapshot().unwrap();
+    for backend in [|| Ok(Sandbox::memory()), Sandbox::temp] {
+        let set_up = || {
+            let ws = backend()?;
+            ws.create_dir_all("l/junk")?;
+            ws.write("g", "longer")?;
+            Ok(ws)
+        };
+        let mut count = 0;
+        for run in sweep(Fault::error(io::ErrorKind::Other), set_up, |ws| ws.restore(&wanted)) {
+            let run = run.unwrap();
+            let is_whole = wanted.diff(&run.sandbox().snapshot().unwrap()).is_empty();
+            assert!(is_whole || run.outcome().is_err(), "{run:?}");
+            // Through the faults, which take it entry by entry in memory too.
+            restore_whole(Faults::new(run.sandbox()).sandbox(), &wanted);
+            count += 1;
+        }
+        assert!(count > 20);
+    }
+}
+
+#[test]
+fn a_crash_keeps_exactly_what_was_synced() {
+    let ws = Sandbox::memory();
+    ws.create_dir("d").unwrap();
+    ws.write("old", "old").unwrap();
+    let faults = Faults::new(&ws);
+    let sync = |path| ws.open(path).unwrap().sync_all().unwrap();
+    let after = |loss| faults.crash(loss).unwrap();
+    ws.write("d/named", "text").unwrap();
+    sync("d");
+    ws.write("nameless", "text").unwrap();
+    sync("nameless");
+    ws.write("old", "new").unwrap();
+
+    let restarted = after(Loss::Unsynced);
+    assert_eq!(listing(&restarted), "d d/named old");
+    assert_eq!(["d/named", "old"].map(|at| restarted.read_to_string(at).unwrap()), ["", "old"]);
+    let restarted = after(Loss::UnsyncedData);
+    let found = ["d/named", "nameless", "old"].map(|at| restarted.read_to_string(at).unwrap());
+    assert_eq!(found, ["", "text", ""]);
+
+    chmod(&ws, "old", 0o600);
+    ws.open("old").unwrap().sync_data().unwrap();
+    let restarted = after(Loss::Unsynced);
+    assert_eq!((restarted.read("old").unwrap(), mode(&restarted, "old")), (b"new".into(), 0o644));
+}
+
+#[test]
+fn half_synced_renames_leave_a_tree_and_no_cycle() {
+    let ws = Sandbox::memory();
+    ws.create_dir_all("a/b").unwrap();
+    let faults = Faults::new(&ws);
+    ws.rename("a/b", "b").unwrap();
+    ws.rename("a", "b/a").unwrap();
+    ws.open("b").unwrap().sync_all().unwrap();
+    let restarted = faults.crash(Loss::Unsynced).unwrap();
+    assert_eq!(listing(&restarted), "a a/b");
+    restarted.remove_dir_all("a").unwrap();
+    assert_eq!(restarted.metadata(".").unwrap().nlink(), 2);
+}
+
+#[test]
+fn synced_versions_do_not_pile_up_without_end() {
+    let ws = Sandbox::memory_with_limit(4 << 20);
+    let faults = Faults::new(&ws);
+    ws.write("unsynced", "text").unwrap();
+    let data = vec![1; 1 << 20];
+    let written_back = (1..100).find(|_| {
+        let mut file = ws.create("churn").unwrap();
+        file.write_all(&data).and_then(|()| file.sync_all()).unwrap();
+        ws.remove_file("churn").unwrap();
+        faults.crash(Loss::Unsynced).unwrap().try_exists("unsynced").unwrap()
+    });
+    assert!(matches!(written_back, Some(60..=64)), "{written_back:?}");
+}
