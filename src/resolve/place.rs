@@ -198,6 +198,11 @@ impl<'a> Place<'a> {
         }
     }
 
+    /// Fails if no name can be looked up in the directory.
+    pub(crate) fn expect_searchable(&self) -> Attempt<()> {
+        Ok(self.dir.metadata(b".").map(drop)?)
+    }
+
     /// Fails as the kernel does when asked to make a link or file at a path that ends like this.
     pub(crate) fn expect_new_name(&self) -> Attempt<()> {
         match self.ending {

@@ -148,6 +148,7 @@ impl<'a> Walker<'a> {
     /// Goes into the directory that `step` names, or takes up the link that it names.
     fn enter(&mut self, step: &Step, missing: &mut Missing<'_>) -> Attempt<()> {
         let name = match &*step.name {
+            b"." if step.is_last && self.imagined == 0 => return self.expect_searchable(),
             b"." => return Ok(()),
             b".." => return self.leave(),
             name => name,
@@ -216,13 +217,17 @@ impl<'a> Walker<'a> {
         }
     }
 
+    /// The kernel looks `.` and `..` up like any name, which takes the right to search.
+    fn expect_searchable(&mut self) -> Attempt<()> {
+        self.trail.reopen()?;
+        self.trail.place(self.view, b".", Ending::Dot)?.expect_searchable()
+    }
+
     fn leave(&mut self) -> Attempt<()> {
         if self.imagined > 0 {
             self.imagined -= 1;
         } else if self.trail.depth() > 0 {
-            // The kernel would look `..` up, which takes the right to search the directory.
-            self.trail.reopen()?;
-            self.trail.place(self.view, b".", Ending::Dot)?.dir.metadata(b".")?;
+            self.expect_searchable()?;
         }
         if self.trail.pop().is_none() && !self.view.rooted {
             return Err(Cause::ESCAPE);
@@ -268,6 +273,10 @@ fn finish<T>(
     last: Last,
     act: &mut dyn FnMut(&Place<'_>) -> Attempt<T>,
 ) -> Attempt<Outcome<T>> {
+    // The kernel would say this first, and an operation may refuse such an ending without asking it.
+    if matches!(place.ending, Ending::Dot | Ending::Slash) {
+        place.expect_searchable()?;
+    }
     if !last.follows(place.ending) {
         return act(place).map(Outcome::Done);
     }

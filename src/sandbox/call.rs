@@ -57,7 +57,10 @@ impl Call<'_> {
 
     /// The entry that `path` names, for an operation that needs two.
     pub(crate) fn entry(&self, path: &Path) -> Attempt<Place<'static>> {
-        self.resolve(path, Last::Entry, Reach::Name, |place| Ok(place.to_owned()))
+        self.resolve(path, Last::Entry, Reach::Name, |place| {
+            // The kernel says so before it looks at the other path.
+            place.expect_searchable().map(|()| place.to_owned())
+        })
     }
 
     /// Notes a landing that was found some other way.

@@ -72,7 +72,7 @@ impl Sandbox {
         self.change_entry(Operation::RemoveDir, path.as_ref(), |view, place| {
             place.judge(Access::Remove, FileType::Dir)?;
             let errno = match place.ending {
-                Ending::Dot => place.dir.metadata(b".").map(|_| Errno::Invalid)?,
+                Ending::Dot => Errno::Invalid,
                 Ending::DotDot => Errno::NotEmpty,
                 Ending::Mount => Errno::Busy,
                 _ if place.holds_mount(view) => Errno::NotEmpty,

@@ -179,8 +179,6 @@ pub(crate) fn open_at(place: &Place<'_>, how: Open) -> Attempt<Opened> {
 fn open_for_writing(place: &Place<'_>, how: Open) -> Attempt<Box<dyn backend::File>> {
     place.judge(Access::Write, FileType::File)?;
     if how.create != Create::No && place.ending == Ending::Slash {
-        // The kernel looks no further than the right to search the directory.
-        place.dir.metadata(b".")?;
         return Err(Errno::IsDir.into());
     }
     if !place.rights().no_hard_link_writes {

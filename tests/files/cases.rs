@@ -1,5 +1,6 @@
 //! One table of paths, through every operation, on every kind of host and on both backends.
 
+use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -123,6 +124,8 @@ struct World {
     sandbox: Sandbox,
     given: PathBuf,
     outside: PathBuf,
+    /// What the last reset planted, while the tree is still just that.
+    planted: RefCell<Option<(String, Tree)>>,
 }
 
 impl World {
@@ -142,6 +145,9 @@ impl World {
     }
 
     fn reset(&self, entries: &str) {
+        if self.planted.borrow().as_ref().is_some_and(|(planted, _)| planted == entries) {
+            return;
+        }
         self.unlock();
         for entry in self.sandbox.read_dir(".").unwrap().map(Result::unwrap) {
             let remove = if entry.file_type().is_dir() {
@@ -152,11 +158,11 @@ impl World {
             remove(&self.sandbox, entry.path().to_owned()).unwrap();
         }
         plant(&self.sandbox, &self.expand(&format!("{BASE}; {entries}")));
+        self.planted.replace(Tree::read(&self.sandbox).ok().map(|tree| (entries.into(), tree)));
     }
 
     fn unlock(&self) {
         let open = beneath::Permissions::from_mode(0o700);
-        self.sandbox.set_permissions(".", open).unwrap();
         for entry in self.sandbox.walk(".").unwrap().map(Result::unwrap) {
             if entry.file_type().is_dir() {
                 self.sandbox.set_permissions(entry.path(), open).unwrap();
@@ -171,8 +177,12 @@ impl World {
             Ok(Reply::Metadata(beneath::FileType::Symlink, ..)) => Ok(Reply::Done),
             other => other.map_err(|error| error.kind()),
         };
-        self.unlock();
-        let tree = Tree::read(&self.sandbox).unwrap();
+        let tree = Tree::read(&self.sandbox).ok();
+        self.planted.borrow_mut().take_if(|(_, planted)| tree.as_ref() != Some(planted));
+        let tree = tree.unwrap_or_else(|| {
+            self.unlock();
+            Tree::read(&self.sandbox).unwrap()
+        });
         [(self.sandbox.root(), "$ROOT"), (&self.given, "$ROOT"), (&self.outside, "$OUT")]
             .iter()
             .fold(format!("{result:?}\n{tree}"), |text, (path, name)| {
@@ -185,7 +195,12 @@ impl World {
 fn on_disk(detector: &EscapeDetector, links: &Path, name: &str) -> World {
     let given = links.join(name);
     std::os::unix::fs::symlink(detector.root(), &given).unwrap();
-    World { sandbox: Sandbox::new(&given).unwrap(), given, outside: detector.outside() }
+    World {
+        sandbox: Sandbox::new(&given).unwrap(),
+        given,
+        outside: detector.outside(),
+        planted: None.into(),
+    }
 }
 
 fn follows(op: &Op) -> bool {
@@ -229,12 +244,8 @@ fn leaves_unconfined(root: &Path, path: &Path) -> bool {
 }
 
 fn run_row(world: &World, twin: &World, &(entries, path, expect): &(&str, &str, Expect)) {
-    world.reset(entries);
-    let mut fresh = true;
     for (index, op) in Op::all_on(world.path(path), "other").into_iter().enumerate() {
-        if !std::mem::replace(&mut fresh, true) {
-            world.reset(entries);
-        }
+        world.reset(entries);
         let context = format!("{entries:?}, {path:?}, {op:?} in {:?}", world.sandbox);
         let twin_path = match expect {
             Std => path,
@@ -258,7 +269,6 @@ fn run_row(world: &World, twin: &World, &(entries, path, expect): &(&str, &str, 
         if !differs(&op, entries, twin_path, root) {
             let mut theirs = Op::all_on(twin.path(twin_path), "other").swap_remove(index);
             theirs.paths_mut().into_iter().for_each(|path| *path = root.join(&path));
-            fresh = false;
             assert_eq!(
                 world.outcome(op.apply(&world.sandbox)),
                 twin.outcome(with_std(&theirs, root)),
@@ -300,6 +310,7 @@ fn every_operation_on_every_path() {
                 given: memory.root().into(),
                 outside: "/dev/null/out".into(),
                 sandbox: memory,
+                planted: None.into(),
             };
             CASES.iter().for_each(|row| run_row(&memory, &twin, row));
         }
