@@ -125,9 +125,11 @@ impl<'a> Walker<'a> {
     }
 
     fn blocks_making(&self, step: &Step, cause: &Cause) -> bool {
-        let dangling = step.from_link && cause.is(Errno::NoEntry);
         let at_end = self.pending.iter().all(|pending| pending.from_link);
-        dangling || (at_end && (cause.is(Errno::NotDir) || cause.is(Errno::Loop)))
+        match step.from_link {
+            true => cause.is(Errno::NoEntry) || (at_end && !cause.is_refusal()),
+            false => at_end && cause.is(Errno::NotDir),
+        }
     }
 
     fn next_step(&mut self) -> Option<Step> {

@@ -93,6 +93,7 @@ const CASES: &[(&str, &str, Expect)] = &[
     ("l -> new", "l/", Std),
     ("l -> new/", "l", Std),
     ("l -> absent/new", "l", Std),
+    ("l -> $LONGESTn", "l", Std),
     ("l -> l", "l", Std),
     ("l -> l", "l/x", Std),
     ("h => f", "h", Std),
@@ -163,6 +164,7 @@ impl World {
 
     fn unlock(&self) {
         let open = beneath::Permissions::from_mode(0o700);
+        self.sandbox.set_permissions(".", open).unwrap();
         for entry in self.sandbox.walk(".").unwrap().map(Result::unwrap) {
             if entry.file_type().is_dir() {
                 self.sandbox.set_permissions(entry.path(), open).unwrap();
@@ -178,7 +180,9 @@ impl World {
             other => other.map_err(|error| error.kind()),
         };
         let tree = Tree::read(&self.sandbox).ok();
-        self.planted.borrow_mut().take_if(|(_, planted)| tree.as_ref() != Some(planted));
+        let root_mode = self.sandbox.metadata(".").unwrap().permissions().mode();
+        let changed = |planted: &Tree| root_mode != 0o700 || tree.as_ref() != Some(planted);
+        self.planted.borrow_mut().take_if(|(_, planted)| changed(planted));
         let tree = tree.unwrap_or_else(|| {
             self.unlock();
             Tree::read(&self.sandbox).unwrap()
