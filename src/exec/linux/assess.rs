@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::landlock::Abi;
 use crate::exec::guarantee::{Stance, Verdict};
-use crate::exec::places::{Place, Places};
+use crate::exec::places::{Place, Places, Shape};
 use crate::exec::plan::{Access, Origin, Plan};
 use crate::exec::{Enforcement, Guarantee, Obstacle, Tier};
 
@@ -45,7 +45,7 @@ impl Assessment<'_> {
     /// Whether a Unix socket could reach an outside one, were the command allowed to make any.
     fn sockets_leak(&self) -> bool {
         let shown_read_only = |place: &Place<'_>| {
-            place.access == Access::Read && matches!(place.origin, Origin::Sandbox | Origin::Caller)
+            (place.access, place.shape) == (Access::Read, Shape::Folder) && matches!(place.origin, Origin::Sandbox | Origin::Caller)
         };
         let by_path = !self.has_namespaces() || self.places.list.iter().any(shown_read_only);
         (by_path && !self.abi.governs_socket_paths()) || !(self.own_network() || self.abi.has_scopes())

@@ -1,0 +1,19 @@
+//! Commands, confined by the real kernel in every tier that this host has.
+//!
+//! Whatever a test aims at is its own: a scratch folder beside the root, a loopback server, a
+//! process that it started. `.ci/kernels` runs this binary on older kernels too.
+
+#![cfg(all(feature = "exec", target_os = "linux"))]
+#![allow(unsafe_code, reason = "the probes make system calls that std has no name for")]
+
+mod builder;
+mod gaps;
+mod grants;
+mod hosts;
+mod lifetime;
+mod limits;
+mod mounts;
+mod policy;
+mod probe;
+mod support;
+mod work;
