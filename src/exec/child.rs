@@ -98,6 +98,14 @@ impl Child {
     }
 }
 
+/// For `poll`: it becomes readable when the command has ended.
+#[cfg(unix)]
+impl std::os::fd::AsFd for Child {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.process.ended()
+    }
+}
+
 /// What a [`Signaller`] can send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -110,6 +118,10 @@ pub enum Signal {
     Quit,
     /// `SIGTERM`.
     Terminate,
+    /// `SIGUSR1`.
+    User1,
+    /// `SIGUSR2`.
+    User2,
     /// `SIGSTOP`. The timeout runs on.
     Stop,
     /// `SIGCONT`.
@@ -128,6 +140,8 @@ impl Signal {
             Self::Interrupt => libc::SIGINT,
             Self::Quit => libc::SIGQUIT,
             Self::Terminate => libc::SIGTERM,
+            Self::User1 => libc::SIGUSR1,
+            Self::User2 => libc::SIGUSR2,
             Self::Stop => libc::SIGSTOP,
             Self::Continue => libc::SIGCONT,
             Self::WindowChange => libc::SIGWINCH,

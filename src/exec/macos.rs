@@ -222,6 +222,10 @@ impl Process {
         self.remote.clone()
     }
 
+    pub(super) fn ended(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.ended.as_fd()
+    }
+
     pub(super) fn has_ended(&self) -> io::Result<bool> {
         Ok(capture::readable([self.ended.as_fd()], Some(&Default::default()))? == [true])
     }

@@ -40,6 +40,11 @@ impl Process {
         match self.0.0 {}
     }
 
+    #[cfg(unix)]
+    pub(super) fn ended(&self) -> std::os::fd::BorrowedFd<'_> {
+        match self.0.0 {}
+    }
+
     pub(super) fn has_ended(&self) -> io::Result<bool> {
         match self.0.0 {}
     }

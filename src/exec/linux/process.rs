@@ -115,6 +115,10 @@ impl Process {
         Remote(Arc::downgrade(&self.control))
     }
 
+    pub(in crate::exec) fn ended(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+
     pub(in crate::exec) fn has_ended(&self) -> io::Result<bool> {
         Ok(capture::readable([self.pidfd.as_fd()], Some(&Timespec::default()))? == [true])
     }
