@@ -164,6 +164,8 @@ pub struct Metadata {
     pub(crate) gid: u32,
     pub(crate) accessed: Timestamp,
     pub(crate) modified: Timestamp,
+    /// When the inode last changed in any way, where that is known. No caller can set it.
+    pub(crate) changed: Option<Timestamp>,
     pub(crate) created: Option<Timestamp>,
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::scope::{self, Failure};
+use super::stamps::Stamps;
 use super::{Notes, Snapshot, data};
 use crate::backend::memory::{Body, Ino, NAME_COST, Tree};
 use crate::backend::{Entry, Errno, Open};
@@ -39,7 +40,12 @@ impl Sandbox {
                 if tree.cost() > bytes {
                     return Err(too_large(bytes).into());
                 }
-                return Ok(Snapshot { tree, origin: dir.id(), notes: None });
+                return Ok(Snapshot {
+                    tree,
+                    origin: dir.id(),
+                    notes: None,
+                    stamps: Arc::default(),
+                });
             }
             Capture::run(self.view(), &root, bytes)
         })
@@ -56,6 +62,7 @@ struct Capture<'a> {
     view: &'a View,
     tree: Tree,
     notes: Notes,
+    stamps: Stamps,
     /// The directories that have been entered and not left, without the root.
     entered: Vec<Ino>,
     /// The files that have more than one name.
@@ -70,8 +77,9 @@ impl<'a> Capture<'a> {
         let found = root.dir.metadata(b".")?;
         let mut tree = Tree::new();
         tree.edit(Ino::ROOT, |root| root.permissions = found.permissions);
-        let (notes, entered, shared) = Default::default();
-        let mut capture = Self { view, tree, notes, entered, shared, limit, withheld_cost: 0 };
+        let (notes, stamps, entered, shared) = Default::default();
+        let mut capture =
+            Self { view, tree, notes, stamps, entered, shared, limit, withheld_cost: 0 };
         let mut descent = Descent::new(view, root)?;
         while let Some(visit) = descent.next() {
             match visit.map_err(|error| Failure::at(&descent, b".", error))? {
@@ -86,7 +94,8 @@ impl<'a> Capture<'a> {
                 }
             }
         }
-        Ok(Snapshot { tree: capture.tree, origin: found.id, notes: Some(Arc::new(capture.notes)) })
+        let Self { tree, notes, stamps, .. } = capture;
+        Ok(Snapshot { tree, origin: found.id, notes: Some(notes.into()), stamps: stamps.into() })
     }
 
     fn visit(&mut self, descent: &mut Descent, entry: &Entry, room: u64) -> Attempt<()> {
@@ -129,6 +138,7 @@ impl<'a> Capture<'a> {
         if let Some(&ino) = self.shared.get(&found.id) {
             return Ok(ino);
         }
+        let stamp = file.as_ref().and_then(|file| self.stamps.take(&**file, &found));
         let body = match file {
             Some(file) => data::load(&*file, found.len, room)?.map(Body::File),
             None if file_type.is_symlink() => Some(Body::Symlink(dir.read_link(name)?.into())),
@@ -139,6 +149,7 @@ impl<'a> Capture<'a> {
         let permissions =
             if file_type.is_symlink() { Permissions::from_mode(0o777) } else { found.permissions };
         let ino = self.tree.add(body, permissions);
+        self.stamps.keep(ino, stamp);
         if found.nlink > 1 {
             self.shared.insert(found.id, ino);
         }

@@ -1,7 +1,4 @@
 //! Moving and comparing a file's bytes without going through its holes.
-//!
-//! A comparison always reads. Times are never taken as proof that a file is unchanged: they have a
-//! coarse tick, they can be put back, and a write through a mapping need not move them at all.
 
 use std::io::{self, BufWriter, Read, SeekFrom, Write};
 use std::ops::Range;

@@ -22,6 +22,7 @@ mod diff;
 mod fork;
 mod restore;
 mod scope;
+mod stamps;
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -29,6 +30,7 @@ use std::sync::Arc;
 
 pub use self::diff::{Change, ChangeKind, Diff, Version};
 pub use self::restore::Restored;
+use self::stamps::Stamps;
 use crate::backend::memory::{Ino, Name, Tree};
 use crate::metadata::FileId;
 
@@ -55,6 +57,7 @@ pub struct Snapshot {
     origin: FileId,
     /// `None` if the tree is the image of a whole volume.
     notes: Option<Arc<Notes>>,
+    stamps: Arc<Stamps>,
 }
 
 /// What a walk met that a tree cannot express.

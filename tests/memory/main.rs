@@ -2,9 +2,15 @@
 
 #![cfg(feature = "testing")]
 
+#[cfg(target_os = "linux")]
+#[path = "../support/host.rs"]
+mod host;
+
 mod atomic;
 mod backend;
 mod faults;
+#[cfg(target_os = "linux")]
+mod linux;
 mod restrictions;
 mod snapshot;
 mod support;

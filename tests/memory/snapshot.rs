@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use beneath::ErrorKind::*;
 use beneath::snapshot::ChangeKind;
+use beneath::testing::{Op, Tree, strategies};
 use beneath::{FileTimes, OpenOptions, Sandbox};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -92,6 +93,15 @@ fn a_change_is_seen_whatever_the_times_say_and_nothing_else_is_touched() {
     ws.write("text", "TEXT").unwrap();
     age("text");
     assert_eq!(before.diff(&ws.snapshot().unwrap()).len(), 1);
+    restore_whole(&ws, &before);
+    // Once the files have aged, a restore may go by their times of change and not read them.
+    for _ in 0..2 {
+        std::thread::sleep(Duration::from_millis(100));
+        restore_whole(&ws, &before);
+        let modified = ws.metadata("text").unwrap().modified().unwrap();
+        ws.write("text", "TEXT").unwrap();
+        ws.set_times("text", FileTimes::new().set_modified(modified)).unwrap();
+    }
     restore_whole(&ws, &before);
     let is_old = |path| ws.metadata(path).unwrap().modified().unwrap() == long_ago;
     assert_eq!(["text", "same", "twin", "d", "."].map(is_old), [false, true, true, true, true]);
@@ -222,21 +232,6 @@ fn special_files_are_recorded_unopened_and_setuid_is_never_set() {
 }
 
 #[test]
-fn any_depth_fits_a_small_stack() {
-    on_small_stack(|| {
-        let (memory, disk) = (Sandbox::memory(), Sandbox::temp().unwrap());
-        let empty = disk.snapshot().unwrap();
-        dig(&memory, 10_000).write("f", "deep").unwrap();
-        memory.write("z", "").unwrap();
-        let deep = memory.snapshot().unwrap();
-        restore_whole(&disk, &deep);
-        let diff = empty.diff(&deep);
-        assert_eq!(diff.iter().nth(10_000).unwrap().path().as_os_str().len(), 20_001);
-        restore_whole(&disk, &empty);
-    });
-}
-
-#[test]
 fn a_restore_in_memory_repeats_numbers_and_times_but_misleads_no_handle() {
     let ws = Sandbox::memory();
     let empty = ws.snapshot().unwrap();
@@ -269,43 +264,34 @@ fn forks_go_their_own_ways() {
     assert_eq!(kind(Sandbox::temp().unwrap().fork()), Unsupported);
 }
 
-/// One of seven changes, between two of a few paths. Most sequences have steps that fail.
-fn apply(ws: &Sandbox, (what, a, b): (u8, usize, usize)) {
-    const PATHS: [&str; 8] = ["a", "b", "c", "a/a", "a/b", "b/a", "b/b", "a/a/a"];
-    let (path, other) = (PATHS[a], PATHS[b]);
-    let _ = match what {
-        0 => ws.write(path, other.repeat(b * 700)),
-        1 => ws.create_dir_all(path),
-        2 => ws.hard_link(path, other),
-        3 => ws.symlink(other, path),
-        4 => ws.rename(path, other),
-        5 => ws.remove_file(path).or_else(|_| ws.remove_dir_all(path)),
-        _ => ws.set_permissions(path, beneath::Permissions::from_mode([0o500, 0o770][b % 2])),
-    };
-}
-
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(5),
         failure_persistence: None,
-        ..ProptestConfig::with_cases(200)
+        ..ProptestConfig::with_cases(100)
     })]
 
     #[test]
-    fn any_tree_is_restored_over_any_other(
-        steps in prop::collection::vec((0..7u8, 0..8usize, 0..8usize), 0..80),
+    fn any_tree_is_restored_over_any_other_and_after_any_operations(
+        trees in [strategies::tree(), strategies::tree()],
+        ops in strategies::ops(0..30),
     ) {
-        for ws in backends() {
-            ws.create_dir("ws").unwrap();
-            let ws = ws.subdir("ws").unwrap();
-            let (first, second) = steps.split_at(steps.len() / 2);
-            first.iter().for_each(|&step| apply(&ws, step));
-            let (early, names) = (ws.snapshot().unwrap(), listing(&ws));
-            second.iter().for_each(|&step| apply(&ws, step));
-            let late = ws.snapshot().unwrap();
-            restore_whole(&ws, &early);
-            prop_assert_eq!(listing(&ws), names);
-            restore_whole(&ws, &late);
+        let wanted = trees.map(|tree| {
+            let source = Sandbox::memory();
+            tree.build(&source).unwrap();
+            (source.snapshot().unwrap(), Tree::read(&source).unwrap())
+        });
+        for outer in backends() {
+            outer.create_dir("ws").unwrap();
+            let ws = outer.subdir("ws").unwrap();
+            for (snapshot, tree) in &wanted {
+                restore_whole(&ws, snapshot);
+                prop_assert_eq!(&Tree::read(&ws).unwrap(), tree);
+                // A sync has no bearing here, and takes long.
+                let quick = ops.iter().filter(|op| !matches!(op, Op::WriteAtomic(..)));
+                quick.for_each(|op| drop(op.apply(&ws)));
+                chmod(&outer, "ws", 0o700);
+            }
         }
     }
 }

@@ -140,6 +140,7 @@ fn stat(fd: BorrowedFd<'_>, name: &[u8]) -> io::Result<Metadata> {
         gid: found.stx_gid,
         accessed: time(found.stx_atime),
         modified: time(found.stx_mtime),
+        changed: Some(time(found.stx_ctime)),
         created: (found.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(found.stx_btime)),
     })
 }
@@ -157,6 +158,7 @@ fn from_stat(found: &sys::Stat) -> Metadata {
         gid: found.st_gid,
         accessed: Timestamp { seconds: found.st_atime as _, nanos: found.st_atime_nsec as _ },
         modified: Timestamp { seconds: found.st_mtime as _, nanos: found.st_mtime_nsec as _ },
+        changed: None,
         created: None,
     }
 }

@@ -97,6 +97,7 @@ fn convert(found: &cap_std::fs::Metadata) -> Metadata {
         gid,
         accessed: time(found.accessed()).unwrap_or_default(),
         modified: time(found.modified()).unwrap_or_default(),
+        changed: None,
         created: time(found.created()),
     }
 }

@@ -14,7 +14,7 @@ impl State {
     /// The tree without the inodes that only a handle keeps.
     pub(super) fn image(&self) -> Tree {
         let mut tree = self.tree.clone();
-        self.held.keys().for_each(|&ino| tree.reclaim(ino));
+        self.held.keys().filter(|&&ino| ino != Ino::ROOT).for_each(|&ino| tree.reclaim(ino));
         tree
     }
 }
@@ -73,7 +73,10 @@ impl Forks {
         }
         let copy = &self.0[known.unwrap_or(self.0.len() - 1)].1;
         let mut state = copy.lock();
-        state.tree.get(dir.0.ino)?;
+        if dir.0.ino != Ino::ROOT {
+            // It may have been removed.
+            state.tree.get(dir.0.ino)?;
+        }
         Ok(Arc::new(MemoryDir(copy.hold(&mut state, dir.0.ino))))
     }
 }

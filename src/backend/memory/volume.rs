@@ -65,6 +65,7 @@ impl Volume {
             gid: OWNER,
             accessed: inode.accessed,
             modified: inode.modified,
+            changed: None,
             created: Some(inode.created),
         })
     }

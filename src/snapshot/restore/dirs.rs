@@ -51,8 +51,7 @@ impl<'a> Restorer<'a> {
         snapshot: &'a Snapshot,
         pass: Pass,
     ) -> Result<Vec<PathBuf>, Failure> {
-        let (view, ledger, leaves) =
-            (sandbox.view(), Ledger::new(sandbox), Leaves::new(&snapshot.tree));
+        let (view, ledger, leaves) = (sandbox.view(), Ledger::new(sandbox), Leaves::new(snapshot));
         let mut restorer = Self { view, snapshot, pass, ledger, leaves, late: Vec::new() };
         let root = Place::root_of(&view.root);
         scope::judge_reading(&root, FileType::Dir)?;

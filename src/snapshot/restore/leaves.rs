@@ -15,11 +15,13 @@ use crate::error::{Attempt, Cause};
 use crate::metadata::FileId;
 use crate::policy::{Meter, Reservation};
 use crate::resolve::Place;
-use crate::snapshot::{data, scope};
+use crate::snapshot::stamps::Stamps;
+use crate::snapshot::{Snapshot, data, scope};
 use crate::{Access, ErrorKind, FileType, Metadata, Permissions};
 
 pub(super) struct Leaves<'a> {
     tree: &'a Tree,
+    stamps: &'a Stamps,
     /// For the snapshot's files with several names, where the first was put.
     homes: HashMap<Ino, Home>,
     /// The live files with several names that already stand for one of the snapshot's.
@@ -40,8 +42,8 @@ enum Mending {
 }
 
 impl<'a> Leaves<'a> {
-    pub(super) fn new(tree: &'a Tree) -> Self {
-        Self { tree, homes: HashMap::new(), claimed: HashSet::new() }
+    pub(super) fn new(Snapshot { tree, stamps, .. }: &'a Snapshot) -> Self {
+        Self { tree, stamps, homes: HashMap::new(), claimed: HashSet::new() }
     }
 
     /// Whether it may yet go back to a directory that has been left.
@@ -68,7 +70,9 @@ impl<'a> Leaves<'a> {
             }
         }
         let mending = match &live {
-            Some(live) if !self.claimed.contains(&live.id) => mend(place, live, wanted)?,
+            Some(live) if !self.claimed.contains(&live.id) => {
+                mend(place, live, wanted, |contents| self.holds(place, live, ino, contents))?
+            }
             _ => Mending::Impossible,
         };
         match (&mending, live) {
@@ -83,6 +87,31 @@ impl<'a> Leaves<'a> {
             self.homes.insert(ino, Home { id, source });
         }
         Ok(!matches!(mending, Mending::Needless))
+    }
+
+    /// Whether a file of the right length has the `contents` of the snapshot's `ino`. One that
+    /// cannot be read is taken to differ.
+    fn holds(
+        &self,
+        place: &Place<'_>,
+        live: &Metadata,
+        ino: Ino,
+        contents: &Contents,
+    ) -> io::Result<bool> {
+        if contents.len() == 0 || self.stamps.vouch_for(ino, live) {
+            return Ok(true);
+        }
+        let file = match place.dir.open_file(&place.name, Open::READ) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Ok(false),
+            file => file?,
+        };
+        let stamp = self.stamps.take(&*file, live);
+        let same = data::holds(&*file, contents)?;
+        // The name may have led to another file when it was opened.
+        if same && stamp.is_some() && file.metadata()?.id == live.id {
+            self.stamps.keep(ino, stamp);
+        }
+        Ok(same)
     }
 
     /// Removes a file that is longer than the snapshot's `ino`, and says whether it did.
@@ -150,7 +179,12 @@ fn vacate(place: &Place<'_>, live: &mut Option<Metadata>, parent: &mut DirMode) 
     Ok(())
 }
 
-fn mend(place: &Place<'_>, live: &Metadata, wanted: &Inode) -> Attempt<Mending> {
+fn mend(
+    place: &Place<'_>,
+    live: &Metadata,
+    wanted: &Inode,
+    holds: impl FnOnce(&Contents) -> io::Result<bool>,
+) -> Attempt<Mending> {
     let file_type = wanted.body.file_type();
     let same_body = match &wanted.body {
         _ if live.file_type != file_type => return Ok(Mending::Impossible),
@@ -158,7 +192,7 @@ fn mend(place: &Place<'_>, live: &Metadata, wanted: &Inode) -> Attempt<Mending> 
             let same = place.dir.read_link(&place.name)?.as_os_str() == target.as_os_str();
             return Ok(if same { Mending::Needless } else { Mending::Impossible });
         }
-        Body::File(contents) => live.len == contents.len() && holds(place, contents)?,
+        Body::File(contents) => live.len == contents.len() && holds(contents)?,
         _ => true,
     };
     let safe = wanted.permissions.safe_for(file_type);
@@ -169,17 +203,6 @@ fn mend(place: &Place<'_>, live: &Metadata, wanted: &Inode) -> Attempt<Mending> 
         Body::File(_) if live.nlink > 1 => Ok(Mending::Impossible),
         Body::File(contents) if !same_body => overwrite(place, live, contents, safe),
         _ => set_mode(&**place.dir, place, file_type, safe).map(|()| Mending::Done),
-    }
-}
-
-/// A file that cannot be read is taken to differ.
-fn holds(place: &Place<'_>, contents: &Contents) -> io::Result<bool> {
-    if contents.len() == 0 {
-        return Ok(true);
-    }
-    match place.dir.open_file(&place.name, Open::READ) {
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(false),
-        file => data::holds(&*file?, contents),
     }
 }
 

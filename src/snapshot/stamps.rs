@@ -1,0 +1,95 @@
+//! Sparing a restore the reading of files that cannot have changed.
+//!
+//! The time of modification proves nothing, as anyone can put it back. The inode's time of change
+//! cannot be set, but it is trusted only where every write moves it, and only once it is so old that
+//! a later write could not fall in the same tick. Every other file is read and compared.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use crate::Metadata;
+use crate::backend::File;
+use crate::backend::memory::Ino;
+use crate::metadata::{FileId, Timestamp};
+
+/// Several times the kernel's longest tick.
+const FINE_MARGIN: Duration = Duration::from_millis(50);
+
+/// For a filesystem that may keep only whole seconds.
+const COARSE_MARGIN: Duration = Duration::from_secs(2);
+
+/// One state of one file on disk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Stamp(FileId, Timestamp);
+
+#[derive(Default)]
+pub(super) struct Stamps(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    /// For a snapshot's files, a file on disk that was seen to have the same contents.
+    files: HashMap<Ino, Stamp>,
+    /// Whether each device's times can be trusted.
+    devices: HashMap<u64, bool>,
+}
+
+impl Stamps {
+    fn lock(&self) -> MutexGuard<'_, Known> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A stamp that any write from now on would alter. To be taken before the file is read.
+    pub(super) fn take(&self, file: &dyn File, found: &Metadata) -> Option<Stamp> {
+        let (changed, host) = (found.changed?, file.host()?);
+        let trusted =
+            *self.lock().devices.entry(found.id.dev).or_insert_with(|| dates_writes(host));
+        (trusted && is_settled(changed, SystemTime::now())).then_some(Stamp(found.id, changed))
+    }
+
+    /// Notes that the stamped file has the contents of the snapshot's `ino`.
+    pub(super) fn keep(&self, ino: Ino, stamp: Option<Stamp>) {
+        if let Some(stamp) = stamp {
+            self.lock().files.insert(ino, stamp);
+        }
+    }
+
+    /// Whether `live` is known to have the contents of the snapshot's `ino`.
+    pub(super) fn vouch_for(&self, ino: Ino, live: &Metadata) -> bool {
+        live.changed.is_some_and(|time| self.lock().files.get(&ino) == Some(&Stamp(live.id, time)))
+    }
+}
+
+fn is_settled(changed: Timestamp, now: SystemTime) -> bool {
+    let margin = if changed.nanos == 0 { COARSE_MARGIN } else { FINE_MARGIN };
+    now.checked_sub(margin).is_some_and(|limit| changed < limit.into())
+}
+
+/// tmpfs is not among these: it does not date a write through a mapping that was first read from.
+/// An overlay may lie on tmpfs, and a network filesystem goes by another clock.
+#[cfg(target_os = "linux")]
+fn dates_writes(file: &std::fs::File) -> bool {
+    const EXT4: u32 = 0xEF53;
+    const XFS: u32 = 0x5846_5342;
+    const BTRFS: u32 = 0x9123_683E;
+    rustix::fs::fstatfs(file).is_ok_and(|found| matches!(found.f_type as u32, EXT4 | XFS | BTRFS))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn dates_writes(_: &std::fs::File) -> bool {
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A recent kernel never gives two writes the same time, so no test on disk could show this.
+    #[test]
+    fn a_time_within_a_tick_or_in_the_future_is_not_trusted() {
+        let at = |millis| SystemTime::UNIX_EPOCH + Duration::from_millis(millis);
+        let settled = |changed| is_settled(at(changed).into(), at(10_500));
+        assert_eq!([10_400, 10_490, 10_600].map(settled), [true, false, false]);
+        assert_eq!([8_000, 10_000].map(settled), [true, false]);
+    }
+}
