@@ -1,12 +1,13 @@
 //! Writing, moving and deleting whole entries.
 
+use std::io;
 use std::path::Path;
 
 use camino::Utf8Path;
 
 use super::lock::Turn;
 use super::{Error, ErrorKind, Result, Tools, Version};
-use crate::ErrorKind as Refusal;
+use crate::{ErrorKind as Refusal, OpenOptions, Operation};
 
 impl Tools {
     /// Creates or replaces a file with exactly `contents`, atomically, making missing folders.
@@ -55,18 +56,48 @@ impl Tools {
     }
 
     /// Moves a file, folder or link. It never replaces anything.
+    ///
+    /// Between mounts or filesystems only a file can be moved. It is copied, with its mode and
+    /// modification time, and then deleted.
     pub fn rename(&self, from: impl AsRef<Utf8Path>, to: impl AsRef<Utf8Path>) -> Result<()> {
         let (from, typed) = (&self.locate(from.as_ref())?, to.as_ref());
         // A move onto another spelling of the same name is how a name gets normalized.
         let to = Some(self.locate(typed)?).filter(|to| to != from).unwrap_or_else(|| typed.into());
         let _turn = Turn::for_entry(from);
         self.go_on()?;
-        self.sandbox.rename_noreplace(from, &to).map_err(|error| match error.kind() {
+        let Err(error) = self.sandbox.rename_noreplace(from, &to) else { return Ok(()) };
+        let is_file = || self.sandbox.symlink_metadata(from).is_ok_and(|found| found.is_file());
+        match error.kind() {
+            Refusal::CrossesDevices if is_file() => self.carry(from, &to),
             Refusal::NotFound if !self.is_missing(from) => {
-                Error::advised(error, "Create the destination's folder first.")
+                Err(Error::advised(error, "Create the destination's folder first."))
             }
-            _ => self.explain_at(error, from),
-        })
+            _ => Err(self.explain_at(error, from)),
+        }
+    }
+
+    /// Moves a file by copying it. The original goes only once the copy is safely stored.
+    fn carry(&self, from: &Path, to: &Path) -> Result<()> {
+        let mut original = self.open_locked(from)?;
+        let mut copy = self
+            .sandbox
+            .open_with(to, OpenOptions::new().write(true).create_new(true).mode(0o600))?;
+        let mut fill = || {
+            let before = original.metadata()?;
+            io::copy(&mut original, &mut copy)?;
+            copy.set_permissions(before.permissions())?;
+            copy.set_modified(before.modified()?)?;
+            copy.sync_all().map(|()| Version::of_metadata(&before))
+        };
+        let moved = fill().map_err(|e| Error::of_file(Operation::Copy, to, e)).and_then(|copied| {
+            Version::of_metadata(&self.sandbox.symlink_metadata(from)?).require(copied, from)?;
+            Ok(self.sandbox.remove_file(from)?)
+        });
+        // A removal can report an error after it has happened, if the audit sink fails.
+        if moved.is_err() && self.sandbox.symlink_metadata(from).is_ok() {
+            let _ = self.sandbox.remove_file(to);
+        }
+        moved
     }
 
     /// Deletes a file, an empty folder, or a link (not its target).

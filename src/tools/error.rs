@@ -64,9 +64,13 @@ impl Error {
         Self { kind: ErrorKind::Sandbox(refusal.kind()), message, refusal: Some(refusal) }
     }
 
-    /// A failure to read a file that is already open.
+    /// A failure on a file that is already open. It may wrap one of the sandbox's.
+    pub(super) fn of_file(operation: Operation, path: &Path, error: io::Error) -> Self {
+        error.downcast().unwrap_or_else(|os| crate::Error::new(operation, path, os)).into()
+    }
+
     pub(super) fn reading(path: &Path, error: io::Error) -> Self {
-        error.downcast().unwrap_or_else(|os| crate::Error::new(Operation::Read, path, os).into())
+        Self::of_file(Operation::Read, path, error)
     }
 
     /// The class of the failure.
@@ -97,7 +101,7 @@ impl From<crate::Error> for Error {
             Refusal::NotADirectory => "Part of the path is a file; name the folder that holds it.",
             Refusal::AlreadyExists => "Choose another name, or delete what is there first.",
             Refusal::DirectoryNotEmpty => "Delete it recursively if all that it holds is to go.",
-            Refusal::CrossesDevices => "Write a copy at the destination, then delete the source.",
+            Refusal::CrossesDevices => "Only files can be moved there; move them one by one.",
             Refusal::SpecialFile => "Only regular files can be read or written.",
             Refusal::SymlinkLoop => "Name the link's target instead.",
             Refusal::InvalidPath => r#"Give a path such as "src/main.rs", or "." for the root."#,

@@ -88,11 +88,12 @@ impl Text {
     /// Each line as its number in six columns, a tab and its text, with line feeds in between. An
     /// unknown number is `?`.
     pub fn numbered(&self) -> String {
-        let lines = self.text.lines().zip(0..).map(|(line, index)| match self.first_line {
-            Some(first) => format!("{:>6}\t{line}", first + index),
-            None => format!("{:>6}\t{line}", '?'),
-        });
-        lines.collect::<Vec<_>>().join("\n")
+        let mut numbered = String::new();
+        for (line, index) in self.text.lines().zip(0..) {
+            let number = self.first_line.map_or("?".into(), |first| (first + index).to_string());
+            numbered += &format!("{}{number:>6}\t{line}", if index > 0 { "\n" } else { "" });
+        }
+        numbered
     }
 
     /// The number of the first line, from 1. Unknown for a tail that starts past 16 MiB.
@@ -160,7 +161,7 @@ pub(super) fn read_whole(file: &mut File, path: &Path, limit: u64) -> Result<Vec
             > limit
     {
         let message = format!(
-            "the file is over this tool's limit of {limit} bytes. Read it in pages, or use a command."
+            "the file is over this tool's limit of {limit} bytes. Use a command, or ask the user."
         );
         return Err(Error::about(path, ErrorKind::TooLarge, message));
     }

@@ -30,7 +30,7 @@ impl Version {
         if contents.len() as u64 <= HASHED {
             Ok(Self(hash(contents)))
         } else {
-            Ok(Self::of_large(&metadata()?))
+            Ok(Self::of_metadata(&metadata()?))
         }
     }
 
@@ -43,10 +43,10 @@ impl Version {
                 return Ok((Self(hash(&contents[..])), Some(contents)));
             }
         }
-        Ok((Self::of_large(&metadata), None))
+        Ok((Self::of_metadata(&metadata), None))
     }
 
-    fn of_large(metadata: &Metadata) -> Self {
+    pub(super) fn of_metadata(metadata: &Metadata) -> Self {
         Self(hash((metadata.dev(), metadata.ino(), metadata.len(), metadata.modified().ok())))
     }
 

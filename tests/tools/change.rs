@@ -38,6 +38,7 @@ fn a_delete_takes_only_what_it_names() {
     assert!(scene.tools.delete_recursively(".").is_err());
     assert!(scene.host("dir/sub/f").exists());
 
+    assert!(scene.tools.delete_recursively("out/").is_err());
     scene.tools.delete_recursively("out").unwrap();
     scene.tools.delete_recursively("dir").unwrap();
     assert_eq!(scene.tools.list(".", Order::Name, None).unwrap().to_string(), "keep");
@@ -62,4 +63,38 @@ fn a_stopped_call_fails_and_changes_nothing() {
     }
     assert_eq!(scene.tools.tree(".", &Scope::new()).unwrap().to_string(), "f");
     assert_eq!(scene.text("f"), "a");
+}
+
+#[test]
+fn a_file_moves_between_mounts_whole_or_not_at_all() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let scene = Scene::new(&[("run.sh", "echo"), ("big", "0123456789"), ("dir/f", "")]);
+    std::fs::set_permissions(scene.host("run.sh"), PermissionsExt::from_mode(0o750)).unwrap();
+    let other = beneath::Sandbox::new(scene.host("../outside")).unwrap();
+    let other = other.restrict(Policy::new().max_file_size(5)).unwrap();
+    let tools = beneath::tools::Tools::new(scene.tools.sandbox().mount("other", other).unwrap());
+
+    fails(tools.rename("run.sh", "other/secret"), refused(Refusal::AlreadyExists), "another name");
+    fails(tools.rename("big", "other/big"), refused(Refusal::QuotaExceeded), "Write less");
+    fails(tools.rename("dir", "other/dir"), refused(Refusal::CrossesDevices), "one by one");
+    tools.rename("run.sh", "other/run.sh").unwrap();
+    assert_eq!(
+        tools.tree(".", &Scope::new()).unwrap().to_string(),
+        "big\ndir/\ndir/f\nother/\nother/run.sh\nother/secret"
+    );
+    assert_eq!(scene.text("../outside/run.sh") + &scene.text("../outside/secret"), "echosecret");
+    assert_eq!(tools.metadata("other/run.sh").unwrap().permissions().mode() & 0o777, 0o750);
+}
+
+#[test]
+fn the_tools_work_in_memory() {
+    let tools = beneath::tools::Tools::new(beneath::Sandbox::memory());
+    tools.write(".gitignore", "*.log").unwrap();
+    tools.write("src/a.log", "one").unwrap();
+    tools.write("src/a", "one\n").unwrap();
+    tools.edit("src/a", &Edit::new().replace("one", "one two")).unwrap();
+    tools.rename("src/a", "src/b").unwrap();
+    let found = tools.grep("src", &Grep::literal("one"), &Scope::new()).unwrap();
+    assert_eq!(crate::items(&found), ["src/b:1:one two"]);
 }

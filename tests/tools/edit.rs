@@ -232,3 +232,29 @@ fn the_sandbox_judges_an_edit() {
     assert_eq!((scene.text("out"), scene.text("f")), ("secret".into(), "secret".into()));
     scene.tools.edit("f", &edit).unwrap();
 }
+
+#[cfg(feature = "testing")]
+#[test]
+fn a_failure_at_any_step_leaves_the_old_file_or_the_new() {
+    use beneath::testing::faults::{Fault, Faults, sweep};
+
+    let set_up = || {
+        let sandbox = Sandbox::memory();
+        sandbox.write("f", "one two\r\n")?;
+        Ok(Faults::new(&sandbox))
+    };
+    let edit = |sandbox: &Sandbox| Tools::new(sandbox.clone()).edit("f", &one("two", "2"));
+    for fault in
+        [Fault::error(std::io::ErrorKind::Other), Fault::full_disk(0), Fault::interrupted()]
+    {
+        let runs: Vec<_> = sweep(fault, set_up, edit).map(Result::unwrap).collect();
+        assert!(runs.len() > 3 && runs.last().unwrap().outcome().is_ok());
+        for run in runs {
+            let text = run.sandbox().read_to_string("f").unwrap();
+            assert!(
+                text == "one 2\r\n" || (text == "one two\r\n" && run.outcome().is_err()),
+                "{run:?}"
+            );
+        }
+    }
+}
