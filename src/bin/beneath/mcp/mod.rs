@@ -1,8 +1,75 @@
-//! Not written yet.
+//! `beneath mcp`: the agent tools as a Model Context Protocol server on standard input and output.
+
+mod arguments;
+mod catalog;
+mod frame;
+mod grant;
+mod reply;
+mod roots;
+mod server;
+mod tools;
+mod transport;
+mod uri;
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::builder::RangedU64ValueParser;
+use rmcp::ServiceExt;
+use rmcp::service::ServerInitializeError;
+
+use self::grant::Grant;
+use self::server::Server;
+use crate::policy_flags::PolicyFlags;
 
 #[derive(clap::Args)]
-pub(crate) struct Args {}
+pub(crate) struct Args {
+    /// The folders to serve; a relative path in a call starts from the first
+    #[arg(value_name = "DIR", required = true)]
+    folders: Vec<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+    #[command(flatten)]
+    policy: PolicyFlags,
+}
 
-pub(crate) fn main(_: Args) -> Result<std::process::ExitCode, Box<dyn std::error::Error>> {
-    Err("not written yet".into())
+/// What the operator chose for every call.
+#[derive(clap::Args)]
+struct Settings {
+    /// Cut a result after this many bytes of text
+    #[arg(long, value_name = "N", default_value_t = 256 << 10)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(256..=1 << 30))]
+    max_bytes: usize,
+    /// Cut a listing or a search after this many results
+    #[arg(long, value_name = "N", default_value_t = 1000)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    max_results: usize,
+    /// Refuse to send a media file that is larger than this
+    // Twice this in base64 fits the 10 MiB past which the TypeScript SDK's client hangs up.
+    #[arg(long, value_name = "N", default_value_t = 3_900_000)]
+    max_media_bytes: u64,
+    /// Offer run_command, a shell that the kernel confines to the same folders and rules
+    #[arg(long)]
+    allow_commands: bool,
+}
+
+pub(crate) fn main(args: Args) -> Result<ExitCode, Box<dyn Error>> {
+    let server = Server::new(Grant::open(&args.folders, &args.policy)?, args.settings);
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .max_blocking_threads(server::THREADS)
+        .build()?;
+    let served = runtime.block_on(async {
+        match server.serve(transport::Stdio::start()?).await {
+            Ok(session) => drop(session.waiting().await?),
+            Err(ServerInitializeError::ConnectionClosed(_)) => {}
+            Err(error) => return Err(error.into()),
+        }
+        Ok(ExitCode::SUCCESS)
+    });
+    // Calls that are still running have been cancelled; this lets a write that has begun finish.
+    runtime.shutdown_timeout(Duration::from_secs(5));
+    served
 }

@@ -1,0 +1,83 @@
+//! The folders that calls may reach: the operator's, or the part of them that the client chose.
+
+use std::error::Error;
+use std::path::{Path, PathBuf};
+
+use beneath::Sandbox;
+
+use super::arguments::expand_home;
+use crate::policy_flags::PolicyFlags;
+
+#[derive(Clone)]
+pub(super) struct Grant {
+    pub(super) sandbox: Sandbox,
+    /// Every spelling of every folder that the sandbox answers to, in the operator's order.
+    pub(super) folders: Vec<PathBuf>,
+}
+
+/// What a client's roots leave of a grant.
+pub(super) enum Narrowed {
+    /// No root has anything to do with the folders. Clients announce their own project to every
+    /// server, so this says nothing about folders that the operator chose elsewhere.
+    Unrelated,
+    To(Grant),
+    /// The roots inside the folders cannot be used, for this reason.
+    Nothing(beneath::Error),
+}
+
+impl Grant {
+    pub(super) fn open(given: &[PathBuf], policy: &PolicyFlags) -> Result<Self, Box<dyn Error>> {
+        let mut opened = Vec::new();
+        for folder in given.iter().map(|folder| expand_home(folder)) {
+            let sandbox = Sandbox::new(&folder)?;
+            opened.push((std::path::absolute(folder)?.components().collect(), sandbox));
+        }
+        let grant = Self::join(opened)?.ok_or("give a folder to serve")?;
+        Ok(Self { sandbox: policy.apply(grant.sandbox)?, ..grant })
+    }
+
+    /// Only [`Sandbox::subdir`] of the operator's handle is used, so no root can add access.
+    pub(super) fn narrow(&self, roots: &[PathBuf]) -> Narrowed {
+        let mut shared: Vec<&Path> = Vec::new();
+        for folder in &self.folders {
+            if roots.iter().any(|root| folder.starts_with(root)) {
+                shared.push(folder);
+            } else {
+                let inside = roots.iter().filter(|root| root.starts_with(folder));
+                shared.extend(inside.map(PathBuf::as_path));
+            }
+        }
+        let mut failure = None;
+        let opened = shared.into_iter().filter_map(|path| {
+            let sandbox = self.sandbox.subdir(path).map_err(|error| failure = Some(error)).ok()?;
+            Some((path.to_owned(), sandbox))
+        });
+        match (Self::join(opened), failure) {
+            (Ok(Some(grant)), _) => Narrowed::To(grant),
+            (Err(error), _) | (Ok(None), Some(error)) => Narrowed::Nothing(error),
+            (Ok(None), None) => Narrowed::Unrelated,
+        }
+    }
+
+    /// One handle on all of these, each given with the path that it was opened by.
+    fn join(opened: impl IntoIterator<Item = (PathBuf, Sandbox)>) -> beneath::Result<Option<Self>> {
+        let mut joined: Option<Self> = None;
+        for (given, sandbox) in opened {
+            let root = sandbox.root().to_owned();
+            let grant = match &mut joined {
+                None => joined.insert(Self { sandbox, folders: Vec::new() }),
+                // As a mount of its own, a folder inside another could not be moved into or out of.
+                Some(grant) if grant.folders.iter().any(|outer| root.starts_with(outer)) => {
+                    continue;
+                }
+                Some(grant) => {
+                    grant.sandbox = grant.sandbox.mount(&root, sandbox)?;
+                    grant
+                }
+            };
+            let is_alias = given != root && given.iter().all(|name| name != "..");
+            grant.folders.extend(is_alias.then_some(given).into_iter().chain([root]));
+        }
+        Ok(joined)
+    }
+}

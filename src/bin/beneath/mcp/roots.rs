@@ -1,0 +1,104 @@
+//! Learning the client's roots before a call acts.
+
+#![expect(deprecated, reason = "roots are leaving the protocol, but clients still send them")]
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use rmcp::model::{
+    ErrorCode, InputRequest, InputRequiredResult, InputResponses, ListRootsRequest, ListRootsResult,
+};
+use rmcp::service::{RequestContext, RoleServer, ServiceError};
+use serde::Deserialize;
+use tokio::sync::Mutex;
+
+use super::grant::{Grant, Narrowed};
+use super::server::warn;
+use super::uri;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+const INPUT_KEY: &str = "roots";
+
+pub(super) struct Roots {
+    operators: Arc<Grant>,
+    /// What the client's latest answer left. `None` until it has given a usable one.
+    current: Mutex<Option<Arc<Grant>>>,
+    changed: AtomicBool,
+}
+
+/// Why a call cannot go ahead yet.
+pub(super) enum Pending {
+    /// Since protocol 2026-07-28 a server asks by answering a call with a question.
+    Ask(InputRequiredResult),
+    Refuse(String),
+}
+
+impl Roots {
+    pub(super) fn new(operators: Grant) -> Self {
+        let (current, changed) = Default::default();
+        Self { operators: Arc::new(operators), current, changed }
+    }
+
+    pub(super) fn note_change(&self) {
+        self.changed.store(true, Ordering::Relaxed);
+    }
+
+    /// The grant for one call. It waits for the client's roots, so no call slips in ahead of them.
+    pub(super) async fn grant(
+        &self,
+        request: &RequestContext<RoleServer>,
+        inputs: Option<&InputResponses>,
+    ) -> Result<Arc<Grant>, Pending> {
+        if request.client_capabilities().is_none_or(|client| client.roots.is_none()) {
+            return Ok(self.operators.clone());
+        }
+        if request.protocol_version().is_some_and(|version| !version.has_initialize()) {
+            let Some(answer) = inputs.and_then(|inputs| inputs.get(INPUT_KEY)) else {
+                let question =
+                    (INPUT_KEY.into(), InputRequest::ListRoots(ListRootsRequest::default()));
+                return Err(Pending::Ask(InputRequiredResult::from_input_requests(
+                    [question].into(),
+                )));
+            };
+            return self.narrow(&ListRootsResult::deserialize(answer).map_err(unknown)?);
+        }
+        let mut current = self.current.lock().await;
+        if self.changed.swap(false, Ordering::Relaxed) {
+            *current = None;
+        }
+        if let Some(grant) = &*current {
+            return Ok(grant.clone());
+        }
+        let answer = tokio::time::timeout(PATIENCE, request.peer.list_roots()).await;
+        let grant = match answer.map_err(unknown)? {
+            // It declared the capability, but has no roots to give.
+            Err(ServiceError::McpError(error)) if error.code == ErrorCode::METHOD_NOT_FOUND => {
+                self.operators.clone()
+            }
+            answer => self.narrow(&answer.map_err(unknown)?)?,
+        };
+        Ok(current.insert(grant).clone())
+    }
+
+    fn narrow(&self, answer: &ListRootsResult) -> Result<Arc<Grant>, Pending> {
+        let roots: Vec<_> =
+            answer.roots.iter().filter_map(|root| uri::to_path(&root.uri)).collect();
+        match self.operators.narrow(&roots) {
+            Narrowed::To(grant) => Ok(Arc::new(grant)),
+            Narrowed::Unrelated => {
+                if !answer.roots.is_empty() {
+                    warn(format_args!("the client's roots are outside the folders; ignoring them"));
+                }
+                Ok(self.operators.clone())
+            }
+            Narrowed::Nothing(error) => Err(Pending::Refuse(format!(
+                "the client's roots leave no folder to work in: {error}. Tell the user."
+            ))),
+        }
+    }
+}
+
+fn unknown(error: impl std::fmt::Display) -> Pending {
+    Pending::Refuse(format!("the client did not say what its roots are: {error}. Try again."))
+}

@@ -1,0 +1,137 @@
+//! Tools that change files.
+
+use beneath::tools::{Edit, one_line};
+use rmcp::schemars::{self, JsonSchema};
+use serde::Deserialize;
+
+use crate::mcp::arguments::{IfVersion, PathArgument};
+use crate::mcp::catalog::{Call, Context};
+use crate::mcp::reply::{Outcome, Reply};
+
+/// Create a file, or replace all of one, with this text as UTF-8. Missing folders are made. To
+/// change part of a file use edit_file, which keeps the rest intact.
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(in crate::mcp) struct Write {
+    path: PathArgument,
+    content: String,
+    #[serde(default)]
+    if_version: IfVersion,
+}
+
+impl Call for Write {
+    fn run(self, Context { tools, .. }: &Context) -> Outcome {
+        let version = match self.if_version.version()? {
+            Some(seen) => Some(tools.write_if_unchanged(&self.path, self.content, seen)?),
+            None => tools.write(&self.path, self.content).map(|_| None)?,
+        };
+        let done = format!("Successfully wrote to {}", one_line(&self.path.typed));
+        Reply::new(done).version(version).finish()
+    }
+}
+
+/// Replace pieces of a text file, and get the diff. Either every edit is made or none is. The
+/// rest of the file, its encoding and its line endings stay as they are.
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(in crate::mcp) struct EditFile {
+    path: PathArgument,
+    /// Each applies to the result of the one before.
+    edits: Vec<Replacement>,
+    /// Give the diff, but leave the file alone.
+    #[serde(default)]
+    dry_run: bool,
+    #[serde(default)]
+    if_version: IfVersion,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Replacement {
+    /// The exact text, indentation included, with enough around it to occur only once.
+    old_text: String,
+    /// What takes its place, written as it is.
+    new_text: String,
+    /// Replace every occurrence, rather than require that there is one.
+    #[serde(default)]
+    replace_all: bool,
+}
+
+impl Call for EditFile {
+    fn run(self, Context { tools, .. }: &Context) -> Outcome {
+        let seen = self.if_version.version()?;
+        let edit = self.edits.into_iter().fold(Edit::new().if_unchanged(seen), |edit, next| {
+            let add = if next.replace_all { Edit::replace_all } else { Edit::replace };
+            add(edit, next.old_text, next.new_text)
+        });
+        let real = tools.sandbox().validate_path(self.path.as_ref());
+        let edited = match self.dry_run {
+            true => tools.preview(&self.path, &edit)?,
+            false => tools.edit(&self.path, &edit)?,
+        };
+        let name = real.map_or(self.path.typed, |real| real.to_string_lossy().into_owned());
+        let (name, rule) = (one_line(&name), "=".repeat(67));
+        let patch = format!(
+            "Index: {name}\n{rule}\n--- {name}\toriginal\n+++ {name}\tmodified\n{}",
+            edited.diff()
+        );
+        // The fence must be longer than any run of backticks inside it.
+        let longest = patch.split(|c| c != '`').map(str::len).max().unwrap_or(0);
+        let fence = "`".repeat(longest.max(2) + 1);
+        Reply::new(format!("{fence}diff\n{patch}{fence}\n\n"))
+            .note(edited.is_cut().then(|| "only the diff is cut, not the edit".to_owned()))
+            .version(seen.map(|_| edited.version()))
+            .finish()
+    }
+}
+
+/// Make a folder, with any that are missing above it. One that exists already is fine.
+#[derive(Deserialize, JsonSchema)]
+pub(in crate::mcp) struct CreateFolder {
+    path: PathArgument,
+}
+
+impl Call for CreateFolder {
+    fn run(self, context: &Context) -> Outcome {
+        context.tools.create_dir(&self.path)?;
+        Reply::new(format!("Successfully created directory {}", one_line(&self.path.typed)))
+            .finish()
+    }
+}
+
+/// Move or rename a file, a folder or a link. Nothing is ever overwritten.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(in crate::mcp) struct Move {
+    source: PathArgument,
+    /// The whole new path, including the name. It must not exist, and its folder must.
+    destination: PathArgument,
+}
+
+impl Call for Move {
+    fn run(self, context: &Context) -> Outcome {
+        context.tools.rename(&self.source, &self.destination)?;
+        let (from, to) = (one_line(&self.source.typed), one_line(&self.destination.typed));
+        Reply::new(format!("Successfully moved {from} to {to}")).finish()
+    }
+}
+
+/// Delete a file, an empty folder, or a link (not what it points to). This cannot be undone.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(in crate::mcp) struct Delete {
+    path: PathArgument,
+    /// Delete a folder with everything in it.
+    #[serde(default)]
+    recursive: bool,
+}
+
+impl Call for Delete {
+    fn run(self, context: &Context) -> Outcome {
+        match self.recursive {
+            true => context.tools.delete_recursively(&self.path)?,
+            false => context.tools.delete(&self.path)?,
+        }
+        Reply::new(format!("Successfully deleted {}", one_line(&self.path.typed))).finish()
+    }
+}

@@ -1,0 +1,176 @@
+//! Tools that give a file's contents.
+
+use base64::Engine;
+use beneath::tools::{Encoding, Lines, Text, one_line};
+use rmcp::model::{ContentBlock, JsonObject, ResourceContents};
+use rmcp::schemars::{self, JsonSchema};
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::mcp::arguments::{Count, PathArgument, Resume, count};
+use crate::mcp::catalog::{Call, Context};
+use crate::mcp::reply::{self, Outcome, Reply};
+use crate::mcp::uri;
+
+/// Read a text file, or some of its lines. A file of any size can be read: a long result is cut
+/// and comes with a cursor for the rest.
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(in crate::mcp) struct ReadText {
+    path: PathArgument,
+    /// Give at most this many lines.
+    #[serde(alias = "limit")]
+    head: Option<Count>,
+    /// Give this many lines from the end. It goes with neither head nor offset.
+    tail: Option<Count>,
+    /// Skip this many lines first.
+    offset: Option<Count>,
+    /// Put its number and a tab before each line. These are not part of the file.
+    #[serde(default)]
+    line_numbers: bool,
+    /// Also give the file's version, for the ifVersion of edit_file or write_file.
+    #[serde(default)]
+    with_version: bool,
+    #[serde(default)]
+    cursor: Resume,
+}
+
+impl Call for ReadText {
+    fn run(self, context: &Context) -> Outcome {
+        let (head, tail, offset) = (count(self.head), count(self.tail), count(self.offset));
+        let lines = match (tail, head.or(offset)) {
+            (Some(_), Some(_)) => return Err("give tail alone, or head and offset.".into()),
+            (Some(tail), None) => Lines::tail(tail),
+            (None, _) => Lines::page(offset.unwrap_or(0), head.unwrap_or(u64::MAX)),
+        };
+        let cursor = self.cursor.cursor();
+        let is_paging = self.offset.is_some() || cursor.is_some();
+        let text = context.tools.read(&self.path, &lines.resume(cursor))?;
+
+        let mut content = if self.line_numbers { text.numbered() } else { text.as_str().into() };
+        // As in the reference server, a head or a tail has no ending after its last line.
+        if head.or(tail).is_some() && !(is_paging || text.is_cut() || self.line_numbers) {
+            let ending = ["\r\n", "\n"].into_iter().find(|ending| content.ends_with(ending));
+            content.truncate(content.len() - ending.map_or(0, str::len));
+        }
+        let past_end = offset.filter(|_| content.is_empty());
+        Reply::new(content)
+            .note(past_end.map(|offset| format!("the file has no more than {offset} lines")))
+            .note(encoding_note(&text))
+            .cut_at(text.next().filter(|_| text.is_cut() || is_paging))
+            .version(self.with_version.then(|| text.version()))
+            .finish()
+    }
+}
+
+/// A warning if writing the text back would not give the same bytes.
+fn encoding_note(text: &Text) -> Option<String> {
+    let what = match (text.is_lossy(), text.encoding()) {
+        (true, _) => "the file has malformed bytes, shown as U+FFFD".to_owned(),
+        (false, Encoding::Utf8) => return None,
+        (false, encoding) => format!("the file is in {encoding}"),
+    };
+    Some(format!("{what}: edit_file keeps that, write_file does not"))
+}
+
+/// The same as read_text_file, which is the name to use.
+#[derive(Deserialize, JsonSchema)]
+pub(in crate::mcp) struct OldName(ReadText);
+
+impl Call for OldName {
+    fn run(self, context: &Context) -> Outcome {
+        self.0.run(context)
+    }
+}
+
+/// Read several text files in one call, each under its path. One that cannot be read gives its
+/// error in place of its text.
+#[derive(Deserialize, JsonSchema)]
+pub(in crate::mcp) struct ReadMany {
+    #[schemars(length(min = 1))]
+    paths: Vec<PathArgument>,
+}
+
+impl Call for ReadMany {
+    fn run(self, context: &Context) -> Outcome {
+        if self.paths.is_empty() {
+            return Err("give at least one path.".into());
+        }
+        let (mut parts, mut notes) = (Vec::new(), Vec::new());
+        let mut room = context.settings.max_bytes;
+        for path in &self.paths {
+            let name = one_line(&path.typed);
+            if room == 0 || parts.len() == context.settings.max_results {
+                let left = self.paths.len() - parts.len();
+                notes.push(format!("cut: {left} not read, from {name} on; ask for those again"));
+                break;
+            }
+            let part = match context.tools.clone().max_bytes(room).read(path, &Lines::all()) {
+                Ok(text) => {
+                    notes.extend(encoding_note(&text).map(|note| format!("{name}: {note}")));
+                    if let Some(next) = text.next() {
+                        let how = format!(r#"call read_text_file with cursor "{next}""#);
+                        notes.push(format!("cut: for more of {name}, {how}"));
+                        room = 0;
+                    }
+                    format!("{name}:\n{}\n", text.as_str())
+                }
+                Err(error) => format!("{name}: Error - {error}"),
+            };
+            room = room.saturating_sub(part.len());
+            parts.push(part);
+        }
+        notes.into_iter().fold(Reply::new(parts.join("\n---\n")), Reply::note).finish()
+    }
+}
+
+/// Read an image or a sound, going by the file's extension. Any other file is given as a base64
+/// resource.
+#[derive(Deserialize, JsonSchema)]
+pub(in crate::mcp) struct ReadMedia {
+    path: PathArgument,
+}
+
+impl Call for ReadMedia {
+    fn run(self, context: &Context) -> Outcome {
+        let bytes = context.tools.read_bytes(&self.path, context.settings.max_media_bytes)?;
+        let data = base64::engine::general_purpose::STANDARD.encode(bytes);
+        let real = context.tools.sandbox().validate_path(self.path.as_ref())?;
+        let extension = real.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let block = match extension.as_str() {
+            "png" | "gif" | "webp" | "bmp" => {
+                ContentBlock::image(data, format!("image/{extension}"))
+            }
+            "jpg" | "jpeg" => ContentBlock::image(data, "image/jpeg"),
+            "svg" => ContentBlock::image(data, "image/svg+xml"),
+            "wav" | "ogg" | "flac" => ContentBlock::audio(data, format!("audio/{extension}")),
+            "mp3" => ContentBlock::audio(data, "audio/mpeg"),
+            _ => ContentBlock::resource(
+                ResourceContents::blob(data, uri::from_path(&real))
+                    .with_mime_type("application/octet-stream"),
+            ),
+        };
+        let structure = json!({ "content": [block] });
+        Ok(reply::success(vec![block], &structure))
+    }
+
+    fn output() -> JsonObject {
+        let text = json!({ "type": "string" });
+        let resource = json!({
+            "type": "object",
+            "properties": { "uri": text, "mimeType": text, "blob": text },
+            "required": ["uri", "blob"],
+        });
+        let kind = json!({ "type": "string", "enum": ["image", "audio", "resource"] });
+        let block = json!({
+            "type": "object",
+            "properties": { "type": kind, "data": text, "mimeType": text, "resource": resource },
+            "required": ["type"],
+        });
+        rmcp::model::object(json!({
+            "type": "object",
+            "properties": { "content": { "type": "array", "items": block } },
+            "required": ["content"],
+        }))
+    }
+}

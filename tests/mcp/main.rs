@@ -1,0 +1,60 @@
+//! `beneath mcp` as a process, spoken to in raw JSON-RPC.
+//!
+//! The tests with the official SDK's client and the reference server are the `.mjs` files beside
+//! this one, which `.ci/mcp` runs.
+
+#![cfg(all(unix, feature = "cli"))]
+
+mod client;
+#[cfg(target_os = "linux")]
+mod commands;
+#[cfg(target_os = "linux")]
+#[path = "../support/host.rs"]
+mod host;
+mod protocol;
+mod roots;
+mod tools;
+
+use std::fs;
+use std::path::PathBuf;
+
+use self::client::Client;
+
+/// A scratch folder that holds `root`, `second` and `outside`, each with a file `f` of its name.
+struct Scene {
+    top: PathBuf,
+    _scratch: tempfile::TempDir,
+}
+
+impl Scene {
+    fn new() -> Self {
+        let scratch = tempfile::tempdir().unwrap();
+        let scene = Self { top: scratch.path().canonicalize().unwrap(), _scratch: scratch };
+        for folder in ["root", "second", "outside"] {
+            scene.put(&format!("{folder}/f"), folder);
+        }
+        scene
+    }
+
+    fn path(&self, path: &str) -> String {
+        self.top.join(path).to_str().unwrap().to_owned()
+    }
+
+    fn put(&self, path: &str, contents: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.top.join(path).parent().unwrap()).unwrap();
+        fs::write(self.top.join(path), contents).unwrap();
+    }
+
+    fn text(&self, path: &str) -> String {
+        fs::read_to_string(self.top.join(path)).unwrap()
+    }
+
+    /// A server that has not been initialized. It starts in the scratch folder, which is its home.
+    fn start(&self, arguments: &[&str]) -> Client {
+        Client::start(&self.top, arguments)
+    }
+
+    fn serve(&self, arguments: &[&str]) -> Client {
+        self.start(arguments).initialize(None)
+    }
+}

@@ -1,0 +1,83 @@
+use serde_json::{Value, json};
+
+use crate::Scene;
+use crate::client::Client;
+
+fn roots(scene: &Scene, paths: &[&str]) -> Value {
+    let root = |path: &&str| json!({ "uri": format!("file://{}", scene.path(path)) });
+    json!({ "result": { "roots": paths.iter().map(root).collect::<Vec<_>>() } })
+}
+
+/// The folders whose `f` can be read.
+fn reach(scene: &Scene, client: &mut Client) -> Vec<String> {
+    let folders = ["root", "root/a b", "second", "outside"];
+    folders.iter().filter_map(|folder| client.read(&scene.path(&format!("{folder}/f")))).collect()
+}
+
+#[test]
+fn roots_narrow_the_grant_and_never_widen_it() {
+    let scene = Scene::new();
+    scene.put("root/a b/f", "inner");
+    std::os::unix::fs::symlink("../outside", scene.path("root/link")).unwrap();
+    let all = ["root", "inner", "second"];
+    assert_eq!(reach(&scene, &mut scene.serve(&["."])), ["root", "inner", "second", "outside"]);
+
+    let mut client = scene.start(&["root", "second"]).initialize(Some(roots(&scene, &["second"])));
+    assert_eq!(reach(&scene, &mut client), ["second"]);
+    for (announced, expected) in [
+        (&["root/a%20b"][..], &["inner"][..]),
+        (&["root/a%20b", "second", "outside"], &["inner", "second"]),
+        (&["outside"], &all),
+        (&[""], &all),
+        (&[], &all),
+        (&["root/link"], &[]),
+        (&["root/../outside"], &[]),
+        (&["root/missing"], &[]),
+    ] {
+        client.roots = roots(&scene, announced);
+        client.notify("notifications/roots/list_changed", json!({}));
+        assert_eq!(reach(&scene, &mut client), expected, "{announced:?}");
+    }
+}
+
+#[test]
+fn the_policy_survives_narrowing() {
+    let scene = Scene::new();
+    scene.put("root/sub/key", "key");
+    scene.put("root/sub/f", "sub");
+    let narrowed = |flags| scene.start(flags).initialize(Some(roots(&scene, &["root/sub"])));
+    assert_eq!(narrowed(&["root"]).read("key").unwrap(), "key");
+    let mut client = narrowed(&["root", "--deny", "/sub/key"]);
+    assert_eq!((client.read("f"), client.read("key")), (Some("sub".into()), None));
+    let allowed = client.text("list_allowed_directories", json!({}));
+    assert_eq!(allowed, format!("Allowed directories:\n{}", scene.path("root/sub")));
+}
+
+#[test]
+fn calls_are_refused_until_the_roots_are_known() {
+    let scene = Scene::new();
+    let failure = |code| json!({ "error": { "code": code, "message": "no" } });
+    let mut client = scene.start(&["root"]).initialize(Some(failure(-32603)));
+    client.fails("read_text_file", json!({ "path": "f" }), "did not say what its roots are");
+    client.roots = failure(-32601);
+    assert_eq!(client.read("f").unwrap(), "root");
+}
+
+#[test]
+fn a_client_without_a_handshake_is_asked_for_its_roots_in_the_call() {
+    let scene = Scene::new();
+    let mut client = scene.start(&["root", "second"]);
+    let mut call = json!({
+        "name": "read_text_file",
+        "arguments": { "path": "f" },
+        "_meta": {
+            "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+            "io.modelcontextprotocol/clientInfo": { "name": "test", "version": "0" },
+            "io.modelcontextprotocol/clientCapabilities": { "roots": {} },
+        },
+    });
+    let question = client.request("tools/call", call.clone());
+    assert_eq!(question["result"]["inputRequests"]["roots"]["method"], "roots/list", "{question}");
+    call["inputResponses"] = json!({ "roots": roots(&scene, &["second"])["result"] });
+    assert_eq!(client.request("tools/call", call)["result"]["content"][0]["text"], "second");
+}
