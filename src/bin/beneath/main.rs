@@ -1,12 +1,14 @@
 //! The command line, over the library's public API alone.
 
 mod check;
+mod command_flags;
 mod doctor;
 mod mcp;
 mod policy_flags;
 mod run;
 
 use std::error::Error;
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -19,7 +21,7 @@ enum Cli {
     /// Say where each path lands in the root, or why it is refused
     Check(check::Args),
     /// Run a command that the kernel confines to the root
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// Say what this host can enforce, and how to get the rest
     Doctor(doctor::Args),
     /// Serve file tools for the given folders over MCP, on standard input and output
@@ -40,7 +42,7 @@ fn main() -> ExitCode {
     let failed = ExitCode::from(if is_run { RUN_FAILED } else { FAILED });
     let result = match Cli::try_parse() {
         Ok(Cli::Check(args)) => check::main(args),
-        Ok(Cli::Run(args)) => run::main(args),
+        Ok(Cli::Run(args)) => run::main(&args),
         Ok(Cli::Doctor(args)) => doctor::main(args),
         Ok(Cli::Mcp(args)) => mcp::main(args),
         Ok(Cli::Completions { shell }) => print_completions(shell),
@@ -50,9 +52,14 @@ fn main() -> ExitCode {
         }
     };
     result.unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "beneath: {error}");
+        say(error);
         failed
     })
+}
+
+/// Writes a line to standard error in one piece, so that a command's output cannot split it.
+fn say(message: impl Display) {
+    let _ = io::stderr().write_all(format!("beneath: {message}\n").as_bytes());
 }
 
 fn print_completions(shell: clap_complete::Shell) -> Result<ExitCode, Box<dyn Error>> {

@@ -1,0 +1,155 @@
+//! The flags that set up a confined command, shared by the subcommands.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use beneath::exec::{Command, Guarantee, Tier, Toolchain, UnknownName};
+use clap::ValueHint;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+#[derive(clap::Args)]
+pub(crate) struct CommandFlags {
+    #[command(flatten)]
+    pub(crate) grants: Grants,
+    #[command(flatten)]
+    limits: Limits,
+    #[command(flatten)]
+    guarantees: Guarantees,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Grants")]
+pub(crate) struct Grants {
+    /// Let it read and execute this file or folder
+    #[arg(long, value_name = "PATH")]
+    pub(crate) read: Vec<PathBuf>,
+    /// Let it read, execute and change this file or folder
+    #[arg(long, value_name = "PATH")]
+    pub(crate) write: Vec<PathBuf>,
+    /// Pass this variable on if it is set, or set it
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// Let it use the network, this host's loopback included
+    #[arg(long)]
+    net: bool,
+    /// Let it use a toolchain under your home folder, without its credentials
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    #[arg(value_parser = one_of(Toolchain::ALL, Toolchain::as_str))]
+    pub(crate) toolchain: Vec<Toolchain>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Limits (none by default)")]
+struct Limits {
+    /// Kill it and all that it started after this long, such as 90 or 0.5
+    #[arg(long, value_name = "SECS", value_parser = seconds)]
+    timeout: Option<Duration>,
+    /// Limit the processor time of each process
+    #[arg(long, value_name = "SECS", value_parser = seconds)]
+    max_cpu_time: Option<Duration>,
+    /// Limit the size of each file that it writes, such as 4096 or 10M
+    #[arg(long, value_name = "SIZE", value_parser = bytes)]
+    max_file_size: Option<u64>,
+    /// Limit the open descriptors of each process
+    #[arg(long, value_name = "COUNT")]
+    max_open_files: Option<u64>,
+    /// Limit the memory of all its processes together; needs a delegated cgroup
+    #[arg(long, value_name = "SIZE", value_parser = bytes)]
+    max_memory: Option<u64>,
+    /// Limit its processes and threads; needs a delegated cgroup
+    #[arg(long, value_name = "COUNT")]
+    max_processes: Option<u64>,
+    /// The delegated cgroup v2 to use [default: this process's, or its parent]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    cgroup: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Guarantees (`beneath doctor` says which hold here)")]
+struct Guarantees {
+    /// Refuse to run unless this holds
+    #[arg(long, value_name = "GUARANTEE", value_delimiter = ',')]
+    #[arg(value_parser = one_of(Guarantee::ALL, Guarantee::as_str))]
+    require: Vec<Guarantee>,
+    /// Run even if this cannot hold; takes the same names
+    #[arg(long, value_name = "GUARANTEE", value_delimiter = ',', hide_possible_values = true)]
+    #[arg(value_parser = one_of(Guarantee::ALL, Guarantee::as_str))]
+    waive: Vec<Guarantee>,
+    /// Use this tier or refuse [default: the strongest that works]
+    #[arg(long, value_parser = one_of(Tier::ALL, Tier::as_str))]
+    tier: Option<Tier>,
+}
+
+impl CommandFlags {
+    /// Applies them all. With no `--timeout`, the command has none.
+    pub(crate) fn apply(&self, command: &mut Command) -> Result<(), String> {
+        self.grants.apply(command);
+        self.limits.apply(command.timeout(self.timeout()));
+        self.guarantees.apply(command)
+    }
+
+    pub(crate) fn timeout(&self) -> Option<Duration> {
+        self.limits.timeout
+    }
+}
+
+impl Grants {
+    fn apply(&self, command: &mut Command) {
+        self.read.iter().fold(&mut *command, Command::allow_read);
+        self.write.iter().fold(&mut *command, Command::allow_write);
+        self.toolchain.iter().copied().fold(&mut *command, Command::toolchain);
+        for variable in &self.env {
+            match variable.split_once('=') {
+                Some((name, value)) => command.env(name, value),
+                None => command.allow_env(variable),
+            };
+        }
+        if self.net {
+            command.allow_network();
+        }
+    }
+}
+
+impl Limits {
+    fn apply(&self, command: &mut Command) {
+        self.max_cpu_time.into_iter().fold(&mut *command, Command::max_cpu_time);
+        self.max_file_size.into_iter().fold(&mut *command, Command::max_file_size);
+        self.max_open_files.into_iter().fold(&mut *command, Command::max_open_files);
+        self.max_memory.into_iter().fold(&mut *command, Command::max_memory);
+        self.max_processes.into_iter().fold(&mut *command, Command::max_processes);
+        self.cgroup.iter().fold(command, Command::cgroup);
+    }
+}
+
+impl Guarantees {
+    fn apply(&self, command: &mut Command) -> Result<(), String> {
+        if let Some(both) = self.require.iter().find(|name| self.waive.contains(name)) {
+            return Err(format!("{both} is both required and waived"));
+        }
+        self.require.iter().copied().fold(&mut *command, Command::require);
+        self.waive.iter().copied().fold(&mut *command, Command::waive);
+        self.tier.into_iter().fold(command, Command::tier);
+        Ok(())
+    }
+}
+
+/// Takes the library's own names, and offers them to `--help` and to completion.
+fn one_of<T>(all: &[T], name: fn(T) -> &'static str) -> impl TypedValueParser<Value = T> + use<T>
+where
+    T: FromStr<Err = UnknownName> + Copy + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(all.iter().copied().map(name)).try_map(|name| name.parse())
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.filter(|time| !time.is_zero()).ok_or("expected a number of seconds above 0")
+}
+
+fn bytes(text: &str) -> Result<u64, &'static str> {
+    let (number, unit) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
+    let power = ["", "K", "M", "G", "T"].iter().position(|name| name.eq_ignore_ascii_case(unit));
+    let size = || number.parse::<u64>().ok()?.checked_mul(1 << (10 * power?));
+    size().ok_or("expected a whole number of bytes, or of K, M, G or T (powers of 1024)")
+}

@@ -1,0 +1,56 @@
+//! The flags of `run`, and the command that they describe.
+
+use beneath::Sandbox;
+use beneath::exec::{Command, Stdio};
+use clap::ValueHint;
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
+
+use crate::command_flags::CommandFlags;
+use crate::policy_flags::PolicyFlags;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+The command starts in the root and can change it. It can read the system's programs and libraries, \
+and has a private home and temporary folder. It gets no other file, no network, and of your \
+variables only the locale, TERM and TZ. When it exits, all that it started is killed.
+
+Exits with the command's own code, 128+N after signal N, 124 on a timeout, and 125 if the command \
+did not run.")]
+pub(crate) struct Args {
+    /// The directory that the command is confined to
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub(super) root: PathBuf,
+    /// Start in this folder of the root
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub(super) current_dir: Option<PathBuf>,
+    /// Print no warning or note; errors still show
+    #[arg(long, short)]
+    pub(super) quiet: bool,
+    /// The program and its arguments
+    #[arg(
+        value_name = "CMD",
+        required = true,
+        trailing_var_arg = true,
+        value_hint = ValueHint::CommandWithArguments
+    )]
+    words: Vec<OsString>,
+    #[command(flatten)]
+    pub(super) flags: CommandFlags,
+    #[command(flatten)]
+    pub(super) policy: PolicyFlags,
+}
+
+impl Args {
+    pub(super) fn program(&self) -> &OsStr {
+        self.words.first().map_or(OsStr::new(""), OsString::as_os_str)
+    }
+
+    pub(super) fn command(&self, sandbox: &Sandbox) -> Result<Command, String> {
+        let mut command = sandbox.command(self.program());
+        command.args(self.words.iter().skip(1)).stdin(Stdio::inherit());
+        self.current_dir.iter().fold(&mut command, Command::current_dir);
+        self.flags.apply(&mut command)?;
+        Ok(command)
+    }
+}
