@@ -53,22 +53,37 @@ pub(crate) fn open(path: &Path) -> io::Result<File> {
 }
 
 /// Opens an audit log for appending, and makes it private if it is new.
+///
+/// An earlier run may have left a link or a FIFO where the log goes, so those are refused.
 pub(crate) fn open_log(path: &Path) -> io::Result<File> {
-    // An earlier, unaudited run may have left a link where the log goes. `/dev/stderr` is no such.
-    if path.is_symlink() && !path.starts_with("/dev") {
-        let why = "the log is a symlink; name the file itself";
-        return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+    let refuse = || {
+        let why = "the log must be a regular file with one name, not a link or a FIFO";
+        Err(io::Error::new(io::ErrorKind::InvalidInput, why))
+    };
+    let own_stream =
+        ["/dev/stdout", "/dev/stderr", "/dev/fd"].iter().any(|own| path.starts_with(own));
+    if !own_stream && path.is_symlink() {
+        return refuse();
     }
     let mut options = OpenOptions::new();
     options.read(true).append(true).create(true);
     #[cfg(unix)]
     {
         use rustix::fs::OFlags;
-        use std::os::unix::fs::OpenOptionsExt;
+        use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
         let mut flags = OFlags::NOCTTY;
-        flags.set(OFlags::NOFOLLOW, !path.starts_with("/dev"));
-        options.mode(0o600).custom_flags(flags.bits() as i32);
+        flags.set(OFlags::NOFOLLOW, !own_stream);
+        // As a reader of its own pipe it would never learn that the real reader has gone.
+        let file =
+            options.read(!own_stream).mode(0o600).custom_flags(flags.bits() as i32).open(path)?;
+        let found = file.metadata()?;
+        if own_stream || (!found.file_type().is_fifo() && found.nlink() == 1) {
+            Ok(file)
+        } else {
+            refuse()
+        }
     }
+    #[cfg(not(unix))]
     options.open(path)
 }
 

@@ -28,7 +28,9 @@ pub struct JsonLines {
 
 impl JsonLines {
     /// Opens the host file at `path` for appending. A new one is readable by its owner alone.
-    /// A symlink is refused, since an earlier run may have planted it.
+    ///
+    /// A link or a FIFO at `path` is refused, since an earlier run may have planted it; `/dev/stderr`
+    /// and the like work. The directories on the way are trusted, so keep the log outside the root.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let open = || -> io::Result<Self> {
@@ -44,8 +46,8 @@ impl Sink for JsonLines {
         append(&self.file.lock().unwrap_or_else(PoisonError::into_inner), &line)
     }
 
-    fn file(&self) -> Option<&Path> {
-        Some(&self.path)
+    fn files(&self) -> Vec<PathBuf> {
+        vec![self.path.clone()]
     }
 }
 
@@ -55,7 +57,8 @@ fn append(mut file: &File, line: &str) -> io::Result<()> {
     // A full disk or a crash may have cut the last line short. That must not spoil this one.
     let mut last = [b'\n'];
     if file.metadata()?.is_file() && file.seek(SeekFrom::End(-1)).is_ok() {
-        file.read_exact(&mut last)?;
+        // A standard stream is open for writing alone.
+        let _ = file.read_exact(&mut last);
     }
     // While another process's write is under way, the file may end in its midst. Look twice.
     let torn = last != [b'\n'] && {

@@ -36,9 +36,10 @@ pub trait Sink: Send + Sync + 'static {
     /// Stores one record.
     fn record(&self, record: &Record) -> io::Result<()>;
 
-    /// The host file that records are stored in, which the sandbox then may not change.
-    fn file(&self) -> Option<&Path> {
-        None
+    /// The host files that records are stored in, which the sandbox then may not change. It is
+    /// asked once, when the sink is attached, and they must exist by then.
+    fn files(&self) -> Vec<PathBuf> {
+        Vec::new()
     }
 }
 
@@ -47,8 +48,8 @@ impl<S: Sink + ?Sized> Sink for Arc<S> {
         S::record(self, record)
     }
 
-    fn file(&self) -> Option<&Path> {
-        S::file(self)
+    fn files(&self) -> Vec<PathBuf> {
+        S::files(self)
     }
 }
 
@@ -92,7 +93,7 @@ impl Record {
     pub(crate) fn new(operation: Operation, path: &Path, error: Option<&Error>) -> Self {
         let outcome = match error {
             None => Outcome::Done,
-            Some(error) if error.cause().is_refusal() => Outcome::Refused,
+            Some(error) if error.is_refusal() => Outcome::Refused,
             Some(_) => Outcome::Failed,
         };
         Self {
@@ -149,7 +150,7 @@ impl Record {
         self.location.as_deref()
     }
 
-    /// The second path of a rename, copy or hard link, as the caller spelled it.
+    /// The second path of a rename, copy or hard link as the caller spelled it, or a symlink's target.
     pub fn destination(&self) -> Option<&Path> {
         self.destination.as_deref()
     }

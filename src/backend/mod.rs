@@ -68,6 +68,11 @@ pub(crate) trait Dir: Any + Debug + Send + Sync {
     /// Gives a file from `create_unnamed` its first name.
     fn link_unnamed(&self, file: &dyn File, name: &[u8]) -> io::Result<()>;
 
+    /// Gives `to` the access control list of the file `name`, or none if that has none.
+    fn copy_acl(&self, _name: &[u8], _to: &dyn File) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Makes the changes to this directory's entries durable.
     fn sync(&self) -> io::Result<()>;
 }

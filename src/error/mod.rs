@@ -75,6 +75,16 @@ impl Error {
         &self.0.path
     }
 
+    /// The second path of a rename, copy or hard link, or a symlink's target.
+    pub fn destination(&self) -> Option<&Path> {
+        self.0.destination.as_deref()
+    }
+
+    /// Whether the sandbox said no, rather than the system. Some kinds can come from either.
+    pub fn is_refusal(&self) -> bool {
+        self.0.cause.is_refusal()
+    }
+
     /// For [`ErrorKind::PolicyDenied`], the pattern or the name of the rule that refused.
     pub fn rule(&self) -> Option<&str> {
         match &self.0.cause {
@@ -132,7 +142,8 @@ impl std::error::Error for Details {
 }
 
 impl From<Error> for io::Error {
-    /// Keeps the [`Error`] inside, where [`io::Error::downcast`] finds it.
+    /// Keeps the [`Error`] inside, where [`io::Error::downcast`] finds it. So `raw_os_error` is
+    /// `None`: the number is on the [`Error`]'s source.
     fn from(error: Error) -> Self {
         let kind = match error.cause() {
             Cause::Os(source) => source.kind(),

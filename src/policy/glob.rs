@@ -222,6 +222,10 @@ impl Token {
 }
 
 impl Segment {
+    pub(super) fn is_literal(&self) -> bool {
+        self.tokens.iter().all(|token| matches!(token, Token::Char(_)))
+    }
+
     /// Whether a folded name could start with `byte`.
     pub(super) fn may_start_with(&self, byte: u8) -> bool {
         may_hold(self.tokens.first(), byte)

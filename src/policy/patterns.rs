@@ -30,6 +30,7 @@ struct Word {
     first: u64,
     last: u64,
     floating: u64,
+    literal: u64,
     only_dirs: u64,
     exceptions: u64,
     /// For each byte, the segments that a name starting with it, or ending with it, might match.
@@ -58,6 +59,7 @@ impl Word {
         first: 0,
         last: 0,
         floating: 0,
+        literal: 0,
         only_dirs: 0,
         exceptions: 0,
         starts: [0; 256],
@@ -70,6 +72,7 @@ impl Word {
         for segment in pattern.segments {
             bit = 1 << self.segments.len();
             self.floating += bit * u64::from(segment.floating);
+            self.literal += bit * u64::from(segment.is_literal() && !segment.floating);
             for byte in 0..=u8::MAX {
                 self.starts[usize::from(byte)] += bit * u64::from(segment.may_start_with(byte));
                 self.ends[usize::from(byte)] += bit * u64::from(segment.may_end_with(byte));
@@ -211,10 +214,17 @@ impl Patterns {
         self.first_of(a.live.iter().zip(&b.live).map(|(a, b)| a ^ b))
     }
 
-    /// A pattern that passes through `entry` by name, as `.git/hooks` does through `.git`.
-    pub(crate) fn leading_through(&self, parent: &Standing, entry: &Standing) -> Option<&Arc<str>> {
-        let words = self.words().zip(&parent.live).zip(&entry.live);
-        self.first_of(words.map(|((word, parent), entry)| entry & !(parent & word.floating)))
+    /// A pattern that has matched in part on the way into a directory, as `.git/hooks` has in `.git`.
+    pub(crate) fn leading_through(&self, dir: &Standing) -> Option<&Arc<str>> {
+        self.first_of(self.words().zip(&dir.live).map(|(word, live)| live & !word.first))
+    }
+
+    /// Of those, one that spells out the name of that very directory.
+    pub(crate) fn naming(&self, parent: &Standing, dir: &Standing) -> Option<&Arc<str>> {
+        let words = self.words().zip(&parent.live).zip(&dir.live);
+        self.first_of(
+            words.map(|((word, parent), live)| (live >> 1) & word.literal & parent & !word.last),
+        )
     }
 
     fn first_of(&self, bits: impl Iterator<Item = u64>) -> Option<&Arc<str>> {

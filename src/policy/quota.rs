@@ -62,11 +62,13 @@ impl Quotas {
 
     /// Sets `amount` aside in every quota, or in none.
     pub(crate) fn reserve(&self, meter: Meter, amount: u64) -> Attempt<Reservation> {
-        let mut reservation = Reservation { quotas: Vec::new(), meter, unspent: amount };
+        let mut reservation = Reservation { quotas: Self::default(), meter, unspent: amount };
         for quota in &self.0 {
-            let Some((used, limit)) = quota.counter(meter) else { continue };
-            let add = |used: u64| used.checked_add(amount).filter(|&total| total <= limit);
-            if used.fetch_update(Relaxed, Relaxed, add).is_err() {
+            let fits = |(used, limit): &(&AtomicU64, u64)| {
+                let add = |used: u64| used.checked_add(amount).filter(|total| total <= limit);
+                used.fetch_update(Relaxed, Relaxed, add).is_ok()
+            };
+            if let Some((_, limit)) = quota.counter(meter).filter(|counter| !fits(counter)) {
                 return Err(exceeded(
                     limit,
                     match meter {
@@ -75,7 +77,7 @@ impl Quotas {
                     },
                 ));
             }
-            reservation.quotas.push(quota.clone());
+            reservation.quotas.0.push(quota.clone());
         }
         Ok(reservation)
     }
@@ -111,7 +113,7 @@ fn exceeded(limit: u64, name: &str) -> Cause {
 /// An amount set aside. What is not spent goes back when this is dropped.
 #[derive(Debug)]
 pub(crate) struct Reservation {
-    quotas: Vec<Arc<Quota>>,
+    pub(crate) quotas: Quotas,
     meter: Meter,
     unspent: u64,
 }
@@ -128,7 +130,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        for (used, _) in self.quotas.iter().filter_map(|quota| quota.counter(self.meter)) {
+        for (used, _) in self.quotas.0.iter().filter_map(|quota| quota.counter(self.meter)) {
             used.fetch_sub(self.unspent, Relaxed);
         }
     }

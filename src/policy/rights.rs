@@ -55,11 +55,6 @@ impl Layer {
         let list = List::new(Effect::Protect, vec![(pattern, text.into())]);
         Ok(Self { patterns: Patterns(list.into_iter().collect()), ..Self::default() })
     }
-
-    /// Whether its verdicts depend on where things are.
-    pub(crate) fn has_rules(&self) -> bool {
-        !self.patterns.is_empty() || !self.closures.is_empty()
-    }
 }
 
 #[derive(Debug)]

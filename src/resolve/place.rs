@@ -116,12 +116,25 @@ impl<'a> Site<'a> {
     pub(crate) fn judge_arrival(&self, file_type: FileType) -> Attempt<()> {
         self.judge(Access::Write, file_type)?;
         if file_type.is_symlink() {
-            let standing = self.standing_as(FileType::Dir);
-            if let Some(name) = self.rights().patterns.leading_through(&self.standing, &standing) {
+            let as_dir = self.standing_as(FileType::Dir);
+            let barred = as_dir.barred().map(|(_, name)| name);
+            if let Some(name) = barred.or_else(|| self.rights().patterns.leading_through(&as_dir)) {
                 return Err(Cause::rule("a symlink there would lead round", name));
             }
         }
         Ok(())
+    }
+
+    /// [`Self::judge_arrival`] for an entry that exists under another name.
+    ///
+    /// A process that takes no turns with this handle could swap that entry for a directory or a
+    /// link at the last moment. So nothing at all arrives where a pattern names a directory.
+    pub(crate) fn judge_transfer(&self, file_type: FileType) -> Attempt<()> {
+        self.judge_arrival(file_type)?;
+        match self.rights().patterns.naming(&self.standing, &self.standing_as(FileType::Dir)) {
+            Some(name) => Err(Cause::rule("that name is kept for a directory by", name)),
+            None => Ok(()),
+        }
     }
 
     /// Whether a mount lies at or beneath this entry, which then cannot go away.
@@ -196,6 +209,16 @@ impl<'a> Place<'a> {
             found if found.is_symlink() => Err(Errno::Loop.into()),
             found => Ok(found),
         }
+    }
+
+    /// Refuses to change `found`, which was opened here, if the handle spares files with other names.
+    pub(crate) fn judge_links(&self, found: &Metadata) -> Attempt<()> {
+        self.rights().judge_links(found)?;
+        // If this name has just been removed, the one that is left may be outside.
+        if self.rights().no_hard_link_writes && self.dir.metadata(&self.name)?.id != found.id {
+            return Err(Errno::Loop.into());
+        }
+        Ok(())
     }
 
     /// Fails if no name can be looked up in the directory.

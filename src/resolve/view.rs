@@ -37,6 +37,11 @@ impl Mount {
         disk::host_path(self.dir.host()?).or_else(|| self.opened_at.clone())
     }
 
+    /// Whether it is at or beneath `location`.
+    pub(crate) fn is_under(&self, location: &[u8]) -> bool {
+        path::strip_prefix(&self.location, location).is_some()
+    }
+
     pub(crate) fn is_top(&self) -> bool {
         matches!(self.role, Role::Top { .. })
     }
@@ -113,7 +118,7 @@ impl View {
     pub(crate) fn has_mount_under(&self, parent: &[u8], path: &[u8]) -> bool {
         !self.others.is_empty() && {
             let location = path::join(parent, path);
-            self.mounts().any(|mount| path::strip_prefix(&mount.location, &location).is_some())
+            self.mounts().any(|mount| mount.is_under(&location))
         }
     }
 }

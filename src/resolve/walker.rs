@@ -111,8 +111,14 @@ impl<'a> Walker<'a> {
         let making = matches!(missing, Missing::Make(_));
         while let Some(step) = self.next_step() {
             match self.enter(&step, &mut missing) {
-                Err(cause) if step.is_last && cause.is(Errno::NotDir) && !making && !self.slash => {
-                    return Ok(self.trail.site(&step.name).to_owned());
+                Err(cause) if !making && self.may_be_file(&step) => {
+                    let site = self.trail.site(&step.name);
+                    match missing {
+                        Missing::Imagine(show) if cause.is(Errno::NoEntry) => show(&site)?,
+                        _ if cause.is(Errno::NotDir) => {}
+                        _ => return Err(cause),
+                    }
+                    return Ok(site.to_owned());
                 }
                 // What `mkdir` says of a name that is taken, even by a link that leads nowhere.
                 Err(cause) if making && self.blocks_making(&step, &cause) => {
@@ -122,6 +128,10 @@ impl<'a> Walker<'a> {
             }
         }
         Ok(self.trail.site(b".").to_owned())
+    }
+
+    fn may_be_file(&self, step: &Step) -> bool {
+        step.is_last && !self.slash
     }
 
     fn blocks_making(&self, step: &Step, cause: &Cause) -> bool {
@@ -165,7 +175,9 @@ impl<'a> Walker<'a> {
                 }
                 (Ok(Found::Link(target)), _) => return self.follow(name, target),
                 (Ok(Found::Changed), _) => self.count_link()?,
-                (Err(cause), Missing::Imagine(show)) if cause.is(Errno::NoEntry) => {
+                (Err(cause), Missing::Imagine(show))
+                    if cause.is(Errno::NoEntry) && !self.may_be_file(step) =>
+                {
                     let site = self.trail.site(name);
                     let standing = site.judge_passage(FileType::Dir)?;
                     show(&site)?;

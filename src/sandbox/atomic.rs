@@ -19,8 +19,8 @@ impl Sandbox {
     ///
     /// A symlink is followed and stays a link. The old file's permissions are kept, without setuid
     /// and setgid, and its owner and group as far as this process may set them. Its other hard links
-    /// keep the old contents, and its extended attributes are not carried over. As with a rename,
-    /// it is the directory that must be writable.
+    /// keep the old contents, and of its extended attributes only a Linux ACL is carried over. As
+    /// with a rename, it is the directory that must be writable.
     ///
     /// A failure leaves the old contents and nothing else, unless it is the directory's sync that
     /// fails: then the new contents are in place, but may not outlast a crash. On Linux the new file
@@ -28,7 +28,8 @@ impl Sandbox {
     /// link and the rename.
     pub fn write_atomic(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> Result<()> {
         let (path, contents) = (path.as_ref(), contents.as_ref());
-        self.perform(Operation::WriteAtomic, Intent::Change, path, |call| {
+        // Alone, or another thread could put a link in the place of the temporary name.
+        self.perform(Operation::WriteAtomic, Intent::Move, path, |call| {
             call.resolve(path, Last::Create, Reach::Name, |place| replace(place, contents))
         })
     }
@@ -57,7 +58,7 @@ fn replace(place: &Place<'_>, contents: &[u8]) -> Attempt<()> {
     let mut draft = Draft::new(&**place.dir, Permissions::from_mode(initial))?;
     Spending { file: &*draft.file, bytes }.write_all(contents)?;
     if let Some(old) = &old {
-        draft.take_after(old)?;
+        draft.take_after(old, &place.name)?;
     }
     draft.file.sync_all()?;
     draft.publish(&place.name, old.is_some())?;
@@ -87,12 +88,16 @@ impl<'a> Draft<'a> {
         Ok(Self { dir, file: dir.open_file(&name, how)?, name: Some(name) })
     }
 
-    fn take_after(&self, old: &Metadata) -> io::Result<()> {
+    fn take_after(&self, old: &Metadata, old_name: &[u8]) -> io::Result<()> {
         let new = self.file.metadata()?;
         let mut mode = old.permissions.safe_for(FileType::File).mode();
         if new.gid != old.gid && self.file.set_owner(None, Some(old.gid)).is_err() {
             // Another group gets no more than everyone had.
             mode &= !0o070 | ((mode & 0o007) << 3);
+        }
+        if self.dir.copy_acl(old_name, &*self.file).is_err() {
+            // With an ACL the group bits are only its mask, and would open the file to the group.
+            mode &= !0o070;
         }
         self.file.set_permissions(Permissions::from_mode(mode))?;
         if new.uid != old.uid {

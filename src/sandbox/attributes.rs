@@ -42,7 +42,7 @@ impl Sandbox {
                     pinned.as_ref().map_or(FileType::File, |(found, _)| found.file_type);
                 place.judge(Access::Write, file_type)?;
                 let (found, node) = pinned?;
-                place.rights().judge_links(&found)?;
+                place.judge_links(&found)?;
                 Ok(change(&*node, file_type)?)
             })
         })

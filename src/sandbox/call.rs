@@ -6,8 +6,8 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use super::Sandbox;
 use crate::audit::Record;
-use crate::backend::Errno;
 use crate::error::{Attempt, Cause};
+use crate::policy::Rights;
 use crate::resolve::{Last, Place, Reach, Site, View};
 use crate::{Error, ErrorKind, Operation, Result, path};
 
@@ -18,7 +18,7 @@ pub(crate) enum Intent {
     /// It changes nothing, but no rename may come in its midst.
     Hold,
     Change,
-    /// It may change the location of other entries.
+    /// It gives a name to an entry that it has judged, so no other change may come in its midst.
     Move,
 }
 
@@ -39,18 +39,24 @@ impl Call<'_> {
         reach: Reach,
         mut act: impl FnMut(&Place<'_>) -> Attempt<T>,
     ) -> Attempt<T> {
+        let kind = |result: &Attempt<T>| result.as_ref().err().map(Cause::kind);
         let mut landing = None;
         let result = self.view.resolve(path, last, reach, |place| {
             let result = act(place);
             if self.landed.is_some() {
-                let is_link = result.as_ref().is_err_and(|cause| cause.is(Errno::Loop));
-                landing = (!is_link).then(|| path::from_location(place.location()));
+                // A whole path that was refused is only a spelling, and the walk will look again.
+                let spelled =
+                    place.name.contains(&b'/') && result.as_ref().is_err_and(Cause::is_refusal);
+                landing = (!spelled).then(|| (place.location(), kind(&result)));
             }
             result
         });
         if let Some(landed) = &self.landed {
-            let escaped = result.as_ref().is_err_and(|c| c.kind() == ErrorKind::PathEscapesSandbox);
-            landed.borrow_mut().push(landing.filter(|_| !escaped));
+            // If it ended otherwise than the last attempt, that was at a link which led nowhere.
+            let ended = kind(&result);
+            let landing =
+                landing.filter(|(_, at)| *at == ended && ended != Some(ErrorKind::SymlinkLoop));
+            landed.borrow_mut().push(landing.map(|(location, _)| path::from_location(location)));
         }
         result
     }
@@ -127,20 +133,22 @@ impl Sandbox {
 
     #[inline]
     fn take_turn(&self, intent: Intent) -> Option<impl Sized + '_> {
-        let turns = &self.inner.turns;
-        // No rename that patterns allow can alter their verdict on a read. A closure's it can.
-        let asks_closures = || self.view().mounts().any(|mount| mount.rights.has_closures());
-        if turns.is_empty() || (intent == Intent::Look && !asks_closures()) {
-            return None;
-        }
+        let any = |test: fn(&Rights) -> bool| self.view().mounts().any(|mount| test(&mount.rights));
+        let alone = match intent {
+            // No rename that patterns allow can alter their verdict on a read. A closure's it can.
+            Intent::Look => any(Rights::has_closures).then_some(false),
+            // Removing a name changes a file's count of links.
+            Intent::Change | Intent::Move if any(|rights| rights.no_hard_link_writes) => Some(true),
+            _ => any(Rights::has_rules).then_some(intent == Intent::Move),
+        }?;
         let take = |turn| {
             let turn: &RwLock<()> = Arc::as_ref(turn);
-            match intent {
-                Intent::Move => (None, Some(turn.write().unwrap_or_else(PoisonError::into_inner))),
-                _ => (Some(turn.read().unwrap_or_else(PoisonError::into_inner)), None),
+            match alone {
+                true => (None, Some(turn.write().unwrap_or_else(PoisonError::into_inner))),
+                false => (Some(turn.read().unwrap_or_else(PoisonError::into_inner)), None),
             }
         };
-        Some(turns.iter().map(take).collect::<smallvec::SmallVec<[_; 2]>>())
+        Some(self.inner.turns.iter().map(take).collect::<smallvec::SmallVec<[_; 2]>>())
     }
 
     fn report_change(&self, event: Event<'_>) -> Result<()> {

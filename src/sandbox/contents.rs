@@ -72,7 +72,7 @@ impl Sandbox {
             let how = Open { truncate: false, permissions: permissions.mode(), ..Open::CREATE };
             let (target, bytes) = call.resolve(to, Last::Create, Reach::Path, |place| {
                 let bytes = reserve_file(place, original.len)?;
-                Ok((open_at(place, how)?, (!place.rights().quotas.is_empty()).then_some(bytes)))
+                Ok((open_at(place, how)?, bytes))
             })?;
             if target.file.metadata()?.id == original.id {
                 return Err(Cause::new(ErrorKind::InvalidInput, "they are the same file"));
@@ -129,14 +129,14 @@ pub(super) fn reserve_file(site: &Site<'_>, len: u64) -> Attempt<Reservation> {
 fn copy_contents(
     mut source: &dyn backend::File,
     mut target: &dyn backend::File,
-    reserved: Option<Reservation>,
+    bytes: Reservation,
 ) -> io::Result<u64> {
-    match (reserved, source.host(), target.host()) {
-        (None, Some(mut source), Some(mut target)) => io::copy(&mut source, &mut target),
-        (None, ..) => io::copy(&mut source, &mut target),
-        (Some(bytes), ..) => {
+    match (source.host(), target.host()) {
+        _ if !bytes.quotas.is_empty() => {
             io::copy(&mut source.take(bytes.unspent()), &mut Spending { file: target, bytes })
         }
+        (Some(mut source), Some(mut target)) => io::copy(&mut source, &mut target),
+        _ => io::copy(&mut source, &mut target),
     }
 }
 
@@ -148,7 +148,12 @@ pub(super) struct Spending<'a> {
 
 impl Write for Spending<'_> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        self.file.write(data).inspect(|&written| self.bytes.spend(written as u64))
+        let written = {
+            let _sizes = self.bytes.quotas.hold_sizes();
+            self.file.write(data)?
+        };
+        self.bytes.spend(written as u64);
+        Ok(written)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -80,7 +80,7 @@ impl DirEntry {
     pub fn open(&self) -> Result<File> {
         self.act(Operation::Open, Last::Follow, |place| {
             let file = open_at(place, Open::READ)?.file;
-            Ok(File::new(&self.folder.sandbox, &self.path, place, file, Open::READ))
+            File::new(&self.folder.sandbox, &self.path, place, file, Open::READ)
         })
     }
 

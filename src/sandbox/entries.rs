@@ -88,7 +88,7 @@ impl Sandbox {
     /// outside the sandbox will follow it too. On Windows the target must be relative.
     pub fn symlink(&self, target: impl AsRef<Path>, link: impl AsRef<Path>) -> Result<()> {
         let (target, link) = (target.as_ref(), link.as_ref());
-        self.perform(Operation::Symlink, Intent::Change, link, |call| {
+        self.perform_between(Operation::Symlink, Intent::Change, link, Some(target), |call| {
             path::parse(target)?;
             call.resolve(link, Last::Entry, Reach::Name, |place| {
                 place.judge_arrival(FileType::Symlink)?;
@@ -111,7 +111,7 @@ impl Sandbox {
                 Ok((file_type, place.to_owned()))
             });
             let ((file_type, from), to) = both(from, call.entry(link))?;
-            to.judge_arrival(file_type)?;
+            to.judge_transfer(file_type)?;
             to.expect_new_name()?;
             if !Arc::ptr_eq(&from.mount, &to.mount) {
                 return Err(Errno::CrossDevice.into());

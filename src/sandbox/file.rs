@@ -9,7 +9,7 @@ use super::{Intent, Sandbox};
 use crate::backend::{self, Open};
 use crate::error::{Attempt, Cause};
 use crate::policy::{Meter, Quotas};
-use crate::resolve::Site;
+use crate::resolve::{Place, Site};
 use crate::{Access, FileTimes, Metadata, Operation, Permissions};
 
 /// An open file, as [`std::fs::File`].
@@ -39,6 +39,8 @@ struct Origin {
     path: PathBuf,
     site: Site<'static>,
     how: Open,
+    /// The file when it was opened, if its links matter. It may lose its name here and keep another.
+    opened: Option<Metadata>,
 }
 
 impl File {
@@ -46,19 +48,25 @@ impl File {
     pub(super) fn new(
         sandbox: &Sandbox,
         path: &Path,
-        site: &Site<'_>,
+        place: &Place<'_>,
         file: Box<dyn backend::File>,
         how: Open,
-    ) -> Self {
-        let rights = site.rights();
+    ) -> Attempt<Self> {
+        let rights = place.rights();
         let watched = rights.read_only
             || rights.no_hard_link_writes
             || rights.has_rules()
             || !rights.quotas.is_empty()
             || sandbox.is_audited();
-        let origin =
-            || Origin { sandbox: sandbox.clone(), path: path.into(), site: site.to_owned(), how };
-        Self { file, origin: watched.then(|| Box::new(origin())) }
+        if !watched {
+            return Ok(Self { file, origin: None });
+        }
+        let opened = rights.no_hard_link_writes.then(|| file.metadata()).transpose()?;
+        if let Some(sole) = opened.as_ref().filter(|found| found.nlink <= 1) {
+            place.judge_links(sole)?;
+        }
+        let (sandbox, path, site) = (sandbox.clone(), path.into(), place.site.to_owned());
+        Ok(Self { file, origin: Some(Box::new(Origin { sandbox, path, site, how, opened })) })
     }
 
     /// The file's metadata.
@@ -126,7 +134,7 @@ impl File {
             let (rights, _sizes) = (origin.site.rights(), self.hold_position());
             let found = self.file.metadata()?;
             origin.site.judge(Access::Write, found.file_type)?;
-            rights.judge_links(&found)?;
+            origin.opened.iter().chain([&found]).try_for_each(|state| rights.judge_links(state))?;
             admit(&rights.quotas, &found)?;
             Ok(act()?)
         })?)

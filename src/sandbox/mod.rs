@@ -77,8 +77,8 @@ pub(crate) struct Inner {
     sinks: Vec<Arc<dyn Sink>>,
     /// Host paths of audit logs and policy files, protected wherever they show up.
     guarded: Vec<PathBuf>,
-    /// One lock for each policy with rules, in order of address. A rename holds them alone, so
-    /// that no verdict on a location goes stale through a handle that shares the policy.
+    /// One lock for each root that was opened, in order of address. Handles that have rules take
+    /// turns on them, so that none makes another's verdict stale between judging and acting.
     turns: Vec<Arc<RwLock<()>>>,
 }
 
@@ -129,7 +129,7 @@ impl Sandbox {
             read_limit: 1 << 30,
             sinks: Vec::new(),
             guarded: Vec::new(),
-            turns: Vec::new(),
+            turns: vec![Arc::default()],
         };
         Self { inner: Arc::new(inner) }
     }

@@ -44,18 +44,9 @@ impl Sandbox {
             }
             let mut inner = Inner::clone(&self.inner);
             if matches!(role, Role::Inner) {
-                inner
-                    .view
-                    .others
-                    .retain(|old| path::strip_prefix(&old.location, &location).is_none());
+                inner.view.others.retain(|old| !old.is_under(&location));
             }
-            for mount in other.view().mounts() {
-                let mut mount = Mount::clone(mount);
-                if let Some(rest) = path::strip_prefix(&mount.location, &other.view().root.location)
-                {
-                    mount.role = if rest.is_empty() { role.clone() } else { Role::Inner };
-                    mount.location = path::join(&location, rest);
-                }
+            for mount in transplant(other.view(), &location, &role) {
                 if inner.view.root.location != mount.location {
                     inner.view.others.retain(|old| old.location != mount.location);
                     inner.view.others.push(Arc::new(mount));
@@ -63,11 +54,28 @@ impl Sandbox {
             }
             let known = |sink: &&Arc<_>| self.inner.sinks.iter().any(|own| Arc::ptr_eq(own, sink));
             inner.sinks.extend(other.inner.sinks.iter().filter(|sink| !known(sink)).cloned());
-            inner.add_turns(other.inner.turns.iter().cloned());
+            inner.turns.extend_from_slice(&other.inner.turns);
+            inner.turns.sort_by_key(Arc::as_ptr);
+            inner.turns.dedup_by_key(|turn| Arc::as_ptr(turn));
             inner.guard(other.inner.guarded.clone())?;
             Ok(Self { inner: Arc::new(inner) })
         })
     }
+}
+
+/// The mounts of `view`, once its root has moved to `location`. Later ones take precedence.
+fn transplant(view: &View, location: &[u8], role: &Role) -> Vec<Mount> {
+    let root = &view.root.location;
+    // A root that lies in another of its view's trees hides a part of that tree, and must go on
+    // doing so, or a holder could strip a cover by moving it.
+    let covers = view.others.iter().any(|outer| view.root.is_under(&outer.location));
+    let staying = view.mounts().filter(|mount| covers || !mount.is_under(root));
+    let moved = view.mounts().filter_map(|mount| {
+        let rest = path::strip_prefix(&mount.location, root)?;
+        let role = if rest.is_empty() { role.clone() } else { Role::Inner };
+        Some(Mount { location: path::join(location, rest), role, ..Mount::clone(mount) })
+    });
+    staying.map(|mount| Mount::clone(mount)).chain(moved).collect()
 }
 
 /// The location and role that `incoming` gets when it is mounted at `path`.

@@ -1,4 +1,4 @@
-//! Handles with less authority. None of these can be undone from the handle that it returns.
+//! Handles with less authority. What a handle has lost, no handle that comes from it regains.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -65,9 +65,6 @@ impl Sandbox {
                 let origin = if Arc::ptr_eq(top, &view.root) { &b"."[..] } else { &top.location };
                 mount.rights.add(&layer, origin, within);
             }
-            if layer.has_rules() {
-                inner.add_turns([Arc::default()]);
-            }
             inner.guard(policy.sources)
         })
     }
@@ -77,10 +74,10 @@ impl Sandbox {
     /// If the sink writes to a file that the sandbox can reach, that file is protected. See
     /// [`audit`](crate::audit) for what is recorded, and for what happens when a sink fails.
     pub fn audit(&self, sink: impl Sink) -> Result<Self> {
-        let log = sink.file().map(Path::to_owned);
-        self.derive(Operation::Audit, log.as_deref().unwrap_or(self.root()), |inner| {
+        self.derive(Operation::Audit, self.root(), |inner| {
+            sink.files().iter().try_for_each(|log| inner.guard(ambient::names_of(log)?))?;
             inner.sinks.push(Arc::new(sink));
-            inner.guard(log.as_deref().map(ambient::names_of).transpose()?.unwrap_or_default())
+            Ok(())
         })
     }
 
@@ -163,22 +160,12 @@ impl Sandbox {
 }
 
 impl Inner {
-    pub(super) fn add_turns(
-        &mut self,
-        turns: impl IntoIterator<Item = Arc<std::sync::RwLock<()>>>,
-    ) {
-        self.turns.extend(turns);
-        self.turns.sort_by_key(Arc::as_ptr);
-        self.turns.dedup_by_key(|turn| Arc::as_ptr(turn));
-    }
-
     /// Protects these host files, and the earlier ones, in each mount that shows them.
     pub(super) fn guard(&mut self, files: Vec<PathBuf>) -> Attempt<()> {
         self.guarded.extend(files);
         if self.guarded.is_empty() {
             return Ok(());
         }
-        let mut added = false;
         for mount in self.view.mounts_mut() {
             let Some(host) = mount.host_path() else { continue };
             for within in self.guarded.iter().filter_map(|file| file.strip_prefix(&host).ok()) {
@@ -187,12 +174,8 @@ impl Inner {
                 mount.rights.patterns.advance(&mut standing, &within, false);
                 if standing.barred().is_none() {
                     mount.rights.add(&Layer::guarding(&within)?, b".", b"");
-                    added = true;
                 }
             }
-        }
-        if added {
-            self.add_turns([Arc::default()]);
         }
         Ok(())
     }

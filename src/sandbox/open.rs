@@ -8,7 +8,7 @@ use crate::backend::{self, Create, Errno, Open};
 use crate::error::{Attempt, Cause};
 use crate::policy::Meter;
 use crate::resolve::{Ending, Last, Place, Reach};
-use crate::{Access, ErrorKind, FileType, Operation, Permissions, Result};
+use crate::{Access, ErrorKind, FileType, Metadata, Operation, Permissions, Result};
 
 /// How to open a file, as [`std::fs::OpenOptions`], for [`Sandbox::open_with`].
 ///
@@ -134,7 +134,7 @@ impl Sandbox {
         let intent = if how.write { Intent::Change } else { Intent::Look };
         self.perform(operation, intent, path, |call| {
             call.resolve(path, last_for(how), Reach::Path, |place| {
-                Ok(File::new(self, path, place, open_at(place, how)?.file, how))
+                File::new(self, path, place, open_at(place, how)?.file, how)
             })
         })
     }
@@ -161,13 +161,14 @@ pub(crate) fn open_at(place: &Place<'_>, how: Open) -> Attempt<Opened> {
     if how.read {
         place.judge(Access::Read, FileType::File)?;
     }
-    let file = if how.write {
-        open_for_writing(place, how)
+    let explain = |cause| explain(place, cause);
+    let ((file_type, len), file) = if how.write {
+        let (file, found) = open_for_writing(place, how).map_err(explain)?;
+        ((found.file_type, if how.truncate { 0 } else { found.len }), file)
     } else {
-        place.dir.open_file(&place.name, how).map_err(Cause::Os)
+        let file = place.dir.open_file(&place.name, how).map_err(|error| explain(error.into()))?;
+        (file.shape()?, file)
     };
-    let file = file.map_err(|cause| explain(place, cause))?;
-    let (file_type, len) = file.shape()?;
     match file_type {
         FileType::File => {}
         FileType::Dir => place.judge(Access::Read, file_type)?,
@@ -176,21 +177,24 @@ pub(crate) fn open_at(place: &Place<'_>, how: Open) -> Attempt<Opened> {
     Ok(Opened { file, file_type, len })
 }
 
-fn open_for_writing(place: &Place<'_>, how: Open) -> Attempt<Box<dyn backend::File>> {
+fn open_for_writing(place: &Place<'_>, how: Open) -> Attempt<(Box<dyn backend::File>, Metadata)> {
     place.judge(Access::Write, FileType::File)?;
     if how.create != Create::No && place.ending == Ending::Slash {
         return Err(Errno::IsDir.into());
     }
-    if !place.rights().no_hard_link_writes {
-        return open_counted(place, how);
-    }
-    let file = open_counted(place, Open { truncate: false, ..how })?;
+    let late = how.truncate && place.rights().no_hard_link_writes;
+    let file = open_counted(place, Open { truncate: how.truncate && !late, ..how })?;
     let found = file.metadata()?;
-    place.rights().judge_links(&found)?;
-    if how.truncate && found.is_file() {
+    place.judge_links(&found)?;
+    let safe = found.permissions.safe_for(found.file_type);
+    if found.is_file() && safe != found.permissions {
+        // The kernel drops these bits at the first write, except for root, who can always do this.
+        let _ = file.set_permissions(safe);
+    }
+    if found.is_file() && late {
         file.set_len(0)?;
     }
-    Ok(file)
+    Ok((file, found))
 }
 
 /// Opens the file, and counts an entry only if this call is the one that makes it.

@@ -62,7 +62,7 @@ fn check_shape(view: &View, from: &Place<'_>, to: &Place<'_>, how: Replace) -> A
 fn judge_move(view: &View, from: &Place<'_>, to: &Place<'_>) -> Attempt<()> {
     let file_type = from.examine(Access::Remove)?.file_type;
     judge_departure(from, file_type)?;
-    to.judge_arrival(file_type)?;
+    to.judge_transfer(file_type)?;
     if to.rights().has_closures() && to.dir.metadata(&to.name).is_ok() {
         to.judge(Access::Remove, file_type)?;
     }

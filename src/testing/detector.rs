@@ -71,7 +71,7 @@ impl EscapeDetector {
         let old = FileTimes::new().set_modified(SystemTime::UNIX_EPOCH);
         scratch.set_times(".", old)?;
         scratch.walk(".")?.try_for_each(|entry| scratch.set_times(entry?.path(), old))?;
-        let root = scratch.validate_path(home.join("root"))?;
+        let root = scratch.root().join(home).join("root");
         Ok(Self { before: survey(&scratch), scratch, root })
     }
 

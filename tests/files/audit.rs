@@ -37,7 +37,8 @@ fn version_1_records_refusals_and_changes_but_no_contents() {
         ws.remove_dir("g"),
     );
     ws.create("h").unwrap().write_all(&[0; 21]).unwrap_err();
-    ws.create_dir_all("l/x/y").unwrap();
+    ws.create_dir_all("l/x/y").and(ws.symlink("../out", "up")).unwrap();
+    ws.read_only().write("l/absent/x", "").unwrap_err();
 
     let at = |path: &str| ws.root().join(path);
     let mut found = records(&log);
@@ -58,6 +59,9 @@ fn version_1_records_refusals_and_changes_but_no_contents() {
         {"operation": "write", "outcome": "refused", "path": "h", "location": at("h"),
          "error": "quota_exceeded"},
         {"operation": "create_dir_all", "outcome": "done", "path": "l/x/y", "location": at("d/x/y")},
+        {"operation": "symlink", "outcome": "done", "path": "up", "location": at("up"),
+         "destination": "../out"},
+        {"operation": "write", "outcome": "failed", "path": "l/absent/x", "error": "not_found"},
     ]);
     assert_eq!(Value::from(found), expected);
     assert_eq!(scratch.metadata("log").unwrap().permissions().mode(), 0o600);
@@ -154,5 +158,9 @@ fn the_sandbox_cannot_alter_its_own_log() {
     }
     assert_eq!(records(&log).len(), 30);
     owner.symlink("other", "planted").unwrap();
-    assert_fails!(InvalidInput: JsonLines::open(owner.root().join("planted")));
+    owner.write("first", "").and(owner.hard_link("first", "second")).unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, owner.root().join("fifo"), 0o600.into()).unwrap();
+    for name in ["planted", "second", "fifo"] {
+        assert_fails!(InvalidInput: JsonLines::open(owner.root().join(name)));
+    }
 }

@@ -158,7 +158,8 @@ fn setuid_and_setgid_are_never_set_or_copied() {
         .unwrap();
         assert_eq!(mode(&ws, "c"), 0o6750);
         ws.copy("c", "copy").unwrap();
-        ws.write_atomic("c", "").unwrap();
+        ws.hard_link("c", "old").and(ws.write_atomic("c", "")).and(ws.write("old", "x")).unwrap();
+        assert_eq!(mode(&ws, "old"), 0o750);
         ws.set_permissions("d", Permissions::from_mode(0o2750)).unwrap();
         let modes = ["a", "b", "new", "copy", "c", "d"].map(|path| mode(&ws, path));
         assert_eq!(modes, [0o750, 0o750, 0o700, 0o750, 0o750, 0o2750]);
@@ -179,6 +180,33 @@ fn write_atomic_keeps_the_mode_the_owner_and_the_link() {
         assert_eq!((after.uid(), after.gid()), (before.uid(), before.gid()));
         assert_eq!(std::io::read_to_string(&mut reader).unwrap(), "old");
     });
+}
+
+#[test]
+fn write_atomic_keeps_an_acl_and_inherits_none() {
+    const ACCESS: &str = "system.posix_acl_access";
+    // Version 2, then a tag, rights and id for the owner, user 1234, the group, the mask and others.
+    let entries = [(1, 6, !0), (2, 6, 1234), (4, 0, !0), (16, 6, !0), (32, 0, !0)];
+    let entries =
+        entries.iter().flat_map(|&(tag, rights, id): &(u32, u32, u32)| [tag | rights << 16, id]);
+    let acl: Vec<u8> = [2].into_iter().chain(entries).flat_map(u32::to_le_bytes).collect();
+    let ws = planted("with; without (660)");
+    let set = |path, name| {
+        rustix::fs::setxattr(ws.root().join(path), name, &acl, rustix::fs::XattrFlags::empty())
+    };
+    if set("with", ACCESS).and(set(".", "system.posix_acl_default")).is_err() {
+        return crate::host::cannot_run("this filesystem has no ACLs");
+    }
+    ws.write_atomic("with", "new").and(ws.write_atomic("without", "new")).unwrap();
+    let get = |path| {
+        let mut buffer = [0; 100];
+        let len = rustix::fs::getxattr(ws.root().join(path), ACCESS, &mut buffer).ok()?;
+        Some(buffer[..len].to_vec())
+    };
+    assert_eq!(
+        (get("with"), get("without"), mode(&ws, "without")),
+        (Some(acl.clone()), None, 0o660)
+    );
 }
 
 #[test]

@@ -16,6 +16,8 @@ fn an_error_names_the_call_and_keeps_the_os_error() {
     let error = planted("").rename("absent", "b").unwrap_err();
     assert_eq!((error.operation(), error.path()), (Operation::Rename, Path::new("absent")));
     assert!(error.to_string().starts_with(r#"rename "absent" to "b": No such file"#), "{error}");
+    assert_eq!((error.destination(), error.is_refusal()), (Some(Path::new("b")), false));
+    assert!(planted("").read("..").unwrap_err().is_refusal());
     let source = error.source().unwrap().downcast_ref::<io::Error>().unwrap();
     assert_eq!(source.raw_os_error(), Some(libc::ENOENT));
     let converted = io::Error::from(error);

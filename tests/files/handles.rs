@@ -195,3 +195,24 @@ fn no_hard_link_writes_spares_a_file_that_is_also_outside() {
         assert_eq!(scratch.read("control").unwrap(), b"changed");
     });
 }
+
+#[test]
+fn removing_the_inside_name_does_not_free_a_shared_file() {
+    let scratch = planted("out (600) = kept; root/h => out");
+    let plain = scratch.subdir("root").unwrap();
+    let ws = plain.no_hard_link_writes();
+    let file = ws.open("h").unwrap();
+    ws.remove_file("h").unwrap();
+    let error = file.set_permissions(Permissions::from_mode(0o777)).unwrap_err();
+    assert_eq!(kind_of(&error), Some(ErrorKind::HardLinkRefused));
+    for _ in 0..300 {
+        scratch.hard_link("out", "root/h").unwrap();
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| while ws.write("h", "changed").is_err() {});
+            ws.remove_file("h").unwrap();
+            writer.join().unwrap();
+        });
+        plain.remove_file("h").unwrap();
+    }
+    assert_tree(&scratch, "out (600) = kept; root/");
+}

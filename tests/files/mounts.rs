@@ -120,3 +120,16 @@ fn each_side_keeps_its_rights_and_later_ones_hold_for_both() {
         assert_tree(&inner, "a = x; b; c; d/e");
     });
 }
+
+#[test]
+fn a_holder_cannot_strip_a_mount_that_covers_something() {
+    let owner = planted(".git/config = kept");
+    let held = owner.mount(".git", owner.subdir(".git").unwrap().read_only()).unwrap();
+    let turned = held.subdir(".git").unwrap().mount(held.root(), held.clone()).unwrap();
+    let moved = Sandbox::memory().mount("x", turned.clone()).unwrap();
+    for ws in [&held, &turned, &moved, &moved.subdir(held.root()).unwrap()] {
+        assert_fails!(ReadOnly: ws.write(held.root().join(".git/config"), "new"));
+    }
+    assert_eq!(moved.read("x/config").unwrap(), b"kept");
+    assert_fails!(PathEscapesSandbox: Sandbox::memory().mount("x", held).unwrap().metadata(owner.root()));
+}

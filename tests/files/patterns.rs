@@ -70,6 +70,8 @@ fn a_trailing_slash_matches_directories_alone() {
 
     let only_rust = denying(&owner, &["*", "!*/", "!*.rs"]).unwrap();
     assert_eq!(crate::names(only_rust.walk(".").unwrap()), "a a/build b c src src/m.rs");
+    assert_fails!(PolicyDenied: only_rust.validate_write("new.c"), ws.validate_write("build/"));
+    only_rust.validate_write("new/new.rs").and(ws.validate_write("build")).unwrap();
     only_rust.create_dir_all("x/y").and(only_rust.write("x/../x/y/n.rs", "")).unwrap();
     assert_fails!(PolicyDenied: only_rust.read("src/m.c"), only_rust.read_dir("src/m.c"), only_rust.read("src/m.c/x"));
 }

@@ -254,3 +254,51 @@ fn a_rename_and_a_write_cannot_race_past_a_closure() {
         owner.remove_dir_all("bin").or_else(|_| owner.remove_dir_all("stage")).unwrap();
     }
 }
+
+#[test]
+fn no_symlink_stands_where_a_pattern_expects_a_directory() {
+    let owner = planted(".git/; e/hooks/; file; src/; a/");
+    let protecting = |pattern| owner.restrict(Policy::new().protect(pattern)).unwrap();
+    assert_fails!(PolicyDenied:
+        protecting(".git/hooks/").symlink("../e", ".git/hooks"),
+        protecting(".git/**/hooks").symlink("../e", ".git/modules"),
+        protecting("*/hooks").symlink("e", "any"),
+        protecting("conf/x").rename("file", "conf"), protecting("conf/x").hard_link("file", "conf"),
+    );
+    protecting("*/hooks")
+        .rename("file", "any")
+        .and(protecting("hooks").symlink("e", "link"))
+        .unwrap();
+    protecting("src/**/*.key").rename("any", "src/any").unwrap();
+    // `a` and `b` are different patterns, although their bits are neighbours.
+    protecting("/a")
+        .restrict(Policy::new().protect("/x").protect("b"))
+        .unwrap()
+        .rename("link", "c")
+        .unwrap();
+}
+
+#[test]
+fn an_atomic_write_cannot_be_made_to_publish_a_link() {
+    let owner = planted("e/");
+    let narrow = || owner.restrict(Policy::new().protect(".git/hooks")).unwrap();
+    let (writer, swapper) = (narrow(), narrow());
+    std::thread::scope(|scope| {
+        let writing = scope.spawn(|| {
+            (0..100).all(|_| {
+                let _ = writer.write_atomic(".git", "");
+                owner.read_link(".git").is_err()
+            })
+        });
+        while !writing.is_finished() {
+            for entry in swapper.read_dir(".").unwrap().flatten() {
+                if entry.path().extension().is_some_and(|end| end == "tmp") {
+                    let _ = swapper
+                        .remove_file(entry.path())
+                        .and_then(|()| swapper.symlink("e", entry.path()));
+                }
+            }
+        }
+        assert!(writing.join().unwrap());
+    });
+}

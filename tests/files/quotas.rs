@@ -115,3 +115,16 @@ fn quotas_are_exact_under_threads() {
     });
     assert_eq!(count, 1600);
 }
+
+#[test]
+fn an_append_cannot_slip_in_beside_a_whole_file_write() {
+    let ws = limited("f", Policy::new().max_file_size(1000));
+    let mut log = ws.open_with("f", OpenOptions::new().append(true)).unwrap();
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| (0..2000).for_each(|_| ws.write("f", [0; 1000]).unwrap()));
+        while !writer.is_finished() {
+            let _ = log.write(&[1; 1000]);
+            assert!(log.metadata().unwrap().len() <= 1000);
+        }
+    });
+}

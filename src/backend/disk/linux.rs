@@ -89,7 +89,8 @@ pub(super) fn open_dir(at: &DiskDir, path: &[u8]) -> io::Result<Dir> {
 
 #[inline]
 pub(super) fn open_file(at: &DiskDir, path: &[u8], how: Open) -> io::Result<File> {
-    // A FIFO must not block the open, nor a terminal become ours. Regular files ignore both flags.
+    // A FIFO must not block the open, nor a terminal become ours. A regular file is affected only if
+    // it is leased, when this fails rather than waits.
     let mut flags = OFlags::NONBLOCK | OFlags::NOCTTY;
     flags |= match (how.read, how.write) {
         (true, true) => OFlags::RDWR,
@@ -314,6 +315,22 @@ pub(super) fn create_unnamed(dir: &Dir, permissions: Permissions) -> io::Result<
     match sys::openat(dir, c".", flags, Mode::from_raw_mode(permissions.mode())) {
         Err(Errno::OPNOTSUPP | Errno::ISDIR) => Ok(None),
         result => Ok(Some(result?.into())),
+    }
+}
+
+/// See <https://man7.org/linux/man-pages/man5/acl.5.html>.
+pub(super) fn copy_acl(from: &File, to: &File) -> io::Result<()> {
+    const NAME: &std::ffi::CStr = c"system.posix_acl_access";
+    let mut acl = Vec::with_capacity(64 * 1024);
+    let copied = match sys::fgetxattr(from, NAME, rustix::buffer::spare_capacity(&mut acl)) {
+        Ok(_) => return Ok(sys::fsetxattr(to, NAME, &acl, sys::XattrFlags::empty())?),
+        // The new file may have inherited one from its directory.
+        Err(Errno::NODATA) => sys::fremovexattr(to, NAME),
+        Err(errno) => Err(errno),
+    };
+    match copied {
+        Err(Errno::NODATA | Errno::OPNOTSUPP) => Ok(()),
+        copied => Ok(copied?),
     }
 }
 

@@ -140,6 +140,11 @@ impl Dir for DiskDir {
         os::link_unnamed(file.host().ok_or(Errno::CrossDevice)?, self.dir(), &single(name)?)
     }
 
+    #[cfg(all(target_os = "linux", not(beneath_portable)))]
+    fn copy_acl(&self, name: &[u8], to: &dyn File) -> io::Result<()> {
+        os::copy_acl(&os::open_file(self, name, Open::READ)?, to.host().ok_or(Errno::CrossDevice)?)
+    }
+
     fn sync(&self) -> io::Result<()> {
         if cfg!(windows) {
             // Windows cannot flush a directory.
