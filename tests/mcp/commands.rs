@@ -83,6 +83,10 @@ fn output_and_time_are_bounded() {
     let slow = json!({ "command": "echo begun; sleep 600", "timeoutSeconds": 1 });
     let ran = client.call("run_command", slow).unwrap();
     assert_eq!((&ran["timedOut"], ran.get("exitCode")), (&json!(true), None));
+
+    let mut capped = scene.serve(&["root", "--allow-commands", "--timeout=0.2"]);
+    let ran = capped.call("run_command", json!({ "command": "sleep 600", "timeoutSeconds": 900 }));
+    assert!(ran.unwrap()["notes"][0].as_str().unwrap().contains("limit of 200ms"));
 }
 
 #[test]

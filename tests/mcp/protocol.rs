@@ -79,9 +79,11 @@ fn pipelined_calls_are_all_answered_and_changes_keep_their_order() {
 }
 
 #[test]
-fn a_missing_folder_stops_the_server_and_an_empty_input_does_not_fail_it() {
+fn unusable_arguments_stop_the_server_and_an_empty_input_does_not_fail_it() {
     let scene = Scene::new();
     assert!(!scene.start(&["root", "missing"]).close().success());
     assert!(!scene.start(&[]).close().success());
+    assert!(!scene.start(&["root", "--read=second"]).close().success());
+    assert!(scene.start(&["root", "--read=second", "--allow-commands"]).close().success());
     assert!(scene.start(&["root"]).close().success());
 }

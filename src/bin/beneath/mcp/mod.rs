@@ -22,9 +22,14 @@ use rmcp::service::ServerInitializeError;
 
 use self::grant::Grant;
 use self::server::Server;
+use crate::command_flags::CommandFlags;
 use crate::policy_flags::PolicyFlags;
 
 #[derive(clap::Args)]
+#[command(mut_args = only_with_commands())]
+#[command(after_help = "\
+An MCP client starts this itself: name `beneath` as the command in its settings, with `mcp`, the \
+folders and the flags as the arguments. Grants, limits and guarantees apply to run_command alone.")]
 pub(crate) struct Args {
     /// The folders to serve; a relative path in a call starts from the first
     #[arg(value_name = "DIR", required = true)]
@@ -53,10 +58,24 @@ struct Settings {
     /// Offer run_command, a shell that the kernel confines to the same folders and rules
     #[arg(long)]
     allow_commands: bool,
+    #[command(flatten)]
+    commands: CommandFlags,
+}
+
+/// Alone, a flag such as `--read` would look as if it did something for the file tools.
+fn only_with_commands() -> impl FnMut(clap::Arg) -> clap::Arg {
+    let flags = <CommandFlags as clap::Args>::augment_args(clap::Command::new(""));
+    move |flag| match flags.get_arguments().any(|known| known.get_id() == flag.get_id()) {
+        true => flag.requires("allow_commands"),
+        false => flag,
+    }
 }
 
 pub(crate) fn main(args: Args) -> Result<ExitCode, Box<dyn Error>> {
-    let server = Server::new(Grant::open(&args.folders, &args.policy)?, args.settings);
+    let grant = Grant::open(&args.folders, &args.policy)?;
+    // Flags that contradict each other are for the operator to hear of, now.
+    args.settings.commands.apply(&mut grant.sandbox.shell(""))?;
+    let server = Server::new(grant, args.settings);
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .max_blocking_threads(server::THREADS)

@@ -11,8 +11,9 @@ use crate::mcp::arguments::{Count, PathArgument, count};
 use crate::mcp::catalog::{self, Call, Context};
 use crate::mcp::reply::{Outcome, Reply};
 
-const DEFAULT_SECONDS: u64 = 120;
-const MAX_SECONDS: u64 = 3600;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
+/// Unless the operator set another.
+const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 /// How much of a stream is kept to choose its start and its end from.
 const CAPTURED: usize = 8 << 20;
 
@@ -25,7 +26,7 @@ pub(in crate::mcp) struct Run {
     command: String,
     /// The folder to start in. The default is the first allowed folder.
     cwd: Option<PathArgument>,
-    /// Kill it after this many seconds. The default is 120 and the most is 3600.
+    /// Kill it after this many seconds. The default is 120, and the server has a maximum.
     timeout_seconds: Option<Count>,
 }
 
@@ -46,9 +47,12 @@ struct Ran<'a> {
 
 impl Call for Run {
     fn run(self, context: &Context) -> Outcome {
-        let seconds = count(self.timeout_seconds).unwrap_or(DEFAULT_SECONDS).min(MAX_SECONDS);
+        let flags = &context.settings.commands;
+        let asked = count(self.timeout_seconds).map_or(DEFAULT_TIMEOUT, Duration::from_secs);
+        let timeout = asked.min(flags.timeout().unwrap_or(MAX_TIMEOUT));
         let mut command = context.tools.sandbox().shell(&self.command);
-        command.timeout(Duration::from_secs(seconds));
+        flags.apply(&mut command)?;
+        command.timeout(timeout);
         if let Some(folder) = &self.cwd {
             command.current_dir(folder.as_ref());
         }
@@ -74,7 +78,7 @@ impl Call for Run {
         let reply = Reply::new(text)
             .note(is_lost.then(|| format!("output past {} MiB was dropped", CAPTURED >> 20)))
             .note(is_cut.then(|| "cut: to see it all, send it to a file and read that".to_owned()))
-            .note(ending(&output.status, seconds));
+            .note(ending(&output.status, timeout));
         let enforcement = output.status.enforcement();
         Ok(reply.with_structure(&Ran {
             reply: &reply,
@@ -119,10 +123,10 @@ fn both_ends(stream: &[u8], room: usize) -> String {
     format!("{}\n[{} bytes left out]\n{}", &text[..head], tail - head, &text[tail..])
 }
 
-fn ending(status: &ExitStatus, seconds: u64) -> String {
+fn ending(status: &ExitStatus, timeout: Duration) -> String {
     match (status.code(), status.signal()) {
         (Some(code), _) => format!("exit code {code}"),
         (None, Some(signal)) => format!("killed by signal {signal}"),
-        (None, None) => format!("killed at its time limit of {seconds} s; see timeoutSeconds"),
+        (None, None) => format!("killed at its time limit of {timeout:?}; see timeoutSeconds"),
     }
 }
