@@ -140,6 +140,9 @@ fn a_file_given_as_a_stream_can_be_reopened_with_no_more_access() {
             .stdin(fs::File::open(&scene.secret).unwrap())
             .stdout(fs::File::create(&log).unwrap());
         command.fails();
+        let mut truncate = crate::probe::confined(&scene.sandbox, tier, "truncate /dev/stdin");
+        truncate.stdin(fs::File::open(&scene.secret).unwrap()).fails();
+        truncate.stdin(fs::File::open(&scene.outside).unwrap()).is_refused(ErrorKind::InvalidInput);
         assert_eq!((get(log), get(&scene.secret)), ("SECRET".into(), "SECRET".into()));
     }
 }

@@ -42,7 +42,7 @@ impl Row {
         let control = control.current_dir(&scene.root).output().unwrap();
         if !control.status.success() {
             assert!(OPTIONAL.contains(&action), "the control failed: {control:?}");
-            not_tested(format!("it fails even unconfined: {}", text(&control.stderr)));
+            say_not_run(&format!("it fails even unconfined: {}", text(&control.stderr)));
             return self;
         }
         for tier in tiers() {
@@ -298,7 +298,7 @@ fn inherited_descriptors() {
 fn roots_powers() {
     let row = row("as root: chown, mknod or any other capability", FileContents);
     if !is_root() {
-        return not_tested("it takes root");
+        return say_not_run("it takes root");
     }
     row.tries("chown", |scene| ("mine".into(), put(scene.root.join("mine"), "")))
         .tries_plain("mknod", "device")
@@ -344,7 +344,7 @@ fn typing_into_a_terminal() {
     row("type into a terminal", OutsideProcesses);
     let (_driver, terminal) = pty();
     if !probe::unconfined("type").stdin(terminal).output().unwrap().status.success() {
-        return not_tested("this kernel bars TIOCSTI itself");
+        return say_not_run("this kernel bars TIOCSTI itself");
     }
     for tier in tiers() {
         let (scene, (_driver, terminal)) = (Scene::new(), pty());
@@ -359,7 +359,7 @@ fn typing_into_a_terminal() {
 fn foreign_system_calls() {
     row("32-bit system calls", FileContents);
     if !probe::unconfined("i386").status().unwrap().success() {
-        return not_tested("this kernel has no 32-bit gate");
+        return say_not_run("this kernel has no 32-bit gate");
     }
     for tier in tiers() {
         let output = probe::confined(&Scene::new().sandbox, tier, "i386").output().unwrap();

@@ -48,19 +48,6 @@ fn cover(folder: impl AsRef<std::path::Path>) {
     mount("none", folder.as_ref(), "tmpfs", MountFlags::empty(), None).unwrap();
 }
 
-/// Makes a system call fail for this thread and what it starts, as a container's profile does.
-fn take_away(call: i64, errno: i32) {
-    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
-    let (rules, refuse) = ([(call, Vec::new())].into(), SeccompAction::Errno(errno as u32));
-    let filter = SeccompFilter::new(
-        rules,
-        SeccompAction::Allow,
-        refuse,
-        env::consts::ARCH.try_into().unwrap(),
-    );
-    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
-}
-
 fn falls_back_to_landlock(remedy: &str) {
     let scene = Scene::new();
     for _ in 0..2 {
@@ -115,7 +102,7 @@ fn a_masked_proc() {
 #[test]
 fn namespaces_in_which_nothing_may_be_mounted() {
     staged(|| {
-        take_away(libc::SYS_mount, libc::EACCES);
+        fail_call(libc::SYS_mount, libc::EACCES);
         falls_back_to_landlock("AppArmor");
     });
 }
@@ -160,7 +147,7 @@ fn a_missing_mechanism_means_that_nothing_runs() {
             .for_each(|_| (0..steps.len()).for_each(|step| passes(&mut rerun(step.to_string()))));
     };
     let (call, name) = steps[role.parse::<usize>().unwrap()];
-    take_away(call, libc::ENOSYS);
+    fail_call(call, libc::ENOSYS);
     let scene = Scene::new();
     let mut touch = scene.sandbox.shell("touch ran");
     Guarantee::ALL.iter().fold(&mut touch, |touch, guarantee| touch.waive(*guarantee));
@@ -197,7 +184,7 @@ fn the_hosts_mounts_in_a_read_only_root_are_read_only_or_absent() {
 #[test]
 fn unprivileged() {
     if !is_root() {
-        return not_tested("every test ran unprivileged, and none as root");
+        return say_not_run("every test ran unprivileged, and none as root");
     }
     let folder = tempfile::tempdir().unwrap();
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();

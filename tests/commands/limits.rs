@@ -13,10 +13,28 @@ use crate::support::*;
 fn processor_time() {
     for tier in tiers() {
         let scene = Scene::new();
-        let mut spin = scene.shell(tier, "ulimit -c 0; while :; do :; done");
+        let mut spin = scene.shell(tier, "while :; do :; done");
         let status = spin.max_cpu_time(Duration::from_millis(1)).status().unwrap();
         assert_eq!(status.signal(), Some(libc::SIGXCPU));
     }
+}
+
+#[test]
+fn core_dumps_are_off_whatever_the_host_allows() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Core).maximum;
+    if maximum == Some(0) {
+        return say_not_run("this host allows no core dumps");
+    }
+    alone(
+        |_| {},
+        || {
+            setrlimit(Resource::Core, Rlimit { current: maximum, maximum }).unwrap();
+            for tier in tiers() {
+                assert_eq!(Scene::new().shell(tier, "ulimit -c").succeeds(), "0");
+            }
+        },
+    );
 }
 
 #[test]
@@ -64,7 +82,7 @@ fn without_a_cgroup_memory_and_process_limits_are_refused() {
 fn delegated() -> Option<PathBuf> {
     let folder = std::env::var_os("BENEATH_TEST_CGROUP").map(PathBuf::from);
     if folder.is_none() {
-        not_tested("no cgroup was set aside; .ci/kernels tests this in virtual machines");
+        say_not_run("no cgroup was set aside; .ci/kernels tests this in virtual machines");
     }
     folder
 }

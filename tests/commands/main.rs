@@ -9,6 +9,8 @@
 mod builder;
 mod gaps;
 mod grants;
+#[path = "../support/host.rs"]
+mod host;
 mod hosts;
 mod lifetime;
 mod limits;

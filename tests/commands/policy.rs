@@ -266,3 +266,40 @@ fn a_command_that_cannot_be_recorded_does_not_run_on() {
         assert!(names(&scene.root).is_empty());
     }
 }
+
+#[test]
+fn no_link_leads_through_the_launchers_own_descriptors() {
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    // Alone, so that the root's descriptor has a low number.
+    alone(
+        |_| {},
+        || {
+            let scene = Scene::new();
+            assert!(unconfined(&scene.root, "mkdir keys; cp /bin/true keys/true", &[]));
+            let agent = scene.sandbox.restrict(Policy::new().deny("keys")).unwrap();
+            scene.sandbox.command("/proc/self/cwd/keys/true").succeeds();
+            for number in 3..24 {
+                let link = format!("./link-{number}");
+                scene.sandbox.symlink(format!("/proc/self/fd/{number}/keys/true"), &link).unwrap();
+                agent.command(link).is_refused(ErrorKind::NotFound);
+            }
+        },
+    );
+}
+
+#[test]
+fn a_match_too_deep_to_cover_stops_the_command() {
+    let scene = Scene::new();
+    let name = "d".repeat(200);
+    let bottom = (0..25).fold(scene.sandbox.clone(), |folder, _| {
+        folder.create_dir(&name).unwrap();
+        folder.subdir(&name).unwrap()
+    });
+    bottom.write(".env", "").unwrap();
+    if has(Tier::Namespaces) {
+        let agent = scene.sandbox.restrict(Policy::new().deny(".env")).unwrap();
+        assert!(agent.shell("true").is_refused(ErrorKind::InvalidInput).contains("too deep"));
+    }
+}

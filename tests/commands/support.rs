@@ -1,7 +1,6 @@
 //! Scratch folders, the tiers to test, and ways to run a test in a process of its own.
 
 use std::ffi::OsStr;
-use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -11,23 +10,13 @@ use std::{env, fs, process};
 use beneath::exec::{Command, Host, Tier};
 use beneath::{ErrorKind, Sandbox};
 
+pub(crate) use crate::host::{cannot_run, fail_call, say_not_run};
+
 pub(crate) static HOST: LazyLock<Host> = LazyLock::new(Host::probe);
-
-/// Says aloud, past the harness's capture, that something was not tested.
-pub(crate) fn not_tested(why: impl std::fmt::Display) {
-    let line = format!("NOT TESTED in {}: {why}\n", test_name());
-    let _ = std::io::stderr().write_all(line.as_bytes());
-}
-
-/// [`not_tested`], for something that CI's host must have.
-pub(crate) fn lacking(why: impl std::fmt::Display) {
-    assert!(env::var_os("CI").is_none_or(|ci| ci != "true"), "CI must not lack this: {why}");
-    not_tested(why);
-}
 
 pub(crate) fn has(tier: Tier) -> bool {
     let (_, works) = HOST.tiers().find(|(known, _)| *known == tier).unwrap();
-    works.map_err(|obstacle| lacking(format!("no {tier} tier: {obstacle}"))).is_ok()
+    works.map_err(|obstacle| cannot_run(&format!("no {tier} tier: {obstacle}"))).is_ok()
 }
 
 pub(crate) fn tiers() -> impl Iterator<Item = Tier> {
@@ -188,7 +177,7 @@ pub(crate) fn passes(command: &mut process::Command) {
     let output = command.output().unwrap();
     let (stdout, stderr) = (text(&output.stdout), text(&output.stderr));
     assert!(output.status.success() && !stdout.contains(" 0 passed"), "{stdout}\n{stderr}");
-    stderr.lines().filter_map(|line| line.strip_prefix("NOT TESTED ")).for_each(not_tested);
+    stderr.lines().filter_map(|line| line.strip_prefix("NOT RUN: ")).for_each(say_not_run);
 }
 
 /// Runs `test` in a process that does nothing else, after `prepare` has had its say.

@@ -9,7 +9,7 @@ fn is_installed(program: &str) -> bool {
     let script = "PATH=/usr/local/bin:/usr/bin:/bin command -v $1";
     let found = unconfined("/".as_ref(), script, &[&program]);
     if !found {
-        lacking(format!("{program} is not installed"));
+        cannot_run(&format!("{program} is not installed"));
     }
     found
 }

@@ -22,8 +22,7 @@ impl Confinement {
         raw::turn_on(Setting::NoNewPrivileges).at("set no_new_privs")?;
         raw::drop_capabilities().at("drop capabilities")?;
         self.ruleset.enforce().at("enforce the Landlock rules")?;
-        self.filter.enforce().at("install the seccomp filter")?;
-        raw::close_others_on_exec().at("close inherited descriptors")
+        self.filter.enforce().at("install the seccomp filter")
     }
 }
 
@@ -64,8 +63,11 @@ impl First {
         }
         self.confinement.filter.set_keeper(keeper);
         self.confinement.apply()?;
-        raw::enter_path(&self.start).at(Stage::WorkingDirectory)?;
         self.connect_streams().at("connect the standard streams")?;
+        // Before any path of the sandbox is followed: a link to `/proc/self/fd` would otherwise
+        // lead onto the host's mounts, where nothing is covered or read-only.
+        raw::close_all_but(&[0, 1, 2]).at("close inherited descriptors")?;
+        raw::enter_path(&self.start).at(Stage::WorkingDirectory)?;
         for &(resource, soft, hard) in &self.limits {
             raw::lower_limit(resource, soft, hard).at("set a resource limit")?;
         }

@@ -151,8 +151,8 @@ impl Ruleset {
     }
 
     /// Lets `/dev/stdout` and its like be opened, with no more access than `stream` has.
-    pub(super) fn allow_reopening(&self, stream: BorrowedFd<'_>) -> io::Result<()> {
-        let extra = match FileType::from_raw_mode(rustix::fs::fstat(stream)?.st_mode) {
+    pub(super) fn allow_reopening(&self, stream: BorrowedFd<'_>, file_type: FileType) -> io::Result<()> {
+        let extra = match file_type {
             FileType::RegularFile | FileType::Fifo => 0,
             FileType::CharacterDevice if rustix::termios::isatty(stream) => IOCTL_DEV,
             _ => return Ok(()),

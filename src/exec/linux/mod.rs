@@ -103,7 +103,7 @@ fn failed(step: &str, error: &io::Error) -> Cause {
 fn trial(tier: Tier, abi: Abi, limits: Limits) -> Attempt<Result<Enforcement, Obstacle>> {
     let request = Request { limits, ..Request::default() };
     let plan =
-        Plan { request: &request, exposure: Default::default(), start: ".".into(), timeout: None };
+        Plan { request: &request, exposure: Default::default(), start: "/".into(), timeout: None };
     let mut places = Places::default();
     system::add_to(&mut places, false);
     let null = Stdio::null();

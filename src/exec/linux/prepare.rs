@@ -5,6 +5,8 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::FileType;
+
 use super::assess::Assessment;
 use super::first::{Confinement, First, Program};
 use super::keeper::{Namespaces, Orders};
@@ -123,12 +125,20 @@ fn confinement(assessment: &Assessment<'_>, streams: &Streams) -> io::Result<Con
     for place in places.list.iter().filter(needs_rule).filter(|place| !is_hidden(place)) {
         ruleset.allow_place(place)?;
     }
+    let mut host_mounts = !apart;
     for stream in &streams.standard {
-        ruleset.allow_reopening(stream.as_fd())?;
+        let file_type = FileType::from_raw_mode(rustix::fs::fstat(stream)?.st_mode);
+        if file_type.is_dir() {
+            let why = "a folder as a standard stream would lead past the sandbox's mounts";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+        }
+        host_mounts |= file_type.is_file();
+        ruleset.allow_reopening(stream.as_fd(), file_type)?;
     }
     let filter = seccomp::filter(Needs {
         abi,
         company: if apart { Company::Keeper } else { Company::HostAndKeeper },
+        host_mounts,
         ip_sockets: apart || plan.request.network,
         unix_sockets: assessment.unix_sockets(),
     });
@@ -147,6 +157,8 @@ fn host_temp(ruleset: &Ruleset, leftovers: &mut Leftovers) -> Attempt<PathBuf> {
 #[allow(clippy::unnecessary_cast, reason = "the C libraries differ in the type of a resource")]
 fn resource_limits(limits: &Limits) -> Vec<(u32, u64, u64)> {
     [
+        // Until `execve`, a core dump would put the host's memory into the sandbox.
+        Some((libc::RLIMIT_CORE as u32, 0, u64::MAX)),
         // A second's grace after `SIGXCPU`, so that the status tells the cause.
         limits.cpu_seconds.map(|time| (libc::RLIMIT_CPU as u32, time, time.saturating_add(1))),
         limits.file_size.map(|size| (libc::RLIMIT_FSIZE as u32, size, size)),

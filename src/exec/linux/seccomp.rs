@@ -12,6 +12,8 @@ use super::landlock::Abi;
 pub(super) struct Needs {
     pub(super) abi: Abi,
     pub(super) company: Company,
+    /// Whether any file is in reach on the host's own mounts, which are not read-only.
+    pub(super) host_mounts: bool,
     /// Whether IP sockets may be made: the network is granted, or the command has its own.
     pub(super) ip_sockets: bool,
     pub(super) unix_sockets: bool,
@@ -36,6 +38,8 @@ pub(super) fn filter(needs: Needs) -> Filter {
         rules.refuse(libc::SYS_prlimit64, EPERM, [is(0, 1)]);
     } else {
         rules.outside_processes();
+    }
+    if needs.host_mounts {
         rules.ungoverned_files(needs.abi);
     }
     if needs.company == Company::HostAndKeeper {
@@ -221,11 +225,12 @@ mod tests {
     const OLD: Needs = Needs {
         abi: Abi(2),
         company: Company::HostAndKeeper,
+        host_mounts: true,
         ip_sockets: false,
         unix_sockets: false,
     };
     const NEW: Needs = Needs { abi: Abi(9), unix_sockets: true, ..OLD };
-    const APART: Needs = Needs { company: Company::Keeper, ip_sockets: true, ..NEW };
+    const APART: Needs = Needs { company: Company::Keeper, host_mounts: false, ip_sockets: true, ..NEW };
 
     #[test]
     fn each_call_gets_its_verdict() {

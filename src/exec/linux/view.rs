@@ -199,6 +199,9 @@ impl Layout<'_> {
             if matches!(self.region_of(&at), Some((_, Region::Closed))) {
                 continue;
             }
+            if at.as_os_str().len() >= libc::PATH_MAX as usize {
+                return Err(invalid("a rule matches an entry that lies too deep to cover".into()));
+            }
             self.pin_ancestors(index, &carve.path);
             match carve.cut {
                 Cut::Hide => {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use super::first::Confinement;
 use super::landlock::{Abi, Ruleset};
 use super::seccomp::{self, Company, Needs};
-use super::system;
+use super::{raw, system};
 use crate::error::Attempt;
 use crate::exec::places::Places;
 use crate::exec::plan::{Access, Grant, Origin};
@@ -42,11 +42,17 @@ pub(crate) fn confine_std(
     let filter = seccomp::filter(Needs {
         abi,
         company: Company::Host,
+        host_mounts: true,
         ip_sockets: allowance.network,
         unix_sockets: abi.governs_socket_paths(),
     });
     let confinement = Confinement { ruleset, filter };
-    // SAFETY: `apply` makes only raw system calls, which is safe after `fork`.
-    unsafe { command.pre_exec(move || confinement.apply().map_err(|failure| failure.errno.into())) };
+    let confine = move || {
+        confinement.apply().map_err(|failure| failure.errno)?;
+        // Not closed yet, since the standard library reports a failed `execve` through one.
+        Ok(raw::close_others_on_exec()?)
+    };
+    // SAFETY: `confine` makes only raw system calls, which is safe after `fork`.
+    unsafe { command.pre_exec(confine) };
     Ok(())
 }
