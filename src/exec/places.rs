@@ -279,3 +279,17 @@ fn open_without_links(path: &Path) -> io::Result<OwnedFd> {
         }
     }
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_that_is_swapped_in_is_not_followed() {
+        let scratch = crate::Sandbox::temp().unwrap();
+        scratch.create_dir_all("real/inner").unwrap();
+        scratch.symlink("real", "link").unwrap();
+        let opens = |path| open_without_links(&scratch.root().join(path)).is_ok();
+        assert_eq!(["real/inner", "link", "link/inner"].map(opens), [true, false, false]);
+    }
+}

@@ -140,6 +140,9 @@ fn a_file_given_as_a_stream_can_be_reopened_with_no_more_access() {
             .stdin(fs::File::open(&scene.secret).unwrap())
             .stdout(fs::File::create(&log).unwrap());
         command.fails();
+        let appending = fs::OpenOptions::new().append(true).open(&scene.secret).unwrap();
+        let mut peek = scene.shell(tier, "exec 3>&1; cat /dev/fd/3 >&2");
+        assert!(!peek.stdout(appending).fails().contains("SECRET"));
         let mut truncate = crate::probe::confined(&scene.sandbox, tier, "truncate /dev/stdin");
         truncate.stdin(fs::File::open(&scene.secret).unwrap()).fails();
         truncate.stdin(fs::File::open(&scene.outside).unwrap()).is_refused(ErrorKind::InvalidInput);
@@ -265,6 +268,10 @@ fn a_program_that_does_not_start_says_why() {
         let make = r#"printf '#!/bin/sh\necho ran' > "$1"; chmod +x "$1""#;
         assert!(unconfined(&scene.root, make, &[&tool]));
         assert!(run(&tool).is_refused(ErrorKind::PermissionDenied).contains("is not granted"));
+        // The hint must not tell whether a link's outside target exists.
+        scene.sandbox.symlink(&tool, "link").unwrap();
+        let error = run(&scene.root.join("link")).output().unwrap_err();
+        assert!(!error.to_string().contains("is not granted"), "{error}");
         assert_eq!(run(&tool).allow_read(&tool).succeeds(), "ran");
         let mut by_name = run("tool".as_ref());
         assert_eq!(

@@ -11,7 +11,7 @@ use crate::support::*;
 
 /// Starts a daemon in a session of its own, which holds `held` open for as long as it lives.
 const DAEMON: &str = "
-    (setsid sh -c 'trap \"\" HUP INT TERM; exec 3> held; : > started; sleep 150 & wait' &)
+    (setsid sh -c 'trap \"\" HUP INT TERM; exec 3> held; : > started; sleep 150 & wait' >/dev/null &)
     until [ -e started ]; do sleep 0.01; done
     echo up";
 
@@ -45,7 +45,7 @@ fn running(tier: Tier, rest: &str) -> (Child, Watch, Scene) {
 #[test]
 fn an_exit_kills_the_daemons_without_waiting_for_their_pipes() {
     for tier in tiers() {
-        let (child, watch, _scene) = running(tier, "read _; echo bye");
+        let (child, watch, _scene) = running(tier, "setsid sleep 150 & read _; echo bye");
         let output = child.wait_with_output().unwrap();
         assert!(output.status.success() && output.stdout == b"bye\n");
         assert!(!watch.is_alive());
@@ -127,6 +127,29 @@ fn the_command_cannot_get_rid_of_its_keeper() {
 }
 
 #[test]
+fn a_keeper_ignores_what_it_can_and_takes_the_command_with_it_otherwise() {
+    use rustix::process::{self, Pid, kill_process};
+    if !has(Tier::Landlock) {
+        return;
+    }
+    let scene = Scene::new();
+    let watch = Watch::new(&scene);
+    let mut command = scene.shell(Tier::Landlock, "exec 3> held; echo $PPID; exec cat");
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let keeper = Pid::from_raw(lines.next().unwrap().parse().unwrap()).unwrap();
+    assert_eq!(get(format!("/proc/{}/comm", keeper.as_raw_pid())), "command-keeper\n");
+    let _input = child.stdin.take();
+
+    kill_process(keeper, process::Signal::TERM).unwrap();
+    std::thread::sleep(Duration::from_millis(100));
+    assert!(child.try_wait().unwrap().is_none() && watch.is_alive());
+    kill_process(keeper, process::Signal::KILL).unwrap();
+    assert!(child.wait().unwrap_err().to_string().contains("killed from outside"));
+    eventually("the command dies", || !watch.is_alive());
+}
+
+#[test]
 fn it_outlives_the_thread_that_started_it() {
     for tier in tiers() {
         let start = move || running(tier, "read _; exit 6");
@@ -183,9 +206,10 @@ fn the_hosts_death_kills_the_tree_and_leaves_nothing() {
 fn a_running_command_holds_none_of_the_hosts_descriptors() {
     for tier in tiers() {
         let (mut reader, writer) = std::io::pipe().unwrap();
-        let (_child, watch, _scene) = running(tier, "exec >&-; sleep 150");
+        let (mut child, watch, _scene) = running(tier, "exec >&-; sleep 150");
         drop(writer);
         assert_eq!(reader.read(&mut [0]).unwrap(), 0);
+        assert_eq!(child.stdout.take().unwrap().read(&mut [0]).unwrap(), 0);
         assert!(watch.is_alive());
     }
 }

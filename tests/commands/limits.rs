@@ -104,6 +104,19 @@ fn memory() {
 }
 
 #[test]
+fn node_starts_under_a_memory_limit() {
+    let Some(_) = delegated() else { return };
+    let scene = Scene::new();
+    if !unconfined(&scene.root, "command -v node", &[]) {
+        return say_not_run("node is not installed");
+    }
+    assert_eq!(
+        scene.sandbox.shell("node -p 6*7").max_memory(128 << 20).timeout(None).succeeds(),
+        "42"
+    );
+}
+
+#[test]
 fn processes() {
     let Some(_) = delegated() else { return };
     for tier in tiers() {

@@ -252,6 +252,23 @@ fn a_command_cannot_alter_the_log_wherever_it_lies() {
 }
 
 #[test]
+fn a_command_cannot_redirect_the_path_of_the_policy_file() {
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    let scene = Scene::new();
+    put(scene.top.join("rules.toml"), "version = 1");
+    let link = scene.outside.join("rules.toml");
+    symlink("../rules.toml", &link).unwrap();
+    let agent = scene.sandbox.restrict(Policy::from_file(&link).unwrap()).unwrap();
+    for (sandbox, removed) in [(&agent, false), (&scene.sandbox, true)] {
+        let mut remove = shell(sandbox, Tier::Namespaces, "rm $1");
+        let output = remove.arg(&link).allow_write(&scene.outside).output().unwrap();
+        assert_eq!(output.status.success(), removed);
+    }
+}
+
+#[test]
 fn a_command_that_cannot_be_recorded_does_not_run_on() {
     struct Broken;
     impl Sink for Broken {

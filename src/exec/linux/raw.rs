@@ -374,3 +374,23 @@ pub(super) fn execute(program: &CStr, arguments: &Strings, environment: &Strings
         .err()
         .unwrap_or(Errno(libc::EINVAL))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    #[test]
+    fn a_mount_point_is_never_reached_through_a_link_or_from_above() {
+        let scratch = crate::Sandbox::temp().unwrap();
+        scratch.create_dir_all("real/inner").unwrap();
+        scratch.symlink("real", "link").unwrap();
+        let top = std::fs::File::open(scratch.root()).unwrap();
+        let kind = |path| Ok(stat(locate(top.as_raw_fd(), path)?.raw())?.st_mode & libc::S_IFMT);
+        assert_eq!(kind(c"real/inner"), Ok(libc::S_IFDIR));
+        assert_eq!(kind(c"link"), Ok(libc::S_IFLNK));
+        assert_eq!(kind(c"link/inner"), Err(Errno(libc::ELOOP)));
+        assert_eq!(kind(c".."), Err(Errno(libc::EXDEV)));
+    }
+}
