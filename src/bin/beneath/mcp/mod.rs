@@ -35,7 +35,7 @@ pub(crate) struct Args {
     #[arg(value_name = "DIR", required = true)]
     folders: Vec<PathBuf>,
     #[command(flatten)]
-    settings: Settings,
+    settings: Box<Settings>,
     #[command(flatten)]
     policy: PolicyFlags,
 }
@@ -75,7 +75,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Box<dyn Error>> {
     let grant = Grant::open(&args.folders, &args.policy)?;
     // Flags that contradict each other are for the operator to hear of, now.
     args.settings.commands.apply(&mut grant.sandbox.shell(""))?;
-    let server = Server::new(grant, args.settings);
+    let server = Server::new(grant, *args.settings);
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .max_blocking_threads(server::THREADS)
