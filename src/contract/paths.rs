@@ -44,10 +44,9 @@ impl FilesystemRoot {
     pub fn resolve(&self, path: &str) -> Result<PathBuf, String> {
         let path = Path::new(path);
         if path.components().any(|component| component == Component::ParentDir) {
-            // A strict handle refuses it as every refusal is made: logged, and safe to print.
-            let refusal = self.sandbox.strict().validate_path(path).err();
-            let shown = refusal.as_ref().map_or(path, Error::path);
-            return Err(format!(r#"{shown:?} has a ".." component, which is not allowed"#));
+            let refusal = format!(r#"{:?} has a ".." component"#, crate::path::bounded(path));
+            tracing::warn!(target: "beneath", "refused: {refusal}");
+            return Err(refusal);
         }
         let real = self.sandbox.validate_path(path).map_err(|e| explain(&e, self.root()))?;
         if let Some(parent) = real.parent().filter(|_| real != self.root()) {

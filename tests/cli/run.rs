@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use beneath::exec::Tier;
 use serde_json::Value;
 
-use crate::{Finish, Scene, has_tier, tiers, without_call};
+use crate::{BENEATH, Finish, Scene, has_tier, tiers, without_call};
 
 #[test]
 fn streams_and_the_exit_code_pass_through() {
@@ -170,11 +170,23 @@ fn the_hinted_grant_starts_a_program_or_its_interpreter() {
             let run = |flags| {
                 scene.beneath(&format!("run --root root {tier} {flags}")).arg(program).finish()
             };
-            run("").complains(125, &format!("try --read {prefix:?}"));
+            run("").complains(125, &format!("try --read '{}'", prefix.display()));
             run("--read opt").expect(0, "hello\n");
         }
     }
     scene.shell("", "../opt/bin/tool").finish().err.find("hint: if a program").unwrap();
+}
+
+#[test]
+fn a_hint_is_safe_to_paste() {
+    let scene = Scene::new();
+    let tool = "outside/it's $(touch pasted)";
+    scene.put_program(tool, "#!/bin/sh\necho ran\n");
+    let hint = scene.beneath("run --root root").arg(scene.top.join(tool)).finish().err;
+    let words = hint.split_once("hint: try ").unwrap().1.replace(", and run it as", "");
+    let pasted = format!(r#""$0" run --root root {words}"#);
+    scene.command("sh").args(["-c", &pasted, BENEATH]).finish().expect(0, "ran\n");
+    assert_eq!(scene.text("pasted"), None);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use beneath::Sandbox;
 use beneath::exec::{ExitStatus, Toolchain};
+use beneath::tools::one_line;
 
 use super::Args;
 
@@ -71,8 +72,18 @@ fn grant_for(program: &Path, args: &Args, sandbox: &Sandbox) -> Option<String> {
     match TOOLCHAINS.iter().find(|(_, folders)| holds_it(folders)) {
         Some((toolchain, _)) if args.flags.grants.toolchain.contains(toolchain) => None,
         Some((toolchain, _)) => Some(format!("try --toolchain {toolchain}")),
-        None => Some(format!("try --read {:?}, and run it as {real:?}", installation(&real))),
+        None => Some(format!(
+            "try --read {}, and run it as {}",
+            word(installation(&real))?,
+            word(&real)?
+        )),
     }
+}
+
+/// `path` as one word that is safe to paste into a shell, unless it cannot be shown as it is.
+fn word(path: &Path) -> Option<String> {
+    let text = path.to_str().filter(|text| one_line(text) == *text)?;
+    Some(format!("'{}'", text.replace('\'', r"'\''")))
 }
 
 /// `PREFIX` for `PREFIX/bin/program` if that has libraries of its own, and otherwise just the file.
