@@ -57,7 +57,7 @@ impl Sandbox {
             return Ok(Restored::default());
         }
         self.perform_on_tree(Operation::Restore, Intent::Change, || {
-            if self.view().mounts().all(|mount| mount.rights.read_only) {
+            if self.is_read_only() {
                 Place::root_of(&self.view().root).judge(Access::Write, FileType::Dir)?;
             }
             let run = |pass| Restorer::run(self, snapshot, pass);
