@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::leaves::Leaves;
 use super::ledger::{Ledger, occupied};
-use super::modes::{Bookmark, DirMode, set_mode};
+use super::modes::{Bookmark, DirMode, set_dir_mode};
 use crate::backend::memory::{Ino, Name};
 use crate::backend::{Entry, Errno};
 use crate::error::Attempt;
@@ -207,7 +207,7 @@ impl<'a> Restorer<'a> {
         // Others get no more than they will have in the end, before anything is put inside.
         let now = Permissions::from_mode(wanted.mode() | 0o700);
         if place.dir.metadata(&place.name)?.permissions != now {
-            set_mode(&**place.dir, place, FileType::Dir, now)?;
+            set_dir_mode(&**place.dir, place, now)?;
         }
         Ok(DirMode { found: wanted, wanted, now })
     }
@@ -243,7 +243,7 @@ impl<'a> Restorer<'a> {
                 place.judge(Access::Write, FileType::Dir)?;
                 self.late.push((Bookmark::new(place), mode.wanted));
             } else {
-                set_mode(&**place.dir, place, FileType::Dir, mode.wanted)?;
+                set_dir_mode(&**place.dir, place, mode.wanted)?;
             }
         }
         if mode.found == mode.wanted { Ok(()) } else { self.ledger.changed(place) }

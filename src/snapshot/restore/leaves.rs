@@ -8,7 +8,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::ledger::occupied;
-use super::modes::{Bookmark, DirMode, set_mode};
+use super::modes::{Bookmark, DirMode};
 use crate::backend::memory::{Body, Contents, Ino, Inode, Tree};
 use crate::backend::{Create, Errno, Open};
 use crate::error::{Attempt, Cause};
@@ -202,8 +202,20 @@ fn mend(
     match &wanted.body {
         Body::File(_) if live.nlink > 1 => Ok(Mending::Impossible),
         Body::File(contents) if !same_body => overwrite(place, live, contents, safe),
-        _ => set_mode(&**place.dir, place, file_type, safe).map(|()| Mending::Done),
+        _ => set_mode(place, live, safe).map(|()| Mending::Done),
     }
+}
+
+/// Changes the very inode whose names were counted, and no other that has taken its place.
+fn set_mode(place: &Place<'_>, live: &Metadata, permissions: Permissions) -> Attempt<()> {
+    place.judge(Access::Write, live.file_type)?;
+    let node = place.dir.pin(&place.name)?;
+    let pinned = node.metadata()?;
+    if pinned.id != live.id {
+        return Err(scope::changed_meanwhile());
+    }
+    place.judge_links(&pinned)?;
+    Ok(node.set_permissions(permissions)?)
 }
 
 /// Keeps the inode, and with it the owner, the extended attributes and whoever has it open.

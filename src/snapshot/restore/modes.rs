@@ -40,7 +40,7 @@ impl DirMode {
     /// for root, and otherwise has the better error.
     fn unlock(&mut self, dir: &dyn Dir, site: &Site<'_>) {
         let open = Permissions::from_mode(self.now.mode() | READ_AND_SEARCH | WRITE);
-        if set_mode(dir, site, FileType::Dir, open).is_ok() {
+        if set_dir_mode(dir, site, open).is_ok() {
             self.now = open;
         }
     }
@@ -51,20 +51,17 @@ impl DirMode {
     }
 }
 
-pub(super) fn set_mode(
+pub(super) fn set_dir_mode(
     dir: &dyn Dir,
     site: &Site<'_>,
-    file_type: FileType,
     permissions: Permissions,
 ) -> Attempt<()> {
-    site.judge(Access::Write, file_type)?;
+    site.judge(Access::Write, FileType::Dir)?;
     let node = dir.pin(&site.name)?;
-    let found = node.metadata()?;
-    if found.file_type != file_type {
+    if !node.metadata()?.is_dir() {
         return Err(crate::snapshot::scope::changed_meanwhile());
     }
-    site.rights().judge_links(&found)?;
-    Ok(node.set_permissions(permissions.safe_for(file_type))?)
+    Ok(node.set_permissions(permissions)?)
 }
 
 /// The way back to an entry, at any depth, that holds no descriptor.
