@@ -132,7 +132,7 @@ impl Sandbox {
     }
 
     #[inline]
-    fn take_turn(&self, intent: Intent) -> Option<impl Sized + '_> {
+    pub(crate) fn take_turn(&self, intent: Intent) -> Option<impl Sized + '_> {
         let any = |test: fn(&Rights) -> bool| self.view().mounts().any(|mount| test(&mount.rights));
         let alone = match intent {
             // No rename that patterns allow can alter their verdict on a read. A closure's it can.
