@@ -82,7 +82,7 @@ fn hostile_paths_name_none_of_the_hosts_files() {
 #[test]
 fn a_failure_shrinks_to_one_short_step() {
     let mut runner = TestRunner::new_with_rng(
-        Config { failure_persistence: None, ..Config::default() },
+        Config { failure_persistence: None, max_shrink_iters: 10_000, ..Config::default() },
         TestRunner::deterministic().new_rng(),
     );
     let result = runner.run(&strategies::ops(0..40), |ops| {
