@@ -31,7 +31,7 @@ impl Sandbox {
     /// [`snapshot`](Self::snapshot) that fails with [`ErrorKind::FileTooLarge`] past `bytes`,
     /// counted as by [`memory_with_limit`](Self::memory_with_limit).
     pub fn snapshot_with_limit(&self, bytes: u64) -> Result<Snapshot> {
-        self.perform_on_tree(Operation::Snapshot, Intent::Look, || {
+        self.perform_on_tree(Operation::Snapshot, Intent::Hold, || {
             let root = Place::root_of(&self.view().root);
             scope::judge_reading(&root, FileType::Dir)?;
             if let Some(dir) = self.unrestricted_memory()

@@ -34,14 +34,18 @@ impl<C: Into<Cause>> From<C> for Failure {
 }
 
 impl Sandbox {
-    /// Runs `work` with no rename in its midst, and reports how it ended as `intent` asks.
+    /// Runs `work` in the turn that `intent` calls for, and reports a failure at its own entry.
     pub(super) fn perform_on_tree<T>(
         &self,
         operation: Operation,
         intent: Intent,
         work: impl FnOnce() -> Result<T, Failure>,
     ) -> Result<T> {
-        match self.perform(operation, Intent::Hold, Path::new("."), |_| Ok(work()))? {
+        let outcome = {
+            let _turn = self.take_turn(intent);
+            work()
+        };
+        match outcome {
             Ok(value) => self.perform(operation, intent, Path::new("."), |_| Ok(value)),
             Err(Failure { path, cause }) => self.perform(operation, intent, &path, |_| Err(cause)),
         }

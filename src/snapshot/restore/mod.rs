@@ -56,7 +56,7 @@ impl Sandbox {
         if self.load_image(snapshot) {
             return Ok(Restored::default());
         }
-        self.perform_on_tree(Operation::Restore, Intent::Change, || {
+        self.perform_on_tree(Operation::Restore, Intent::Move, || {
             if self.is_read_only() {
                 Place::root_of(&self.view().root).judge(Access::Write, FileType::Dir)?;
             }
