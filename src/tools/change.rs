@@ -21,7 +21,12 @@ impl Tools {
             Ok(Err(error)) if error.kind() == ErrorKind::Busy => return Err(error),
             lock => lock,
         };
-        let missing: Vec<_> = path.ancestors().skip(1).take_while(|p| self.is_missing(p)).collect();
+        let mut missing: Vec<_> =
+            path.ancestors().skip(1).take_while(|p| self.is_missing(p)).collect();
+        // Past `missing/..` a folder only seems to be missing, and must not be cleaned up below.
+        if missing.iter().any(|folder| folder.ends_with("..")) {
+            missing.clear();
+        }
         let made = missing.first().map_or(Ok(()), |parent| self.sandbox.create_dir_all(parent));
         let written =
             made.map_err(Error::from).and_then(|()| self.replace(path, contents.as_ref()));

@@ -9,6 +9,9 @@ fn a_write_makes_its_folders_and_a_refused_one_leaves_none() {
     let tools = scene.under(Policy::new().protect("*.lock"));
     fails(tools.write("a/b/x.lock", "x"), refused(Refusal::PolicyDenied), "*.lock");
     assert!(!scene.host("a").exists());
+    tools.create_dir("empty").unwrap();
+    assert!(tools.write("a/../empty/x.lock", "x").is_err());
+    assert!(scene.host("empty").exists() && !scene.host("a").exists());
     tools.write("a/b/x.txt", "x\r\n").unwrap();
     assert_eq!(scene.text("a/b/x.txt"), "x\r\n");
 
