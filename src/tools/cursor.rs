@@ -3,8 +3,13 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+
 use super::{Error, ErrorKind, Result};
 use crate::path;
+
+/// Whatever a model or a client might alter in passing.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'_').remove(b'-');
 
 /// The place of the first thing that a result left out.
 ///
@@ -47,13 +52,7 @@ impl Cursor {
     pub(super) fn in_tree(&self) -> Result<InTree> {
         self.parse('t', |rest| {
             let (number, escaped) = rest.split_once(':')?;
-            let mut parts = escaped.split('%');
-            let mut bytes = parts.next()?.as_bytes().to_vec();
-            for part in parts {
-                let (hex, literal) = part.split_at_checked(2)?;
-                bytes.push(u8::from_str_radix(hex, 16).ok()?);
-                bytes.extend(literal.as_bytes());
-            }
+            let bytes: Vec<u8> = percent_decode_str(escaped).collect();
             Some(InTree { number: number.parse().ok()?, path: path::to_os(&bytes).into_owned() })
         })
     }
@@ -77,15 +76,8 @@ impl From<InFile> for Cursor {
 
 impl From<InTree> for Cursor {
     fn from(place: InTree) -> Self {
-        let mut text = format!("t{}:", place.number);
-        for &byte in path::spell(&place.path).iter() {
-            if byte.is_ascii_alphanumeric() || b"/._-".contains(&byte) {
-                text.push(byte.into());
-            } else {
-                text += &format!("%{byte:02x}");
-            }
-        }
-        Self(text)
+        let path = path::spell(&place.path);
+        Self(format!("t{}:{}", place.number, percent_encode(&path, ESCAPED)))
     }
 }
 

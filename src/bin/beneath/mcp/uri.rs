@@ -2,16 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+
+const ESCAPED: &AsciiSet =
+    &CONTROLS.add(b' ').add(b'"').add(b'#').add(b'%').add(b'?').add(b'\\').add(b'<').add(b'>');
+
 pub(super) fn from_path(path: &Path) -> String {
-    let mut uri = String::from(if cfg!(windows) { "file:///" } else { "file://" });
-    for &byte in path.as_os_str().as_encoded_bytes() {
-        match byte {
-            b'\\' if cfg!(windows) => uri.push('/'),
-            _ if byte.is_ascii_alphanumeric() || b"/:._-".contains(&byte) => uri.push(byte.into()),
-            _ => uri += &format!("%{byte:02X}"),
-        }
+    let escaped = percent_encode(path.as_os_str().as_encoded_bytes(), ESCAPED).to_string();
+    match cfg!(windows) {
+        true => format!("file:///{}", escaped.replace("%5C", "/")),
+        false => format!("file://{escaped}"),
     }
-    uri
 }
 
 /// `None` unless it names an absolute path on this host. Some clients send the bare path.
@@ -20,16 +21,7 @@ pub(super) fn to_path(uri: &str) -> Option<PathBuf> {
         return Some(PathBuf::from(uri)).filter(|path| path.is_absolute());
     };
     let rest = rest.strip_prefix("//").map_or(rest, |rest| rest.trim_start_matches("localhost"));
-    let mut parts = rest.split('%');
-    let mut bytes = parts.next()?.as_bytes().to_vec();
-    for part in parts {
-        let escape = part.split_at_checked(2);
-        match escape.and_then(|(hex, rest)| Some((u8::from_str_radix(hex, 16).ok()?, rest))) {
-            Some((byte, rest)) => bytes.extend([&[byte], rest.as_bytes()].concat()),
-            None => bytes.extend([b"%", part.as_bytes()].concat()),
-        }
-    }
-    let path = String::from_utf8(bytes).ok()?;
+    let path = percent_decode_str(rest).decode_utf8().ok()?;
     let path = if cfg!(windows) { path.strip_prefix('/')? } else { &path };
     Some(PathBuf::from(path)).filter(|path| path.is_absolute())
 }
