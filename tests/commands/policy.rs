@@ -109,7 +109,7 @@ fn the_file_api_and_a_shell_agree() {
 fn a_search_finds_nothing_of_a_denied_file() {
     let scene = project();
     put(scene.root.join(".env"), "TOKEN");
-    let search = "grep -r TOKEN . /proc/self/root$PWD /proc/self/cwd/ /proc/1/ /proc/2/cwd/.env";
+    let search = "grep -r TOKEN . /proc/self/root$PWD /proc/self/cwd/ /proc/1/ /proc/$$/cwd/.env";
     if has(Tier::Namespaces) {
         assert!(shell(&scene.sandbox, Tier::Namespaces, search).fails().contains("TOKEN"));
         assert!(!shell(&narrowed(&scene), Tier::Namespaces, search).fails().contains("TOKEN"));

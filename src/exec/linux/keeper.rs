@@ -12,7 +12,8 @@ use std::time::Duration;
 use super::first::First;
 use super::leftovers::Leftovers;
 use super::mounts::{self, Step};
-use super::raw::{self, Errno, Fd, Setting, Target, syscall};
+use super::network::OwnNetwork;
+use super::raw::{self, Errno, Fd, Setting, Target};
 use super::report::{At, Failure, Report};
 use crate::exec::plan::End;
 
@@ -31,7 +32,7 @@ pub(super) struct Orders {
 pub(super) struct Namespaces {
     pub(super) user_map: String,
     pub(super) group_map: String,
-    pub(super) own_network: bool,
+    pub(super) network: Option<OwnNetwork>,
     pub(super) steps: Vec<Step>,
 }
 
@@ -124,10 +125,7 @@ impl Keeper {
         let list = || raw::open(libc::AT_FDCWD, c"/proc/thread-self/children", libc::O_RDONLY, 0);
         let children = match &self.orders.namespaces {
             Some(namespaces) => {
-                if namespaces.own_network {
-                    start_loopback().at("start the loopback interface")?;
-                }
-                mounts::enter(&namespaces.steps, &self.orders.first.confinement.ruleset)?;
+                self.enter(namespaces)?;
                 self.orders.leftovers.descriptors().next().and_then(|_| list().ok())
             }
             None => {
@@ -140,6 +138,16 @@ impl Keeper {
             }
         };
         Ok(Tree { ended: raw::watch_signal(libc::SIGCHLD).at("watch for SIGCHLD")?, children })
+    }
+
+    fn enter(&self, namespaces: &Namespaces) -> Result<(), Failure> {
+        const STAGE: &str = "make a network namespace";
+        let build_root = || mounts::enter(&namespaces.steps, &self.orders.first.confinement.ruleset);
+        let Some(network) = &namespaces.network else { return build_root() };
+        // SAFETY: in namespaces the keeper is pid 1, and the first process comes only afterwards.
+        let maker = unsafe { network.begin(self.first_stack) }.at(STAGE)?;
+        build_root()?;
+        network.join(maker).at(STAGE)
     }
 
     fn keep(&self, tree: &Tree) {
@@ -225,19 +233,6 @@ impl Namespaces {
         write(c"/proc/self/setgroups", "deny")?;
         write(c"/proc/self/uid_map", &self.user_map)?;
         write(c"/proc/self/gid_map", &self.group_map)
-    }
-}
-
-fn start_loopback() -> raw::Result {
-    /// `struct ifreq`.
-    #[repr(C, align(8))]
-    struct Request([u8; 16], u16, [u8; 22]);
-    let request = Request(*b"lo\0\0\0\0\0\0\0\0\0\0\0\0\0\0", libc::IFF_UP as u16, [0; 22]);
-    let kind = libc::SOCK_DGRAM | libc::SOCK_CLOEXEC;
-    // SAFETY: the one pointer is to `request`, which this ioctl only reads.
-    unsafe {
-        let socket = Fd::adopt(syscall!(SYS_socket, libc::AF_INET, kind, 0)?);
-        syscall!(SYS_ioctl, socket.raw(), libc::SIOCSIFFLAGS, &raw const request).map(drop)
     }
 }
 

@@ -16,6 +16,7 @@ mod keeper;
 mod landlock;
 mod leftovers;
 mod mounts;
+mod network;
 mod prepare;
 mod process;
 mod raw;

@@ -100,10 +100,13 @@ impl Step {
         }
         match &self.action {
             Action::Folder { mode } => raw::make_dir(parent()?.raw(), &self.name, *mode),
+            Action::File { mode, text } if text.is_empty() => {
+                raw::make_file(parent()?.raw(), &self.name, *mode)
+            }
             Action::File { mode, text } => {
                 let flags = libc::O_WRONLY | libc::O_CREAT | libc::O_EXCL;
                 let file = raw::open(parent()?.raw(), &self.name, flags, *mode)?;
-                if text.is_empty() { Ok(()) } else { raw::write(file.raw(), text.as_bytes()) }
+                raw::write(file.raw(), text.as_bytes())
             }
             Action::Link(target) => raw::make_link(target, parent()?.raw(), &self.name),
             Action::Seal => restrict(&target()?, 0, READ_ONLY),

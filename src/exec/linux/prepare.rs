@@ -72,7 +72,7 @@ pub(super) fn start(
         let namespaces = Namespaces {
             user_map: format!("{0} {0} 1", rustix::process::geteuid().as_raw()),
             group_map: format!("{0} {0} 1", rustix::process::getegid().as_raw()),
-            own_network,
+            network: own_network.then(Default::default),
             steps: view.steps,
         };
         (Some(namespaces), view.temp, root.map_or(Path::new("/"), |root| &root.at))

@@ -63,11 +63,10 @@ impl Process {
         let stacks = Stacks::new().map_err(io::Error::from)?;
         let (flags, stage) = match &orders.namespaces {
             None => (0, "start a process"),
-            Some(namespaces) => {
-                let network = if namespaces.own_network { libc::CLONE_NEWNET } else { 0 };
-                let flags = libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWIPC;
-                (flags | network, "make user, pid, ipc and network namespaces")
-            }
+            Some(_) => (
+                libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWIPC,
+                "make user, pid and ipc namespaces",
+            ),
         };
         let keeper = Arc::new(Keeper {
             kept: kept(&orders, [theirs.as_raw_fd(), host.as_raw_fd()]),

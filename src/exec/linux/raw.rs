@@ -170,6 +170,11 @@ pub(super) fn make_dir(dir: RawFd, name: &CStr, mode: u32) -> Result {
     unsafe { syscall!(SYS_mkdirat, dir, name.as_ptr(), mode) }.map(drop)
 }
 
+pub(super) fn make_file(dir: RawFd, name: &CStr, mode: u32) -> Result {
+    // SAFETY: `name` is a C string.
+    unsafe { syscall!(SYS_mknodat, dir, name.as_ptr(), libc::S_IFREG | mode, 0) }.map(drop)
+}
+
 pub(super) fn make_link(target: &CStr, dir: RawFd, name: &CStr) -> Result {
     // SAFETY: both are C strings.
     unsafe { syscall!(SYS_symlinkat, target.as_ptr(), dir, name.as_ptr()) }.map(drop)
