@@ -5,6 +5,7 @@ use std::path::Path;
 
 use beneath::{Policy, Sandbox};
 use cap_std::fs::Dir;
+use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 
 use crate::host::{Host, Openat2, User};
 use crate::support::{compare, time};
@@ -12,7 +13,11 @@ use crate::support::{compare, time};
 const PATH: &str = "src/parser/tests/fixture.rs";
 
 fn fixture() -> (Sandbox, Dir) {
-    let ws = Sandbox::temp().unwrap();
+    // The peer that canonicalizes pays for each name of the root too: four, as `/home/me/code/app`.
+    let scratch = Sandbox::temp().unwrap();
+    let padding = vec!["app"; 5usize.saturating_sub(scratch.root().iter().count())].join("/");
+    scratch.create_dir_all(format!("./{padding}")).unwrap();
+    let ws = scratch.subdir(format!("./{padding}")).unwrap();
     ws.create_dir_all(Path::new(PATH).parent().unwrap()).unwrap();
     ws.write(PATH, [b'x'; 4096]).unwrap();
     let dir = Dir::open_ambient_dir(ws.root(), cap_std::ambient_authority()).unwrap();
@@ -42,6 +47,12 @@ pub(crate) fn single_calls() {
     let open = || ws.open(PATH).unwrap();
     race("`open`", "`File::open`", Some(1.3), open, || fs::File::open(PATH).unwrap());
     race("`open`", "cap-std", None, open, || dir.open(PATH).unwrap());
+    let bare = |flags| {
+        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        rustix::fs::openat2(&dir, PATH, flags | OFlags::CLOEXEC, Mode::empty(), resolve).unwrap()
+    };
+    let checked = || rustix::fs::fstat(bare(OFlags::NONBLOCK)).unwrap();
+    race("`open`", "its bare system calls", None, open, checked);
     let flags = pathrs::flags::OpenFlags::O_RDONLY;
     race("`open`", "pathrs", None, open, || pathrs.open_subpath(PATH, flags).unwrap());
     race("`open`", "canonicalize, then open", None, open, || fs::File::open(canonical()).unwrap());
@@ -52,6 +63,10 @@ pub(crate) fn single_calls() {
 
     let metadata = || ws.metadata(PATH).unwrap();
     race("`metadata`", "`fs::metadata`", Some(2.3), metadata, || fs::metadata(PATH).unwrap());
+    let statx = || {
+        rustix::fs::statx(bare(OFlags::PATH), c"", AtFlags::EMPTY_PATH, StatxFlags::ALL).unwrap()
+    };
+    race("`metadata`", "its bare system calls", None, metadata, statx);
     race("`metadata`", "cap-std", None, metadata, || dir.metadata(PATH).unwrap());
 
     let validate = || ws.validate_path(PATH).unwrap();

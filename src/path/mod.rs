@@ -102,8 +102,14 @@ pub(crate) fn has_dot_dot(path: &[u8]) -> bool {
 #[inline]
 pub(crate) fn plain(path: &[u8]) -> Option<&[u8]> {
     let path = path.strip_prefix(b"./").unwrap_or(path);
+    // Few paths have a slash before a dot or a slash, and this finds that out without a branch.
+    let pairs = path.iter().zip(path.get(1..)?);
+    let doubtful =
+        pairs.fold(false, |any, (&a, &b)| any | ((a == b'/') & matches!(b, b'.' | b'/')));
+    let clear = !doubtful && !matches!(path, [b'.' | b'/', ..] | [.., b'/']);
     let ordinary = |name: &[u8]| !matches!(name, b"" | b"." | b"..");
-    (path.len() < MAX_LEN && path.split(|&byte| byte == b'/').all(ordinary)).then_some(path)
+    (path.len() < MAX_LEN && (clear || path.split(|&byte| byte == b'/').all(ordinary)))
+        .then_some(path)
 }
 
 /// Splits off the first name. The rest starts at the next name.
@@ -144,10 +150,13 @@ pub(crate) fn strip_prefix<'a>(path: &'a [u8], prefix: &[u8]) -> Option<&'a [u8]
 
 /// The location of `rest` within `base`. An empty `rest`, or `.`, is `base` itself.
 pub(crate) fn join(base: &[u8], rest: &[u8]) -> Vec<u8> {
-    match rest {
-        b"" | b"." => base.to_vec(),
-        _ => [base, b"/", rest].concat(),
+    let mut joined = Vec::with_capacity(base.len() + 1 + rest.len());
+    joined.extend_from_slice(base);
+    if !matches!(rest, b"" | b".") {
+        joined.push(b'/');
+        joined.extend_from_slice(rest);
     }
+    joined
 }
 
 #[cfg(test)]

@@ -61,7 +61,9 @@ impl View {
     ///
     /// `act` judges the place before it changes anything, and reports a link with
     /// [`Errno::Loop`]. After that error or a refusal it may be called again, further on.
-    #[inline]
+    ///
+    /// The fast path is inlined whole: after a system call, each return is mispredicted.
+    #[inline(always)]
     pub(crate) fn resolve<T>(
         &self,
         path: &Path,
@@ -83,12 +85,13 @@ impl View {
     }
 
     /// `path`, if the backend can show in one call that it is spelled as it really is.
-    #[inline]
+    #[inline(always)]
     fn leapable<'p>(&self, top: &Mount, path: &'p [u8]) -> Option<&'p [u8]> {
         path::plain(path).filter(|plain| {
             top.dir.takes_paths()
                 && !top.rights.has_closures()
-                && !self.has_mount_under(&top.location, path::split_first(plain).0)
+                && (self.others.is_empty()
+                    || !self.has_mount_under(&top.location, path::split_first(plain).0))
         })
     }
 
@@ -142,7 +145,7 @@ impl View {
 }
 
 /// The fast path: one call takes the place of the walk. `None` leaves the verdict to the walk.
-#[inline]
+#[inline(always)]
 fn leap<T>(
     top: &Arc<Mount>,
     plain: &[u8],

@@ -90,7 +90,7 @@ impl<'a> Site<'a> {
     }
 
     /// Whether the handle may do this to an entry of this type here.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn judge(&self, access: Access, file_type: FileType) -> Attempt<()> {
         let rights = self.rights();
         if rights.patterns.is_empty() {
@@ -195,7 +195,7 @@ impl<'a> Place<'a> {
 
     /// The entry's own metadata, if the handle may do `access` to it. Whatever is missing or
     /// unreadable is judged as a file, so that a refusal does not tell whether a name exists.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn examine(&self, access: Access) -> Attempt<Metadata> {
         let found = self.dir.metadata(&self.name);
         self.judge(access, found.as_ref().map_or(FileType::File, |found| found.file_type))?;
@@ -203,7 +203,7 @@ impl<'a> Place<'a> {
     }
 
     /// [`Self::examine`] for an operation that follows links: a link is left to the resolver.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn examine_target(&self, access: Access) -> Attempt<Metadata> {
         match self.examine(access)? {
             found if found.is_symlink() => Err(Errno::Loop.into()),

@@ -31,7 +31,7 @@ pub(crate) struct Call<'a> {
 
 impl Call<'_> {
     /// [`View::resolve`], noting where the path lands.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn resolve<T>(
         &self,
         path: &Path,
@@ -39,25 +39,33 @@ impl Call<'_> {
         reach: Reach,
         mut act: impl FnMut(&Place<'_>) -> Attempt<T>,
     ) -> Attempt<T> {
+        let Some(landed) = &self.landed else { return self.view.resolve(path, last, reach, act) };
+        self.resolve_noting(landed, path, last, reach, &mut act)
+    }
+
+    fn resolve_noting<T>(
+        &self,
+        landed: &RefCell<Vec<Option<PathBuf>>>,
+        path: &Path,
+        last: Last,
+        reach: Reach,
+        act: &mut dyn FnMut(&Place<'_>) -> Attempt<T>,
+    ) -> Attempt<T> {
         let kind = |result: &Attempt<T>| result.as_ref().err().map(Cause::kind);
         let mut landing = None;
         let result = self.view.resolve(path, last, reach, |place| {
             let result = act(place);
-            if self.landed.is_some() {
-                // A whole path that was refused is only a spelling, and the walk will look again.
-                let spelled =
-                    place.name.contains(&b'/') && result.as_ref().is_err_and(Cause::is_refusal);
-                landing = (!spelled).then(|| (place.location(), kind(&result)));
-            }
+            // A whole path that was refused is only a spelling, and the walk will look again.
+            let spelled =
+                place.name.contains(&b'/') && result.as_ref().is_err_and(Cause::is_refusal);
+            landing = (!spelled).then(|| (place.location(), kind(&result)));
             result
         });
-        if let Some(landed) = &self.landed {
-            // If it ended otherwise than the last attempt, that was at a link which led nowhere.
-            let ended = kind(&result);
-            let landing =
-                landing.filter(|(_, at)| *at == ended && ended != Some(ErrorKind::SymlinkLoop));
-            landed.borrow_mut().push(landing.map(|(location, _)| path::from_location(location)));
-        }
+        // If it ended otherwise than the last attempt, that was at a link which led nowhere.
+        let ended = kind(&result);
+        let landing =
+            landing.filter(|(_, at)| *at == ended && ended != Some(ErrorKind::SymlinkLoop));
+        landed.borrow_mut().push(landing.map(|(location, _)| path::from_location(location)));
         result
     }
 
@@ -87,7 +95,7 @@ pub(super) fn both<A, B>(from: Attempt<A>, to: Attempt<B>) -> Attempt<(A, B)> {
 
 impl Sandbox {
     /// Runs `work` as the operation on `path`. `work` must not start another on this sandbox.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn perform<T>(
         &self,
         operation: Operation,
@@ -99,7 +107,7 @@ impl Sandbox {
     }
 
     /// [`Self::perform`] for an operation with a second path.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn perform_between<T>(
         &self,
         operation: Operation,
@@ -133,6 +141,12 @@ impl Sandbox {
 
     #[inline]
     pub(crate) fn take_turn(&self, intent: Intent) -> Option<impl Sized + '_> {
+        if intent == Intent::Look
+            && self.view().others.is_empty()
+            && !self.view().root.rights.has_closures()
+        {
+            return None;
+        }
         let any = |test: fn(&Rights) -> bool| self.view().mounts().any(|mount| test(&mount.rights));
         let alone = match intent {
             // No rename that patterns allow can alter their verdict on a read. A closure's it can.

@@ -44,7 +44,7 @@ struct Origin {
 }
 
 impl File {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(
         sandbox: &Sandbox,
         path: &Path,

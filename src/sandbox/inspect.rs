@@ -12,7 +12,13 @@ impl Sandbox {
     pub fn metadata(&self, path: impl AsRef<Path>) -> Result<Metadata> {
         let path = path.as_ref();
         self.perform(Operation::Metadata, Intent::Look, path, |call| {
-            call.resolve(path, Last::Follow, Reach::Path, |at| at.examine_target(Access::Inspect))
+            call.resolve(
+                path,
+                Last::Follow,
+                Reach::Path,
+                #[inline(always)]
+                |at| at.examine_target(Access::Inspect),
+            )
         })
     }
 

@@ -129,13 +129,17 @@ impl Sandbox {
         self.open_as(operation, path, how)
     }
 
-    #[inline]
+    #[inline(always)]
     fn open_as(&self, operation: Operation, path: &Path, how: Open) -> Result<File> {
         let intent = if how.write { Intent::Change } else { Intent::Look };
         self.perform(operation, intent, path, |call| {
-            call.resolve(path, last_for(how), Reach::Path, |place| {
-                File::new(self, path, place, open_at(place, how)?.file, how)
-            })
+            call.resolve(
+                path,
+                last_for(how),
+                Reach::Path,
+                #[inline(always)]
+                |place| File::new(self, path, place, open_at(place, how)?.file, how),
+            )
         })
     }
 }
@@ -156,7 +160,7 @@ pub(crate) struct Opened {
 }
 
 /// Judges and opens the file at `place`.
-#[inline]
+#[inline(always)]
 pub(crate) fn open_at(place: &Place<'_>, how: Open) -> Attempt<Opened> {
     if how.read {
         place.judge(Access::Read, FileType::File)?;

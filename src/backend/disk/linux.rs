@@ -24,28 +24,26 @@ thread_local! {
     static HAS_OPENAT2: Cell<bool> = const { Cell::new(true) };
 }
 
-#[inline]
-pub(super) fn takes_paths() -> bool {
-    HAS_OPENAT2.get()
-}
+pub(super) const TAKES_PATHS: bool = true;
 
 /// Opens `path` beneath `at` with no link on the way. A link at the end gives `ELOOP` as well,
 /// except that `O_PATH | O_NOFOLLOW` opens it and `O_DIRECTORY` may give `ENOTDIR`.
 ///
 /// See <https://man7.org/linux/man-pages/man2/openat2.2.html>. Its `EAGAIN` for a racing rename
 /// needs a `..`, which never gets here.
-#[inline]
+#[inline(always)]
 fn open(at: &DiskDir, path: &[u8], flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
     let flags = flags | OFlags::CLOEXEC;
-    if takes_paths() {
+    while HAS_OPENAT2.get() {
         let mut resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         resolve.set(ResolveFlags::NO_XDEV, at.is_fenced());
-        match rustix::io::retry_on_intr(|| sys::openat2(at.dir(), path, flags, mode, resolve)) {
+        match sys::openat2(at.dir(), path, flags, mode, resolve) {
+            Err(Errno::INTR) => {}
             Err(Errno::NOSYS | Errno::PERM) if lacks_openat2(at.dir()) => HAS_OPENAT2.set(false),
             result => return Ok(result?),
         }
     }
-    open_name(at, &single(path)?, flags, mode)
+    open_by_names(at, path, flags, mode)
 }
 
 /// Tells a filter's `EPERM` from that of an immutable file.
@@ -56,17 +54,50 @@ fn lacks_openat2(dir: &Dir) -> bool {
     matches!(probe, Err(Errno::NOSYS | Errno::PERM))
 }
 
-/// [`open`] for one name, with `openat`.
-fn open_name(at: &DiskDir, name: &Path, flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
+/// [`open`] with an `openat` for each name.
+#[inline(never)]
+fn open_by_names(at: &DiskDir, path: &[u8], flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
+    match path::split_last(path) {
+        (_, name) if name == path => open_name(at, at.dir().as_fd(), &single(name)?, flags, mode),
+        (parent, name) => {
+            open_name(at, open_through(at, parent)?.as_fd(), &single(name)?, flags, mode)
+        }
+    }
+}
+
+/// Opens a directory that a path passes through, a name at a time.
+fn open_through(at: &DiskDir, path: &[u8]) -> io::Result<OwnedFd> {
+    let step = |from: BorrowedFd<'_>, name| {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        match open_name(at, from, &single(name)?, flags, Mode::empty()) {
+            // It may be a link.
+            Err(error) if error.kind() == io::ErrorKind::NotADirectory => Err(Errno::LOOP.into()),
+            opened => opened,
+        }
+    };
+    let mut names = path.split(|&byte| byte == b'/');
+    let first = step(at.dir().as_fd(), names.next().unwrap_or_default())?;
+    names.try_fold(first, |dir, name| step(dir.as_fd(), name))
+}
+
+/// Opens one name in `from`, which is `at` or beneath it.
+#[inline(always)]
+fn open_name(
+    at: &DiskDir,
+    from: BorrowedFd<'_>,
+    name: &Path,
+    flags: OFlags,
+    mode: Mode,
+) -> io::Result<OwnedFd> {
     // Behind a fence nothing may be cut off before the mount is known.
     let late = if at.is_fenced() { flags & OFlags::TRUNC } else { OFlags::empty() };
     let early = flags.difference(late) | OFlags::NOFOLLOW;
-    let fd = rustix::io::retry_on_intr(|| sys::openat(at.dir(), name, early, mode))?;
+    let fd = rustix::io::retry_on_intr(|| sys::openat(from, name, early, mode))?;
     let may_be_link = flags & (OFlags::PATH | OFlags::NOFOLLOW | OFlags::DIRECTORY) == OFlags::PATH;
     if may_be_link && shape(&fd)?.0.is_symlink() {
         return Err(Errno::LOOP.into());
     }
-    if at.is_fenced() && mount_of(fd.as_fd())? != mount_of(at.dir().as_fd())? {
+    if at.is_fenced() && mount_of(fd.as_fd())? != mount_of(from)? {
         return Err(Errno::XDEV.into());
     }
     if !late.is_empty() && shape(&fd)?.0.is_file() {
@@ -87,7 +118,7 @@ pub(super) fn open_dir(at: &DiskDir, path: &[u8]) -> io::Result<Dir> {
     Ok(open(at, path, OFlags::PATH | OFlags::DIRECTORY, Mode::empty())?.into())
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn open_file(at: &DiskDir, path: &[u8], how: Open) -> io::Result<File> {
     // A FIFO must not block the open, nor a terminal become ours. A regular file is affected only if
     // it is leased, when this fails rather than waits.
@@ -105,9 +136,16 @@ pub(super) fn open_file(at: &DiskDir, path: &[u8], how: Open) -> io::Result<File
     Ok(open(at, path, flags, Mode::from_raw_mode(mode))?.into())
 }
 
+#[inline(always)]
 pub(super) fn metadata(at: &DiskDir, path: &[u8]) -> io::Result<Metadata> {
-    if single(path).is_ok() && !at.is_fenced() {
-        return stat(at.dir().as_fd(), path);
+    let (parent, name) = path::split_last(path);
+    if !at.is_fenced() && !matches!(name, b"" | b"..") {
+        if name.len() == path.len() {
+            return stat(at.dir().as_fd(), name);
+        } else if !HAS_OPENAT2.get() {
+            // A call fewer than opening the entry itself.
+            return stat(open_through(at, parent)?.as_fd(), name);
+        }
     }
     stat(open(at, path, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?.as_fd(), b"")
 }
@@ -123,11 +161,18 @@ pub(super) fn shape(fd: &impl AsFd) -> io::Result<(FileType, u64)> {
 }
 
 /// Of `name` in `fd`, or of `fd` itself if `name` is empty.
+#[inline(always)]
 fn stat(fd: BorrowedFd<'_>, name: &[u8]) -> io::Result<Metadata> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW;
-    let found = match sys::statx(fd, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME) {
+    let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME;
+    let found = match name {
+        b"" => sys::statx(fd, c"", flags, wanted),
+        _ => sys::statx(fd, name, flags, wanted),
+    };
+    let found = match &found {
         Err(Errno::NOSYS | Errno::PERM) => return Ok(from_stat(&sys::statat(fd, name, flags)?)),
-        found => found?,
+        Err(errno) => return Err((*errno).into()),
+        Ok(found) => found,
     };
     let time = |time: sys::StatxTimestamp| Timestamp { seconds: time.tv_sec, nanos: time.tv_nsec };
     let dev = sys::makedev(found.stx_dev_major, found.stx_dev_minor);

@@ -1,7 +1,7 @@
 //! The host's filesystem.
 //!
 //! This is the second wall: it trusts no name from the resolver. Each call goes through cap-std
-//! or `RESOLVE_BENEATH`, or is first checked here to be a single name other than `..`.
+//! or `RESOLVE_BENEATH`, or goes by single names that are checked here not to be `..`.
 
 #[cfg_attr(all(target_os = "linux", not(beneath_portable)), path = "linux.rs")]
 #[cfg_attr(any(not(target_os = "linux"), beneath_portable), path = "portable.rs")]
@@ -63,7 +63,7 @@ fn on_disk(dir: &dyn Dir) -> io::Result<&cap_std::fs::Dir> {
 
 impl Dir for DiskDir {
     fn takes_paths(&self) -> bool {
-        os::takes_paths()
+        os::TAKES_PATHS
     }
 
     fn fenced(self: Arc<Self>) -> DirRef {

@@ -17,9 +17,7 @@ use crate::backend::{Create, DirRef, Entries, Entry, Errno, Node, Open};
 use crate::metadata::{FileId, Timestamp};
 use crate::{FileTimes, FileType, Metadata, Permissions};
 
-pub(super) fn takes_paths() -> bool {
-    false
-}
+pub(super) const TAKES_PATHS: bool = false;
 
 fn check_fence(at: &DiskDir, dev: impl FnOnce() -> io::Result<u64>) -> io::Result<()> {
     if at.is_fenced() && dev()? != at.dir().dir_metadata()?.dev() {
