@@ -12,6 +12,7 @@ use crate::{Error, Operation, Result, Sandbox};
 /// A running command, from [`Command::spawn`](super::Command::spawn).
 ///
 /// Unlike a [`std::process::Child`], dropping it kills the whole tree and waits until that is gone.
+/// On Linux, dropping the copy in a fork of this process does neither.
 ///
 /// ```
 /// # if cfg!(not(target_os = "linux")) { return Ok(()); }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use rustix::event::Timespec;
-use rustix::process::{PidfdFlags, WaitId, WaitIdOptions};
+use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions};
 
 use super::keeper::{self, Keeper, Orders};
 use super::raw::{self, Errno, syscall};
@@ -25,6 +25,8 @@ pub(in crate::exec) struct Process {
     /// What the keeper runs on. It is freed only after the keeper has been reaped.
     memory: Option<ManuallyDrop<Memory>>,
     end: Option<End>,
+    /// A fork of the host has a copy of this value, but the command is not its own.
+    owner: Pid,
 }
 
 #[derive(Debug)]
@@ -55,11 +57,12 @@ impl From<Failure> for StartError {
 }
 
 impl Process {
-    /// Returns once the program is running. The descriptors in `orders` must be open until then.
+    /// Returns once the program is running, or its time is up. The descriptors in `orders` must be open until then.
     pub(super) fn start(orders: Orders) -> Result<Self, StartError> {
         let (ours, theirs) = UnixStream::pair()?;
-        let host = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty())
-            .map_err(io::Error::from)?;
+        let owner = rustix::process::getpid();
+        let host =
+            rustix::process::pidfd_open(owner, PidfdFlags::empty()).map_err(io::Error::from)?;
         let stacks = Stacks::new().map_err(io::Error::from)?;
         let (flags, stage) = match &orders.namespaces {
             None => (0, "start a process"),
@@ -93,6 +96,7 @@ impl Process {
             control: Arc::new(ours.into()),
             memory: Some(ManuallyDrop::new(Memory { keeper: keeper.clone(), _stacks: stacks })),
             end: None,
+            owner,
         };
 
         // `theirs` stays open meanwhile, so the socket is readable only if the keeper wrote.
@@ -132,6 +136,9 @@ impl Process {
 
     pub(in crate::exec) fn wait(&mut self) -> io::Result<End> {
         if self.memory.is_some() {
+            if self.is_in_a_fork() {
+                return Err(io::Error::other("only the process that started a command can wait"));
+            }
             self.reap()?;
         }
         if let Some(memory) = self.memory.take().map(ManuallyDrop::into_inner) {
@@ -140,12 +147,16 @@ impl Process {
         self.end.ok_or_else(keeper_killed)
     }
 
+    fn is_in_a_fork(&self) -> bool {
+        rustix::process::getpid() != self.owner
+    }
+
     fn reap(&self) -> io::Result<()> {
         let options = WaitIdOptions::EXITED | WaitIdOptions::from_bits_retain(libc::__WALL as u32);
         let wait = || rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options);
         match rustix::io::retry_on_intr(wait) {
             Ok(_) => Ok(()),
-            // Other code has reaped it, or this is a fork of the host.
+            // Other code has reaped it.
             Err(rustix::io::Errno::CHILD) => capture::readable([self.pidfd.as_fd()], None).map(drop),
             Err(errno) => Err(errno.into()),
         }
@@ -154,7 +165,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        if self.memory.is_some() {
+        if self.memory.is_some() && !self.is_in_a_fork() {
             self.remote().send(Signal::Kill);
             let _ = self.wait();
         }
