@@ -175,10 +175,14 @@ impl Filesystem {
                 (c"proc", c"hidepid", c"ptraceable", READ_ONLY | NO_DEVICES | NO_EXECUTION)
             }
         };
+        // Of the machine's memory. At the kernel's default, `/tmp` and `/dev/shm` could take it all.
+        let size = matches!(self, Self::Scratch).then_some((c"size", c"25%"));
         // SAFETY: every pointer is a C string, or null where the command takes none.
         unsafe {
             let context = Fd::adopt(syscall!(SYS_fsopen, kind.as_ptr(), CLOSE_ON_EXEC)?);
-            syscall!(SYS_fsconfig, context.raw(), SET_STRING, option.as_ptr(), value.as_ptr(), 0)?;
+            for (name, value) in [(option, value)].into_iter().chain(size) {
+                syscall!(SYS_fsconfig, context.raw(), SET_STRING, name.as_ptr(), value.as_ptr(), 0)?;
+            }
             syscall!(SYS_fsconfig, context.raw(), CREATE, 0, 0, 0)?;
             syscall!(SYS_fsmount, context.raw(), CLOSE_ON_EXEC, NO_SETUID | attributes)
                 .map(Fd::adopt)
