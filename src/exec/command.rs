@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::guarantee::Stance;
 use super::plan::{Access, Grant, Origin, Plan, Request};
@@ -224,7 +224,7 @@ impl Command {
     /// Kills the whole tree after this long; `None` means never. The default is 30 seconds for
     /// [`output`](Self::output), and otherwise none.
     ///
-    /// A timeout is no error: see [`ExitStatus::timed_out`].
+    /// The time that the launch takes counts. A timeout is no error: see [`ExitStatus::timed_out`].
     pub fn timeout(&mut self, timeout: impl Into<Option<Duration>>) -> &mut Self {
         self.timeout = Timeout::Chosen(timeout.into());
         self
@@ -315,6 +315,7 @@ impl Command {
 
     fn launch(&self, output: &Stdio, timeout: Option<Duration>) -> Attempt<Child> {
         os::supported()?;
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         if let Some(name) = self.request.environment.invalid_name() {
             // Only up to the `=`: what follows it is probably a value.
             let name = name.to_string_lossy();
@@ -322,7 +323,7 @@ impl Command {
             return Err(invalid(format!("{name:?} cannot start the name of a variable")));
         }
         let exposure = self.sandbox.exposure()?;
-        let plan = Plan { request: &self.request, exposure, start: self.start_folder()?, timeout };
+        let plan = Plan { request: &self.request, exposure, start: self.start_folder()?, deadline };
         let stream = |index: usize, default| {
             self.streams[index].as_ref().or(self.terminal.as_ref()).unwrap_or(default)
         };

@@ -80,7 +80,7 @@ pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Attempt<(Process, En
         .stdout(stdout.try_clone()?)
         .stderr(stderr.try_clone()?);
     set_apart(&mut command, &request.limits);
-    Ok((Process::start(command, plan.timeout, temp)?, enforcement))
+    Ok((Process::start(command, plan.time_left(), temp)?, enforcement))
 }
 
 fn assess(plan: &Plan<'_>, places: &Places<'_>) -> Enforcement {

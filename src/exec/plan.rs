@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::environment::Environment;
 use super::guarantee::{Guarantee, Obstacle, Requirements, Stance, Tier, Verdict};
@@ -28,7 +28,7 @@ pub(super) struct Plan<'a> {
     pub(super) exposure: Exposure<'a>,
     /// Where the command starts: relative to the root, or absolute in a tree outside it.
     pub(super) start: PathBuf,
-    pub(super) timeout: Option<Duration>,
+    pub(super) deadline: Option<Instant>,
 }
 
 #[derive(Clone, Debug)]
@@ -79,6 +79,10 @@ pub(super) enum End {
 }
 
 impl Plan<'_> {
+    pub(super) fn time_left(&self) -> Option<Duration> {
+        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
     /// The verdicts that no tier can change.
     pub(super) fn common_verdicts(&self) -> Vec<(Guarantee, Verdict)> {
         let mut verdicts = Vec::new();

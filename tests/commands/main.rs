@@ -12,6 +12,7 @@ mod grants;
 #[path = "../support/host.rs"]
 mod host;
 mod hosts;
+mod launch;
 mod lifetime;
 mod limits;
 mod mounts;

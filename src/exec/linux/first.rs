@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::ffi::{CString, c_int};
+use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
 
 use super::bpf::Filter;
@@ -52,8 +53,15 @@ pub(super) struct Program {
 
 impl First {
     /// Returns only if it fails, or at the end of a trial.
-    pub(super) fn run(&self, keeper: c_int) -> Result<(), Failure> {
+    ///
+    /// `starting` is held open for as long as this process runs on the host's memory.
+    pub(super) fn run(&self, keeper: c_int, starting: RawFd) -> Result<(), Failure> {
         raw::turn_on(Setting::DieWithParent).at("ask to die with the keeper")?;
+        // The kernel sends nothing for a parent that had died already.
+        if raw::parent_id() != keeper {
+            return Err(Errno(libc::ESRCH)).at("find the keeper");
+        }
+        let starting = ManuallyDrop::new(raw::set_aside(starting).at("keep a descriptor")?);
         if let Some(members) = self.cgroup {
             raw::write(members, b"0").at("join the cgroup")?;
         }
@@ -66,7 +74,7 @@ impl First {
         self.connect_streams().at("connect the standard streams")?;
         // Before any path of the sandbox is followed: a link to `/proc/self/fd` would otherwise
         // lead onto the host's mounts, where nothing is covered or read-only.
-        raw::close_all_but(&[0, 1, 2]).at("close inherited descriptors")?;
+        raw::close_all_but(&[0, 1, 2, starting.raw()]).at("close inherited descriptors")?;
         raw::enter_path(&self.start).at(Stage::WorkingDirectory)?;
         for &(resource, soft, hard) in &self.limits {
             raw::lower_limit(resource, soft, hard).at("set a resource limit")?;

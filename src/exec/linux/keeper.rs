@@ -17,6 +17,8 @@ use super::raw::{self, Errno, Fd, Setting, Target};
 use super::report::{At, Failure, Report};
 use crate::exec::plan::End;
 
+pub(super) const MAP_IDS: &str = "map the user into a user namespace";
+
 /// All that the keeper does, prepared by the host.
 #[derive(Debug)]
 pub(super) struct Orders {
@@ -24,7 +26,8 @@ pub(super) struct Orders {
     /// The sandbox's root.
     pub(super) root: Option<RawFd>,
     pub(super) first: First,
-    pub(super) timeout: Option<Duration>,
+    /// By the clock of [`raw::now`].
+    pub(super) deadline: Option<Duration>,
     pub(super) leftovers: Leftovers,
 }
 
@@ -90,9 +93,9 @@ pub(super) extern "C" fn main(keeper: *mut c_void) -> c_int {
 }
 
 extern "C" fn first_main(argument: *mut c_void) -> c_int {
-    // SAFETY: it is on the stack of the keeper, which is suspended until `execve` or exit.
-    let (keeper, keeper_id) = unsafe { *argument.cast::<(&Keeper, c_int)>() };
-    if let Err(failure) = keeper.orders.first.run(keeper_id) {
+    // SAFETY: it is on the stack of the keeper, which stays in `start` until `execve` or exit.
+    let (keeper, keeper_id, starting) = unsafe { *argument.cast::<(&Keeper, c_int, RawFd)>() };
+    if let Err(failure) = keeper.orders.first.run(keeper_id, starting) {
         keeper.report.fail(failure);
     }
     0
@@ -115,9 +118,11 @@ impl Keeper {
         // So that what is aimed at the host, by process group or by name, misses the keeper.
         raw::new_session().at("start a session")?;
         raw::set_name(c"command-keeper").at("name the keeper")?;
+        // A core would be the host's memory, in the sandbox. The command inherits the limit.
+        raw::lower_limit(libc::RLIMIT_CORE as _, 0, u64::MAX).at("turn core dumps off")?;
         raw::reset_signals().at("reset the signal handlers")?;
         if let Some(namespaces) = &self.orders.namespaces {
-            namespaces.map_ids().at("map the user into a user namespace")?;
+            namespaces.map_ids().at(MAP_IDS)?;
         }
         if let Some(root) = self.orders.root {
             raw::enter_dir(root).at("enter the sandbox's root")?;
@@ -150,21 +155,50 @@ impl Keeper {
         network.join(maker).at(STAGE)
     }
 
+    /// Starts the first process, and waits until it has left the host's memory. Gives its id, and
+    /// its end if it had to be killed on the way.
+    ///
+    /// `CLONE_VFORK` would wait with no limit, and a lease on the program or a `SIGSTOP` can hold
+    /// `execve` up. So a pipe is watched, which `execve` and exit close after leaving the memory.
+    fn start(&self) -> raw::Result<(c_int, Option<End>)> {
+        let [started, starting] = raw::pipe()?;
+        let argument = (self, raw::own_id(), starting.raw());
+        let (stack, no_pidfd) = (self.first_stack, std::ptr::null_mut());
+        // SAFETY: signals have been blocked since before this process began, and the host's thread
+        // is waiting to hear of the start. `argument` stays, since nothing below returns early.
+        let first = unsafe { share_memory(first_main, &argument, stack, libc::SIGCHLD, no_pidfd) }?;
+        drop(starting);
+        let end = loop {
+            let left = self.time_left();
+            match raw::poll([started.raw(), self.control, self.host], left) {
+                Ok([true, ..]) => return Ok((first, None)),
+                Ok([_, false, false]) if left == Some(Duration::ZERO) => break End::TimedOut,
+                Ok([_, false, false]) => {}
+                // The host has no means yet to send an order, so it is gone.
+                _ => break End::Signalled(libc::SIGKILL),
+            }
+        };
+        let _ = raw::kill(Target::Process(first), libc::SIGKILL);
+        while raw::poll([started.raw()], None) != Ok([true]) {}
+        Ok((first, Some(end)))
+    }
+
+    /// A clock that cannot be read leaves no time.
+    fn time_left(&self) -> Option<Duration> {
+        let deadline = self.orders.deadline?;
+        Some(raw::now().map_or(Duration::ZERO, |now| deadline.saturating_sub(now)))
+    }
+
     fn keep(&self, tree: &Tree) {
-        let argument = (self, raw::own_id());
-        let (flags, no_pidfd) = (libc::CLONE_VFORK | libc::SIGCHLD, std::ptr::null_mut());
-        // SAFETY: signals have been blocked since before this process began. `CLONE_VFORK` keeps
-        // `argument` in place, and the host's thread is waiting to hear of the start.
-        let first = unsafe { share_memory(first_main, &argument, self.first_stack, flags, no_pidfd) };
-        let first = match first.at("start a process") {
-            Ok(first) => first,
+        let (first, cut_short) = match self.start().at("start a process") {
+            Ok(started) => started,
             Err(failure) => return self.report.fail(failure),
         };
         if self.report.failure.get().is_none() {
             let [before, after] = &self.kept;
             before.iter().filter(|fd| !after.contains(fd)).for_each(|fd| raw::close(*fd));
             let _ = raw::send(self.control, 0);
-            let end = self.watch(first, tree);
+            let end = cut_short.map_or_else(|| self.watch(first, tree), Ok);
             let _ = self.report.end.set(end.unwrap_or(End::Signalled(libc::SIGKILL)));
         }
         // Only while it is unreaped is its id sure to be its own.
@@ -180,7 +214,6 @@ impl Keeper {
 
     /// Waits until the first process ends, or has to be ended.
     fn watch(&self, first: c_int, tree: &Tree) -> raw::Result<End> {
-        let start = raw::now()?;
         let mut doomed = false;
         loop {
             // One child a turn, so that a flood of orphans cannot put the timeout off.
@@ -195,8 +228,7 @@ impl Keeper {
                 _ if doomed => return Ok(End::Signalled(libc::SIGKILL)),
                 _ => {}
             }
-            let spent = raw::now()?.saturating_sub(start);
-            let left = self.orders.timeout.map(|timeout| timeout.saturating_sub(spent));
+            let left = self.time_left();
             if left == Some(Duration::ZERO) {
                 return Ok(End::TimedOut);
             }

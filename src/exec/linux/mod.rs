@@ -97,14 +97,33 @@ pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Attempt<(Process, En
 }
 
 fn failed(step: &str, error: &io::Error) -> Cause {
-    Cause::new(ErrorKind::Other, format!("cannot {step}: {error}"))
+    let message = match undumpable(step, error) {
+        Some(obstacle) => obstacle.to_string(),
+        None => format!("cannot {step}: {error}"),
+    };
+    Cause::new(ErrorKind::Other, message)
+}
+
+/// The id maps of a process that is not dumpable belong to root. The flag goes with the memory, so
+/// the keeper cannot set its own without laying the host open to debuggers.
+fn undumpable(step: &str, error: &io::Error) -> Option<Obstacle> {
+    use rustix::process::{DumpableBehavior, dumpable_behavior};
+    let is_cause = step == keeper::MAP_IDS
+        && error.raw_os_error() == Some(libc::EACCES)
+        && dumpable_behavior().is_ok_and(|flag| flag != DumpableBehavior::Dumpable);
+    is_cause.then(|| {
+        Obstacle::new(
+            format!("cannot {step}: this process is not dumpable, as after a change of user"),
+            "start it as the user that it is to run as, or set PR_SET_DUMPABLE to 1",
+        )
+    })
 }
 
 /// Sets a tier up in full for a command with no sandbox. An `Err` says nothing of the tier.
 fn trial(tier: Tier, abi: Abi, limits: Limits) -> Attempt<Result<Enforcement, Obstacle>> {
     let request = Request { limits, ..Request::default() };
     let plan =
-        Plan { request: &request, exposure: Default::default(), start: "/".into(), timeout: None };
+        Plan { request: &request, exposure: Default::default(), start: "/".into(), deadline: None };
     let mut places = Places::default();
     system::add_to(&mut places, false);
     let null = Stdio::null();
@@ -115,6 +134,9 @@ fn trial(tier: Tier, abi: Abi, limits: Limits) -> Attempt<Result<Enforcement, Ob
         Err(LaunchError::Other(cause)) => return Err(cause),
         Err(LaunchError::SetUp { step, error }) => (step, error),
     };
+    if let Some(obstacle) = undumpable(&step, &error) {
+        return Ok(Err(obstacle));
+    }
     let remedy = match (tier, error.raw_os_error()) {
         (_, Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE | libc::ENFILE)) => {
             return Err(failed(&step, &error));

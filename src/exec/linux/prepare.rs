@@ -13,7 +13,7 @@ use super::keeper::{Namespaces, Orders};
 use super::landlock::{Rights, Ruleset};
 use super::leftovers::{Kind, Leftovers};
 use super::process::{Process, StartError};
-use super::raw::Strings;
+use super::raw::{self, Strings};
 use super::report::{Failure, Stage};
 use super::seccomp::{self, Company, Needs};
 use super::{c_string, cgroup, view};
@@ -93,7 +93,9 @@ pub(super) fn start(
         program: (purpose == Purpose::Run).then(|| program(request, &temp)).transpose()?,
     };
     let root = root.and_then(|root| Some(root.handle.as_ref()?.as_fd().as_raw_fd()));
-    match Process::start(Orders { namespaces, root, first, timeout: plan.timeout, leftovers }) {
+    let now = raw::now().map_err(io::Error::from)?;
+    let deadline = plan.time_left().map(|left| now.saturating_add(left));
+    match Process::start(Orders { namespaces, root, first, deadline, leftovers }) {
         Ok(process) => Ok((process, enforcement)),
         Err(StartError::Host(error)) => Err(error.into()),
         Err(StartError::Keeper(Failure { stage, errno }, path)) => {
@@ -157,8 +159,6 @@ fn host_temp(ruleset: &Ruleset, leftovers: &mut Leftovers) -> Attempt<PathBuf> {
 #[allow(clippy::unnecessary_cast, reason = "the C libraries differ in the type of a resource")]
 fn resource_limits(limits: &Limits) -> Vec<(u32, u64, u64)> {
     [
-        // Until `execve`, a core dump would put the host's memory into the sandbox.
-        Some((libc::RLIMIT_CORE as u32, 0, u64::MAX)),
         // A second's grace after `SIGXCPU`, so that the status tells the cause.
         limits.cpu_seconds.map(|time| (libc::RLIMIT_CPU as u32, time, time.saturating_add(1))),
         limits.file_size.map(|size| (libc::RLIMIT_FSIZE as u32, size, size)),

@@ -110,6 +110,20 @@ pub(super) fn duplicate(fd: RawFd, onto: RawFd) -> Result {
     unsafe { syscall!(SYS_dup3, fd, onto, 0) }.map(drop)
 }
 
+/// A copy that `execve` closes, and that no standard stream can take the place of.
+pub(super) fn set_aside(fd: RawFd) -> Result<Fd> {
+    // SAFETY: this command takes an integer.
+    unsafe { syscall!(SYS_fcntl, fd, libc::F_DUPFD_CLOEXEC, 3) }.map(Fd::adopt)
+}
+
+/// The reading end and the writing end.
+pub(super) fn pipe() -> Result<[Fd; 2]> {
+    let mut ends: [RawFd; 2] = [-1; 2];
+    // SAFETY: the kernel writes two integers.
+    unsafe { syscall!(SYS_pipe2, ends.as_mut_ptr(), libc::O_CLOEXEC) }?;
+    Ok(ends.map(Fd))
+}
+
 pub(super) fn open(dir: RawFd, path: &CStr, flags: c_int, mode: u32) -> Result<Fd> {
     // SAFETY: `path` is a C string.
     unsafe { syscall!(SYS_openat, dir, path.as_ptr(), flags | libc::O_CLOEXEC, mode) }
@@ -256,7 +270,7 @@ pub(super) fn drop_capabilities() -> Result {
     unsafe { syscall!(SYS_capset, header.as_mut_ptr(), sets.as_ptr()) }.map(drop)
 }
 
-/// Lowers a resource limit. One that is lower already stays.
+/// Sets a resource limit, but never above the hard limit that is in force.
 pub(super) fn lower_limit(resource: u32, soft: u64, hard: u64) -> Result {
     let mut old = [0_u64; 2];
     // SAFETY: `old` is laid out as `struct rlimit64`.
@@ -275,12 +289,32 @@ pub(super) fn block_signals(set: u64) -> Result<u64> {
     Ok(old)
 }
 
-/// Gives every signal its default action. For a process with handlers of its own.
+/// Gives every signal its default action, but has those that would dump core kill outright.
+/// `execve` then gives them theirs. For a process with handlers of its own.
+///
+/// The core would be the host's memory, and `RLIMIT_CORE` does not keep it from a crash collector.
 pub(super) fn reset_signals() -> Result {
-    let default = [0_u64; 4];
+    use libc::{
+        SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGQUIT, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU, SIGXFSZ,
+    };
+    const DUMPING: [c_int; 10] =
+        [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGQUIT, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU, SIGXFSZ];
+    /// x86-64 delivers no signal without it, even to a handler that never returns.
+    const SA_RESTORER: usize = 0x0400_0000;
+    extern "C" fn die(_: c_int) -> ! {
+        loop {
+            let _ = kill(Target::Process(own_id()), libc::SIGKILL);
+            // SAFETY: takes no pointer.
+            let _ = unsafe { syscall!(SYS_exit, 1) };
+        }
+    }
+    let die = die as *const () as usize;
+    let (default, deadly) = ([0; 4], [die, SA_RESTORER, die, !0]);
     for signal in (1..=64).filter(|signal| ![libc::SIGKILL, libc::SIGSTOP].contains(signal)) {
-        // SAFETY: the kernel's `struct sigaction` is four words, and all zero means `SIG_DFL`.
-        unsafe { syscall!(SYS_rt_sigaction, signal, default.as_ptr(), 0, 8) }?;
+        let action = if DUMPING.contains(&signal) { &deadly } else { &default };
+        // SAFETY: the kernel's `struct sigaction` is four words: handler, flags, restorer and mask.
+        // All zero means `SIG_DFL`, and `die` keeps to this module's rules.
+        unsafe { syscall!(SYS_rt_sigaction, signal, action.as_ptr(), 0, 8) }?;
     }
     Ok(())
 }
@@ -315,6 +349,11 @@ pub(super) fn own_id() -> c_int {
     unsafe { syscall!(SYS_getpid) }.map_or(0, |pid| pid as c_int)
 }
 
+pub(super) fn parent_id() -> c_int {
+    // SAFETY: takes no argument.
+    unsafe { syscall!(SYS_getppid) }.map_or(0, |pid| pid as c_int)
+}
+
 /// Reaps the child `pid`, or any for -1, and gives its id and wait status. `None` means that
 /// `WNOHANG` was given and none has ended.
 pub(super) fn reap(pid: c_int, flags: c_int) -> Result<Option<(c_int, c_int)>> {
@@ -327,8 +366,9 @@ pub(super) fn reap(pid: c_int, flags: c_int) -> Result<Option<(c_int, c_int)>> {
 /// Whether `pid` is an unreaped child of the caller, whose id therefore cannot be reused.
 pub(super) fn is_child(pid: c_int) -> bool {
     let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
-    // SAFETY: both pointers may be null.
-    unsafe { syscall!(SYS_waitid, libc::P_PID, pid, 0, flags, 0) }.is_ok()
+    let mut info = std::mem::MaybeUninit::<libc::siginfo_t>::uninit();
+    // SAFETY: the kernel writes one `siginfo_t`, and no usage is asked for.
+    unsafe { syscall!(SYS_waitid, libc::P_PID, pid, info.as_mut_ptr(), flags, 0) }.is_ok()
 }
 
 /// Waits until one of `fds` is readable or the time is up, and says which are.
