@@ -12,6 +12,9 @@ use std::sync::Arc;
 ///
 /// A file, pipe or descriptor converts into one. Handing it over is a grant: the command can use it
 /// wherever it lies. The [`Command`](super::Command) keeps it open until it is dropped.
+///
+/// A command can change the mode of a file that it is given for writing, and the settings of a
+/// terminal. A pipe gives neither, and nor does a pseudo-terminal of its own.
 #[derive(Clone, Debug)]
 pub struct Stdio(Kind);
 
@@ -56,8 +59,6 @@ from_handle!(Handle, File, PipeReader, PipeWriter);
 pub(super) struct Streams {
     /// Input, output and error. None has a number below 3, so installing one clobbers no other.
     pub(super) standard: [Handle; 3],
-    /// Which of the three are the null device.
-    pub(super) null: [bool; 3],
     pub(super) terminal: Option<Handle>,
 }
 
@@ -94,8 +95,7 @@ impl Streams {
             Some(Stdio(Kind::Given(handle))) => Some(handle.try_clone()?),
             _ => None,
         };
-        let null = [stdin, stdout, stderr].map(|stream| matches!(stream.0, Kind::Null));
-        Ok((Self { standard, null, terminal }, pipes))
+        Ok((Self { standard, terminal }, pipes))
     }
 }
 

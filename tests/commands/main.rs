@@ -18,5 +18,6 @@ mod limits;
 mod mounts;
 mod policy;
 mod probe;
+mod streams;
 mod support;
 mod work;

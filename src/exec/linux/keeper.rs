@@ -14,7 +14,8 @@ use super::leftovers::Leftovers;
 use super::mounts::{self, Step};
 use super::network::OwnNetwork;
 use super::raw::{self, Errno, Fd, Setting, Target};
-use super::report::{At, Failure, Report};
+use super::reopen::{ReadOnly, Reopened};
+use super::report::{At, Failure, Report, Stage};
 use crate::exec::plan::End;
 
 pub(super) const MAP_IDS: &str = "map the user into a user namespace";
@@ -36,6 +37,7 @@ pub(super) struct Namespaces {
     pub(super) user_map: String,
     pub(super) group_map: String,
     pub(super) network: Option<OwnNetwork>,
+    pub(super) streams: Vec<ReadOnly>,
     pub(super) steps: Vec<Step>,
 }
 
@@ -108,6 +110,8 @@ struct Tree {
     /// The kernel's list of the children. A pid 1 with nothing to tidy up can do without, since
     /// its own exit kills them all.
     children: Option<Fd>,
+    /// Held until the tree is gone, and can read no more.
+    _streams: [Option<Reopened>; 3],
 }
 
 impl Keeper {
@@ -128,9 +132,10 @@ impl Keeper {
             raw::enter_dir(root).at("enter the sandbox's root")?;
         }
         let list = || raw::open(libc::AT_FDCWD, c"/proc/thread-self/children", libc::O_RDONLY, 0);
+        let mut streams = [None, None, None];
         let children = match &self.orders.namespaces {
             Some(namespaces) => {
-                self.enter(namespaces)?;
+                streams = self.enter(namespaces)?;
                 self.orders.leftovers.descriptors().next().and_then(|_| list().ok())
             }
             None => {
@@ -142,17 +147,26 @@ impl Keeper {
                 }
             }
         };
-        Ok(Tree { ended: raw::watch_signal(libc::SIGCHLD).at("watch for SIGCHLD")?, children })
+        let ended = raw::watch_signal(libc::SIGCHLD).at("watch for SIGCHLD")?;
+        Ok(Tree { ended, children, _streams: streams })
     }
 
-    fn enter(&self, namespaces: &Namespaces) -> Result<(), Failure> {
+    fn enter(&self, namespaces: &Namespaces) -> Result<[Option<Reopened>; 3], Failure> {
         const STAGE: &str = "make a network namespace";
-        let build_root = || mounts::enter(&namespaces.steps, &self.orders.first.confinement.ruleset);
+        let build_root = || {
+            mounts::unshare()?;
+            let mut reopened = [None, None, None];
+            for (slot, stream) in reopened.iter_mut().zip(&namespaces.streams) {
+                *slot = Some(stream.reopen().at(Stage::Stream(stream.index))?);
+            }
+            mounts::enter(&namespaces.steps, &self.orders.first.confinement.ruleset)?;
+            Ok(reopened)
+        };
         let Some(network) = &namespaces.network else { return build_root() };
         // SAFETY: in namespaces the keeper is pid 1, and the first process comes only afterwards.
         let maker = unsafe { network.begin(self.first_stack) }.at(STAGE)?;
-        build_root()?;
-        network.join(maker).at(STAGE)
+        let reopened = build_root()?;
+        network.join(maker).at(STAGE).map(|()| reopened)
     }
 
     /// Starts the first process, and waits until it has left the host's memory. Gives its id, and

@@ -116,15 +116,29 @@ impl Step {
     }
 }
 
-/// Enters a new mount namespace whose root is what `steps` build. The first of them mounts it.
-pub(super) fn enter(steps: &[Step], ruleset: &Ruleset) -> Result<(), Failure> {
+/// Enters a new mount namespace, which has the host's root so far.
+pub(super) fn unshare() -> Result<(), Failure> {
     // SAFETY: takes no pointer, and the keeper shares no filesystem state with the host.
     unsafe { syscall!(SYS_unshare, libc::CLONE_NEWNS) }.at("make a mount namespace")?;
     // Otherwise a later mount on the host would show up in a read-only place, writable.
     // SAFETY: the target is a C string, and a change of propagation takes no other pointer.
     unsafe { syscall!(SYS_mount, 0, c"/".as_ptr(), 0, libc::MS_REC | libc::MS_PRIVATE, 0) }
         .at("make the mounts private")?;
+    Ok(())
+}
 
+/// A read-only mount, attached nowhere, of the file at a host path.
+pub(super) fn read_only_copy(path: &CStr, identity: (u64, u64)) -> raw::Result<Fd> {
+    let mount = copy_tree(libc::AT_FDCWD, path)?;
+    let found = raw::stat(mount.raw())?;
+    if (found.st_dev, found.st_ino) != identity {
+        return Err(Errno(libc::ESTALE));
+    }
+    restrict(&mount, 0, READ_ONLY | NO_SETUID | NO_DEVICES).map(|()| mount)
+}
+
+/// After [`unshare`], switches to the root that `steps` build. The first of them mounts it.
+pub(super) fn enter(steps: &[Step], ruleset: &Ruleset) -> Result<(), Failure> {
     // Mounted on top of the old root, it leaves host paths to resolve as they did.
     let first = steps.first().map_or(Ok(None), |step| step.detached_mount(libc::AT_FDCWD));
     let root = first.and_then(|mount| mount.ok_or(Errno(libc::EINVAL))).at(Stage::View(0))?;

@@ -16,6 +16,7 @@ use super::process::{Process, StartError};
 use super::raw::{self, Strings};
 use super::report::{Failure, Stage};
 use super::seccomp::{self, Company, Needs};
+use super::streams::Connections;
 use super::{c_string, cgroup, view};
 use crate::ErrorKind;
 use crate::error::{Attempt, Cause};
@@ -50,11 +51,23 @@ pub(super) fn start(
     streams: &Streams,
     purpose: Purpose,
 ) -> Result<(Process, Enforcement), LaunchError> {
+    start_with(assessment, streams, purpose, [false; 3])
+}
+
+/// `stuck` says which streams have turned out to be bound to the host's mounts.
+fn start_with(
+    assessment: &Assessment<'_>,
+    streams: &Streams,
+    purpose: Purpose,
+    mut stuck: [bool; 3],
+) -> Result<(Process, Enforcement), LaunchError> {
     let Assessment { tier, plan, places, .. } = *assessment;
     let request = plan.request;
     let mut leftovers = Leftovers::default();
 
+    let mut connections = Connections::new(streams, assessment, stuck)?;
     let mut verdicts = assessment.verdicts();
+    connections.amend(&mut verdicts);
     let cgroup = request.limits.need_cgroup().then(|| cgroup::create(&request.limits, &mut leftovers));
     if let Some(made) = &cgroup {
         verdicts.push((Guarantee::ResourceLimits, made.as_ref().map(drop).map_err(Clone::clone)));
@@ -64,7 +77,7 @@ pub(super) fn start(
         request.requirements.check(&enforcement)?;
     }
 
-    let confinement = confinement(assessment, streams)?;
+    let confinement = confinement(assessment, &connections)?;
     let root = places.mounts().next();
     let (namespaces, temp, start) = if tier == Tier::Namespaces {
         let own_network = assessment.own_network();
@@ -73,19 +86,16 @@ pub(super) fn start(
             user_map: format!("{0} {0} 1", rustix::process::geteuid().as_raw()),
             group_map: format!("{0} {0} 1", rustix::process::getegid().as_raw()),
             network: own_network.then(Default::default),
+            streams: std::mem::take(&mut connections.read_only),
             steps: view.steps,
         };
         (Some(namespaces), view.temp, root.map_or(Path::new("/"), |root| &root.at))
     } else {
         (None, host_temp(&confinement.ruleset, &mut leftovers)?, Path::new("."))
     };
-    let stream = |index: usize| {
-        let reopened = streams.null[index] && namespaces.is_some();
-        (!reopened).then(|| streams.standard[index].as_raw_fd())
-    };
     let first = First {
         confinement,
-        streams: [0, 1, 2].map(stream),
+        streams: connections.descriptors(),
         terminal: streams.terminal.as_ref().map(AsRawFd::as_raw_fd),
         cgroup: cgroup.as_ref().and_then(|made| Some(made.as_ref().ok()?.as_raw_fd())),
         limits: resource_limits(&request.limits),
@@ -106,6 +116,11 @@ pub(super) fn start(
                     let step = format!("mount {:?}", path.unwrap_or_default());
                     LaunchError::SetUp { step, error }
                 }
+                // Nothing has run, and the next try reports the stream's gaps or is refused for them.
+                Stage::Stream(index) => {
+                    stuck[index] = true;
+                    return start_with(assessment, streams, purpose, stuck);
+                }
                 Stage::WorkingDirectory => {
                     invalid(format!("cannot enter the working directory: {error}")).into()
                 }
@@ -115,7 +130,7 @@ pub(super) fn start(
     }
 }
 
-fn confinement(assessment: &Assessment<'_>, streams: &Streams) -> io::Result<Confinement> {
+fn confinement(assessment: &Assessment<'_>, streams: &Connections<'_>) -> io::Result<Confinement> {
     let Assessment { tier, abi, plan, places } = *assessment;
     let apart = tier == Tier::Namespaces;
     let ruleset = Ruleset::new(abi)?;
@@ -128,7 +143,7 @@ fn confinement(assessment: &Assessment<'_>, streams: &Streams) -> io::Result<Con
         ruleset.allow_place(place)?;
     }
     let mut host_mounts = !apart;
-    for stream in &streams.standard {
+    for stream in &streams.handles {
         let file_type = FileType::from_raw_mode(rustix::fs::fstat(stream)?.st_mode);
         if file_type.is_dir() {
             let why = "a folder as a standard stream would lead past the sandbox's mounts";

@@ -161,8 +161,17 @@ pub(super) fn read_entries(dir: RawFd, buffer: &mut [u8]) -> Result<&[u8]> {
 }
 
 pub(super) fn rewind(fd: RawFd) -> Result {
+    seek(fd, 0)
+}
+
+pub(super) fn seek(fd: RawFd, position: usize) -> Result {
     // SAFETY: takes no pointer.
-    unsafe { syscall!(SYS_lseek, fd, 0, libc::SEEK_SET) }.map(drop)
+    unsafe { syscall!(SYS_lseek, fd, position, libc::SEEK_SET) }.map(drop)
+}
+
+pub(super) fn position(fd: RawFd) -> Result<usize> {
+    // SAFETY: takes no pointer.
+    unsafe { syscall!(SYS_lseek, fd, 0, libc::SEEK_CUR) }
 }
 
 /// Writes all of `bytes` in one call.

@@ -30,6 +30,8 @@ pub(super) enum Stage {
     Named(&'static str),
     /// The index of a step in building the new root.
     View(usize),
+    /// The index of a stream that could not be moved to a read-only mount.
+    Stream(usize),
     WorkingDirectory,
     Execute,
 }

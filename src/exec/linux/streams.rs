@@ -1,0 +1,218 @@
+//! Keeps a stream from giving more than it was handed over for.
+//!
+//! A descriptor stays on the host's mount, where nothing is covered or read-only, and `/dev/stdin`
+//! and its like lead there. So a stream is swapped for a narrower one, or its gap is reported.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FileType, Mode, OFlags, Stat};
+
+use super::assess::Assessment;
+use super::c_string;
+use super::reopen::ReadOnly;
+use crate::error::Attempt;
+use crate::exec::guarantee::Verdict;
+use crate::exec::places::{Cut, Handle, Place, Places, join};
+use crate::exec::plan::Access;
+use crate::exec::stdio::Streams;
+use crate::exec::{Guarantee, Obstacle, Tier};
+
+const NAMES: [&str; 3] = ["standard input", "standard output", "standard error"];
+
+/// The streams as one tier connects them.
+pub(super) struct Connections<'a> {
+    pub(super) handles: [Handle<'a>; 3],
+    /// Which of them give way to the new root's null device.
+    null: [bool; 3],
+    /// Those that the keeper is to open anew.
+    pub(super) read_only: Vec<ReadOnly>,
+    gaps: Vec<(Guarantee, Obstacle)>,
+}
+
+impl<'a> Connections<'a> {
+    /// `stuck` says which streams the keeper has failed to open anew.
+    pub(super) fn new(
+        streams: &'a Streams,
+        assessment: &Assessment<'_>,
+        stuck: [bool; 3],
+    ) -> Attempt<Self> {
+        let mut connections = Self {
+            handles: streams.standard.each_ref().map(|stream| Handle::Borrowed(stream.as_fd())),
+            null: [false; 3],
+            read_only: Vec::new(),
+            gaps: Vec::new(),
+        };
+        for (index, fd) in streams.standard.iter().enumerate() {
+            let stream = Stream::examine(index, fd.as_fd())?;
+            if stream.is_terminal && stream.reads && !stream.is_for_typing(streams)? {
+                connections.deafen(&stream);
+            }
+            // Without a root of its own, no guarantee that a stream could break is claimed.
+            if assessment.tier == Tier::Namespaces {
+                connections.keep_off_host_mounts(&stream, assessment.places, stuck[index])?;
+            }
+        }
+        Ok(connections)
+    }
+
+    /// `None` is the new root's null device.
+    pub(super) fn descriptors(&self) -> [Option<RawFd>; 3] {
+        [0, 1, 2].map(|index| (!self.null[index]).then(|| self.handles[index].as_fd().as_raw_fd()))
+    }
+
+    /// Takes back the guarantees that a stream breaks.
+    pub(super) fn amend(&self, verdicts: &mut [(Guarantee, Verdict)]) {
+        for (name, verdict) in verdicts.iter_mut().filter(|(_, verdict)| verdict.is_ok()) {
+            if let Some((_, obstacle)) = self.gaps.iter().find(|(broken, _)| broken == name) {
+                *verdict = Err(obstacle.clone());
+            }
+        }
+    }
+
+    fn report(&mut self, guarantee: Guarantee, stream: &Stream<'_>, what: &str) {
+        let cause = format!("{} {what}", NAMES[stream.index]);
+        self.gaps.push((guarantee, Obstacle::new(cause, "connect a pipe in its place")));
+    }
+
+    /// Shells open a terminal for both directions, so an output could read what the user types.
+    fn deafen(&mut self, stream: &Stream<'_>) {
+        match stream.terminal_for_writing() {
+            Some(narrower) => self.handles[stream.index] = Handle::Owned(narrower),
+            None => {
+                let what = "is a terminal that cannot be reopened for writing only";
+                self.report(Guarantee::OutsideProcesses, stream, what);
+            }
+        }
+    }
+
+    fn keep_off_host_mounts(
+        &mut self,
+        stream: &Stream<'_>,
+        places: &Places<'_>,
+        stuck: bool,
+    ) -> Attempt<()> {
+        if stream.is_null() {
+            self.null[stream.index] = true;
+            return Ok(());
+        }
+        if stream.is_nameless()? {
+            return Ok(());
+        }
+        let path = stream.path();
+        let is_file = stream.file_type == FileType::RegularFile;
+        if let Some(path) = path.as_ref().filter(|_| is_file && stream.reads && !stream.writes && !stuck) {
+            self.read_only.push(ReadOnly {
+                index: stream.index,
+                fd: stream.fd.as_raw_fd(),
+                link: c_string(stream.link())?,
+                path: c_string(path)?,
+                identity: (stream.stat.st_dev, stream.stat.st_ino),
+            });
+            return Ok(());
+        }
+        // To hand one of these over for writing is to make it writable, mode and all.
+        let is_given_up = is_file || stream.is_terminal || stream.file_type == FileType::Fifo;
+        if !(stream.writes && is_given_up) {
+            self.report(Guarantee::FileMetadata, stream, "stays on a mount of the host");
+        }
+        if path.is_none_or(|path| stream.gets_round_a_rule(&path, places)) {
+            self.report(Guarantee::PathRules, stream, "could be reopened against a rule");
+        }
+        Ok(())
+    }
+}
+
+struct Stream<'a> {
+    index: usize,
+    fd: BorrowedFd<'a>,
+    stat: Stat,
+    file_type: FileType,
+    flags: OFlags,
+    reads: bool,
+    writes: bool,
+    is_terminal: bool,
+}
+
+impl<'a> Stream<'a> {
+    fn examine(index: usize, fd: BorrowedFd<'a>) -> io::Result<Self> {
+        let (stat, flags) = (rustix::fs::fstat(fd)?, rustix::fs::fcntl_getfl(fd)?);
+        let file_type = FileType::from_raw_mode(stat.st_mode);
+        let mode = flags & (OFlags::ACCMODE | OFlags::PATH);
+        Ok(Self {
+            index,
+            fd,
+            stat,
+            file_type,
+            flags,
+            reads: mode == OFlags::RDONLY || mode == OFlags::RDWR,
+            writes: mode == OFlags::WRONLY || mode == OFlags::RDWR,
+            is_terminal: file_type == FileType::CharacterDevice && rustix::termios::isatty(fd),
+        })
+    }
+
+    fn is_null(&self) -> bool {
+        self.file_type == FileType::CharacterDevice && self.stat.st_rdev == rustix::fs::makedev(1, 3)
+    }
+
+    /// A pipe, a socket, a memfd or a removed file: nothing that a path of the host leads to.
+    fn is_nameless(&self) -> io::Result<bool> {
+        const PIPEFS: u64 = 0x5049_5045;
+        Ok(match self.file_type {
+            FileType::Fifo => rustix::fs::fstatfs(self.fd)?.f_type as u64 == PIPEFS,
+            FileType::Socket => !self.flags.contains(OFlags::PATH),
+            _ => self.stat.st_nlink == 0,
+        })
+    }
+
+    /// Whether the command is meant to read this terminal.
+    fn is_for_typing(&self, streams: &Streams) -> io::Result<bool> {
+        for input in [&streams.standard[0]].into_iter().chain(&streams.terminal) {
+            let stat = rustix::fs::fstat(input)?;
+            if (stat.st_dev, stat.st_ino) == (self.stat.st_dev, self.stat.st_ino) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn terminal_for_writing(&self) -> Option<OwnedFd> {
+        use rustix::fs::{major, minor};
+        // `/dev/tty0`, `/dev/tty`, `/dev/console` and `/dev/ptmx` may open another one each time.
+        let is_alias = matches!((major(self.stat.st_rdev), minor(self.stat.st_rdev)), (4, 0) | (5, 0..=2));
+        if is_alias || !self.writes {
+            return None;
+        }
+        // A serial line would otherwise wait for its carrier.
+        let flags = OFlags::WRONLY | OFlags::NOCTTY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let opened = rustix::fs::open(self.link(), flags, Mode::empty()).ok()?;
+        rustix::fs::fcntl_setfl(&opened, self.flags).ok()?;
+        rustix::io::fcntl_dupfd_cloexec(opened, 3).ok()
+    }
+
+    fn link(&self) -> String {
+        format!("/proc/thread-self/fd/{}", self.fd.as_raw_fd())
+    }
+
+    fn path(&self) -> Option<PathBuf> {
+        let path = rustix::fs::readlink(self.link(), []).ok()?;
+        Some(crate::path::to_os(path.as_bytes()).into())
+    }
+
+    /// Landlock gives a file the rights of every place above it, and knows nothing of carves.
+    fn gets_round_a_rule(&self, path: &Path, places: &Places<'_>) -> bool {
+        let above = || places.list.iter().filter(|place| path.starts_with(&place.host));
+        let is_cut = |cut| {
+            let cuts = |place: &Place<'_>| {
+                let mut carves = place.carves.iter().filter(|carve| carve.cut == cut);
+                carves.any(|carve| path.starts_with(join(&place.host, &carve.path)))
+            };
+            above().any(cuts)
+        };
+        let is_read_only = |mount: &Place<'_>| mount.access == Access::Read && path.starts_with(&mount.host);
+        let is_frozen = is_cut(Cut::Hide) || is_cut(Cut::Freeze) || places.mounts().any(is_read_only);
+        let opens_for_writing = above().any(|place| place.access == Access::Write);
+        (!self.reads && is_cut(Cut::Hide)) || (!self.writes && is_frozen && opens_for_writing)
+    }
+}
