@@ -19,7 +19,8 @@ use super::raw::{self, Errno, Fd};
 const MOUNT_POINT: Mode = Mode::SVTX.union(Mode::RUSR).union(Mode::XUSR);
 
 pub(super) fn is_mount_point(stat: &Stat) -> bool {
-    stat.st_mode == libc::S_IFDIR | MOUNT_POINT.bits()
+    // A new folder inherits setgid from its parent.
+    stat.st_mode & !libc::S_ISGID == libc::S_IFDIR | MOUNT_POINT.bits()
 }
 
 #[derive(Debug, Default)]
