@@ -8,9 +8,28 @@ use rustix::fs::FileType;
 use crate::exec::places::{Link, Place, Places, Shape, follow};
 use crate::exec::plan::{Access, Origin};
 
+/// Not all of `/usr`: containers keep projects in `/usr/src`, and settings in `/usr/local/etc`.
+const OF_USR: &[&str] = &[
+    "/usr/bin",
+    "/usr/include",
+    "/usr/lib",
+    "/usr/lib32",
+    "/usr/lib64",
+    "/usr/libexec",
+    "/usr/libx32",
+    "/usr/sbin",
+    "/usr/share",
+    "/usr/local/bin",
+    "/usr/local/include",
+    "/usr/local/lib",
+    "/usr/local/lib64",
+    "/usr/local/libexec",
+    "/usr/local/sbin",
+    "/usr/local/share",
+];
+
 /// `/etc` is granted file by file, since a command that runs as root owns all of it.
 const READABLE: &[&str] = &[
-    "/usr",
     "/bin",
     "/sbin",
     "/lib",
@@ -63,21 +82,24 @@ static VERSIONED: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
 });
 
 /// Adds those of the system's places that this host has.
+#[allow(clippy::disallowed_methods, reason = "the system's folders are host paths")]
 pub(super) fn add_to(places: &mut Places<'_>, network: bool) {
     let networked = if network { FOR_NETWORK } else { &[] };
-    let fixed = [READABLE, networked, OF_PROC].into_iter().flatten().map(Path::new);
+    let fixed = [OF_USR, READABLE, networked, OF_PROC].into_iter().flatten().map(Path::new);
     let readable = fixed.chain(VERSIONED.iter().map(PathBuf::as_path));
     let devices = DEVICES.iter().map(|path| (Path::new(path), Access::Write));
+    // Rules are matched against link-free paths, and some systems keep `/usr/local` elsewhere.
+    let moved = ["/usr", "/usr/local"].into_iter().find(|top| Path::new(top).is_symlink());
     for (path, access) in readable.map(|path| (path, Access::Read)).chain(devices) {
-        add(places, path, access);
+        add(places, path, access, moved.is_some_and(|top| path.starts_with(top)));
     }
 }
 
-fn add(places: &mut Places<'_>, at: &Path, access: Access) -> Option<()> {
+fn add(places: &mut Places<'_>, at: &Path, access: Access, is_moved: bool) -> Option<()> {
     let (mut host, mut stat) = (at.to_owned(), rustix::fs::lstat(at).ok()?);
-    if FileType::from_raw_mode(stat.st_mode).is_symlink() {
+    if is_moved || FileType::from_raw_mode(stat.st_mode).is_symlink() {
         host = follow(at).ok()?.0;
-        if host.starts_with("/usr") && at != "/usr" {
+        if OF_USR.iter().any(|shown| host.starts_with(shown)) {
             places.links.push(Link { at: at.to_owned(), target: host });
             return Some(());
         }
