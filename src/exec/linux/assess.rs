@@ -18,6 +18,11 @@ fn needs_namespaces(tier: Tier, cause: &'static str) -> Verdict {
     }
 }
 
+fn may_be_socket(place: &Place<'_>) -> bool {
+    let stat = place.handle.as_ref().and_then(|handle| rustix::fs::fstat(handle).ok());
+    stat.is_none_or(|stat| stat.st_mode & libc::S_IFMT == libc::S_IFSOCK)
+}
+
 /// Adds the verdicts that a command would get if its sandbox had patterns and mounts.
 pub(super) fn with_rules_and_mounts(plain: Enforcement) -> Enforcement {
     let tier = plain.tier();
@@ -44,11 +49,14 @@ impl Assessment<'_> {
 
     /// Whether a Unix socket could reach an outside one, were the command allowed to make any.
     fn sockets_leak(&self) -> bool {
+        // A read-only mount does not keep a command from connecting.
         let shown_read_only = |place: &Place<'_>| {
-            (place.access, place.shape) == (Access::Read, Shape::Folder) && matches!(place.origin, Origin::Sandbox | Origin::Caller)
+            place.access == Access::Read
+                && place.origin != Origin::System
+                && (place.shape == Shape::Folder || may_be_socket(place))
         };
-        let by_path = !self.has_namespaces() || self.places.list.iter().any(shown_read_only);
-        (by_path && !self.abi.governs_socket_paths()) || !(self.own_network() || self.abi.has_scopes())
+        let by_path = || !self.has_namespaces() || self.places.list.iter().any(shown_read_only);
+        (!self.abi.governs_socket_paths() && by_path()) || !(self.own_network() || self.abi.has_scopes())
     }
 
     pub(super) fn unix_sockets(&self) -> bool {
