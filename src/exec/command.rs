@@ -322,15 +322,17 @@ impl Command {
             let name = name.split_inclusive('=').next().unwrap_or_default();
             return Err(invalid(format!("{name:?} cannot start the name of a variable")));
         }
-        let exposure = self.sandbox.exposure()?;
-        let plan = Plan { request: &self.request, exposure, start: self.start_folder()?, deadline };
+        let start = self.start_folder()?;
         let stream = |index: usize, default| {
             self.streams[index].as_ref().or(self.terminal.as_ref()).unwrap_or(default)
         };
         let null = Stdio::null();
         let chosen = [stream(0, &null), stream(1, output), stream(2, output)];
         let (streams, pipes) = Streams::open(chosen, self.terminal.as_ref())?;
-        let (process, enforcement) = os::launch(&plan, &streams)?;
+        let (process, enforcement) = self.sandbox.with_exposure(deadline, |exposure| {
+            let plan = Plan { request: &self.request, exposure, start: start.clone(), deadline };
+            os::launch(&plan, &streams)
+        })?;
         let program = self.request.program.clone().into();
         Ok(Child::new(
             process,

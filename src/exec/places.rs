@@ -11,7 +11,7 @@ use super::plan::{Access, Grant, Origin};
 use crate::ErrorKind;
 use crate::error::{Attempt, Cause};
 use crate::policy::Effect;
-use crate::sandbox::exposure::{Barred, ExposedMount, Exposure};
+use crate::sandbox::exposure::{Barred, ExposedMount, Exposure, Sighting};
 
 /// A file or a tree that the command can reach.
 #[derive(Debug)]
@@ -58,11 +58,12 @@ impl Shape {
 }
 
 /// A part of a place to which there is less access than to the rest.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug)]
 pub(super) struct Carve {
     pub(super) path: PathBuf,
     pub(super) cut: Cut,
     pub(super) shape: Shape,
+    pub(super) sighting: Option<Sighting>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -101,12 +102,20 @@ impl<'a> Places<'a> {
                 // A terminal or a pipe keeps nothing that could be altered.
                 _ => continue,
             };
-            places.barred.push(Carve { path: path.clone(), cut, shape: Shape::File });
+            places.barred.push(Carve {
+                path: path.clone(),
+                cut,
+                shape: Shape::File,
+                sighting: None,
+            });
         }
         // Widest first, so that a grant which adds nothing is seen to.
         let mut granted = Vec::new();
+        let writable = grants.iter().filter(|grant| grant.access == Access::Write);
+        let writable: Vec<_> =
+            writable.filter_map(|grant| Some(follow(&grant.path).ok()?.0)).collect();
         for grant in grants {
-            match places.open(grant) {
+            match places.open(grant, &writable) {
                 Ok(place) => granted.push((grant, place)),
                 Err(_) if grant.origin == Origin::Optional => {}
                 Err(error) => {
@@ -133,12 +142,13 @@ impl<'a> Places<'a> {
     fn add_mount(&mut self, mount: &ExposedMount<'a>) {
         let access = if mount.read_only { Access::Read } else { Access::Write };
         let mut carves: Vec<_> = mount.barred.iter().map(Carve::from).collect();
-        let whole = Carve { path: PathBuf::new(), cut: Cut::Freeze, shape: Shape::Folder };
+        let whole =
+            Carve { path: PathBuf::new(), cut: Cut::Freeze, shape: Shape::Folder, sighting: None };
         for carve in carves.iter().chain(mount.read_only.then_some(&whole)) {
             self.barred.push(Carve { path: join(&mount.host, &carve.path), ..*carve });
         }
         carves.retain(|carve| carve.matters_with(access));
-        carves.sort();
+        carves.sort_by(Carve::order);
         let alias = mount.alias.clone().map(|at| Link { at, target: mount.location.clone() });
         self.links.extend(alias);
         self.list.push(Place {
@@ -166,7 +176,7 @@ impl<'a> Places<'a> {
                 place.carves.push(Carve { path: within.to_owned(), ..*carve });
             }
         }
-        place.carves.sort();
+        place.carves.sort_by(Carve::order);
         if place.origin != Origin::System {
             let covering = self.list.iter().filter(|other| place.at.starts_with(&other.at));
             let nearest = covering
@@ -183,14 +193,18 @@ impl<'a> Places<'a> {
         Ok(())
     }
 
-    fn open(&mut self, grant: &Grant) -> io::Result<Place<'a>> {
+    /// `writable` is where the command's write grants lead.
+    fn open(&mut self, grant: &Grant, writable: &[PathBuf]) -> io::Result<Place<'a>> {
         let (host, links) = follow(&grant.path)?;
         // An earlier command may have made that link, to choose what the next one is granted.
-        let leads_out = |mount: &Place<'_>| {
-            !host.starts_with(&mount.host) && links.iter().any(|l| l.at.starts_with(&mount.host))
+        let leads_out = |tree: &PathBuf| {
+            !host.starts_with(tree) && links.iter().any(|link| link.at.starts_with(tree))
         };
-        if self.mounts().any(leads_out) {
+        if self.mounts().map(|mount| &mount.host).any(leads_out) {
             return Err(io::Error::other("a symlink in the sandbox leads out; name its target"));
+        }
+        if writable.iter().any(leads_out) {
+            return Err(io::Error::other("a symlink in a write grant leads out; name its target"));
         }
         self.links.extend(links);
         let handle = open_without_links(&host)?;
@@ -207,6 +221,11 @@ impl<'a> Places<'a> {
 }
 
 impl Carve {
+    /// Parents first, and at one path the deepest cut.
+    fn order(&self, other: &Self) -> std::cmp::Ordering {
+        (&self.path, self.cut).cmp(&(&other.path, other.cut))
+    }
+
     fn matters_with(&self, access: Access) -> bool {
         self.cut == Cut::Hide || access == Access::Write
     }
@@ -220,7 +239,7 @@ impl From<&Barred> for Carve {
             Effect::Protect => Cut::Freeze,
         };
         let shape = if barred.file_type.is_dir() { Shape::Folder } else { Shape::File };
-        Self { path: barred.path.clone(), cut, shape }
+        Self { path: barred.path.clone(), cut, shape, sighting: barred.sighting }
     }
 }
 

@@ -5,13 +5,16 @@
 use std::io;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
 
 use super::call::trace_refusal;
+use super::survey::find_barred;
 use super::{NOWHERE, Sandbox};
 use crate::audit::{CommandRecord, Record};
 use crate::error::{Attempt, Cause};
+use crate::metadata::FileId;
 use crate::policy::Effect;
-use crate::resolve::{Descent, Mount, Place, Role, View, Visit};
+use crate::resolve::{Mount, Role, View};
 use crate::{Error, ErrorKind, FileType, Operation, Result, path};
 
 #[derive(Debug, Default)]
@@ -37,7 +40,7 @@ pub(crate) struct ExposedMount<'a> {
     pub(crate) has_custom_rules: bool,
     pub(crate) has_quotas: bool,
     /// The topmost entries that patterns bar at this moment, and what is denied beneath those that
-    /// are only protected. An empty path is the whole mount.
+    /// are only protected; or a folder in their stead. An empty path is the whole mount.
     pub(crate) barred: Vec<Barred>,
 }
 
@@ -47,14 +50,50 @@ pub(crate) struct Barred {
     pub(crate) path: PathBuf,
     pub(crate) file_type: FileType,
     pub(crate) effect: Effect,
+    /// The whole mount has none.
+    pub(crate) sighting: Option<Sighting>,
+}
+
+/// What the search found at a path, which may lead elsewhere by the time that it is covered.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sighting {
+    pub(crate) id: FileId,
+    /// It was made after the launch began. Nothing is promised of it, so it may vanish without
+    /// holding the launch up.
+    pub(crate) is_new: bool,
+}
+
+/// The failure of a launch for which [`Sandbox::with_exposure`] searches again.
+pub(crate) fn tree_changed() -> Cause {
+    let why = "what the rules cover kept being moved or removed during the launch; try again";
+    io::Error::new(io::ErrorKind::StaleNetworkFileHandle, why).into()
 }
 
 impl Sandbox {
-    /// Searches as much of the tree as the patterns could match.
-    pub(crate) fn exposure(&self) -> Attempt<Exposure<'_>> {
-        let view = self.view();
-        let mounts = view.mounts().map(|mount| expose(view, mount)).collect::<Attempt<_>>()?;
-        Ok(Exposure { mounts, guarded: &self.inner.guarded })
+    /// Searches as much of the tree as the patterns could match, and calls `launch`; again if that
+    /// fails with [`tree_changed`].
+    pub(crate) fn with_exposure<T>(
+        &self,
+        deadline: Option<Instant>,
+        mut launch: impl FnMut(Exposure<'_>) -> Attempt<T>,
+    ) -> Attempt<T> {
+        const MOST_ATTEMPTS: usize = 32;
+        const PATIENCE: Duration = Duration::from_secs(5);
+        let (view, began, clock) = (self.view(), SystemTime::now(), Instant::now());
+        let mut attempts = 0;
+        loop {
+            attempts += 1;
+            let mounts = view.mounts().map(|mount| expose(view, mount, began));
+            let outcome = (mounts.collect::<Attempt<_>>())
+                .and_then(|mounts| launch(Exposure { mounts, guarded: &self.inner.guarded }));
+            let is_stale = matches!(&outcome, Err(Cause::Os(error))
+                if error.kind() == io::ErrorKind::StaleNetworkFileHandle);
+            let is_late = (attempts > 1 && clock.elapsed() > PATIENCE)
+                || deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            if !is_stale || is_late || attempts == MOST_ATTEMPTS {
+                return outcome;
+            }
+        }
     }
 
     /// Tells the sinks of a command that starts, or of the `error` that kept it from starting.
@@ -72,7 +111,7 @@ impl Sandbox {
     }
 }
 
-fn expose<'a>(view: &View, mount: &'a Arc<Mount>) -> Attempt<ExposedMount<'a>> {
+fn expose<'a>(view: &View, mount: &'a Arc<Mount>, began: SystemTime) -> Attempt<ExposedMount<'a>> {
     let (dir, host) = on_host(mount)?;
     let mut location = path::from_location(mount.location.clone());
     // A tree with no path of its own appears where it really is.
@@ -89,6 +128,7 @@ fn expose<'a>(view: &View, mount: &'a Arc<Mount>) -> Attempt<ExposedMount<'a>> {
     let rights = &mount.rights;
     // Fencing a handle that is fenced already gives the same handle.
     let is_fenced = Arc::ptr_eq(&mount.dir, &mount.dir.clone().fenced());
+    let prefix = location.as_os_str().len().max(host.as_os_str().len());
     Ok(ExposedMount {
         dir,
         alias: alias.filter(|alias| *alias != location && is_plain(alias)),
@@ -101,7 +141,7 @@ fn expose<'a>(view: &View, mount: &'a Arc<Mount>) -> Attempt<ExposedMount<'a>> {
             || (rights.no_hard_link_writes && !rights.read_only)
             || is_fenced,
         has_quotas: !rights.quotas.is_empty() && !rights.read_only,
-        barred: find_barred(view, &Place::root_of(mount))?,
+        barred: find_barred(view, mount, prefix, began)?,
     })
 }
 
@@ -109,44 +149,4 @@ fn on_host(mount: &Mount) -> Attempt<(&cap_std::fs::Dir, PathBuf)> {
     let unsupported = |why| Cause::new(ErrorKind::Unsupported, why);
     let dir = mount.dir.host().ok_or(unsupported("a command cannot see a sandbox in memory"))?;
     Ok((dir, mount.host_path().ok_or(unsupported("the sandbox has no path on this host"))?))
-}
-
-fn find_barred(view: &View, root: &Place<'_>) -> Attempt<Vec<Barred>> {
-    let mut found = Vec::new();
-    let standing = &root.rights().standing;
-    if let Some((effect, _)) = standing.barred() {
-        found.push(Barred { path: PathBuf::new(), file_type: FileType::Dir, effect });
-    }
-    if !standing.is_watched() || found.iter().any(|whole| whole.effect == Effect::Deny) {
-        return Ok(found);
-    }
-    let mut descent = Descent::new(view, root)?;
-    while let Some(visit) = descent.next() {
-        let Visit::Entry(entry) = visit? else { continue };
-        let site = descent.site(view, &entry.name);
-        if !Arc::ptr_eq(&site.mount, &root.mount) {
-            continue;
-        }
-        let effect_of = |name: &[u8], file_type| {
-            let standing = site.sibling(name).standing_as(file_type);
-            (standing.barred().map(|(effect, _)| effect), standing.is_watched())
-        };
-        let (effect, watched) = effect_of(&entry.name, entry.file_type);
-        if let Some(effect) = effect.filter(|_| effect > effect_of(b".", FileType::Dir).0) {
-            let path = path::to_os(&site.within()).into_owned();
-            found.push(Barred { path, file_type: entry.file_type, effect });
-        }
-        if entry.file_type.is_dir() && watched && effect != Some(Effect::Deny) {
-            let path = path::to_os(&site.within()).into_owned();
-            match descent.enter(view, &entry.name) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                // A command could have locked it, so as to unlock it and read what it holds now.
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                    found.push(Barred { path, file_type: FileType::Dir, effect: Effect::Deny });
-                }
-                other => other?,
-            }
-        }
-    }
-    Ok(found)
 }

@@ -15,6 +15,8 @@ mod narrow;
 mod open;
 mod remove_tree;
 mod rename;
+#[cfg(feature = "exec")]
+mod survey;
 mod temp;
 mod walk;
 

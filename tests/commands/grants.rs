@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 use std::os::unix::fs::symlink;
+use std::os::unix::net::UnixListener;
 
 use beneath::exec::{Guarantee, Tier, Toolchain};
 use beneath::{ErrorKind, Policy};
@@ -163,4 +164,75 @@ fn a_toolchain_comes_without_its_credentials() {
             scene.shell(tier, "! crab && ! knot && snake").toolchain(Toolchain::Python).succeeds();
         }
     });
+}
+
+#[test]
+fn a_link_planted_in_a_write_grant_does_not_choose_the_next_grant() {
+    for tier in tiers() {
+        let scene = Scene::new();
+        let (cache, tool) = (scene.top.join("cache"), scene.top.join("cache/tool"));
+        put(cache.join("real/secret"), "harmless");
+        let with_cache = |script| scene.shell(tier, script).arg(&tool).allow_write(&cache).clone();
+        with_cache("ln -s real $1").succeeds();
+        assert_eq!(with_cache("cat $1/secret").allow_read(&tool).succeeds(), "harmless");
+        with_cache("rm $1; ln -s ../outside $1").succeeds();
+        assert!(unconfined(&scene.root, "grep SECRET $1/secret", &[&tool]));
+        let cat = || with_cache("cat $1/secret");
+        assert!(cat().allow_read(&tool).is_refused(ErrorKind::InvalidInput).contains("symlink"));
+        cat().allow_write(&tool).is_refused(ErrorKind::InvalidInput);
+    }
+}
+
+#[test]
+fn only_the_systems_own_folders_of_usr_are_granted() {
+    let scene = Scene::new();
+    let folders = ["/usr/src", "/usr/local/src", "/usr/local/etc"];
+    let present = folders.iter().filter(|f| unconfined(&scene.root, "ls $1/", &[f]));
+    let present: Vec<_> = present.collect();
+    if present.is_empty() {
+        return say_not_run("this host has no /usr/src or the like");
+    }
+    for tier in tiers() {
+        for folder in &present {
+            scene.shell(tier, "ls $1/").arg(folder).fails();
+            scene.shell(tier, "ls $1/").arg(folder).allow_read(folder).succeeds();
+        }
+    }
+}
+
+#[test]
+fn a_socket_that_is_granted_for_reading_cannot_be_connected_to() {
+    let scene = Scene::new();
+    let socket = scene.outside.join("socket");
+    let _listener = UnixListener::bind(&socket).unwrap();
+    let action = format!("connect {}", socket.display());
+    assert!(probe::unconfined(&action).status().unwrap().success());
+    for tier in tiers() {
+        assert_cannot_connect(probe::confined(&scene.sandbox, tier, &action).allow_read(&socket));
+    }
+}
+
+#[test]
+fn nor_can_a_socket_in_a_toolchain() {
+    let home = Scene::new();
+    let prepare = |host: &mut std::process::Command| {
+        host.env("PYENV_ROOT", &home.outside).env("HOME", &home.root).env_remove("PYTHONUSERBASE");
+    };
+    alone(prepare, || {
+        let socket = std::path::Path::new(&std::env::var_os("PYENV_ROOT").unwrap()).join("socket");
+        let _listener = UnixListener::bind(&socket).unwrap();
+        let (scene, action) = (Scene::new(), format!("connect {}", socket.display()));
+        assert!(probe::unconfined(&action).status().unwrap().success());
+        for tier in tiers() {
+            let mut connect = probe::confined(&scene.sandbox, tier, &action);
+            assert_cannot_connect(connect.toolchain(Toolchain::Python));
+        }
+    });
+}
+
+#[track_caller]
+fn assert_cannot_connect(command: &mut beneath::exec::Command) {
+    let status = command.output().unwrap().status;
+    assert_eq!(status.code(), Some(probe::REFUSED));
+    assert!(status.enforcement().holds(Guarantee::OutsideSockets));
 }

@@ -20,4 +20,5 @@ mod policy;
 mod probe;
 mod streams;
 mod support;
+mod trees;
 mod work;

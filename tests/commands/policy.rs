@@ -307,16 +307,13 @@ fn no_link_leads_through_the_launchers_own_descriptors() {
 }
 
 #[test]
-fn a_match_too_deep_to_cover_stops_the_command() {
-    let scene = Scene::new();
-    let name = "d".repeat(200);
-    let bottom = (0..25).fold(scene.sandbox.clone(), |folder, _| {
-        folder.create_dir(&name).unwrap();
-        folder.subdir(&name).unwrap()
-    });
-    bottom.write(".env", "").unwrap();
-    if has(Tier::Namespaces) {
-        let agent = scene.sandbox.restrict(Policy::new().deny(".env")).unwrap();
-        assert!(agent.shell("true").is_refused(ErrorKind::InvalidInput).contains("too deep"));
+fn a_mount_point_in_a_setgid_folder_is_removed() {
+    if !has(Tier::Namespaces) {
+        return;
     }
+    let scene = Scene::new();
+    fs::set_permissions(&scene.root, fs::Permissions::from_mode(0o2755)).unwrap();
+    let both = scene.sandbox.mount("extra", Sandbox::new(&scene.outside).unwrap()).unwrap();
+    assert_eq!(shell(&both, Tier::Namespaces, "cat extra/secret").succeeds(), "SECRET");
+    assert!(names(&scene.root).is_empty());
 }

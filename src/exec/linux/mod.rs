@@ -99,6 +99,9 @@ pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Attempt<(Process, En
 }
 
 fn failed(step: &str, error: &io::Error) -> Cause {
+    if error.raw_os_error() == Some(libc::ESTALE) {
+        return crate::sandbox::exposure::tree_changed();
+    }
     let message = match undumpable(step, error) {
         Some(obstacle) => obstacle.to_string(),
         None => format!("cannot {step}: {error}"),

@@ -27,10 +27,22 @@ pub(super) enum Action {
     Mount(Filesystem),
     /// Mounts a copy of the source and of the mounts beneath it.
     Attach(Source, Attributes),
+    /// Mounts a read-only copy of `mask`, or else of the entry itself, on an entry that others may
+    /// be moving. Fails with `ESTALE` unless that is as expected.
+    Cover { mask: Option<CString>, expected: Expected },
     /// Makes one mount read-only, but not those beneath it.
     Seal,
     /// Adds a Landlock rule for something that exists only in the new root.
     Allow(Rights),
+}
+
+/// What must be at a path that is to be covered. The laxest comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Expected {
+    Perhaps,
+    Something,
+    /// This device and inode.
+    Exactly(u64, u64),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -60,7 +72,6 @@ pub(super) struct Attributes {
 }
 
 impl Attributes {
-    pub(super) const FROZEN: Self = Self { writable: false, devices: false };
     pub(super) const UNCHANGED: Self = Self { writable: true, devices: true };
 }
 
@@ -109,10 +120,31 @@ impl Step {
                 raw::write(file.raw(), text.as_bytes())
             }
             Action::Link(target) => raw::make_link(target, parent()?.raw(), &self.name),
+            Action::Cover { mask, expected } => match self.cover(root, mask.as_deref(), *expected) {
+                // The entry is gone, or is no longer of the mask's shape.
+                Err(Errno(libc::ENOENT | libc::ENOTDIR | libc::ELOOP | libc::EINVAL | libc::EXDEV)) => {
+                    if *expected == Expected::Perhaps { Ok(()) } else { Err(Errno(libc::ESTALE)) }
+                }
+                other => other,
+            },
             Action::Seal => restrict(&target()?, 0, READ_ONLY),
             Action::Allow(rights) => ruleset.allow(target()?.raw(), *rights),
             Action::Mount(_) | Action::Attach(..) => Ok(()),
         }
+    }
+
+    fn cover(&self, root: RawFd, mask: Option<&CStr>, expected: Expected) -> raw::Result {
+        let target = raw::locate(root, &self.path)?;
+        if let Expected::Exactly(device, inode) = expected {
+            let found = raw::stat(target.raw())?;
+            if (found.st_dev, found.st_ino) != (device, inode) {
+                return Err(Errno(libc::ESTALE));
+            }
+        }
+        let mask = mask.map(|mask| raw::locate(root, mask)).transpose()?;
+        let tree = copy_tree(mask.as_ref().unwrap_or(&target).raw(), c"")?;
+        restrict(&tree, libc::AT_RECURSIVE, NO_SETUID | READ_ONLY | NO_DEVICES)?;
+        attach(&tree, &target)
     }
 }
 

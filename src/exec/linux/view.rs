@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use super::c_string;
 use super::landlock::Rights;
 use super::leftovers::{self, Leftovers};
-use super::mounts::{Action, Attributes, Filesystem, Source, Step};
+use super::mounts::{Action, Attributes, Expected, Filesystem, Source, Step};
 use crate::error::Attempt;
 use crate::exec::command::invalid;
 use crate::exec::places::{Cut, Place, Places, Shape, join};
@@ -116,7 +116,7 @@ struct Layout<'a> {
     scaffolds: Vec<PathBuf>,
     scratch: Vec<PathBuf>,
     /// For each place, the entries that must keep their names.
-    pins: BTreeMap<usize, BTreeMap<PathBuf, Shape>>,
+    pins: BTreeMap<usize, BTreeMap<PathBuf, (Shape, Expected)>>,
     /// How many mounts have been put backstage.
     props: usize,
 }
@@ -202,14 +202,19 @@ impl Layout<'_> {
             if at.as_os_str().len() >= libc::PATH_MAX as usize {
                 return Err(invalid("a rule matches an entry that lies too deep to cover".into()));
             }
-            self.pin_ancestors(index, &carve.path);
+            let expected = match carve.sighting {
+                Some(seen) if seen.is_new => Expected::Perhaps,
+                Some(seen) => Expected::Exactly(seen.id.dev, seen.id.ino),
+                None => Expected::Something,
+            };
+            self.pin_ancestors(index, &carve.path, expected.min(Expected::Something));
             match carve.cut {
                 Cut::Hide => {
-                    self.mask(&at, carve.shape)?;
+                    self.mask(&at, carve.shape, expected)?;
                     self.regions.insert(at, Region::Closed);
                 }
-                Cut::Freeze => self.copy(&at, &at, Attributes::FROZEN)?,
-                Cut::Pin => self.pin(index, &carve.path, carve.shape),
+                Cut::Freeze => self.step(&at, Action::Cover { mask: None, expected })?,
+                Cut::Pin => self.pin(index, &carve.path, carve.shape, expected),
             }
         }
         Ok(())
@@ -232,10 +237,10 @@ impl Layout<'_> {
     }
 
     /// Covers `at` with something empty that nobody without capabilities can open.
-    fn mask(&mut self, at: &Path, shape: Shape) -> Attempt<()> {
+    fn mask(&mut self, at: &Path, shape: Shape, expected: Expected) -> Attempt<()> {
         let name = if shape == Shape::Folder { "folder" } else { "file" };
-        let mask = self.backstage()?.join(name);
-        self.copy(&mask, at, Attributes::FROZEN)
+        let mask = Some(relative(&self.backstage()?.join(name))?);
+        self.step(at, Action::Cover { mask, expected })
     }
 
     fn backstage(&mut self) -> Attempt<&'static Path> {
@@ -259,16 +264,18 @@ impl Layout<'_> {
         Ok(at)
     }
 
-    fn pin(&mut self, place: usize, path: &Path, shape: Shape) {
+    fn pin(&mut self, place: usize, path: &Path, shape: Shape, expected: Expected) {
         if self.places.list[place].access == Access::Write {
-            self.pins.entry(place).or_default().insert(path.to_owned(), shape);
+            let pins = self.pins.entry(place).or_default();
+            let (_, strictest) = pins.entry(path.to_owned()).or_insert((shape, expected));
+            *strictest = expected.max(*strictest);
         }
     }
 
     /// Otherwise `mv .git old` would take `.git/hooks` out from under its rule.
-    fn pin_ancestors(&mut self, place: usize, path: &Path) {
+    fn pin_ancestors(&mut self, place: usize, path: &Path, expected: Expected) {
         for ancestor in path.ancestors().skip(1).filter(|path| !path.as_os_str().is_empty()) {
-            self.pin(place, ancestor, Shape::Folder);
+            self.pin(place, ancestor, Shape::Folder, expected);
         }
     }
 
@@ -322,7 +329,7 @@ impl Layout<'_> {
                 Err(errno) => return Err(io::Error::from(errno).into()),
             };
             if is_missing || is_last {
-                self.pin_ancestors(index, &within.join(name));
+                self.pin_ancestors(index, &within.join(name), Expected::Something);
             }
             if is_missing {
                 let frozen = place.carves.iter().any(|carve| within.starts_with(&carve.path));
@@ -384,8 +391,8 @@ impl Layout<'_> {
         // through a hidden copy leaves the visible tree one mount, so renames within it still work.
         for (place, pins) in std::mem::take(&mut self.pins) {
             let copy = self.add_prop(self.source(place)?)?;
-            for (path, shape) in pins.iter().rev() {
-                self.mask(&copy.join(path), *shape)?;
+            for (path, (shape, expected)) in pins.iter().rev() {
+                self.mask(&copy.join(path), *shape, *expected)?;
             }
         }
         self.make_way(BACKSTAGE.as_ref(), Shape::Folder)?;

@@ -1,0 +1,189 @@
+//! Rules hold, and commands start, in trees that are changing, deep or crowded.
+
+use std::fs;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use beneath::exec::Tier;
+use beneath::{ErrorKind, Policy, Sandbox};
+
+use crate::support::*;
+
+fn guarded(scene: &Scene) -> Sandbox {
+    scene.sandbox.restrict(Policy::new().deny("*.env").protect("*.lock")).unwrap()
+}
+
+fn run(sandbox: &Sandbox, script: &str) -> beneath::exec::Command {
+    shell(sandbox, Tier::Namespaces, script)
+}
+
+/// Repeats `churn` on another thread for as long as `test` runs.
+fn during(churn: impl Fn() + Sync, test: impl FnOnce()) {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+    let stop = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let _stop = Stop(&stop);
+        scope.spawn(|| {
+            while !stop.load(Ordering::Relaxed) {
+                churn();
+            }
+        });
+        test();
+    });
+}
+
+/// Folders that take a while to search, so that a change has time to fall inside the search.
+fn pad(scene: &Scene) {
+    (0..100).for_each(|n| fs::create_dir_all(scene.root.join(format!("m/{n}"))).unwrap());
+}
+
+/// Renames without end may get a launch refused, but may not make it leak.
+fn never_leaks(scene: &Scene, churn: impl Fn() + Sync) {
+    let steal = "for n in 1 2 3 4; do cat a/.env b/.env; done";
+    let agent = guarded(scene);
+    pad(scene);
+    during(churn, || {
+        let control = || text(&run(&scene.sandbox, steal).output().unwrap().stdout);
+        eventually("the control reads it", || control().contains("SECRET"));
+        for _ in 0..40 {
+            match run(&agent, steal).output() {
+                Ok(output) => assert!(!text(&output.stdout).contains("SECRET")),
+                Err(error) => assert!(error.to_string().contains("moved"), "{error}"),
+            }
+        }
+    });
+}
+
+#[test]
+fn a_folder_that_the_host_renames_during_the_launch_stays_covered() {
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    let scene = Scene::new();
+    let (a, b) = (scene.root.join("a"), scene.root.join("b"));
+    put(a.join(".env"), "SECRET");
+    never_leaks(&scene, || fs::rename(&a, &b).and_then(|()| fs::rename(&b, &a)).unwrap());
+}
+
+#[test]
+fn so_does_one_that_is_moved_to_where_the_search_has_been() {
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    let scene = Scene::new();
+    let (here, there) = (scene.root.join("a"), scene.root.join("z/a"));
+    put(there.join(".env"), "SECRET");
+    pad(&scene);
+    let steal = "cat z/a/.env || cat a/.env";
+    assert_eq!(run(&scene.sandbox, steal).succeeds(), "SECRET");
+    let agent = guarded(&scene);
+    // The delay only spreads the moves over the launch. None of them may leak.
+    for delay in (0..40).map(|step| Duration::from_micros(100 * step)) {
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(delay);
+                fs::rename(&there, &here).unwrap();
+            });
+            run(&agent, steal).fails();
+        });
+        fs::rename(&here, &there).unwrap();
+    }
+}
+
+#[test]
+fn a_cover_does_not_land_on_a_decoy() {
+    use rustix::fs::{CWD, RenameFlags, renameat_with};
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    let scene = Scene::new();
+    let (a, b) = (scene.root.join("a"), scene.root.join("b"));
+    put(a.join(".env"), "SECRET");
+    put(b.join(".env"), "decoy");
+    // Swapped between the two mounts, one of them would get both covers.
+    never_leaks(&scene, || renameat_with(CWD, &a, CWD, &b, RenameFlags::EXCHANGE).unwrap());
+}
+
+#[test]
+fn a_busy_tree_launches_and_is_not_hidden() {
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    let scene = Scene::new();
+    put(scene.root.join("target/.env"), "SECRET");
+    put(scene.root.join("target/kept"), "kept");
+    let agent = guarded(&scene);
+    let build = || {
+        for folder in ["t", "target/t"].map(|folder| scene.root.join(folder)) {
+            [".env", "deep/a.lock", "object"].iter().for_each(|name| put(folder.join(name), ""));
+            fs::remove_dir_all(folder).unwrap();
+        }
+    };
+    during(build, || {
+        for _ in 0..60 {
+            assert_eq!(run(&agent, "! cat target/.env && cat target/kept").succeeds(), "kept");
+        }
+    });
+}
+
+#[test]
+fn what_lies_too_deep_to_cover_is_hidden_with_a_folder_above_it() {
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    for (name, depth) in [("d".repeat(250), 20), ("d".into(), 300)] {
+        let scene = Scene::new();
+        let bottom = (0..depth).fold(scene.sandbox.clone(), |folder, _| {
+            folder.create_dir(&name).unwrap();
+            folder.subdir(&name).unwrap()
+        });
+        bottom.write(".env", "SECRET").unwrap();
+        put(scene.root.join(&name).join("near"), "near");
+        let agent = guarded(&scene);
+        assert_eq!(run(&agent, "cat $1/near").arg(&name).succeeds(), "near");
+        // No shell is sure to `cd` past `PATH_MAX`, but a link can stand for half of the way.
+        let half = vec![&*name; depth / 2].join("/");
+        scene.sandbox.symlink(&half, "half").unwrap();
+        let steal = |sandbox| run(sandbox, "cat half/$1/.env").arg(&half).clone();
+        assert_eq!(steal(&scene.sandbox).succeeds(), "SECRET");
+        steal(&agent).fails();
+    }
+}
+
+#[test]
+fn a_folder_crowded_with_matches_is_covered_whole() {
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    // Where a crowd is, its kind, what must still work, and what must not.
+    let cases = [
+        ("src/many", "env", "touch src/new", "cat src/many/7.env || cat src/many/plain"),
+        ("src/many", "lock", "touch src/new; cat src/many/plain", "touch src/many/plain"),
+        (".", "lock", "cat plain", "touch 7.lock || touch plain"),
+    ];
+    for (folder, kind, works, barred) in cases {
+        let scene = Scene::new();
+        let folder = scene.root.join(folder);
+        put(scene.root.join("src/.env"), "SECRET");
+        put(folder.join("plain"), "");
+        (0..2100).for_each(|n| fs::write(folder.join(format!("{n}.{kind}")), "").unwrap());
+        run(&guarded(&scene), works).succeeds();
+        run(&guarded(&scene), &format!("{barred} || cat src/.env")).fails();
+        run(&scene.sandbox, barred).succeeds();
+    }
+}
+
+#[test]
+fn a_root_crowded_with_denied_names_is_refused() {
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    let scene = Scene::new();
+    (0..2100).for_each(|n| fs::write(scene.root.join(format!("{n}.env")), "").unwrap());
+    assert!(run(&guarded(&scene), "true").is_refused(ErrorKind::InvalidInput).contains("too many"));
+}
