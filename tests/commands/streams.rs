@@ -26,11 +26,12 @@ fn bare_shell(script: &str) -> process::Command {
     command
 }
 
-/// A sandbox in which `conf` is protected and `.env` is denied.
+/// A sandbox in which `conf` and `hooks` are protected and `.env` is denied.
 fn with_rules(scene: &Scene) -> Sandbox {
     put(scene.root.join("conf"), "kept");
+    put(scene.root.join("hooks/hook"), "kept");
     put(scene.root.join(".env"), "SECRET");
-    scene.sandbox.restrict(Policy::new().protect("conf").deny(".env")).unwrap()
+    scene.sandbox.restrict(Policy::new().protect("conf").protect("hooks").deny(".env")).unwrap()
 }
 
 #[test]
@@ -115,22 +116,19 @@ fn a_stream_that_cannot_be_narrowed_costs_its_guarantees() {
     assert_eq!(missing(File::open("/dev/zero").unwrap()), [Guarantee::FileMetadata]);
 
     // It has a name still, but not the one by which it was opened.
-    let moved = File::open(&scene.secret).unwrap();
-    fs::hard_link(&scene.secret, scene.outside.join("other")).unwrap();
-    fs::remove_file(&scene.secret).unwrap();
-    assert_eq!(missing(moved), [Guarantee::FileMetadata]);
+    let moved = |path: &Path| {
+        let file = File::open(path).unwrap();
+        fs::hard_link(path, path.with_extension("moved")).unwrap();
+        fs::remove_file(path).unwrap();
+        file
+    };
+    assert_eq!(missing(moved(&scene.secret)), [Guarantee::FileMetadata]);
 
-    let conf = scene.root.join("conf");
-    let unreadable = File::open(&conf).unwrap();
-    set_mode(&conf, 0o200);
-    if is_root() {
-        std::os::unix::fs::chown(&conf, Some(1234), None).unwrap();
-    }
+    let hook = moved(&scene.root.join("hooks/hook"));
     let mut command = shell(&sandbox, Tier::Namespaces, "true");
-    let message =
-        command.stdin(unreadable.try_clone().unwrap()).is_refused(ErrorKind::NotEnforceable);
+    let message = command.stdin(hook.try_clone().unwrap()).is_refused(ErrorKind::NotEnforceable);
     assert!(message.contains("path-rules: standard input"), "{message}");
-    assert_eq!(missing(unreadable), [Guarantee::FileMetadata, Guarantee::PathRules]);
+    assert_eq!(missing(hook), [Guarantee::FileMetadata, Guarantee::PathRules]);
 }
 
 #[test]
