@@ -53,3 +53,7 @@ pub use crate::metadata::{FileTimes, FileType, Metadata, Permissions};
 pub use crate::operation::Operation;
 pub use crate::policy::{Access, Policy};
 pub use crate::sandbox::{DirEntry, File, OpenOptions, ReadDir, Sandbox, Walk};
+
+#[cfg(all(doctest, feature = "exec"))]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -3,11 +3,8 @@
 use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use beneath::contract::*;
-use tracing::span;
 
 use crate::{Scene, server};
 
@@ -89,39 +86,18 @@ fn the_crates_errors_convert() {
     assert!(matches!(convert(unstartable), SandboxError::ExecutionFailed(_)));
 }
 
-struct Warnings(Arc<AtomicUsize>);
-
-impl tracing::Subscriber for Warnings {
-    fn enabled(&self, metadata: &tracing::Metadata<'_>) -> bool {
-        *metadata.level() == tracing::Level::WARN
-    }
-
-    fn event(&self, event: &tracing::Event<'_>) {
-        self.0.fetch_add(
-            usize::from(format!("{event:?}").contains("to-be-logged")),
-            Ordering::SeqCst,
-        );
-    }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
-}
-
 #[test]
 fn violations_are_logged() {
-    let (scene, count) = (Scene::new(), Arc::default());
-    tracing::subscriber::set_global_default(Warnings(Arc::clone(&count))).unwrap();
+    let (scene, events) = (Scene::new(), crate::events::Events::default());
+    tracing::subscriber::set_global_default(events.clone()).unwrap();
     for sandbox in both(&scene) {
         assert!(sandbox.is_path_confined("to-be-logged".as_ref()));
         assert!(!sandbox.is_path_confined("../to-be-logged".as_ref()));
     }
-    assert_eq!(count.load(Ordering::SeqCst), 2);
+    assert_eq!(
+        events.0.lock().unwrap().iter().filter(|line| line.contains("to-be-logged")).count(),
+        2
+    );
 }
 
 #[test]

@@ -5,6 +5,8 @@
 
 mod backend;
 mod capabilities;
+#[path = "../support/events.rs"]
+mod events;
 #[path = "../support/host.rs"]
 mod host;
 mod local;

@@ -27,6 +27,7 @@ fn validate_path_folds_a_missing_name_and_goes_on_resolving() {
             ("missing/l/x", "missing/l/x"),
             ("dangling", "d/new/x"),
             ("d/..", ""),
+            ("c:", "c:"),
         ] {
             let found = ws.validate_path(path).unwrap();
             assert_eq!(
@@ -39,6 +40,15 @@ fn validate_path_folds_a_missing_name_and_goes_on_resolving() {
         assert_fails!(PathEscapesSandbox: ws.validate_path("/"), ws.symlink_metadata("/"));
         assert_fails!(NotADirectory: ws.validate_path("d/f/x"), ws.validate_path("d/f/"));
     });
+}
+
+#[test]
+fn a_slash_after_a_link_is_an_escape_even_where_no_link_is_followed() {
+    let (_detector, ws) = ringed("out -> ../out; hop -> out/; dangling -> absent; d/");
+    assert_fails!(PathEscapesSandbox: ws.remove_dir("out/"), ws.create_dir("out/"), ws.write("hop", ""));
+    assert_fails!(AlreadyExists: ws.create_dir("dangling/"));
+    assert_fails!(ResourceBusy: ws.rename("d/.", "e"), ws.rename("d", "d/.."));
+    ws.create_dir("new/").unwrap();
 }
 
 #[test]

@@ -3,11 +3,10 @@
 use std::error::Error as _;
 use std::io;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
 
 use beneath::{ErrorKind, Operation, Sandbox};
-use tracing::{Event, Metadata, span};
 
+use crate::events::Events;
 use crate::host::unprivileged;
 use crate::{assert_fails, planted, ringed};
 
@@ -52,29 +51,6 @@ fn a_root_must_be_an_existing_directory() {
     let ws = planted("f");
     assert_fails!(NotFound: Sandbox::new(ws.root().join("absent")), Sandbox::new(""));
     assert_fails!(NotADirectory: Sandbox::new(ws.root().join("f")));
-}
-
-#[derive(Clone, Default)]
-struct Events(Arc<Mutex<Vec<String>>>);
-
-impl tracing::Subscriber for Events {
-    fn event(&self, event: &Event<'_>) {
-        let mut line = String::new();
-        event.record(&mut |field: &tracing::field::Field, value: &dyn std::fmt::Debug| {
-            line += &format!("{field}={value:?} ");
-        });
-        self.0.lock().unwrap().push(line);
-    }
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.target() == "beneath"
-    }
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
 }
 
 #[test]

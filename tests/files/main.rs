@@ -2,6 +2,8 @@
 
 #![cfg(all(target_os = "linux", feature = "testing"))]
 
+#[path = "../support/events.rs"]
+mod events;
 #[path = "../support/host.rs"]
 mod host;
 #[path = "../support/oracle.rs"]

@@ -88,6 +88,7 @@ fn any_number_of_patterns_keep_their_order() {
 #[test]
 fn a_pattern_that_would_silently_match_nothing_is_an_error() {
     let owner = planted("");
+    assert!(denying(&owner, &["/"]).unwrap_err().to_string().contains("it names nothing"));
     let (host_path, deep) = (format!("{}/.env", owner.root().display()), "a/".repeat(65));
     for pattern in [
         "",
@@ -145,4 +146,33 @@ fn patterns_read_as_git_reads_them() {
         let denied: Vec<_> = paths.split(' ').filter(|path| is_denied(&ws, path)).collect();
         assert_eq!(denied, ignored.lines().collect::<Vec<_>>());
     });
+}
+
+#[test]
+fn named_classes_hold_what_posix_says_in_either_case() {
+    type Holds = fn(&u8) -> bool;
+    let table: [(&str, Holds); 12] = [
+        ("alnum", u8::is_ascii_alphanumeric),
+        ("alpha", u8::is_ascii_alphabetic),
+        ("lower", u8::is_ascii_alphabetic),
+        ("upper", u8::is_ascii_alphabetic),
+        ("blank", |byte| b" \t".contains(byte)),
+        ("cntrl", u8::is_ascii_control),
+        ("digit", u8::is_ascii_digit),
+        ("graph", u8::is_ascii_graphic),
+        ("print", |byte| !byte.is_ascii_control()),
+        ("punct", u8::is_ascii_punctuation),
+        ("space", |byte| b" \t\n\x0b\x0c\r".contains(byte)),
+        ("xdigit", u8::is_ascii_hexdigit),
+    ];
+    for (class, holds) in table {
+        let ws = denying(&Sandbox::memory(), &[&format!("x[[:{class}:]]")]).unwrap();
+        for byte in (1..128).filter(|&byte| byte != b'/') {
+            assert_eq!(
+                is_denied(&ws, &format!("x{}", char::from(byte))),
+                holds(&byte),
+                "{class} {byte}"
+            );
+        }
+    }
 }

@@ -69,6 +69,7 @@ fn a_denied_link_is_neither_followed_nor_read() {
     on_both_backends(|owner| {
         plant(&owner, "real/f; .env -> real");
         let ws = agent(&owner);
+        assert_fails!(PolicyDenied: ws.validate_path(".env/f"), ws.validate_path("absent/.env/x"));
         assert_fails!(PolicyDenied: ws.read(".env/f"), ws.metadata(".env"), ws.metadata(".env/"), ws.read_link(".env"));
         assert!(ws.read("real/f").is_ok());
     });

@@ -40,6 +40,8 @@ fn version_1_means_the_same_however_it_was_saved() {
         ws.create_dir("c").unwrap();
         assert_fails!(QuotaExceeded: ws.create_dir("d"));
     }
+    let padding = "#".repeat((1 << 20) - VERSION_1.len());
+    drop(load(VERSION_1.to_owned() + &padding).unwrap());
     let ws = Sandbox::memory().restrict("read_only = true\nversion = 1".parse().unwrap()).unwrap();
     assert_fails!(ReadOnly: ws.write("a", ""));
 }
@@ -62,6 +64,7 @@ fn a_fault_is_reported_with_its_line() {
         (b"version = 1\nmax_file_size = -1", "line 2: expected a whole number"),
         (b"version = 1\nmax_file_size = 10 MB", "line 2: "),
         (b"version = 1\n# caf\xe9", "line 2: this is not UTF-8"),
+        ("version = 1\ndeny =\u{a0}[]".as_bytes(), "retype the no-break space"),
         (b"\xff\xfev", "broken UTF-16"),
         (&[b'#'; (1 << 20) + 1], "larger than 1 MiB"),
         (&[b"version = 1\nx = ".as_slice(), &[b'['; 100_000]].concat(), "line 2: "),
