@@ -66,6 +66,7 @@ fn a_trailing_slash_matches_directories_alone() {
     let ws = denying(&owner, &["build/"]).unwrap();
     assert_fails!(PolicyDenied: ws.read("a/build/x"), ws.open("a/build"), ws.metadata("a/build"), ws.create_dir("build"));
     assert_fails!(PolicyDenied: ws.rename("src", "build"), ws.remove_dir("a/build"), ws.read_dir("a/build"));
+    assert_fails!(PolicyDenied: ws.validate_path("a/build"));
     assert_eq!(ws.read("c/build").unwrap(), b"file");
 
     let only_rust = denying(&owner, &["*", "!*/", "!*.rs"]).unwrap();
