@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Inner, Intent, Sandbox};
 use crate::audit::Sink;
 use crate::backend::Errno;
-use crate::error::Attempt;
+use crate::error::{Attempt, Cause, ErrorKind};
 use crate::policy::{Layer, Rights};
 use crate::resolve::{Last, Mount, Reach, Role, Site};
 use crate::{Access, Error, Operation, Policy, Result, ambient, path};
@@ -167,7 +167,15 @@ impl Inner {
             return Ok(());
         }
         for mount in self.view.mounts_mut() {
-            let Some(host) = mount.host_path() else { continue };
+            let host = match mount.host_path() {
+                Some(host) => host,
+                None if mount.dir.host().is_none() => continue,
+                None => {
+                    let why = "this system cannot tell whether the log or policy file lies in a \
+                               directory from `from_dir`; open that with `Sandbox::new`";
+                    return Err(Cause::new(ErrorKind::Unsupported, why));
+                }
+            };
             for within in self.guarded.iter().filter_map(|file| file.strip_prefix(&host).ok()) {
                 let within = path::spell(within);
                 let mut standing = mount.rights.standing.clone();

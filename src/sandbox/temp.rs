@@ -20,7 +20,8 @@ impl Sandbox {
             let sandbox = Self::on_host(dir.try_clone()?, path);
             let contents = sandbox.view().root.dir.clone();
             let opened = contents.open_file(b".", Open::READ)?;
-            let owner = Arc::new(TempRoot { contents, opened, dir: Some(dir) });
+            let owner =
+                Arc::new(TempRoot { contents, opened, maker: std::process::id(), dir: Some(dir) });
             owner.make_private()?;
             Ok(sandbox.with(|inner| Arc::make_mut(&mut inner.view.root).owner = Some(owner)))
         };
@@ -32,6 +33,8 @@ struct TempRoot {
     contents: DirRef,
     /// Through this its mode can be set even when it may no longer be searched.
     opened: Box<dyn File>,
+    /// A fork of this process gets a copy of the handle, and must leave the directory alone.
+    maker: u32,
     /// Last, since Windows removes no directory that is still open.
     dir: Option<TempDir>,
 }
@@ -46,6 +49,9 @@ impl Drop for TempRoot {
     /// cap-tempfile's own removal recurses, stops at a locked directory and deletes inside mounts.
     /// It gets to remove only a directory that is empty already.
     fn drop(&mut self) {
+        if self.maker != std::process::id() {
+            return drop(self.dir.take().map(TempDir::into_dir));
+        }
         let _ = self.make_private();
         let sandbox = Sandbox::on_backend(self.contents.clone());
         let view = sandbox.view();

@@ -61,6 +61,9 @@ fn it_works_without_proc_except_for_set_permissions() {
         assert_tree(&ws, "f = new");
         assert_fails!(Unsupported: ws.set_permissions("f", Permissions::from_mode(0o600)));
         ws.open("f").unwrap().set_permissions(Permissions::from_mode(0o600)).unwrap();
+        let dir = cap_std::fs::Dir::open_ambient_dir(&root, cap_std::ambient_authority()).unwrap();
+        let log = beneath::audit::JsonLines::open(root.join("log")).unwrap();
+        assert_fails!(Unsupported: Sandbox::from_dir(dir).audit(log));
         drop(ws);
         assert!(!root.exists());
     });

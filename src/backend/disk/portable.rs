@@ -42,6 +42,9 @@ pub(super) fn open_dir(at: &DiskDir, name: &[u8]) -> io::Result<Dir> {
 }
 
 pub(super) fn open_file(at: &DiskDir, name: &[u8], how: Open) -> io::Result<File> {
+    if name == b"." && how.create == Create::New {
+        return Err(Errno::Exists.into());
+    }
     let name = single(name)?;
     let mut options = OpenOptions::new();
     options.read(how.read).write(how.write).append(how.append);
@@ -163,6 +166,14 @@ impl Node for Named {
     }
 
     fn set_times(&self, times: FileTimes) -> io::Result<()> {
+        // cap-std panics on these.
+        if [times.accessed, times.modified]
+            .iter()
+            .flatten()
+            .any(|time| *time < std::time::UNIX_EPOCH)
+        {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, "the time is before 1970"));
+        }
         let spec = |time| SystemTimeSpec::Absolute(cap_std::time::SystemTime::from_std(time));
         self.dir.set_symlink_times(&self.name, times.accessed.map(spec), times.modified.map(spec))
     }
