@@ -22,7 +22,7 @@ mod linux {
     use std::time::{Duration, Instant};
 
     use beneath::Sandbox;
-    use beneath::exec::{Host, Tier};
+    use beneath::exec::{Support, Tier};
 
     use crate::support::{compare, report, time, wanted};
 
@@ -32,7 +32,7 @@ mod linux {
     pub(crate) fn main() {
         let sandbox = Sandbox::temp().unwrap();
         let mut tiers = Vec::new();
-        for (tier, works) in Host::probe().tiers() {
+        for (tier, works) in Support::probe().tiers() {
             match works {
                 Ok(()) => tiers.push(tier),
                 Err(obstacle) => println!("not measured: the {tier} tier: {obstacle}"),

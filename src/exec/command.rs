@@ -256,13 +256,13 @@ impl Command {
         self
     }
 
-    /// Limits the memory of the whole tree, and bars swap. This takes a [`cgroup`](Self::cgroup).
+    /// Limits the memory of the whole tree, and bars swap. This takes a [`cgroup_parent`](Self::cgroup_parent).
     pub fn max_memory(&mut self, bytes: u64) -> &mut Self {
         self.request.limits.memory = Some(bytes);
         self
     }
 
-    /// Limits the processes and threads of the whole tree. This takes a [`cgroup`](Self::cgroup).
+    /// Limits the processes and threads of the whole tree. This takes a [`cgroup_parent`](Self::cgroup_parent).
     pub fn max_processes(&mut self, count: u64) -> &mut Self {
         self.request.limits.processes = Some(count);
         self
@@ -273,7 +273,7 @@ impl Command {
     ///
     /// The default is this process's cgroup, or else its parent. One whose
     /// `cgroup.subtree_control` lacks the controllers is no use, and is never changed.
-    pub fn cgroup(&mut self, folder: impl AsRef<Path>) -> &mut Self {
+    pub fn cgroup_parent(&mut self, folder: impl AsRef<Path>) -> &mut Self {
         self.request.limits.cgroup = Some(folder.as_ref().to_owned());
         self
     }
@@ -305,8 +305,9 @@ impl Command {
         let mut record = CommandRecord { args: self.request.arguments.clone(), ..<_>::default() };
         if let Ok(enforcement) = child.as_ref().map(Child::enforcement) {
             record.tier = Some(enforcement.tier().as_str());
-            record.enforced = enforcement.held().map(Guarantee::as_str).collect();
-            record.not_enforced = enforcement.missing().map(|(name, _)| name.as_str()).collect();
+            record.enforced = enforcement.enforced().map(Guarantee::as_str).collect();
+            record.not_enforced =
+                enforcement.not_enforced().map(|(name, _)| name.as_str()).collect();
         }
         // If a sink fails, dropping the child kills it: no command runs on unrecorded.
         let recorded = self.sandbox.record_command(program, record, child.as_ref().err());

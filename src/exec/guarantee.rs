@@ -38,12 +38,12 @@ macro_rules! named {
         }
 
         impl std::str::FromStr for $type {
-            type Err = $crate::exec::UnknownName;
+            type Err = $crate::exec::UnknownNameError;
 
             fn from_str(name: &str) -> Result<Self, Self::Err> {
                 match name {
                     $($name => Ok(Self::$variant),)*
-                    _ => Err($crate::exec::UnknownName::among(&[$($name),*])),
+                    _ => Err($crate::exec::UnknownNameError::among(&[$($name),*])),
                 }
             }
         }
@@ -112,9 +112,9 @@ named! {
 /// The error from parsing a [`Guarantee`], a [`Tier`] or a [`Toolchain`](super::Toolchain).
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("expected one of: {}", .0.join(", "))]
-pub struct UnknownName(&'static [&'static str]);
+pub struct UnknownNameError(&'static [&'static str]);
 
-impl UnknownName {
+impl UnknownNameError {
     pub(super) fn among(names: &'static [&'static str]) -> Self {
         Self(names)
     }
@@ -183,18 +183,18 @@ impl Enforcement {
         self.tier
     }
 
-    /// Whether `guarantee` is among those that [`held`](Self::held).
-    pub fn holds(&self, guarantee: Guarantee) -> bool {
-        self.held().any(|held| held == guarantee)
+    /// Whether `guarantee` is among the [`enforced`](Self::enforced).
+    pub fn is_enforced(&self, guarantee: Guarantee) -> bool {
+        self.enforced().any(|held| held == guarantee)
     }
 
     /// The guarantees that were enforced.
-    pub fn held(&self) -> impl Iterator<Item = Guarantee> {
+    pub fn enforced(&self) -> impl Iterator<Item = Guarantee> {
         self.verdicts.iter().filter(|(_, verdict)| verdict.is_ok()).map(|(name, _)| *name)
     }
 
     /// The guarantees that were not enforced, each with the reason.
-    pub fn missing(&self) -> impl Iterator<Item = (Guarantee, &Obstacle)> {
+    pub fn not_enforced(&self) -> impl Iterator<Item = (Guarantee, &Obstacle)> {
         self.verdicts.iter().filter_map(|(name, verdict)| Some((*name, verdict.as_ref().err()?)))
     }
 }
@@ -232,7 +232,7 @@ impl Requirements {
     /// Refuses, naming every required guarantee that is missing.
     pub(super) fn check(&self, enforcement: &Enforcement) -> Attempt<()> {
         let unmet: Vec<String> = enforcement
-            .missing()
+            .not_enforced()
             .filter(|(name, _)| self.requires(*name))
             .map(|(name, obstacle)| format!("{name}: {obstacle}, or waive {name}"))
             .collect();

@@ -18,7 +18,7 @@ use super::places::{Cut, Places, join};
 use super::plan::{Access, End, Limits, Plan};
 use super::sbpl::Profile;
 use super::stdio::Streams;
-use super::{Allowance, Enforcement, Guarantee, Host, Obstacle, Signal, Tier, lookup};
+use super::{Allowance, Enforcement, Guarantee, Support, Obstacle, Signal, Tier, lookup};
 use crate::error::{Attempt, Cause};
 use crate::{ErrorKind, Sandbox};
 
@@ -164,7 +164,7 @@ fn trial() -> Verdict {
     VERDICT.get_or_init(attempt).clone()
 }
 
-pub(super) fn probe() -> Host {
+pub(super) fn probe() -> Support {
     let verdict = trial();
     let rest = [
         (Guarantee::Network, Ok(())),
@@ -175,7 +175,7 @@ pub(super) fn probe() -> Host {
     ];
     let verdicts = fixed_verdicts().into_iter().chain(rest).collect();
     let enforcement = verdict.is_ok().then(|| Enforcement::new(Tier::Seatbelt, verdicts));
-    Host { tiers: vec![(Tier::Seatbelt, verdict)], enforcement, landlock_abi: None }
+    Support { tiers: vec![(Tier::Seatbelt, verdict)], enforcement, landlock_abi: None }
 }
 
 pub(crate) fn confine_std(_: &mut std::process::Command, _: Allowance<'_>) -> Attempt<()> {

@@ -12,13 +12,13 @@
 //! let output = work.shell("echo hi > note; cat note /etc/shadow").output()?;
 //! assert_eq!(output.stdout, b"hi\n");
 //! assert!(!output.status.success());
-//! assert!(output.status.enforcement().holds(Guarantee::FileContents));
+//! assert!(output.status.enforcement().is_enforced(Guarantee::FileContents));
 //! # Ok::<(), beneath::Error>(())
 //! ```
 //!
 //! What a host can enforce differs, so each [`Guarantee`] has a name. A command whose required
 //! guarantees cannot hold does not run, and every result carries an [`Enforcement`] that says which
-//! held. [`Host::probe`] tells beforehand.
+//! held. [`Support::probe`] tells beforehand.
 //!
 //! Linux on x86-64 is tested. Linux on AArch64 and macOS are only type-checked. Any other platform
 //! refuses every command.
@@ -30,11 +30,11 @@ mod child;
 mod command;
 mod environment;
 mod guarantee;
-mod host;
 mod plan;
 #[allow(dead_code, reason = "only macOS and `contract` use it")]
 pub(crate) mod sbpl;
 mod stdio;
+mod support;
 mod toolchain;
 
 #[cfg(unix)]
@@ -68,11 +68,11 @@ use std::ffi::OsStr;
 
 pub use self::child::{Child, ExitStatus, Output, Signal, Signaller};
 pub use self::command::Command;
-pub use self::guarantee::{Enforcement, Guarantee, Obstacle, Tier, UnknownName};
-pub use self::host::Host;
+pub use self::guarantee::{Enforcement, Guarantee, Obstacle, Tier, UnknownNameError};
 #[allow(unused_imports, reason = "only `contract` uses it")]
 pub(crate) use self::os::confine_std;
 pub use self::stdio::Stdio;
+pub use self::support::Support;
 pub use self::toolchain::Toolchain;
 use crate::Sandbox;
 

@@ -4,7 +4,7 @@ use std::io::{self, PipeReader};
 
 use super::plan::{End, Plan};
 use super::stdio::Streams;
-use super::{Allowance, Enforcement, Guarantee, Host, Obstacle, Signal};
+use super::{Allowance, Enforcement, Guarantee, Support, Obstacle, Signal};
 use crate::error::{Attempt, Cause};
 
 fn refusal() -> Cause {
@@ -20,8 +20,8 @@ pub(super) fn launch(_: &Plan<'_>, _: &Streams) -> Attempt<(Process, Enforcement
     Err(refusal())
 }
 
-pub(super) fn probe() -> Host {
-    Host { tiers: Vec::new(), enforcement: None, landlock_abi: None }
+pub(super) fn probe() -> Support {
+    Support { tiers: Vec::new(), enforcement: None, landlock_abi: None }
 }
 
 pub(crate) fn confine_std(_: &mut std::process::Command, _: Allowance<'_>) -> Attempt<()> {

@@ -15,7 +15,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use beneath::exec::{Host, Tier};
+use beneath::exec::{Support, Tier};
 
 const BENEATH: &str = env!("CARGO_BIN_EXE_beneath");
 
@@ -108,7 +108,7 @@ impl Outcome {
 }
 
 fn has_tier(tier: Tier) -> bool {
-    let works = Host::probe().tiers().any(|(name, verdict)| name == tier && verdict.is_ok());
+    let works = Support::probe().tiers().any(|(name, verdict)| name == tier && verdict.is_ok());
     if !works {
         host::cannot_run(&format!("this host lacks the {tier} tier"));
     }

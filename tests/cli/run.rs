@@ -102,7 +102,7 @@ fn limits_reach_the_command() {
     scene.shell(flags, script).finish().expect(0, "7\n33\n2048\n");
     scene.shell("", script).finish().out.strip_suffix("\n9999\n").unwrap();
     for flag in ["--max-memory 1G", "--max-processes 9"] {
-        let refused = scene.shell(&format!("{flag} --cgroup outside"), "echo ran").finish();
+        let refused = scene.shell(&format!("{flag} --cgroup-parent outside"), "echo ran").finish();
         refused.expect(125, "").complains(125, "resource-limits");
     }
 }

@@ -57,7 +57,7 @@ impl Row {
             let known_open = tier == Tier::Landlock
                 && (self.guarantee == FileMetadata || (action == "signal" && abi() < 6));
             if known_open {
-                let mut missing = output.status.enforcement().missing();
+                let mut missing = output.status.enforcement().not_enforced();
                 assert!(missing.any(|(name, _)| name == self.guarantee), "{context}");
             } else {
                 assert_eq!(output.status.code(), Some(REFUSED), "{context}");
@@ -211,11 +211,11 @@ fn own_unix_sockets_work_where_the_kernel_can_tell_them_apart_or_on_a_waiver() {
         let scene = Scene::new();
         let plain = probe::confined(&scene.sandbox, tier, "own-socket a").output().unwrap().status;
         assert_eq!(plain.success(), tier == Tier::Namespaces || abi() >= 9);
-        assert!(plain.enforcement().holds(OutsideSockets));
+        assert!(plain.enforcement().is_enforced(OutsideSockets));
         let mut waived = probe::confined(&scene.sandbox, tier, "own-socket b");
         let waived = waived.waive(OutsideSockets).output().unwrap().status;
         assert!(waived.success());
-        assert_eq!(waived.enforcement().holds(OutsideSockets), plain.success());
+        assert_eq!(waived.enforcement().is_enforced(OutsideSockets), plain.success());
     }
 }
 
@@ -280,7 +280,7 @@ fn a_grant_of_proc_is_reported_and_still_hides_the_hosts_environment() {
         let mut command = probe::confined(&scene.sandbox, tier, "parent environ");
         let status = command.allow_read("/proc").output().unwrap().status;
         assert_eq!(status.code(), Some(REFUSED));
-        assert_eq!(status.enforcement().holds(OutsideProcesses), tier == Tier::Namespaces);
+        assert_eq!(status.enforcement().is_enforced(OutsideProcesses), tier == Tier::Namespaces);
     }
 }
 
@@ -380,8 +380,8 @@ fn each_tier_reports_exactly_what_it_lacks() {
         let missing: Vec<_> = held.extract_if(.., lacks).collect();
         let enforcement = status.enforcement();
         assert_eq!(enforcement.tier(), tier);
-        assert_eq!(enforcement.held().collect::<Vec<_>>(), held);
-        assert_eq!(enforcement.missing().map(|(name, _)| name).collect::<Vec<_>>(), missing);
+        assert_eq!(enforcement.enforced().collect::<Vec<_>>(), held);
+        assert_eq!(enforcement.not_enforced().map(|(name, _)| name).collect::<Vec<_>>(), missing);
     }
 }
 

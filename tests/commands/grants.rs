@@ -66,7 +66,7 @@ fn the_network_can_be_granted() {
         let output =
             probe::confined(&scene.sandbox, tier, &action).allow_network().output().unwrap();
         assert!(output.status.success(), "{output:?}");
-        assert!(!output.status.enforcement().holds(Guarantee::Network));
+        assert!(!output.status.enforcement().is_enforced(Guarantee::Network));
         // In the virtual machines this is a link into `/run`.
         if let Ok(settings) = std::fs::read_to_string("/etc/resolv.conf") {
             let mut cat = scene.shell(tier, "cat /etc/resolv.conf");
@@ -234,5 +234,5 @@ fn nor_can_a_socket_in_a_toolchain() {
 fn assert_cannot_connect(command: &mut beneath::exec::Command) {
     let status = command.output().unwrap().status;
     assert_eq!(status.code(), Some(probe::REFUSED));
-    assert!(status.enforcement().holds(Guarantee::OutsideSockets));
+    assert!(status.enforcement().is_enforced(Guarantee::OutsideSockets));
 }

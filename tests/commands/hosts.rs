@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::{env, fs, io, process};
 
 use beneath::ErrorKind;
-use beneath::exec::{Guarantee, Host, Stdio, Tier};
+use beneath::exec::{Guarantee, Stdio, Support, Tier};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_change};
 
 use crate::support::*;
@@ -64,14 +64,16 @@ fn falls_back_to_landlock(remedy: &str) {
         .require(Guarantee::FileMetadata)
         .is_refused(ErrorKind::NotEnforceable);
 
-    let host = Host::probe();
+    let host = Support::probe();
     let [(Tier::Namespaces, Err(obstacle)), (Tier::Landlock, Ok(()))] =
         host.tiers().collect::<Vec<_>>()[..]
     else {
         panic!("{host:?}")
     };
     assert!(obstacle.remedy().contains(remedy) && obstacle.cause().starts_with("cannot "));
-    assert!(host.enforcement().unwrap().missing().any(|(name, _)| name == Guarantee::PathRules));
+    assert!(
+        host.enforcement().unwrap().not_enforced().any(|(name, _)| name == Guarantee::PathRules)
+    );
 }
 
 #[test]
@@ -79,7 +81,7 @@ fn the_strongest_tier_is_the_default() {
     if has(Tier::Namespaces) {
         let status = Scene::new().sandbox.shell("true").status().unwrap();
         assert_eq!(status.enforcement().tier(), Tier::Namespaces);
-        assert!(HOST.enforcement().unwrap().holds(Guarantee::PathRules));
+        assert!(HOST.enforcement().unwrap().is_enforced(Guarantee::PathRules));
     }
 }
 
@@ -153,7 +155,7 @@ fn a_missing_mechanism_means_that_nothing_runs() {
     Guarantee::ALL.iter().fold(&mut touch, |touch, guarantee| touch.waive(*guarantee));
     let message = touch.is_refused(ErrorKind::NotEnforceable);
     assert!(message.contains(name), "{message}");
-    assert!(names(&scene.root).is_empty() && Host::probe().enforcement().is_none());
+    assert!(names(&scene.root).is_empty() && Support::probe().enforcement().is_none());
 }
 
 #[test]

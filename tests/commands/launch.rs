@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use beneath::ErrorKind;
-use beneath::exec::{Command, Host, Stdio, Tier};
+use beneath::exec::{Command, Stdio, Support, Tier};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior};
 
 use crate::support::*;
@@ -127,7 +127,7 @@ fn a_host_that_is_not_dumpable_is_told_so() {
         scene.sandbox.shell("true").succeeds();
 
         set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
-        let host = Host::probe();
+        let host = Support::probe();
         let Some((Tier::Namespaces, Err(obstacle))) = host.tiers().next() else {
             panic!("{host:?}")
         };

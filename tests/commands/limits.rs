@@ -63,7 +63,7 @@ fn open_files() {
 fn without_a_cgroup_memory_and_process_limits_are_refused() {
     for tier in tiers() {
         let scene = Scene::new();
-        let touch = || scene.shell(tier, "touch ran").cgroup(&scene.outside).clone();
+        let touch = || scene.shell(tier, "touch ran").cgroup_parent(&scene.outside).clone();
         for mut limited in [touch().max_memory(1 << 30).clone(), touch().max_processes(9).clone()] {
             let message = limited.is_refused(ErrorKind::NotEnforceable);
             assert!(
@@ -73,7 +73,9 @@ fn without_a_cgroup_memory_and_process_limits_are_refused() {
         }
         assert!(names(&scene.root).is_empty());
         let status = touch().max_memory(1).waive(Guarantee::ResourceLimits).status().unwrap();
-        assert!(status.enforcement().missing().any(|(name, _)| name == Guarantee::ResourceLimits));
+        assert!(
+            status.enforcement().not_enforced().any(|(name, _)| name == Guarantee::ResourceLimits)
+        );
         assert!(status.success() && names(&scene.outside) == ["secret"]);
     }
 }
@@ -90,14 +92,14 @@ fn delegated() -> Option<PathBuf> {
 #[test]
 fn memory() {
     let Some(cgroup) = delegated() else { return };
-    assert!(HOST.enforcement().unwrap().holds(Guarantee::ResourceLimits));
+    assert!(HOST.enforcement().unwrap().is_enforced(Guarantee::ResourceLimits));
     for tier in tiers() {
         let scene = Scene::new();
         let mut glutton = probe::confined(&scene.sandbox, tier, "use-memory 48");
         assert!(glutton.max_memory(200 << 20).status().unwrap().success());
-        let status = glutton.cgroup(&cgroup).max_memory(16 << 20).status().unwrap();
+        let status = glutton.cgroup_parent(&cgroup).max_memory(16 << 20).status().unwrap();
         assert_eq!(status.signal(), Some(libc::SIGKILL));
-        assert!(status.enforcement().holds(Guarantee::ResourceLimits));
+        assert!(status.enforcement().is_enforced(Guarantee::ResourceLimits));
         // Too little to start in: whatever is killed for it, it is not this process.
         assert!(!glutton.max_memory(0).status().is_ok_and(|status| status.success()));
     }

@@ -21,7 +21,7 @@ fn host_folders_at_their_own_paths_work_in_every_tier() {
         let mut command = shell(&both, tier, "cat secret; touch $1/new && ! touch new");
         let output = command.arg(&scene.root).current_dir(&scene.outside).output().unwrap();
         assert!(output.status.success() && output.stdout == b"SECRET", "{output:?}");
-        assert!(output.status.enforcement().holds(Guarantee::Mounts));
+        assert!(output.status.enforcement().is_enforced(Guarantee::Mounts));
     }
 }
 

@@ -193,9 +193,9 @@ fn what_a_tier_cannot_enforce_is_refused_by_name_unless_waived() {
                 assert!(message.contains(&format!("waive {guarantee}")), "{message}");
             }
             let status = command.waive(*guarantee).status().unwrap();
-            let missing = status.enforcement().missing().any(|(name, _)| name == *guarantee);
+            let missing = status.enforcement().not_enforced().any(|(name, _)| name == *guarantee);
             assert_eq!(
-                (missing, status.enforcement().holds(*guarantee)),
+                (missing, status.enforcement().is_enforced(*guarantee)),
                 (unable.contains(&tier), !missing)
             );
         }

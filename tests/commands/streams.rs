@@ -62,7 +62,7 @@ fn the_mode_of_an_input_stays_or_is_reported() {
         set_mode(&scene.secret, 0o600);
         let input = || File::open(&scene.secret).unwrap();
         let output = scene.shell(tier, chmod).stdin(input()).output().unwrap();
-        let held = output.status.enforcement().holds(Guarantee::FileMetadata);
+        let held = output.status.enforcement().is_enforced(Guarantee::FileMetadata);
         assert_eq!(held, tier == Tier::Namespaces);
         assert!(!held || mode(&scene.secret) == 0o600);
 
@@ -110,7 +110,7 @@ fn a_stream_that_cannot_be_narrowed_costs_its_guarantees() {
     let missing = |input: File| {
         let mut command = shell(&sandbox, Tier::Namespaces, "true");
         let status = command.stdin(input).waive(Guarantee::PathRules).status().unwrap();
-        status.enforcement().missing().map(|(name, _)| name).collect::<Vec<_>>()
+        status.enforcement().not_enforced().map(|(name, _)| name).collect::<Vec<_>>()
     };
     assert_eq!(missing(File::open(scene.root.join("conf")).unwrap()), []);
     assert_eq!(missing(File::open("/dev/zero").unwrap()), [Guarantee::FileMetadata]);
@@ -179,6 +179,6 @@ fn a_terminal_that_stays_readable_is_reported() {
         let (scene, (driver, _terminal)) = (Scene::new(), pty());
         let mut command = scene.shell(tier, "true");
         let status = command.stdout(Stdio::null()).stderr(driver).status().unwrap();
-        assert!(!status.enforcement().holds(Guarantee::OutsideProcesses));
+        assert!(!status.enforcement().is_enforced(Guarantee::OutsideProcesses));
     }
 }

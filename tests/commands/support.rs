@@ -7,12 +7,12 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{env, fs, process};
 
-use beneath::exec::{Command, Host, Tier};
+use beneath::exec::{Command, Support, Tier};
 use beneath::{ErrorKind, Sandbox};
 
 pub(crate) use crate::host::{cannot_run, fail_call, say_not_run};
 
-pub(crate) static HOST: LazyLock<Host> = LazyLock::new(Host::probe);
+pub(crate) static HOST: LazyLock<Support> = LazyLock::new(Support::probe);
 
 pub(crate) fn has(tier: Tier) -> bool {
     let (_, works) = HOST.tiers().find(|(known, _)| *known == tier).unwrap();

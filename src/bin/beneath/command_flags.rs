@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use beneath::exec::{Command, Guarantee, Tier, Toolchain, UnknownName};
+use beneath::exec::{Command, Guarantee, Tier, Toolchain, UnknownNameError};
 use clap::ValueHint;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
@@ -62,7 +62,7 @@ struct Limits {
     max_processes: Option<u64>,
     /// The delegated cgroup v2 to use [default: this process's, or its parent]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
-    cgroup: Option<PathBuf>,
+    cgroup_parent: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -118,7 +118,7 @@ impl Limits {
         self.max_open_files.into_iter().fold(&mut *command, Command::max_open_files);
         self.max_memory.into_iter().fold(&mut *command, Command::max_memory);
         self.max_processes.into_iter().fold(&mut *command, Command::max_processes);
-        self.cgroup.iter().fold(command, Command::cgroup);
+        self.cgroup_parent.iter().fold(command, Command::cgroup_parent);
     }
 }
 
@@ -137,7 +137,7 @@ impl Guarantees {
 /// Takes the library's own names, and offers them to `--help` and to completion.
 fn one_of<T>(all: &[T], name: fn(T) -> &'static str) -> impl TypedValueParser<Value = T> + use<T>
 where
-    T: FromStr<Err = UnknownName> + Copy + Send + Sync + 'static,
+    T: FromStr<Err = UnknownNameError> + Copy + Send + Sync + 'static,
 {
     PossibleValuesParser::new(all.iter().copied().map(name)).try_map(|name| name.parse())
 }

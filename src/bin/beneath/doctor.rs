@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use beneath::Sandbox;
-use beneath::exec::{Guarantee, Host, Obstacle};
+use beneath::exec::{Guarantee, Obstacle, Support};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -16,7 +16,7 @@ error.")]
 pub(crate) struct Args {}
 
 pub(crate) fn main(Args {}: Args) -> Result<ExitCode, Box<dyn Error>> {
-    let host = Host::probe();
+    let host = Support::probe();
     let mut out = io::stdout().lock();
     if let Some(abi) = host.landlock_abi() {
         writeln!(out, "Landlock ABI {abi}\n")?;
@@ -28,8 +28,9 @@ pub(crate) fn main(Args {}: Args) -> Result<ExitCode, Box<dyn Error>> {
     if let Some(best) = host.enforcement() {
         writeln!(out, "\nGuarantees in the {} tier", best.tier())?;
         for &guarantee in Guarantee::ALL {
-            let obstacle = best.missing().find(|(name, _)| *name == guarantee).map(|(_, why)| why);
-            if obstacle.is_some() || best.holds(guarantee) {
+            let obstacle =
+                best.not_enforced().find(|(name, _)| *name == guarantee).map(|(_, why)| why);
+            if obstacle.is_some() || best.is_enforced(guarantee) {
                 row(&mut out, guarantee.as_str(), subject(guarantee), obstacle)?;
             }
         }

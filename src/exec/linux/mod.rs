@@ -42,7 +42,7 @@ use super::guarantee::Verdict;
 use super::places::Places;
 use super::plan::{Limits, Plan, Request};
 use super::stdio::Streams;
-use super::{Enforcement, Guarantee, Host, Obstacle, Stdio, Tier};
+use super::{Enforcement, Guarantee, Support, Obstacle, Stdio, Tier};
 use crate::ErrorKind;
 use crate::error::{Attempt, Cause};
 
@@ -159,7 +159,7 @@ fn trial(tier: Tier, abi: Abi, limits: Limits) -> Attempt<Result<Enforcement, Ob
     Ok(Err(Obstacle::new(format!("cannot {step}: {error}"), remedy)))
 }
 
-pub(super) fn probe() -> Host {
+pub(super) fn probe() -> Support {
     let abi = Abi::detect();
     let trials = [Tier::Namespaces, Tier::Landlock].map(|tier| {
         let roomy = Limits { memory: Some(1 << 30), processes: Some(64), ..Limits::default() };
@@ -172,7 +172,7 @@ pub(super) fn probe() -> Host {
         (tier, outcome)
     });
     let best = trials.iter().find_map(|(_, outcome)| outcome.clone().ok());
-    Host {
+    Support {
         enforcement: best.map(assess::with_rules_and_mounts),
         tiers: trials.into_iter().map(|(tier, outcome)| (tier, outcome.map(drop))).collect(),
         landlock_abi: abi.ok().map(|abi| abi.0),

@@ -51,7 +51,7 @@ fn start(command: &mut Command, args: &Args, sandbox: &Sandbox) -> Result<Child,
 }
 
 fn warn_of_gaps(enforcement: &Enforcement) {
-    let missing: Vec<_> = enforcement.missing().map(|(name, _)| name.as_str()).collect();
+    let missing: Vec<_> = enforcement.not_enforced().map(|(name, _)| name.as_str()).collect();
     if !missing.is_empty() {
         let (tier, missing) = (enforcement.tier(), missing.join(", "));
         say(format_args!("warning: not enforced in the {tier} tier: {missing}"));

@@ -84,8 +84,8 @@ impl Call for Run {
             reply: &reply,
             exit_code: output.status.code(),
             timed_out: output.status.timed_out(),
-            enforced: enforcement.held().map(|held| held.as_str()).collect(),
-            not_enforced: enforcement.missing().map(|(missing, _)| missing.as_str()).collect(),
+            enforced: enforcement.enforced().map(|held| held.as_str()).collect(),
+            not_enforced: enforcement.not_enforced().map(|(missing, _)| missing.as_str()).collect(),
         }))
     }
 

@@ -6,23 +6,23 @@ use super::{Enforcement, Obstacle, Tier, os};
 /// What this host can enforce, found by setting each tier up in full.
 ///
 /// ```
-/// let host = beneath::exec::Host::probe();
+/// let host = beneath::exec::Support::probe();
 /// for (tier, works) in host.tiers() {
 ///     if let Err(obstacle) = works {
 ///         println!("no {tier} tier: {obstacle}");
 ///     }
 /// }
 /// # #[cfg(target_os = "linux")]
-/// assert!(host.enforcement().is_some_and(|best| best.held().count() >= 3));
+/// assert!(host.enforcement().is_some_and(|best| best.enforced().count() >= 3));
 /// ```
 #[derive(Clone, Debug)]
-pub struct Host {
+pub struct Support {
     pub(super) tiers: Vec<(Tier, Verdict)>,
     pub(super) enforcement: Option<Enforcement>,
     pub(super) landlock_abi: Option<u32>,
 }
 
-impl Host {
+impl Support {
     /// Tries every tier of this platform, and a cgroup. It runs no program and leaves nothing.
     pub fn probe() -> Self {
         os::probe()
