@@ -24,6 +24,10 @@ use crate::{ErrorKind, FileType, Metadata, path};
 const MOST_PASSES: usize = 6;
 /// Of one folder in one pass, while its entries vanish before they can be looked at.
 const MOST_LISTINGS: usize = 32;
+/// A folder that has just changed is read again in each pass until this much work has gone into it,
+/// to catch sight of what is being moved in and out.
+const WORK_OF_WATCHING: usize = 4096;
+const MOST_GLANCES: usize = 12;
 /// Each level holds a descriptor and a stack frame.
 const MOST_DEPTH: usize = 64;
 /// For one pass, in entries read.
@@ -54,6 +58,7 @@ pub(super) fn find_barred(
             pass: 0,
             work: 0,
             has_listed: false,
+            wanted: HashSet::new(),
         };
         survey.settle(&mut root)?;
         root.fit()?;
@@ -111,6 +116,8 @@ struct Survey<'a> {
     /// These two are of the current pass.
     work: usize,
     has_listed: bool,
+    /// Entries older than the launch that have matched, or have been seen to move.
+    wanted: HashSet<FileId>,
 }
 
 /// How far the search may go beneath a folder.
@@ -123,7 +130,6 @@ struct Bounds {
 impl Survey<'_> {
     fn settle(&mut self, root: &mut Node) -> Attempt<()> {
         let (mount, bounds) = (self.mount, Bounds { depth: MOST_DEPTH, work: MOST_WORK });
-        let (mut ever, mut last) = (HashSet::new(), HashSet::new());
         for pass in 1..=MOST_PASSES {
             (self.pass, self.work, self.has_listed) = (pass, 0, false);
             match self.search(root, &mount.dir, b".", &mount.rights.standing, bounds) {
@@ -134,12 +140,15 @@ impl Survey<'_> {
                 Err(Halt::TooLarge) => return Err(crowded("to search")),
                 Err(Halt::Failed(error)) => return Err(error.into()),
             }
-            last.clear();
-            root.collect_matches(&mut last);
-            ever.extend(last.iter().copied());
+            root.each(&mut |node, seen| {
+                self.wanted.extend((node.effect.is_some() && !seen.is_new).then_some(seen.id));
+            });
         }
-        // A match that has dropped out of sight may have been moved to where the pass had been.
-        if last.len() == ever.len() { Ok(()) } else { Err(tree_changed()) }
+        root.each(&mut |_, seen| {
+            self.wanted.remove(&seen.id);
+        });
+        // One that has dropped out of sight may have been moved to where the pass had been.
+        if self.wanted.is_empty() { Ok(()) } else { Err(tree_changed()) }
     }
 
     fn search(
@@ -150,15 +159,18 @@ impl Survey<'_> {
         standing: &Standing,
         bounds: Bounds,
     ) -> Result<(), Halt> {
-        let mut lost_folder = false;
-        for _ in 0..MOST_LISTINGS {
+        let (mut lost_folder, mut watched) = (false, 0);
+        for listings in 1..=MOST_LISTINGS {
             let (dir, entries) = parent.list(name)?;
-            let stamp = stamp(&dir.metadata(b".")?);
+            let (stamp, work) = (stamp(&dir.metadata(b".")?), self.work);
             if stamp.is_none() || stamp != node.stamp {
                 self.list(node, entries, standing, bounds)?;
                 node.stamp = stamp;
             }
             self.work += WORK_OF_NODE * node.children.len();
+            watched += self.work - work;
+            let is_busy = self.pass > 1 && stamp.is_none();
+            let is_watching = is_busy && listings < MOST_GLANCES && watched < WORK_OF_WATCHING;
             let mut lost = Vec::new();
             lost_folder = false;
             for (name, child) in &mut node.children {
@@ -178,7 +190,7 @@ impl Survey<'_> {
                     other => other?,
                 }
             }
-            if lost.is_empty() {
+            if lost.is_empty() && !is_watching {
                 return Ok(());
             }
             // They may be here still, under other names.
@@ -231,6 +243,11 @@ impl Survey<'_> {
         }
         let standing = self.advance(above, name, found.is_dir());
         let is_new = found.created.is_some_and(|created| created > self.launch);
+        let has_arrived = self.pass > 1 && node.seen.is_none_or(|(_, seen)| seen.id != found.id);
+        // Without a time of birth, a build's passing folders could not be told from moved ones.
+        if has_arrived && found.created.is_some() && !is_new {
+            self.wanted.insert(found.id);
+        }
         node.seen = Some((found.file_type, Sighting { id: found.id, is_new }));
         (node.effect, node.is_closed) = (added(&standing, above), false);
         if !found.is_dir() || !standing.is_watched() || node.effect == Some(Effect::Deny) {
@@ -296,10 +313,11 @@ impl Node {
         }
     }
 
-    fn collect_matches(&self, ids: &mut HashSet<FileId>) {
-        let old = self.seen.filter(|(_, seen)| self.effect.is_some() && !seen.is_new);
-        ids.extend(old.map(|(_, seen)| seen.id));
-        self.children.values().for_each(|child| child.collect_matches(ids));
+    fn each(&self, visit: &mut impl FnMut(&Self, Sighting)) {
+        if let Some((_, seen)) = self.seen {
+            visit(self, seen);
+        }
+        self.children.values().for_each(|child| child.each(visit));
     }
 
     /// How many mounts it takes: one for each barred entry, and one to pin each folder above.

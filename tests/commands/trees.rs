@@ -44,13 +44,12 @@ fn pad(scene: &Scene) {
 
 /// Renames without end may get a launch refused, but may not make it leak.
 fn never_leaks(scene: &Scene, churn: impl Fn() + Sync) {
-    let steal = "for n in 1 2 3 4; do cat a/.env b/.env; done";
+    let steal = "for n in 1 2 3 4; do cat a/.env b/.env z/a/.env; done";
     let agent = guarded(scene);
-    pad(scene);
     during(churn, || {
         let control = || text(&run(&scene.sandbox, steal).output().unwrap().stdout);
         eventually("the control reads it", || control().contains("SECRET"));
-        for _ in 0..40 {
+        for _ in 0..80 {
             match run(&agent, steal).output() {
                 Ok(output) => assert!(!text(&output.stdout).contains("SECRET")),
                 Err(error) => assert!(error.to_string().contains("moved"), "{error}"),
@@ -93,6 +92,17 @@ fn so_does_one_that_is_moved_to_where_the_search_has_been() {
         });
         fs::rename(&here, &there).unwrap();
     }
+}
+
+#[test]
+fn and_one_that_is_moved_to_and_fro_between_two_folders() {
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    let scene = Scene::new();
+    let (a, b) = (scene.root.join("z/a"), scene.root.join("a"));
+    put(a.join(".env"), "SECRET");
+    never_leaks(&scene, || fs::rename(&a, &b).and_then(|()| fs::rename(&b, &a)).unwrap());
 }
 
 #[test]
