@@ -126,8 +126,6 @@ fn expose<'a>(view: &View, mount: &'a Arc<Mount>, began: SystemTime) -> Attempt<
     };
     let is_plain = |alias: &PathBuf| alias.components().all(|part| part != Component::ParentDir);
     let rights = &mount.rights;
-    // Fencing a handle that is fenced already gives the same handle.
-    let is_fenced = Arc::ptr_eq(&mount.dir, &mount.dir.clone().fenced());
     let prefix = location.as_os_str().len().max(host.as_os_str().len());
     Ok(ExposedMount {
         dir,
@@ -139,10 +137,15 @@ fn expose<'a>(view: &View, mount: &'a Arc<Mount>, began: SystemTime) -> Attempt<
         has_custom_rules: rights.has_closures()
             || rights.no_symlinks
             || (rights.no_hard_link_writes && !rights.read_only)
-            || is_fenced,
+            || is_fenced(mount),
         has_quotas: !rights.quotas.is_empty() && !rights.read_only,
         barred: find_barred(view, mount, prefix, began)?,
     })
+}
+
+pub(super) fn is_fenced(mount: &Mount) -> bool {
+    // Fencing a handle that is fenced already gives the same handle.
+    Arc::ptr_eq(&mount.dir, &mount.dir.clone().fenced())
 }
 
 fn on_host(mount: &Mount) -> Attempt<(&cap_std::fs::Dir, PathBuf)> {

@@ -12,7 +12,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::exposure::{Barred, Sighting, tree_changed};
+use super::exposure::{Barred, Sighting, is_fenced, tree_changed};
 use crate::backend::{DirRef, Entries, Errno};
 use crate::error::{Attempt, Cause};
 use crate::metadata::{FileId, Timestamp};
@@ -184,7 +184,8 @@ impl Survey<'_> {
                 self.location.truncate(end);
                 match outcome {
                     Err(Halt::Vanished) => {
-                        lost_folder |= self.advance(standing, name, true).barred().is_none();
+                        lost_folder |=
+                            added(&self.advance(standing, name, true), standing).is_none();
                         lost.push(name.clone());
                     }
                     other => other?,
@@ -270,6 +271,10 @@ impl Survey<'_> {
             // A command could have locked it, so as to unlock it and read what it holds now.
             Err(Halt::Failed(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
                 node.close(Effect::Deny);
+            }
+            // So the kernel says of a folder that is moved away while it is being opened.
+            Err(Halt::Failed(error)) if Errno::CrossDevice.is(&error) && !is_fenced(self.mount) => {
+                return Err(Halt::Vanished);
             }
             other => other?,
         }
