@@ -92,8 +92,8 @@ pub struct Change {
     dirs: Arc<OnceLock<Vec<Step>>>,
     step: Step,
     kind: ChangeKind,
-    before: Option<Version>,
-    after: Option<Version>,
+    before: Option<State>,
+    after: Option<State>,
 }
 
 impl Change {
@@ -111,12 +111,12 @@ impl Change {
     }
 
     /// What it was, unless it was added.
-    pub fn before(&self) -> Option<&Version> {
+    pub fn before(&self) -> Option<&State> {
         self.before.as_ref()
     }
 
     /// What it became, unless it was removed.
-    pub fn after(&self) -> Option<&Version> {
+    pub fn after(&self) -> Option<&State> {
         self.after.as_ref()
     }
 }
@@ -133,7 +133,7 @@ impl fmt::Display for Change {
         };
         write!(f, "{verb} {:?}", self.path())?;
         let mut sides = [": ", " -> "].iter().zip(self.before.iter().chain(&self.after));
-        sides.try_for_each(|(lead, version)| write!(f, "{lead}{version}"))
+        sides.try_for_each(|(lead, state)| write!(f, "{lead}{state}"))
     }
 }
 
@@ -145,7 +145,7 @@ impl fmt::Debug for Change {
 
 /// An entry as one snapshot has it.
 #[derive(Clone, Debug)]
-pub struct Version {
+pub struct State {
     file_type: FileType,
     permissions: Permissions,
     size: u64,
@@ -153,7 +153,7 @@ pub struct Version {
     target: Option<Arc<Path>>,
 }
 
-impl Version {
+impl State {
     fn of(inode: &Inode) -> Self {
         let file_type = inode.body.file_type();
         let target = match &inode.body {
@@ -185,7 +185,7 @@ impl Version {
     }
 }
 
-impl fmt::Display for Version {
+impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mode = self.permissions.mode();
         match (&self.target, self.file_type) {
@@ -222,7 +222,7 @@ impl Snapshot {
             }
             let kind = comparison.classify(pair);
             if let Some(kind) = kind.filter(|_| !is_root || self.origin == later.origin) {
-                let [before, after] = comparison.inodes(pair).map(|inode| inode.map(Version::of));
+                let [before, after] = comparison.inodes(pair).map(|inode| inode.map(State::of));
                 changes.push(Change { dirs: Arc::clone(&shared), step, kind, before, after });
             }
         }

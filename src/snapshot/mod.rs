@@ -28,7 +28,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-pub use self::diff::{Change, ChangeKind, Diff, Version};
+pub use self::diff::{Change, ChangeKind, Diff, State};
 pub use self::restore::Restored;
 use self::stamps::Stamps;
 use crate::backend::memory::{Ino, Name, Tree};

@@ -11,13 +11,18 @@ use super::Args;
 
 /// The folders by which an installation is known.
 const TOOLCHAINS: &[(Toolchain, &[&str])] = &[
-    (Toolchain::Rust, &[".cargo", ".rustup"]),
+    (Toolchain::Rust, &[".cargo", ".rustup", "cargo", "rustup"]),
     (Toolchain::Python, &[".pyenv", "uv"]),
     (Toolchain::Node, &[".nvm", "fnm", ".volta"]),
 ];
 
-/// What every command can read.
-const SYSTEM: &[&str] = &["/usr", "/bin", "/sbin", "/nix/store"];
+/// Whether every command can read this link-free path.
+fn is_systems_own(path: &Path) -> bool {
+    const FOLDERS: [&str; 6] = ["bin", "sbin", "lib", "lib64", "libexec", "share"];
+    let mut rests = ["/", "/usr", "/usr/local"].into_iter().flat_map(|top| path.strip_prefix(top));
+    path.starts_with("/nix/store")
+        || rests.any(|rest| FOLDERS.iter().any(|folder| rest.starts_with(folder)))
+}
 
 /// A line on how the command ended, if its exit code leaves that unclear.
 pub(super) fn after(status: &ExitStatus, args: &Args, sandbox: &Sandbox) -> Option<String> {
@@ -56,21 +61,19 @@ fn locate(program: &Path, start: &Path) -> Option<PathBuf> {
 /// folder that it likes.
 fn grant_for(program: &Path, args: &Args, sandbox: &Sandbox) -> Option<String> {
     let real = program.canonicalize().ok().filter(|real| is_executable(real))?;
-    let granted = args
-        .flags
-        .grants
-        .read
-        .iter()
-        .chain(&args.flags.grants.write)
-        .flat_map(|p| p.canonicalize());
-    let mut reachable = granted.chain(SYSTEM.iter().map(PathBuf::from));
-    if real.starts_with(sandbox.root()) || reachable.any(|folder| real.starts_with(folder)) {
+    let grants = &args.flags.grants;
+    let mut granted = grants.read.iter().chain(&grants.write).flat_map(|path| path.canonicalize());
+    if real.starts_with(sandbox.root())
+        || is_systems_own(&real)
+        || granted.any(|folder| real.starts_with(folder))
+    {
         return None;
     }
+    let above = real.parent()?;
     let holds_it =
-        |folders: &[&str]| real.iter().any(|name| folders.iter().any(|one| name == *one));
+        |folders: &[&str]| above.iter().any(|name| folders.iter().any(|one| name == *one));
     match TOOLCHAINS.iter().find(|(_, folders)| holds_it(folders)) {
-        Some((toolchain, _)) if args.flags.grants.toolchain.contains(toolchain) => None,
+        Some((toolchain, _)) if grants.toolchain.contains(toolchain) => None,
         Some((toolchain, _)) => Some(format!("try --toolchain {toolchain}")),
         None => Some(format!(
             "try --read {}, and run it as {}",
@@ -117,4 +120,14 @@ fn is_executable(path: &Path) -> bool {
         return false;
     }
     path.is_file()
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    #[test]
+    fn what_is_installed_in_a_folder_of_its_own_in_usr_needs_a_grant() {
+        let paths = ["/usr/bin/sh", "/usr/local/lib/x/y", "/usr/local/go/bin/go", "/usr/src/app/x"];
+        let own = paths.map(|path| super::is_systems_own(path.as_ref()));
+        assert_eq!(own, [true, true, false, false]);
+    }
 }
