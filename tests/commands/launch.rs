@@ -64,6 +64,16 @@ fn the_timeout_ends_a_launch_that_is_held_up() {
 }
 
 #[test]
+fn also_under_limits() {
+    let Some(_) = crate::limits::delegated() else { return };
+    each_leased(|tier, scene, _lease| {
+        let mut limited = tool(scene, tier);
+        let status = limited.max_processes(1).timeout(Duration::from_millis(300)).status().unwrap();
+        assert!(status.timed_out(), "{status}");
+    });
+}
+
+#[test]
 fn the_hosts_memory_is_never_dumped() {
     each_leased(|tier, scene, lease| {
         let maximum = getrlimit(Resource::Core).maximum;

@@ -81,7 +81,7 @@ fn without_a_cgroup_memory_and_process_limits_are_refused() {
 }
 
 /// The delegated cgroup that `.ci/kernels` sets aside, in a child of which this process is.
-fn delegated() -> Option<PathBuf> {
+pub(crate) fn delegated() -> Option<PathBuf> {
     let folder = std::env::var_os("BENEATH_TEST_CGROUP").map(PathBuf::from);
     if folder.is_none() {
         say_not_run("no cgroup was set aside; .ci/kernels tests this in virtual machines");

@@ -109,7 +109,7 @@ fn a_stream_that_cannot_be_narrowed_costs_its_guarantees() {
     let sandbox = with_rules(&scene);
     let missing = |input: File| {
         let mut command = shell(&sandbox, Tier::Namespaces, "true");
-        let status = command.stdin(input).waive(Guarantee::PathRules).status().unwrap();
+        let status = command.stdin(input).waive(Guarantee::PathRules).output().unwrap().status;
         status.enforcement().not_enforced().map(|(name, _)| name).collect::<Vec<_>>()
     };
     assert_eq!(missing(File::open(scene.root.join("conf")).unwrap()), []);

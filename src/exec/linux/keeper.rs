@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use super::first::First;
 use super::leftovers::Leftovers;
+use super::midwife::Birth;
 use super::mounts::{self, Step};
 use super::network::OwnNetwork;
 use super::raw::{self, Errno, Fd, Setting, Target};
@@ -53,6 +54,7 @@ pub(super) struct Keeper {
     pub(super) kept: [Vec<RawFd>; 2],
     /// The top of the first process's stack.
     pub(super) first_stack: usize,
+    pub(super) midwife_stack: usize,
     pub(super) report: Report,
 }
 
@@ -62,18 +64,19 @@ pub(super) struct Keeper {
 ///
 /// All signals must be blocked. The stack, and whatever `argument` points to, must stay until that
 /// process has ended or called `execve`. `main` must keep to the rules of [`raw`]. With
-/// `CLONE_PIDFD`, `pidfd` must be writable. The thread whose `errno` this is must be alive.
+/// `CLONE_PIDFD` or `CLONE_PARENT_SETTID`, `id` must be writable. The thread whose `errno` this is
+/// must be alive.
 pub(super) unsafe fn share_memory<T>(
     main: extern "C" fn(*mut c_void) -> c_int,
     argument: *const T,
     stack_top: usize,
     flags: c_int,
-    pidfd: *mut c_int,
+    id: *mut c_int,
 ) -> raw::Result<c_int> {
     let stack = std::ptr::with_exposed_provenance_mut(stack_top);
     // SAFETY: the caller's promises are those that `clone` needs.
     unsafe {
-        match libc::clone(main, stack, libc::CLONE_VM | flags, argument.cast_mut().cast(), pidfd) {
+        match libc::clone(main, stack, libc::CLONE_VM | flags, argument.cast_mut().cast(), id) {
             -1 => Err(Errno(*libc::__errno_location())),
             pid => Ok(pid),
         }
@@ -177,10 +180,19 @@ impl Keeper {
     fn start(&self) -> raw::Result<(c_int, Option<End>)> {
         let [started, starting] = raw::pipe()?;
         let argument = (self, raw::own_id(), starting.raw());
-        let (stack, no_pidfd) = (self.first_stack, std::ptr::null_mut());
+        let (main, stack_top) = (first_main, self.first_stack);
+        let argument = (&raw const argument).cast();
+        let birth = Birth { main, argument, stack_top, outcome: 0.into() };
         // SAFETY: signals have been blocked since before this process began, and the host's thread
-        // is waiting to hear of the start. `argument` stays, since nothing below returns early.
-        let first = unsafe { share_memory(first_main, &argument, stack, libc::SIGCHLD, no_pidfd) }?;
+        // is waiting to hear of the start. `argument` stays, since nothing below returns early, and
+        // `birth` is dropped after the midwife.
+        let (first, _midwife) = unsafe {
+            if self.orders.first.cgroup.is_some() {
+                birth.attend(self.midwife_stack).map(|(first, midwife)| (first, Some(midwife)))?
+            } else {
+                (share_memory(main, argument, stack_top, libc::SIGCHLD, std::ptr::null_mut())?, None)
+            }
+        };
         drop(starting);
         let end = loop {
             let left = self.time_left();

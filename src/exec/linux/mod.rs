@@ -15,6 +15,7 @@ mod first;
 mod keeper;
 mod landlock;
 mod leftovers;
+mod midwife;
 mod mounts;
 mod network;
 mod prepare;

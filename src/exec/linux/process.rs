@@ -57,7 +57,8 @@ impl From<Failure> for StartError {
 }
 
 impl Process {
-    /// Returns once the program is running, or its time is up. The descriptors in `orders` must be open until then.
+    /// Returns once the program is running, or its time is up. The descriptors in `orders` must be
+    /// open until then.
     pub(super) fn start(orders: Orders) -> Result<Self, StartError> {
         let (ours, theirs) = UnixStream::pair()?;
         let owner = rustix::process::getpid();
@@ -77,6 +78,7 @@ impl Process {
             control: theirs.as_raw_fd(),
             host: host.as_raw_fd(),
             first_stack: stacks.top(0),
+            midwife_stack: stacks.top(2),
             report: Report::default(),
         });
 
@@ -211,7 +213,7 @@ impl Remote {
     }
 }
 
-/// Two stacks, each above a guard.
+/// The stacks of the first process, the keeper and the midwife, each above a guard.
 #[derive(Debug)]
 struct Stacks(usize);
 
@@ -219,14 +221,16 @@ impl Stacks {
     /// A multiple of every page size.
     const GUARD: usize = 64 << 10;
     const EACH: usize = 256 << 10;
+    const COUNT: usize = 3;
+    const ALL: usize = Self::COUNT * Self::EACH;
 
     fn new() -> Result<Self, Errno> {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_STACK;
         // SAFETY: a new mapping, wherever the kernel likes.
         let base =
-            unsafe { syscall!(SYS_mmap, 0, 2 * Self::EACH, libc::PROT_NONE, flags, -1_isize, 0) }?;
+            unsafe { syscall!(SYS_mmap, 0, Self::ALL, libc::PROT_NONE, flags, -1_isize, 0) }?;
         let stacks = Self(base);
-        for index in 0..2 {
+        for index in 0..Self::COUNT {
             let size = Self::EACH - Self::GUARD;
             let access = libc::PROT_READ | libc::PROT_WRITE;
             // SAFETY: the range is inside that mapping.
@@ -243,6 +247,6 @@ impl Stacks {
 impl Drop for Stacks {
     fn drop(&mut self) {
         // SAFETY: the mapping is this value's own, and `Process` has seen its users end.
-        let _ = unsafe { syscall!(SYS_munmap, self.0, 2 * Self::EACH) };
+        let _ = unsafe { syscall!(SYS_munmap, self.0, Self::ALL) };
     }
 }

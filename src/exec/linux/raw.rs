@@ -374,10 +374,22 @@ pub(super) fn reap(pid: c_int, flags: c_int) -> Result<Option<(c_int, c_int)>> {
 
 /// Whether `pid` is an unreaped child of the caller, whose id therefore cannot be reused.
 pub(super) fn is_child(pid: c_int) -> bool {
+    peek(pid).is_ok()
+}
+
+/// Whether the child `pid` has ended. It is not reaped.
+pub(super) fn has_ended(pid: c_int) -> bool {
+    peek(pid) != Ok(0)
+}
+
+/// `SIGCHLD` if the child `pid` has ended, and otherwise zero.
+fn peek(pid: c_int) -> Result<c_int> {
     let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
-    let mut info = std::mem::MaybeUninit::<libc::siginfo_t>::uninit();
-    // SAFETY: the kernel writes one `siginfo_t`, and no usage is asked for.
-    unsafe { syscall!(SYS_waitid, libc::P_PID, pid, info.as_mut_ptr(), flags, 0) }.is_ok()
+    // SAFETY: all zeros is a valid `siginfo_t`. The kernel writes one, and no usage is asked for.
+    unsafe {
+        let mut info = std::mem::zeroed::<libc::siginfo_t>();
+        syscall!(SYS_waitid, libc::P_PID, pid, &raw mut info, flags, 0).map(|_| info.si_signo)
+    }
 }
 
 /// Waits until one of `fds` is readable or the time is up, and says which are.
