@@ -102,14 +102,19 @@ impl Rights {
     /// Stacks `layer` on a mount that lies at `within` the folder that its patterns start from.
     /// Its closures know that folder as `origin`.
     pub(crate) fn add(&mut self, layer: &Layer, origin: &[u8], within: &[u8]) {
-        let mut standing = layer.patterns.origin();
-        layer.patterns.advance(&mut standing, within, true);
-        self.standing.extend(standing);
-        self.patterns.0.extend_from_slice(&layer.patterns.0);
+        self.add_patterns(layer, within);
         self.quotas.extend(&layer.quotas);
         self.read_only |= layer.read_only;
         let root: Arc<[u8]> = spell(origin, within).into();
         self.closures.extend(layer.closures.iter().map(|rule| Anchored::new(rule, root.clone())));
+    }
+
+    /// [`Self::add`] for the patterns alone.
+    pub(crate) fn add_patterns(&mut self, layer: &Layer, within: &[u8]) {
+        let mut standing = layer.patterns.origin();
+        layer.patterns.advance(&mut standing, within, true);
+        self.standing.extend(standing);
+        self.patterns.0.extend_from_slice(&layer.patterns.0);
     }
 
     /// The same rights, for a handle on the directory `within` this mount.

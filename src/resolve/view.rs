@@ -97,8 +97,15 @@ impl View {
 
     /// The nearest top that an absolute path starts with, and the rest of the path.
     pub(crate) fn top_of<'p>(&self, path: &'p [u8]) -> Option<(&Arc<Mount>, &'p [u8])> {
-        let found = self.mounts().filter_map(|mount| Some((mount, mount.strip(path)?)));
-        found.min_by_key(|(_, rest)| rest.len())
+        self.tops_of(path).min_by_key(|(_, rest)| rest.len())
+    }
+
+    /// Every such top, for one may lie inside another.
+    pub(crate) fn tops_of<'p>(
+        &self,
+        path: &'p [u8],
+    ) -> impl Iterator<Item = (&Arc<Mount>, &'p [u8])> {
+        self.mounts().filter_map(move |mount| Some((mount, mount.strip(path)?)))
     }
 
     /// The mounts directly in the directory at `parent`, by name.

@@ -61,9 +61,13 @@ impl Sandbox {
             let view = self.view();
             let layer = Layer::new(&policy, &view.root.location)?;
             for mount in inner.view.mounts_mut() {
-                let Some((top, within)) = view.top_of(&mount.location) else { continue };
+                // Patterns start from each top that holds the mount. A closure hears one name for
+                // an entry: from the root if possible, and otherwise the absolute one.
+                let mut tops = view.tops_of(&mount.location);
+                let Some((top, within)) = tops.next() else { continue };
                 let origin = if Arc::ptr_eq(top, &view.root) { &b"."[..] } else { &top.location };
                 mount.rights.add(&layer, origin, within);
+                tops.for_each(|(_, within)| mount.rights.add_patterns(&layer, within));
             }
             inner.guard(policy.sources)
         })

@@ -102,6 +102,24 @@ fn host_folders_keep_their_own_absolute_paths() {
 }
 
 #[test]
+fn patterns_start_from_each_folder_even_if_one_holds_another() {
+    let outer = planted("app/secret; app/own; app/free");
+    let both = outer.subdir("app").unwrap().mount(outer.root(), outer.clone()).unwrap();
+    let secret = outer.root().join("app/secret");
+    let under = |ws: &Sandbox, policy| ws.restrict(policy).unwrap();
+    let agent = under(&both, Policy::new().deny("app/secret").deny("/own").max_bytes_written(2));
+    assert_fails!(PolicyDenied: agent.read("secret"), agent.read(&secret), agent.read("own"));
+    agent.write("free", "12").unwrap();
+
+    let wide = both.subdir(outer.root()).unwrap();
+    let closure = Policy::new().rule("r", |_, path| path != "app/secret");
+    for policy in [Policy::new().deny("app/secret"), Policy::new().deny("/app"), closure] {
+        let agent = under(&wide, policy);
+        assert_fails!(PolicyDenied: agent.read("app/secret"), agent.read(&secret));
+    }
+}
+
+#[test]
 fn each_side_keeps_its_rights_and_later_ones_hold_for_both() {
     on_every_host(|_| {
         let (outer, inner) = (planted("a; b"), planted("a; b; c; d/e"));
