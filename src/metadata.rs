@@ -113,7 +113,7 @@ impl FileTimes {
 }
 
 /// A time as the kernel keeps it. Turning it into a `SystemTime` waits until someone asks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Timestamp {
     pub(crate) seconds: i64,
     pub(crate) nanos: u32,
@@ -167,6 +167,8 @@ pub struct Metadata {
     /// When the inode last changed in any way, where that is known. No caller can set it.
     pub(crate) changed: Option<Timestamp>,
     pub(crate) created: Option<Timestamp>,
+    /// Whether the host has mounted it here, where that is known.
+    pub(crate) is_mounted: bool,
 }
 
 #[expect(clippy::len_without_is_empty, reason = "std's has none")]

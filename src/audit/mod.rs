@@ -32,6 +32,9 @@ pub use self::json_lines::JsonLines;
 use crate::{Error, ErrorKind, Operation, path};
 
 /// Where records go. It is called on the thread of the operation, perhaps on several at once.
+///
+/// It must not use a handle that shares a root with the one that it hears from: a restore holds
+/// that root's lock meanwhile.
 pub trait Sink: Send + Sync + 'static {
     /// Stores one record.
     fn record(&self, record: &Record) -> io::Result<()>;
@@ -112,10 +115,12 @@ impl Record {
 
     /// Adds the second path, and where each of the two landed.
     pub(crate) fn landed(self, destination: Option<&Path>, landed: &[Option<PathBuf>]) -> Self {
+        let bounded = |path: &Path| path::bounded(path).into_owned();
+        let location = |index: usize| landed.get(index)?.as_deref().map(bounded);
         Self {
-            destination: destination.map(|path| path::bounded(path).into_owned()),
-            location: landed.first().cloned().flatten(),
-            destination_location: landed.get(1).cloned().flatten(),
+            destination: destination.map(bounded),
+            location: location(0),
+            destination_location: location(1),
             ..self
         }
     }

@@ -24,7 +24,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, RwLock};
 
-pub(crate) use self::call::Intent;
+pub(crate) use self::call::{Intent, trace_refusal};
 pub use self::dir_entry::DirEntry;
 pub use self::file::File;
 pub use self::open::OpenOptions;

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use super::scope::{self, Failure};
 use super::stamps::Stamps;
-use super::{Notes, Snapshot, data};
+use super::{Identity, Notes, Snapshot, data};
 use crate::backend::memory::{Body, Ino, NAME_COST, Tree};
 use crate::backend::{Entry, Errno, Open};
 use crate::error::{Attempt, Cause};
 use crate::metadata::FileId;
 use crate::resolve::{Descent, Place, View, Visit};
 use crate::sandbox::Intent;
-use crate::{ErrorKind, FileType, Operation, Permissions, Result, Sandbox};
+use crate::{ErrorKind, FileType, Metadata, Operation, Permissions, Result, Sandbox};
 
 const DEFAULT_LIMIT: u64 = 1 << 30;
 
@@ -42,7 +42,7 @@ impl Sandbox {
                 }
                 return Ok(Snapshot {
                     tree,
-                    origin: dir.id(),
+                    origin: Identity::in_memory(dir.id()),
                     notes: None,
                     stamps: Arc::default(),
                 });
@@ -95,16 +95,19 @@ impl<'a> Capture<'a> {
             }
         }
         let Self { tree, notes, stamps, .. } = capture;
-        Ok(Snapshot { tree, origin: found.id, notes: Some(notes.into()), stamps: stamps.into() })
+        let origin = Identity::of(&found);
+        Ok(Snapshot { tree, origin, notes: Some(notes.into()), stamps: stamps.into() })
     }
 
     fn visit(&mut self, descent: &mut Descent, entry: &Entry, room: u64) -> Attempt<()> {
         let dir = self.entered.last().copied().unwrap_or(Ino::ROOT);
-        match self.record(descent, entry, room) {
+        match self.record(descent, dir, entry, room) {
             Ok(ino) => self.tree.link(dir, &entry.name, ino),
             Err(cause) if cause.is(Errno::NoEntry) => {}
             Err(cause) if scope::is_out_of_reach(&cause) => {
-                self.notes.withheld.entry(dir).or_default().insert(entry.name.as_slice().into());
+                let place = descent.place(self.view, &entry.name)?;
+                let found = place.dir.metadata(&place.name).ok();
+                self.notes.withhold(dir, &entry.name, found.as_ref());
                 self.withheld_cost += NAME_COST;
             }
             Err(cause) => return Err(cause),
@@ -112,26 +115,37 @@ impl<'a> Capture<'a> {
         Ok(())
     }
 
-    fn record(&mut self, descent: &mut Descent, entry: &Entry, room: u64) -> Attempt<Ino> {
+    fn record(
+        &mut self,
+        descent: &mut Descent,
+        dir: Ino,
+        entry: &Entry,
+        room: u64,
+    ) -> Attempt<Ino> {
         let place = descent.place(self.view, &entry.name)?;
         scope::judge_reading(&place, entry.file_type)?;
-        if !entry.file_type.is_dir() {
-            return self.record_leaf(&place, entry.file_type, room);
+        let found = match entry.file_type {
+            FileType::Dir => scope::examine_dir(&place)?,
+            _ => place.dir.metadata(&place.name)?,
+        };
+        if found.is_dir() != entry.file_type.is_dir() {
+            return Err(scope::changed_meanwhile());
         }
-        let found = scope::examine_dir(&place)?;
+        self.notes.note_mount(dir, &entry.name, &found);
+        if !found.is_dir() {
+            // Not by the listing's type, which is that of what a mount hides.
+            return self.record_leaf(&place, found, room);
+        }
         descent.enter(self.view, &entry.name)?;
-        let ino = self.tree.add(Body::empty_dir(Ino::ROOT), found.metadata.permissions);
-        if found.is_host_mount {
-            self.notes.host_mounts.insert(ino);
-        }
+        let ino = self.tree.add(Body::empty_dir(Ino::ROOT), found.permissions);
         self.entered.push(ino);
         Ok(ino)
     }
 
-    fn record_leaf(&mut self, place: &Place<'_>, file_type: FileType, room: u64) -> Attempt<Ino> {
-        let (dir, name) = (&place.dir, &*place.name);
+    fn record_leaf(&mut self, place: &Place<'_>, seen: Metadata, room: u64) -> Attempt<Ino> {
+        let (dir, name, file_type) = (&place.dir, &*place.name, seen.file_type);
         let file = file_type.is_file().then(|| dir.open_file(name, Open::READ)).transpose()?;
-        let found = file.as_ref().map_or_else(|| dir.metadata(name), |file| file.metadata())?;
+        let found = file.as_ref().map_or(Ok(seen), |file| file.metadata())?;
         if found.file_type != file_type {
             return Err(scope::changed_meanwhile());
         }

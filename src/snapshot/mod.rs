@@ -20,19 +20,19 @@ mod capture;
 mod data;
 mod diff;
 mod fork;
+mod notes;
 mod restore;
 mod scope;
 mod stamps;
 
-use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
 pub use self::diff::{Change, ChangeKind, Diff, State};
+use self::notes::{Identity, Notes};
 pub use self::restore::Restored;
 use self::stamps::Stamps;
-use crate::backend::memory::{Ino, Name, Tree};
-use crate::metadata::FileId;
+use crate::backend::memory::{Ino, Tree};
 
 /// A tree as it was at one time, from [`Sandbox::snapshot`](crate::Sandbox::snapshot).
 ///
@@ -54,30 +54,15 @@ pub struct Snapshot {
     tree: Tree,
     /// The directory that it was taken of. The root's own mode belongs to that one alone: in
     /// another place it might open up a private directory.
-    origin: FileId,
+    origin: Identity,
     /// `None` if the tree is the image of a whole volume.
     notes: Option<Arc<Notes>>,
     stamps: Arc<Stamps>,
 }
 
-/// What a walk met that a tree cannot express.
-#[derive(Default)]
-struct Notes {
-    /// By directory, the names that the handle could not read. They are kept so that a restore
-    /// through a wider handle does not take them for newcomers and remove them.
-    withheld: HashMap<Ino, HashSet<Name>>,
-    /// The directories at which the host had something mounted.
-    host_mounts: HashSet<Ino>,
-}
-
 impl Snapshot {
     fn withholds(&self, dir: Ino, name: &[u8]) -> bool {
-        let names = self.notes.as_ref().and_then(|notes| notes.withheld.get(&dir));
-        names.is_some_and(|names| names.contains(name))
-    }
-
-    fn had_host_mount(&self, dir: Ino) -> bool {
-        self.notes.as_ref().is_some_and(|notes| notes.host_mounts.contains(&dir))
+        self.notes.as_ref().is_some_and(|notes| notes.withholds_name(dir, name))
     }
 }
 

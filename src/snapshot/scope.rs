@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::backend::memory::MemoryDir;
 use crate::backend::{DirRef, Errno};
 use crate::error::{Attempt, Cause};
-use crate::resolve::{Descent, Place, Site};
+use crate::resolve::{Descent, Ending, Place, Site};
 use crate::sandbox::Intent;
 use crate::{Access, ErrorKind, FileType, Metadata, Operation, Result, Sandbox, path};
 
@@ -17,10 +17,12 @@ pub(super) struct Failure {
 }
 
 impl Failure {
-    /// At `name` in the descent's current directory.
+    /// At `name` in the descent's current directory. If that lies too deep for a path, at the last
+    /// directory above it that does not, so that a list of failures grows no faster than the tree.
     pub(super) fn at(descent: &Descent, name: &[u8], cause: impl Into<Cause>) -> Self {
         let path = match descent.path() {
             b"" => name.to_vec(),
+            dir if dir.len() > path::MAX_LEN => path::split_last(&dir[..=path::MAX_LEN]).0.to_vec(),
             dir => path::join(dir, name),
         };
         Self { path: path::to_os(&path).into_owned(), cause: cause.into() }
@@ -81,19 +83,15 @@ pub(super) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-pub(super) struct FoundDir {
-    pub(super) metadata: Metadata,
-    pub(super) is_host_mount: bool,
-}
-
-/// Examines what is expected to be a directory.
-pub(super) fn examine_dir(place: &Place<'_>) -> io::Result<FoundDir> {
+/// Examines what is expected to be a directory. It counts as mounted if the sandbox has mounted it
+/// too, and on any system.
+pub(super) fn examine_dir(place: &Place<'_>) -> io::Result<Metadata> {
     match DirRef::clone(&place.dir).fenced().metadata(&place.name) {
         // If the handle has a fence of its own, this fails again.
         Err(error) if Errno::CrossDevice.is(&error) => {
-            Ok(FoundDir { metadata: place.dir.metadata(&place.name)?, is_host_mount: true })
+            Ok(Metadata { is_mounted: true, ..place.dir.metadata(&place.name)? })
         }
-        found => Ok(FoundDir { metadata: found?, is_host_mount: false }),
+        found => Ok(Metadata { is_mounted: place.ending == Ending::Mount, ..found? }),
     }
 }
 

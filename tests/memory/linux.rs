@@ -67,6 +67,28 @@ fn what_the_host_has_mounted_since_is_left_alone() {
 }
 
 #[test]
+fn so_is_a_file_that_the_host_has_mounted() {
+    in_subprocess(&["unshare", "--user", "--map-root-user", "--mount"], || {
+        let scratch = planted("out = kept; root/old = x; root/masked = y");
+        let (ws, at) = (scratch.subdir("root").unwrap(), |path| scratch.root().join(path));
+        mknodat(CWD, at("fifo"), FileType::Fifo, Mode::RWXU, 0).unwrap();
+        mount_bind(at("fifo"), at("root/masked")).unwrap();
+        let before = ws.snapshot().unwrap();
+        restore_whole(&ws, &before);
+
+        ws.write("new", "").unwrap();
+        let points = ["root/new", "root/old", "root/masked"];
+        points[..2].iter().for_each(|point| mount_bind(at("out"), at(point)).unwrap());
+        assert_eq!(ws.restore(&before).unwrap().skipped(), ["new", "old"].map(PathBuf::from));
+        assert_eq!(scratch.read("out").unwrap(), b"kept");
+
+        points.iter().for_each(|point| unmount(at(point), UnmountFlags::DETACH).unwrap());
+        assert_eq!(ws.restore(&before).unwrap().skipped(), [Path::new("masked")]);
+        assert_tree(&ws, "old = x; masked = y");
+    });
+}
+
+#[test]
 fn any_depth_fits_a_small_stack_and_few_descriptors() {
     in_subprocess(&["env"], || {
         setrlimit(Resource::Nofile, Rlimit { current: Some(128), maximum: Some(128) }).unwrap();

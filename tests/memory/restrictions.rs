@@ -53,6 +53,29 @@ fn what_a_snapshot_left_out_survives_a_restore_by_the_owner() {
 }
 
 #[test]
+fn so_it_does_if_it_has_been_moved() {
+    for owner in backends() {
+        owner.create_dir_all("app/data").unwrap();
+        ["app/data/db", "app/.env", "app/f"].iter().for_each(|at| owner.write(at, "x").unwrap());
+        let policy = Policy::new().deny("data/").deny(".env");
+        let partial = owner.restrict(policy).unwrap().snapshot().unwrap();
+        owner.rename("app", "new").unwrap();
+        assert_eq!(skipped(&owner, &partial), ["new", "new/.env", "new/data"].map(PathBuf::from));
+        assert_eq!(listing(&owner), "app app/f new new/.env new/data new/data/db");
+    }
+}
+
+#[test]
+fn the_list_of_what_is_skipped_does_not_outgrow_a_deep_tree() {
+    let owner = Sandbox::memory();
+    let agent = owner.restrict(Policy::new().deny(".env")).unwrap();
+    let empty = agent.snapshot().unwrap();
+    dig(&owner, 5000).write(".env", "").unwrap();
+    let skipped = skipped(&agent, &empty);
+    assert_eq!((skipped.len(), skipped[2048].as_os_str().len()), (2050, 4095));
+}
+
+#[test]
 fn a_restore_leaves_what_is_denied_or_protected() {
     for owner in backends() {
         let agent = owner.restrict(Policy::new().deny(".env").protect("*.lock")).unwrap();
@@ -130,6 +153,24 @@ fn mounts_are_recorded_and_keep_their_rights() {
         assert_eq!(skipped(&ws, &before), [Path::new("ro/f")]);
         assert_eq!(skipped(&ws, &empty), ["d", "d/rw", "ro"].map(PathBuf::from));
         assert_eq!([&rw, &ro].map(|side| side.read_to_string("f").unwrap()), ["old", "new"]);
+    }
+}
+
+#[test]
+fn a_mount_is_not_taken_for_what_it_hides_nor_for_another() {
+    for root in backends() {
+        let [one, two] = backends();
+        root.create_dir("d").unwrap();
+        for (ws, path) in [(&root, "d/own"), (&one, "one"), (&two, "two")] {
+            ws.write(path, "").unwrap();
+        }
+        let mounted = |other: &Sandbox| root.mount("d", other.clone()).unwrap();
+        let views = [root.clone(), mounted(&one), mounted(&two)];
+        for (taken, restored) in [(0, 1), (1, 0), (1, 2)] {
+            let snapshot = views[taken].snapshot().unwrap();
+            assert_eq!(skipped(&views[restored], &snapshot), [Path::new("d")]);
+            assert_eq!([&root, &one, &two].map(listing), ["d d/own", "one", "two"]);
+        }
     }
 }
 

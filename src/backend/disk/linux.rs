@@ -186,6 +186,7 @@ fn stat(fd: BorrowedFd<'_>, name: &[u8]) -> io::Result<Metadata> {
         gid: found.stx_gid,
         accessed: time(found.stx_atime),
         modified: time(found.stx_mtime),
+        is_mounted: found.stx_attributes.contains(sys::StatxAttributes::MOUNT_ROOT),
         changed: Some(time(found.stx_ctime)),
         created: (found.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(found.stx_btime)),
     })
@@ -204,6 +205,7 @@ fn from_stat(found: &sys::Stat) -> Metadata {
         gid: found.st_gid,
         accessed: Timestamp { seconds: found.st_atime as _, nanos: found.st_atime_nsec as _ },
         modified: Timestamp { seconds: found.st_mtime as _, nanos: found.st_mtime_nsec as _ },
+        is_mounted: false,
         changed: None,
         created: None,
     }

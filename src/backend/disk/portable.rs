@@ -98,6 +98,7 @@ fn convert(found: &cap_std::fs::Metadata) -> Metadata {
         gid,
         accessed: time(found.accessed()).unwrap_or_default(),
         modified: time(found.modified()).unwrap_or_default(),
+        is_mounted: false,
         changed: None,
         created: time(found.created()),
     }

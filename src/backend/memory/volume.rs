@@ -65,6 +65,7 @@ impl Volume {
             gid: OWNER,
             accessed: inode.accessed,
             modified: inode.modified,
+            is_mounted: false,
             changed: None,
             created: Some(inode.created),
         })

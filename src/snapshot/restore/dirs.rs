@@ -2,15 +2,16 @@
 
 use std::path::PathBuf;
 
-use super::leaves::Leaves;
+use super::leaves::{Leaves, unlink};
 use super::ledger::{Ledger, occupied};
 use super::modes::{Bookmark, DirMode, set_dir_mode};
 use crate::backend::memory::{Ino, Name};
 use crate::backend::{Entry, Errno};
 use crate::error::Attempt;
-use crate::resolve::{Descent, Ending, Place, View, Visit};
+use crate::resolve::{Descent, Place, View, Visit};
 use crate::snapshot::Snapshot;
-use crate::snapshot::scope::{self, Failure, FoundDir};
+use crate::snapshot::notes::{Identity, Mounted, Notes};
+use crate::snapshot::scope::{self, Failure};
 use crate::{Access, FileType, Permissions, Sandbox};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,6 +38,9 @@ struct Frame<'a> {
 pub(super) struct Restorer<'a> {
     view: &'a View,
     snapshot: &'a Snapshot,
+    notes: Option<&'a Notes>,
+    /// Whether this is the tree that the snapshot was taken of.
+    is_origin: bool,
     pass: Pass,
     ledger: Ledger<'a>,
     leaves: Leaves<'a>,
@@ -52,12 +56,15 @@ impl<'a> Restorer<'a> {
         pass: Pass,
     ) -> Result<Vec<PathBuf>, Failure> {
         let (view, ledger, leaves) = (sandbox.view(), Ledger::new(sandbox), Leaves::new(snapshot));
-        let mut restorer = Self { view, snapshot, pass, ledger, leaves, late: Vec::new() };
         let root = Place::root_of(&view.root);
         scope::judge_reading(&root, FileType::Dir)?;
         let found = root.dir.metadata(b".")?;
+        let (notes, is_origin) =
+            (snapshot.notes.as_deref(), Identity::of(&found) == snapshot.origin);
+        let mut restorer =
+            Self { view, snapshot, notes, is_origin, pass, ledger, leaves, late: Vec::new() };
         let recorded = snapshot.tree.get(Ino::ROOT)?.permissions;
-        let wanted = if found.id == snapshot.origin { recorded } else { found.permissions };
+        let wanted = if is_origin { recorded } else { found.permissions };
         let mode = DirMode::open(&root, found.permissions, wanted);
         let top = Frame { wanted: Some(Ino::ROOT), mode, tasks: None };
 
@@ -82,10 +89,10 @@ impl<'a> Restorer<'a> {
                         (&*entry.name, self.remove(descent, entry, &mut current.mode))
                     }
                     &Task::Put(name, ino, FileType::Dir) => {
-                        (&**name, self.put_dir(descent, name, ino, &mut current.mode))
+                        (&**name, self.put_dir(descent, name, ino, &mut current))
                     }
                     &Task::Put(name, ino, _) => {
-                        (&**name, self.put_leaf(descent, name, ino, &mut current.mode))
+                        (&**name, self.put_leaf(descent, name, ino, &mut current))
                     }
                 };
                 match outcome {
@@ -137,19 +144,31 @@ impl<'a> Restorer<'a> {
     ) -> Attempt<Option<Frame<'a>>> {
         let place = descent.place(self.view, &entry.name)?;
         place.judge(Access::Remove, entry.file_type)?;
+        // It was there all along under another name, and the snapshot could not bring it back.
+        if self.notes.is_some_and(|n| n.withholds_file(|| place.dir.metadata(&place.name).ok())) {
+            return Err(occupied());
+        }
         if !entry.file_type.is_dir() {
             parent.allow_change_of(&place);
-            scope::if_present(place.dir.remove_file(&place.name))?;
+            unlink(&place)?;
             return self.ledger.changed(&place).map(|()| None);
         }
         place.judge(Access::Read, FileType::Dir)?;
         let Some(found) = scope::if_present(scope::examine_dir(&place))? else { return Ok(None) };
-        if place.ending == Ending::Mount || found.is_host_mount {
+        if found.is_mounted {
             return Err(Errno::CrossDevice.into());
         }
-        let mode = DirMode::open(&place, found.metadata.permissions, found.metadata.permissions);
+        let mode = DirMode::open(&place, found.permissions, found.permissions);
         descent.enter(self.view, &entry.name)?;
         Ok(Some(Frame { wanted: None, mode, tasks: None }))
+    }
+
+    fn mounted_at(&self, parent: &Frame<'_>, name: &[u8]) -> Mounted {
+        match self.notes.zip(parent.wanted).and_then(|(notes, dir)| notes.mount_at(dir, name)) {
+            None => Mounted::Nothing,
+            Some(id) if self.is_origin => Mounted::Exactly(id),
+            Some(_) => Mounted::Anything,
+        }
     }
 
     fn put_leaf(
@@ -157,12 +176,13 @@ impl<'a> Restorer<'a> {
         descent: &mut Descent,
         name: &[u8],
         ino: Ino,
-        parent: &mut DirMode,
+        parent: &mut Frame<'_>,
     ) -> Attempt<Option<Frame<'a>>> {
         let place = descent.place(self.view, name)?;
+        let (mounted, parent) = (self.mounted_at(parent, name), &mut parent.mode);
         let changed = match self.pass {
-            Pass::Whole => self.leaves.put(&place, ino, parent)?,
-            Pass::MakeRoom => self.leaves.remove_if_grown(&place, ino, parent)?,
+            Pass::Whole => self.leaves.put(&place, ino, mounted, parent)?,
+            Pass::MakeRoom => self.leaves.remove_if_grown(&place, ino, mounted, parent)?,
         };
         if changed {
             self.ledger.changed(&place)?;
@@ -175,20 +195,18 @@ impl<'a> Restorer<'a> {
         descent: &mut Descent,
         name: &[u8],
         ino: Ino,
-        parent: &mut DirMode,
+        parent: &mut Frame<'_>,
     ) -> Attempt<Option<Frame<'a>>> {
         let place = descent.place(self.view, name)?;
         scope::judge_reading(&place, FileType::Dir)?;
         let wanted = self.snapshot.tree.get(ino)?.permissions;
-        let mode = match scope::if_present(scope::examine_dir(&place))? {
-            Some(found) if !found.metadata.is_dir() => return Err(occupied()),
-            // It has been mounted since, and what it holds is none of the snapshot's business.
-            Some(FoundDir { is_host_mount: true, .. }) if !self.snapshot.had_host_mount(ino) => {
-                return Err(Errno::CrossDevice.into());
-            }
-            Some(found) => DirMode::open(&place, found.metadata.permissions, wanted),
+        let found = scope::if_present(scope::examine_dir(&place))?;
+        self.mounted_at(parent, name).expect(found.as_ref())?;
+        let mode = match found {
+            Some(found) if !found.is_dir() => return Err(occupied()),
+            Some(found) => DirMode::open(&place, found.permissions, wanted),
             None if self.pass == Pass::MakeRoom => return Ok(None),
-            None => self.make_dir(&place, wanted, parent)?,
+            None => self.make_dir(&place, wanted, &mut parent.mode)?,
         };
         descent.enter(self.view, name)?;
         Ok(Some(Frame { wanted: Some(ino), mode, tasks: None }))
@@ -239,9 +257,12 @@ impl<'a> Restorer<'a> {
     /// Gives a directory its final mode.
     fn settle(&mut self, place: &Place<'_>, mode: &DirMode) -> Attempt<()> {
         if mode.now != mode.wanted {
-            if mode.bars_passage() && self.leaves.may_link_back() {
+            if mode.bars_passage()
+                && self.leaves.may_link_back()
+                && let Some(bookmark) = Bookmark::new(place)
+            {
                 place.judge(Access::Write, FileType::Dir)?;
-                self.late.push((Bookmark::new(place), mode.wanted));
+                self.late.push((bookmark, mode.wanted));
             } else {
                 set_dir_mode(&**place.dir, place, mode.wanted)?;
             }

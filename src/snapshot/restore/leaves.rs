@@ -15,6 +15,7 @@ use crate::error::{Attempt, Cause};
 use crate::metadata::FileId;
 use crate::policy::{Meter, Reservation};
 use crate::resolve::Place;
+use crate::snapshot::notes::Mounted;
 use crate::snapshot::stamps::Stamps;
 use crate::snapshot::{Snapshot, data, scope};
 use crate::{Access, ErrorKind, FileType, Metadata, Permissions};
@@ -56,11 +57,12 @@ impl<'a> Leaves<'a> {
         &mut self,
         place: &Place<'_>,
         ino: Ino,
+        mounted: Mounted,
         parent: &mut DirMode,
     ) -> Attempt<bool> {
         let wanted = self.tree.get(ino)?;
         let file_type = wanted.body.file_type();
-        let mut live = examine(place, file_type)?;
+        let mut live = examine(place, file_type, mounted)?;
         if let Some(home) = self.homes.get(&ino) {
             if live.as_ref().is_some_and(|live| live.id == home.id) {
                 return Ok(false);
@@ -83,7 +85,8 @@ impl<'a> Leaves<'a> {
         }
         if wanted.nlink > 1 {
             let id = place.dir.metadata(&place.name)?.id;
-            let source = place.judge(Access::Write, file_type).ok().map(|()| Bookmark::new(place));
+            let source =
+                place.judge(Access::Write, file_type).ok().and_then(|()| Bookmark::new(place));
             self.homes.insert(ino, Home { id, source });
         }
         Ok(!matches!(mending, Mending::Needless))
@@ -119,10 +122,11 @@ impl<'a> Leaves<'a> {
         &self,
         place: &Place<'_>,
         ino: Ino,
+        mounted: Mounted,
         parent: &mut DirMode,
     ) -> Attempt<bool> {
         let wanted = &self.tree.get(ino)?.body;
-        let mut live = examine(place, wanted.file_type())?;
+        let mut live = examine(place, wanted.file_type(), mounted)?;
         if !live.as_ref().is_some_and(|live| live.is_file() && live.len > wanted.len()) {
             return Ok(false);
         }
@@ -159,11 +163,19 @@ impl Home {
 }
 
 /// What is at `place`, where something of `file_type` is wanted.
-fn examine(place: &Place<'_>, file_type: FileType) -> Attempt<Option<Metadata>> {
+fn examine(place: &Place<'_>, file_type: FileType, mounted: Mounted) -> Attempt<Option<Metadata>> {
     scope::judge_reading(place, file_type)?;
     match scope::if_present(place.dir.metadata(&place.name))? {
         Some(live) if live.is_dir() => Err(occupied()),
-        live => Ok(live),
+        live => mounted.expect(live.as_ref()).map(|()| live),
+    }
+}
+
+/// Removes what is not a directory, unless the host has mounted something on it.
+pub(super) fn unlink(place: &Place<'_>) -> Attempt<()> {
+    match scope::if_present(place.dir.remove_file(&place.name)) {
+        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Err(Errno::CrossDevice.into()),
+        removed => Ok(removed.map(drop)?),
     }
 }
 
@@ -173,10 +185,7 @@ fn vacate(place: &Place<'_>, live: &mut Option<Metadata>, parent: &mut DirMode) 
         place.judge(Access::Remove, live.file_type)?;
     }
     parent.allow_change_of(place);
-    if live.take().is_some() {
-        scope::if_present(place.dir.remove_file(&place.name))?;
-    }
-    Ok(())
+    live.take().map_or(Ok(()), |_| unlink(place))
 }
 
 fn mend(

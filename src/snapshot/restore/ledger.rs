@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use crate::audit::Record;
 use crate::error::{Attempt, Cause};
 use crate::resolve::Site;
+use crate::sandbox::trace_refusal;
 use crate::snapshot::scope::{self, Failure};
 use crate::{Error, ErrorKind, Operation, Sandbox, path};
 
@@ -39,12 +40,17 @@ impl<'a> Ledger<'a> {
         }
         let Failure { path, cause } = failure;
         let error = Error::new(Operation::Restore, &path, cause);
+        if error.is_refusal() {
+            trace_refusal(&error);
+        }
         if let Err(cause) =
             self.sandbox.record(&Record::new(Operation::Restore, &path, Some(&error)))
         {
             return Err(Failure { path, cause });
         }
-        self.skipped.push(path);
+        if self.skipped.last() != Some(&path) {
+            self.skipped.push(path);
+        }
         Ok(())
     }
 }

@@ -22,7 +22,8 @@ pub struct Restored {
 impl Restored {
     /// The entries, from the root, that may still differ from the snapshot: those that the handle
     /// may not change, directories that hold such an entry or a mount, and FIFOs, sockets and
-    /// devices that are gone. It is empty after a complete restore.
+    /// devices that are gone. It is empty after a complete restore. A directory 4,096 bytes down
+    /// stands for all that is beneath it. A new entry that the handle may not see is not listed.
     pub fn skipped(&self) -> &[PathBuf] {
         &self.skipped
     }
@@ -77,6 +78,6 @@ impl Sandbox {
     fn load_image(&self, snapshot: &Snapshot) -> bool {
         let unwatched = !self.is_audited() && self.view().root.rights.quotas.is_empty();
         let dir = self.unrestricted_memory().filter(|_| unwatched && snapshot.notes.is_none());
-        dir.is_some_and(|dir| dir.load(&snapshot.tree, dir.id() == snapshot.origin))
+        dir.is_some_and(|dir| dir.load(&snapshot.tree, dir.id() == snapshot.origin.id))
     }
 }

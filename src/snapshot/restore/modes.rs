@@ -64,15 +64,17 @@ pub(super) fn set_dir_mode(
     Ok(node.set_permissions(permissions)?)
 }
 
-/// The way back to an entry, at any depth, that holds no descriptor.
+/// The way back to an entry, that holds no descriptor.
 pub(super) struct Bookmark {
     pub(super) mount: Arc<Mount>,
     within: Vec<u8>,
 }
 
 impl Bookmark {
-    pub(super) fn new(site: &Site<'_>) -> Self {
-        Self { mount: Arc::clone(&site.mount), within: site.within() }
+    /// `None` if it lies so deep that one for each entry would outgrow the tree.
+    pub(super) fn new(site: &Site<'_>) -> Option<Self> {
+        let within = Some(site.within()).filter(|within| within.len() <= path::MAX_LEN)?;
+        Some(Self { mount: Arc::clone(&site.mount), within })
     }
 
     /// The entry's directory, and its name there.
