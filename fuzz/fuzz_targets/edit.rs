@@ -128,7 +128,11 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
                 ErrorKind::NoMatch => assert!(places.is_empty()),
                 ErrorKind::ManyMatches => assert!(places.len() > 1 && !case.all),
                 ErrorKind::NotText => assert!(text.contains(&0) || !is_utf8),
-                ErrorKind::Unencodable => assert!(!is_utf8 && !new.is_ascii()),
+                ErrorKind::Unencodable => {
+                    let after_high_byte =
+                        text.windows(2).any(|pair| pair[0] > 0x80 && pair[1] == old.as_bytes()[0]);
+                    assert!(!is_utf8 && (!new.is_ascii() || after_high_byte));
+                }
                 _ => panic!("{error}"),
             };
         }

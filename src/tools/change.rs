@@ -6,8 +6,8 @@ use std::path::Path;
 use camino::Utf8Path;
 
 use super::lock::Turn;
-use super::{Error, ErrorKind, Result, Tools, Version};
-use crate::{ErrorKind as Refusal, OpenOptions, Operation};
+use super::{Error, Result, Tools, Version};
+use crate::{ErrorKind as Refusal, Metadata, OpenOptions, Operation};
 
 impl Tools {
     /// Creates or replaces a file with exactly `contents`, atomically, making missing folders.
@@ -16,11 +16,7 @@ impl Tools {
     pub fn write(&self, path: impl AsRef<Utf8Path>, contents: impl AsRef<[u8]>) -> Result<Version> {
         let path = &self.locate(path.as_ref())?;
         let _turn = self.turn(path);
-        // Only a file that can be read can be in the middle of an edit.
-        let _lock = match self.sandbox.metadata(path).map(|_| self.open_locked(path)) {
-            Ok(Err(error)) if error.kind() == ErrorKind::Busy => return Err(error),
-            lock => lock,
-        };
+        let _lock = self.wait_for_edits(path, self.sandbox.metadata(path).ok())?;
         let mut missing: Vec<_> =
             path.ancestors().skip(1).take_while(|p| self.is_missing(p)).collect();
         // Past `missing/..` a folder only seems to be missing, and must not be cleaned up below.
@@ -38,7 +34,7 @@ impl Tools {
         })
     }
 
-    /// As [`write`](Self::write), but fails with [`ErrorKind::Changed`] unless the file is still at
+    /// As [`write`](Self::write), but fails with [`Changed`](super::ErrorKind::Changed) unless the file is still at
     /// `version`.
     pub fn write_if_unchanged(
         &self,
@@ -69,11 +65,14 @@ impl Tools {
         // A move onto another spelling of the same name is how a name gets normalized.
         let to = Some(self.locate(typed)?).filter(|to| to != from).unwrap_or_else(|| typed.into());
         let _turn = Turn::for_entry(from);
+        let found = self.sandbox.symlink_metadata(from).ok();
+        let is_file = found.as_ref().is_some_and(Metadata::is_file);
+        let lock = self.wait_for_edits(from, found)?;
         self.go_on()?;
         let Err(error) = self.sandbox.rename_noreplace(from, &to) else { return Ok(()) };
-        let is_file = || self.sandbox.symlink_metadata(from).is_ok_and(|found| found.is_file());
+        drop(lock);
         match error.kind() {
-            Refusal::CrossesDevices if is_file() => self.carry(from, &to),
+            Refusal::CrossesDevices if is_file => self.carry(from, &to),
             Refusal::NotFound if !self.is_missing(from) => {
                 Err(Error::advised(error, "Create the destination's folder first."))
             }
@@ -120,8 +119,9 @@ impl Tools {
         self.go_on()?;
         let removed = match self.sandbox.symlink_metadata(path) {
             Ok(metadata) if metadata.is_dir() => folder(path),
-            _ => {
+            found => {
                 let _turn = Turn::for_entry(path);
+                let _lock = self.wait_for_edits(path, found.ok())?;
                 self.sandbox.remove_file(path)
             }
         };

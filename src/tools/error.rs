@@ -37,7 +37,7 @@ pub enum ErrorKind {
     NoMatch,
     /// The old text is in the file more than once.
     ManyMatches,
-    /// The new text cannot be written in the file's encoding.
+    /// The edit cannot be made safely in the file's encoding.
     Unencodable,
     /// The file is no longer what a [`Version`](super::Version) or a [`Cursor`](super::Cursor) saw.
     Changed,

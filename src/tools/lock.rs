@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use unicode_normalization::UnicodeNormalization;
 
 use super::{Error, ErrorKind, Result, Tools, version};
-use crate::File;
+use crate::{File, Metadata};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -35,6 +35,21 @@ impl Tools {
     pub(super) fn turn(&self, path: &Path) -> Turn {
         // A path that does not validate fails in the operation itself, under that one's name.
         Turn::for_entry(&self.sandbox.validate_path(path).unwrap_or_else(|_| path.to_owned()))
+    }
+
+    /// [`Self::open_locked`] for a change that needs no access to the contents. Only a file that
+    /// can be read can be in the middle of an edit.
+    pub(super) fn wait_for_edits(
+        &self,
+        path: &Path,
+        found: Option<Metadata>,
+    ) -> Result<Option<File>> {
+        match found.filter(Metadata::is_file).map(|_| self.open_locked(path)) {
+            Some(Err(error)) if matches!(error.kind(), ErrorKind::Busy | ErrorKind::Stopped) => {
+                Err(error)
+            }
+            locked => Ok(locked.and_then(Result::ok)),
+        }
     }
 
     /// Opens the file with an advisory lock, which other processes' tools wait for.

@@ -24,6 +24,7 @@ fn a_malformed_message_gets_an_error_and_the_server_goes_on() {
         (br#"{"jsonrpc":"2.0","id":{},"method":"ping"}"#, INVALID_REQUEST, Value::Null),
     ];
     let mut client = scene.start(&["root"]);
+    assert!(client.request("tools/list", json!({}))["error"].is_object());
     for is_initialized in [false, true] {
         for (line, code, id) in &cases {
             client.send_raw([line, &b"\n"[..]].concat());

@@ -41,6 +41,20 @@ fn roots_narrow_the_grant_and_never_widen_it() {
 }
 
 #[test]
+fn a_root_that_is_spelled_through_a_symlink_narrows_to_where_it_leads() {
+    let scene = Scene::new();
+    scene.put("root/a b/f", "inner");
+    std::os::unix::fs::symlink("a b", scene.path("root/current")).unwrap();
+    std::os::unix::fs::symlink("root/a b", scene.path("shortcut")).unwrap();
+    for root in ["root/current", "shortcut"] {
+        let mut client = scene.start(&["root"]).initialize(Some(roots(&scene, &[root])));
+        assert_eq!(reach(&scene, &mut client), ["inner"]);
+        let allowed = client.text("list_allowed_directories", json!({}));
+        assert_eq!(allowed, format!("Allowed directories:\n{}", scene.path("root/a b")));
+    }
+}
+
+#[test]
 fn the_policy_survives_narrowing() {
     let scene = Scene::new();
     scene.put("root/sub/key", "key");

@@ -65,6 +65,7 @@ fn several_folders_are_served_under_one_policy() {
 fn a_folder_may_come_before_one_that_holds_it() {
     let scene = Scene::new();
     scene.put("root/inner/g", "inner");
+    assert_eq!(scene.serve(&["root/inner", "root", "--deny=inner/g"]).read("g"), None);
     let mut client = scene.serve(&["root/inner", "root"]);
     assert_eq!(client.read("g").unwrap(), "inner");
     assert_eq!(client.read("~/root/f").unwrap(), "root");
@@ -72,6 +73,19 @@ fn a_folder_may_come_before_one_that_holds_it() {
         client.text("grep", json!({ "pattern": "^i", "path": "~/root" })).lines().count(),
         1
     );
+}
+
+#[test]
+fn a_tilde_changes_nothing_else_about_a_path() {
+    let scene = Scene::new();
+    scene.put("root/~/f", "stray");
+    let mut client = scene.serve(&["root"]);
+    assert_eq!(client.text("grep", json!({ "pattern": "stray" })), "./~/f:1:stray");
+    assert_eq!(client.read("./~/f").unwrap(), "stray");
+    assert!(
+        client.call("move_file", json!({ "source": "f", "destination": "~/root/new/" })).is_err()
+    );
+    assert_eq!(scene.text("root/f"), "root");
 }
 
 #[test]

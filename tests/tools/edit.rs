@@ -65,6 +65,8 @@ fn the_encoding_is_kept() {
 #[test]
 fn what_cannot_be_written_back_faithfully_is_refused() {
     check_refused(b"caf\xe9\nb", one("b", "é"), ErrorKind::Unencodable, "only ASCII");
+    let backslashes = Edit::new().replace_all("\\", "/");
+    check_refused(b"\x95\x5c C:\\x\n", backslashes, ErrorKind::Unencodable, "end of a character");
     check_refused(b"caf\xe9\nb", one("caf\u{fffd}", "x"), ErrorKind::NoMatch, "U+FFFD");
     check_refused(b"\xff\xfea\0\x00\xd8", one("a", "b"), ErrorKind::NotText, "malformed UTF-16");
     check_refused(b"a\0\0\x01b", one("a", "b"), ErrorKind::NotText, "binary");
@@ -219,6 +221,25 @@ fn an_edit_waits_for_another_holder_of_the_lock() {
     });
     tools.edit("f", &one("a", "b")).unwrap();
     assert_eq!(scene.text("f"), "b\ntheirs\n");
+}
+
+#[test]
+fn so_do_a_move_and_a_delete() {
+    let scene = Scene::new(&[("f", "a\n")]);
+    let holder = fs::File::open(scene.host("f")).unwrap();
+    // It gives up once it has been asked more often than a call that does not wait would ask.
+    let impatient = || {
+        let asked = std::sync::atomic::AtomicU8::new(0);
+        scene
+            .tools
+            .clone()
+            .stop_when(move || asked.fetch_add(1, std::sync::atomic::Ordering::Relaxed) > 4)
+    };
+    holder.lock().unwrap();
+    assert!(impatient().rename("f", "g").is_err() && impatient().delete("f").is_err());
+    holder.unlock().unwrap();
+    impatient().rename("f", "g").unwrap();
+    impatient().delete("g").unwrap();
 }
 
 #[test]

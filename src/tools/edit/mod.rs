@@ -9,7 +9,7 @@ use std::path::Path;
 
 use camino::Utf8Path;
 
-use self::replace::{Expect, Miss, Replacement};
+use self::replace::{Charset, Expect, Miss, Replacement};
 use super::read::read_whole;
 use super::{Encoding, Error, ErrorKind, Result, Tools, Version, encoding, version};
 
@@ -157,17 +157,14 @@ impl Tools {
                 "the file is malformed UTF-16, so an edit would lose bytes. Tell the user.";
             Error::about(path, ErrorKind::NotText, message)
         })?;
-        let ascii_only = encoding == Encoding::Utf8 && encoding::is_legacy(&before);
+        let is_legacy = encoding == Encoding::Utf8 && encoding::is_legacy(&before);
+        let charset = if is_legacy { Charset::Unknown } else { Charset::Utf8 };
 
         let (mut after, mut replaced) = (Cow::Borrowed(&*before), 0);
         for (index, replacement) in edit.replacements.iter().enumerate() {
             self.go_on()?;
             let (text, places) = replacement
-                .apply(&after, MAX_LEN)
-                .and_then(|done| match ascii_only && !replacement.new.is_ascii() {
-                    true => Err(Miss::NotAscii),
-                    false => Ok(done),
-                })
+                .apply(&after, charset, MAX_LEN)
                 .map_err(|miss| miss.into_error(path, index, count))?;
             (after, replaced) = (text.into(), replaced + places);
         }
@@ -204,6 +201,12 @@ impl Miss {
                 ErrorKind::Unencodable,
                 "the file is in an unknown encoding that is not UTF-8, so only ASCII can be added. \
                  Use ASCII, or convert the file first."
+                    .to_owned(),
+            ),
+            Self::MidCharacter => (
+                ErrorKind::Unencodable,
+                "the file is in an unknown encoding that is not UTF-8, and the old text is found \
+                 where it may be the end of a character. Convert the file first."
                     .to_owned(),
             ),
             Self::TooLarge => (

@@ -24,18 +24,31 @@ pub(super) enum Expect {
     Any,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Charset {
+    Utf8,
+    /// Of which only ASCII is understood.
+    Unknown,
+}
+
 /// Why a replacement cannot be made.
 pub(super) enum Miss {
     Empty,
     Absent { hint: String },
     Ambiguous { lines: Vec<usize>, more: bool },
     NotAscii,
+    MidCharacter,
     TooLarge,
 }
 
 impl Replacement {
     /// The new text, of at most `max_len` bytes, and the number of places replaced.
-    pub(super) fn apply(&self, text: &[u8], max_len: usize) -> Result<(Vec<u8>, usize), Miss> {
+    pub(super) fn apply(
+        &self,
+        text: &[u8],
+        charset: Charset,
+        max_len: usize,
+    ) -> Result<(Vec<u8>, usize), Miss> {
         if self.old.is_empty() {
             return Err(Miss::Empty);
         }
@@ -51,6 +64,16 @@ impl Replacement {
             if places.len() > 1 {
                 let lines = places.iter().take(NAMED).map(|&at| line_of(&flat, at)).collect();
                 return Err(Miss::Ambiguous { lines, more: places.len() > NAMED });
+            }
+        }
+
+        if charset == Charset::Unknown {
+            // In Shift-JIS, GBK and Big5, the second byte of a character can be one of ASCII's.
+            let may_split = |at: usize| at > 0 && flat[at - 1] > 0x80 && flat[at] >= b'0';
+            if !self.new.is_ascii() {
+                return Err(Miss::NotAscii);
+            } else if finder.find_iter(&flat).any(may_split) {
+                return Err(Miss::MidCharacter);
             }
         }
 

@@ -50,7 +50,8 @@ impl Grep {
         Self { literal: true, ..Self::regex(text) }
     }
 
-    /// Looks for a regular expression in the syntax of the `regex` crate. `$` matches before CRLF.
+    /// Looks for a regular expression in the syntax of the `regex` crate. `$` matches before CRLF,
+    /// though the CR is a character of its line, which `\r` or `\s` can match.
     pub fn regex(pattern: impl Into<String>) -> Self {
         Self {
             pattern: pattern.into(),

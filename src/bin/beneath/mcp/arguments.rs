@@ -43,6 +43,9 @@ impl AsRef<Utf8Path> for PathArgument {
 /// Neither a client's settings nor a model's calls pass through a shell that would do this.
 pub(super) fn expand_home(path: &Path) -> PathBuf {
     match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) if path.as_os_str().as_encoded_bytes().ends_with(b"/") => {
+            home.join(rest).join("")
+        }
         (Ok(rest), Some(home)) => home.join(rest),
         _ => path.to_owned(),
     }

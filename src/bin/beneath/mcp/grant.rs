@@ -38,6 +38,7 @@ impl Grant {
 
     /// Only [`Sandbox::subdir`] of the operator's handle is used, so no root can add access.
     pub(super) fn narrow(&self, roots: &[PathBuf]) -> Narrowed {
+        let roots: Vec<_> = roots.iter().map(|root| self.respell(root)).collect();
         let mut shared: Vec<&Path> = Vec::new();
         for folder in &self.folders {
             if roots.iter().any(|root| folder.starts_with(root)) {
@@ -59,11 +60,19 @@ impl Grant {
         }
     }
 
+    /// A root that leads to the folders by a symlink from outside them, as it really is.
+    fn respell(&self, root: &Path) -> PathBuf {
+        let is_related = |folder: &PathBuf| folder.starts_with(root) || root.starts_with(folder);
+        let unrelated = Some(root).filter(|_| !self.folders.iter().any(is_related));
+        unrelated.and_then(|root| root.canonicalize().ok()).unwrap_or_else(|| root.to_owned())
+    }
+
     /// One handle on all of these, each given with the path that it was opened by.
     fn join(opened: impl IntoIterator<Item = (PathBuf, Sandbox)>) -> beneath::Result<Option<Self>> {
         let mut joined: Option<Self> = None;
         for (given, sandbox) in opened {
             let root = sandbox.root().to_owned();
+            let is_spelling = given == root || sandbox.validate_path(&given).is_ok();
             let grant = match &mut joined {
                 None => joined.insert(Self { sandbox, folders: Vec::new() }),
                 // As a mount of its own, a folder inside another could not be moved into or out of.
@@ -75,7 +84,7 @@ impl Grant {
                     grant
                 }
             };
-            let is_alias = given != root && given.iter().all(|name| name != "..");
+            let is_alias = given != root && is_spelling && given.iter().all(|name| name != "..");
             grant.folders.extend(is_alias.then_some(given).into_iter().chain([root]));
         }
         Ok(joined)

@@ -23,6 +23,8 @@ const OVERHEAD: usize = 16 << 10;
 
 pub(super) struct Stdio {
     incoming: mpsc::Receiver<Incoming>,
+    /// Whether anything has been asked of the client.
+    has_asked: bool,
 }
 
 impl Stdio {
@@ -34,7 +36,7 @@ impl Stdio {
             }
         };
         std::thread::Builder::new().name("stdin".into()).spawn(read)?;
-        Ok(Self { incoming })
+        Ok(Self { incoming, has_asked: false })
     }
 }
 
@@ -43,11 +45,18 @@ impl Transport<RoleServer> for Stdio {
 
     /// It blocks on purpose: while the client reads no results, no new call starts to make more.
     fn send(&mut self, message: Outgoing) -> impl Future<Output = io::Result<()>> + Send + 'static {
+        self.has_asked |= matches!(message, Outgoing::Request(_));
         std::future::ready(write(&message).inspect_err(|_| self.incoming.close()))
     }
 
     async fn receive(&mut self) -> Option<Incoming> {
-        self.incoming.recv().await
+        loop {
+            match self.incoming.recv().await? {
+                // Before the handshake, rmcp would end the session over a stray answer.
+                Incoming::Response(_) | Incoming::Error(_) if !self.has_asked => {}
+                message => return Some(message),
+            }
+        }
     }
 
     async fn close(&mut self) -> io::Result<()> {
@@ -66,7 +75,6 @@ fn write(message: &Outgoing) -> io::Result<()> {
 fn read_all(service: &mpsc::Sender<Incoming>) -> io::Result<()> {
     let mut input = BufReader::with_capacity(64 << 10, io::stdin().lock());
     let pending = Arc::new(Semaphore::new(PENDING_BYTES));
-    let mut has_begun = false;
     while let Some(frame) = Frame::read(&mut input)? {
         if frame.text() == Some(b"") {
             continue;
@@ -78,12 +86,7 @@ fn read_all(service: &mpsc::Sender<Incoming>) -> io::Result<()> {
                 None => continue,
             },
         };
-        // Nothing has been asked of the client yet, and rmcp would end the session over an answer.
-        has_begun |= matches!(&message, Incoming::Request(request)
-            if !matches!(request.request.method(), "ping" | "server/discover"));
-        if has_begun || matches!(message, Incoming::Request(_)) {
-            let Ok(()) = service.blocking_send(message) else { break };
-        }
+        let Ok(()) = service.blocking_send(message) else { break };
     }
     Ok(())
 }

@@ -96,9 +96,17 @@ impl Call for FindText {
         let path = self.path.as_ref().map_or(Utf8Path::new("."), PathArgument::as_ref);
         let page = context.tools.grep(path, &grep, &scope)?;
 
-        let line = |found: &Match| match self.files_only {
-            true => one_line(found.path().as_str()).into_owned(),
-            false => found.to_string(),
+        let line = |found: &Match| {
+            let line = match self.files_only {
+                true => one_line(found.path().as_str()).into_owned(),
+                false => found.to_string(),
+            };
+            // Passed back as it is, that would mean the home folder.
+            if found.path().starts_with("~") && line.starts_with('~') {
+                format!("./{line}")
+            } else {
+                line
+            }
         };
         let switches = page.skipped().iter().filter_map(|skipped| match skipped.reason() {
             SkipReason::Ignored => Some("includeIgnored"),
