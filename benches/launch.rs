@@ -82,7 +82,14 @@ mod linux {
         for &tier in tiers.iter().filter(|_| wanted("library")) {
             let limit = if tier == Tier::Landlock { 0.25 } else { 0.6 };
             let ours = &mut || settled(|| launch(sandbox, tier));
-            compare(&format!("launch, {tier} tier"), "bubblewrap", Some(limit), ROUNDS, ours, peer);
+            compare(
+                &format!("library launch, {tier} tier"),
+                "bubblewrap",
+                Some(limit),
+                ROUNDS,
+                ours,
+                peer,
+            );
         }
         if wanted("library") {
             let bare = &mut || process(&mut Command::new("/bin/true"));

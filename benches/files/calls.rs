@@ -52,7 +52,9 @@ pub(crate) fn single_calls() {
         rustix::fs::openat2(&dir, PATH, flags | OFlags::CLOEXEC, Mode::empty(), resolve).unwrap()
     };
     let checked = || rustix::fs::fstat(bare(OFlags::NONBLOCK)).unwrap();
-    race("`open`", "its bare system calls", None, open, checked);
+    race("bare `openat2` and `fstat`", "`File::open`", None, checked, || {
+        fs::File::open(PATH).unwrap()
+    });
     let flags = pathrs::flags::OpenFlags::O_RDONLY;
     race("`open`", "pathrs", None, open, || pathrs.open_subpath(PATH, flags).unwrap());
     race("`open`", "canonicalize, then open", None, open, || fs::File::open(canonical()).unwrap());
@@ -66,7 +68,9 @@ pub(crate) fn single_calls() {
     let statx = || {
         rustix::fs::statx(bare(OFlags::PATH), c"", AtFlags::EMPTY_PATH, StatxFlags::ALL).unwrap()
     };
-    race("`metadata`", "its bare system calls", None, metadata, statx);
+    race("bare `openat2` and `statx`", "`fs::metadata`", None, statx, || {
+        fs::metadata(PATH).unwrap()
+    });
     race("`metadata`", "cap-std", None, metadata, || dir.metadata(PATH).unwrap());
 
     let validate = || ws.validate_path(PATH).unwrap();

@@ -20,6 +20,7 @@ use super::report::{At, Failure, Report, Stage};
 use crate::exec::plan::End;
 
 pub(super) const MAP_IDS: &str = "map the user into a user namespace";
+const MAKE_NETWORK: &str = "make a network namespace";
 
 /// All that the keeper does, prepared by the host.
 #[derive(Debug)]
@@ -127,6 +128,10 @@ impl Keeper {
         raw::set_name(c"command-keeper").at("name the keeper")?;
         // A core would be the host's memory, in the sandbox. The command inherits the limit.
         raw::lower_limit(libc::RLIMIT_CORE as _, 0, u64::MAX).at("turn core dumps off")?;
+        let network = self.orders.namespaces.as_ref().and_then(|wanted| wanted.network.as_ref());
+        // SAFETY: in namespaces the keeper is pid 1, and the first process comes only afterwards.
+        let maker = network.map(|network| unsafe { network.begin(self.first_stack) });
+        let maker = maker.transpose().at(MAKE_NETWORK)?;
         raw::reset_signals().at("reset the signal handlers")?;
         if let Some(namespaces) = &self.orders.namespaces {
             namespaces.map_ids().at(MAP_IDS)?;
@@ -138,7 +143,8 @@ impl Keeper {
         let mut streams = [None, None, None];
         let children = match &self.orders.namespaces {
             Some(namespaces) => {
-                streams = self.enter(namespaces)?;
+                streams = self.build_root(namespaces)?;
+                network.zip(maker).map(|(own, maker)| own.join(maker)).transpose().at(MAKE_NETWORK)?;
                 self.orders.leftovers.descriptors().next().and_then(|_| list().ok())
             }
             None => {
@@ -154,22 +160,14 @@ impl Keeper {
         Ok(Tree { ended, children, _streams: streams })
     }
 
-    fn enter(&self, namespaces: &Namespaces) -> Result<[Option<Reopened>; 3], Failure> {
-        const STAGE: &str = "make a network namespace";
-        let build_root = || {
-            mounts::unshare()?;
-            let mut reopened = [None, None, None];
-            for (slot, stream) in reopened.iter_mut().zip(&namespaces.streams) {
-                *slot = Some(stream.reopen().at(Stage::Stream(stream.index))?);
-            }
-            mounts::enter(&namespaces.steps, &self.orders.first.confinement.ruleset)?;
-            Ok(reopened)
-        };
-        let Some(network) = &namespaces.network else { return build_root() };
-        // SAFETY: in namespaces the keeper is pid 1, and the first process comes only afterwards.
-        let maker = unsafe { network.begin(self.first_stack) }.at(STAGE)?;
-        let reopened = build_root()?;
-        network.join(maker).at(STAGE).map(|()| reopened)
+    fn build_root(&self, namespaces: &Namespaces) -> Result<[Option<Reopened>; 3], Failure> {
+        mounts::unshare()?;
+        let mut reopened = [None, None, None];
+        for (slot, stream) in reopened.iter_mut().zip(&namespaces.streams) {
+            *slot = Some(stream.reopen().at(Stage::Stream(stream.index))?);
+        }
+        mounts::enter(&namespaces.steps, &self.orders.first.confinement.ruleset)?;
+        Ok(reopened)
     }
 
     /// Starts the first process, and waits until it has left the host's memory. Gives its id, and

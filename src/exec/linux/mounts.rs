@@ -103,23 +103,34 @@ impl Step {
         }))
     }
 
-    fn take(&self, root: RawFd, ruleset: &Ruleset) -> raw::Result {
+    /// `folder` is the parent of the previous step's path, if that step opened it.
+    fn take<'s>(
+        &'s self,
+        root: RawFd,
+        folder: &mut Option<(&'s CStr, Fd)>,
+        ruleset: &Ruleset,
+    ) -> raw::Result {
+        // Steps with one parent change only what is in it, so they can share its handle.
+        folder.take_if(|(path, _)| *path != &*self.parent);
+        let mut parent = || match folder {
+            Some((_, open)) => Ok(open.raw()),
+            None => Ok(folder.insert((&self.parent, raw::locate(root, &self.parent)?)).1.raw()),
+        };
         let target = || raw::locate(root, &self.path);
-        let parent = || raw::locate(root, &self.parent);
         if let Some(mount) = self.detached_mount(root)? {
-            return attach(&mount, &target()?);
+            return attach(&mount, parent()?, &self.name);
         }
         match &self.action {
-            Action::Folder { mode } => raw::make_dir(parent()?.raw(), &self.name, *mode),
+            Action::Folder { mode } => raw::make_dir(parent()?, &self.name, *mode),
             Action::File { mode, text } if text.is_empty() => {
-                raw::make_file(parent()?.raw(), &self.name, *mode)
+                raw::make_file(parent()?, &self.name, *mode)
             }
             Action::File { mode, text } => {
                 let flags = libc::O_WRONLY | libc::O_CREAT | libc::O_EXCL;
-                let file = raw::open(parent()?.raw(), &self.name, flags, *mode)?;
+                let file = raw::open(parent()?, &self.name, flags, *mode)?;
                 raw::write(file.raw(), text.as_bytes())
             }
-            Action::Link(target) => raw::make_link(target, parent()?.raw(), &self.name),
+            Action::Link(target) => raw::make_link(target, parent()?, &self.name),
             Action::Cover { mask, expected } => match self.cover(root, mask.as_deref(), *expected) {
                 // The entry is gone, or is no longer of the mask's shape.
                 Err(Errno(libc::ENOENT | libc::ENOTDIR | libc::ELOOP | libc::EINVAL | libc::EXDEV)) => {
@@ -144,7 +155,7 @@ impl Step {
         let mask = mask.map(|mask| raw::locate(root, mask)).transpose()?;
         let tree = copy_tree(mask.as_ref().unwrap_or(&target).raw(), c"")?;
         restrict(&tree, libc::AT_RECURSIVE, NO_SETUID | READ_ONLY | NO_DEVICES)?;
-        attach(&tree, &target)
+        attach(&tree, target.raw(), c"")
     }
 }
 
@@ -175,10 +186,11 @@ pub(super) fn enter(steps: &[Step], ruleset: &Ruleset) -> Result<(), Failure> {
     let first = steps.first().map_or(Ok(None), |step| step.detached_mount(libc::AT_FDCWD));
     let root = first.and_then(|mount| mount.ok_or(Errno(libc::EINVAL))).at(Stage::View(0))?;
     raw::open(libc::AT_FDCWD, c"/", libc::O_PATH, 0)
-        .and_then(|old| attach(&root, &old))
+        .and_then(|old| attach(&root, old.raw(), c""))
         .at(Stage::View(0))?;
+    let mut folder = None;
     for (index, step) in steps.iter().enumerate().skip(1) {
-        step.take(root.raw(), ruleset).at(Stage::View(index))?;
+        step.take(root.raw(), &mut folder, ruleset).at(Stage::View(index))?;
     }
 
     raw::enter_dir(root.raw()).at("enter the new root")?;
@@ -251,10 +263,14 @@ fn restrict(mount: &Fd, flags: i32, attributes: u64) -> raw::Result {
         .map(drop)
 }
 
-fn attach(mount: &Fd, target: &Fd) -> raw::Result {
-    const BOTH_BY_DESCRIPTOR: u32 = 0x04 | 0x40;
-    let empty = c"".as_ptr();
+/// Mounts on `name` in `target`, without following a link, or on `target` itself if that is empty.
+fn attach(mount: &Fd, target: RawFd, name: &CStr) -> raw::Result {
+    const EITHER_MAY_BE_EMPTY: u32 = 0x04 | 0x40;
+    if name == c".." {
+        return Err(Errno(libc::EXDEV));
+    }
+    let (empty, name) = (c"".as_ptr(), name.as_ptr());
     // SAFETY: both paths are C strings.
-    unsafe { syscall!(SYS_move_mount, mount.raw(), empty, target.raw(), empty, BOTH_BY_DESCRIPTOR) }
+    unsafe { syscall!(SYS_move_mount, mount.raw(), empty, target, name, EITHER_MAY_BE_EMPTY) }
         .map(drop)
 }

@@ -1,7 +1,7 @@
 //! Lays out the root of the `namespaces` tier as a list of steps, which the keeper then takes.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::{CString, OsStr};
+use std::ffi::{CString, OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -68,6 +68,7 @@ pub(super) fn lay_out(
         props: 0,
     };
     for (at, item) in items(places, own_network) {
+        debug_assert_eq!(at.as_os_str(), at.components().collect::<PathBuf>());
         if !at.starts_with(BACKSTAGE) {
             layout.add(at, item)?;
         } else if matches!(item, Item::Place(index) if places.list[index].origin == Origin::Sandbox)
@@ -103,7 +104,7 @@ fn items<'a>(places: &'a Places<'_>, own_network: bool) -> Vec<(&'a Path, Item<'
         .chain(places.links.iter().map(|link| (link.at.as_path(), Item::Link(&link.target))))
         .collect();
     // A link that leads through a place's own path gives way to it, so links come last.
-    items.sort_by_key(|(at, item)| (matches!(item, Item::Link(_)), *at));
+    items.sort_by_key(|(at, item)| (matches!(item, Item::Link(_)), at.as_os_str()));
     items
 }
 
@@ -111,7 +112,8 @@ struct Layout<'a> {
     places: &'a Places<'a>,
     leftovers: &'a mut Leftovers,
     steps: Vec<Step>,
-    regions: BTreeMap<PathBuf, Region>,
+    /// By the bytes of paths, which are all in one spelling and compare far faster so.
+    regions: BTreeMap<OsString, Region>,
     /// Our own mounts that become read-only at the end.
     scaffolds: Vec<PathBuf>,
     scratch: Vec<PathBuf>,
@@ -124,7 +126,7 @@ struct Layout<'a> {
 impl Layout<'_> {
     fn add(&mut self, at: &Path, item: Item<'_>) -> Attempt<()> {
         let region = self.region_of(at);
-        let taken = self.regions.contains_key(at);
+        let taken = self.regions.contains_key(at.as_os_str());
         let free = !taken && matches!(region, Some((_, Region::Ours { .. })));
         match item {
             Item::Place(index) => {
@@ -143,14 +145,14 @@ impl Layout<'_> {
                 self.step(at, Action::Allow(Rights::SCRATCH))?;
                 // Folders that only lead to a place are not writable, so that a write beside the
                 // root fails as it does through the file API.
-                self.regions.insert(at.to_owned(), Region::Ours { mode: 0o555 });
+                self.regions.insert(at.into(), Region::Ours { mode: 0o555 });
                 self.scratch.push(at.to_owned());
             }
             Item::Terminals => {
                 self.make_way(at, Shape::Folder)?;
                 self.step(at, Action::Mount(Filesystem::Terminals))?;
                 self.step(at, Action::Allow(Rights::DEVICE))?;
-                self.regions.insert(at.to_owned(), Region::Closed);
+                self.regions.insert(at.into(), Region::Closed);
             }
             Item::Link(target) => self.add_leaf(at, Action::Link(c_string(target)?))?,
             Item::Text(text) => self.add_leaf(at, Action::File { mode: 0o444, text })?,
@@ -164,19 +166,19 @@ impl Layout<'_> {
     }
 
     fn region_of<'p>(&self, at: &'p Path) -> Option<(&'p Path, Region)> {
-        at.ancestors().find_map(|top| Some((top, self.regions.get(top)?.clone())))
+        at.ancestors().find_map(|top| Some((top, self.regions.get(top.as_os_str())?.clone())))
     }
 
     fn add_scaffold(&mut self, at: &Path) -> Attempt<()> {
         self.step(at, Action::Mount(Filesystem::Scaffold))?;
-        self.regions.insert(at.to_owned(), SCAFFOLD);
+        self.regions.insert(at.into(), SCAFFOLD);
         self.scaffolds.push(at.to_owned());
         Ok(())
     }
 
     fn add_leaf(&mut self, at: &Path, action: Action) -> Attempt<()> {
         self.make_way(at.parent().unwrap_or(at), Shape::Folder)?;
-        self.regions.insert(at.to_owned(), Region::Closed);
+        self.regions.insert(at.into(), Region::Closed);
         self.step(at, action)
     }
 
@@ -190,10 +192,10 @@ impl Layout<'_> {
         };
         self.step(&place.at, Action::Attach(self.source(index)?, attributes))?;
         if place.origin != Origin::System {
-            self.regions.retain(|covered, _| !covered.starts_with(&place.at));
+            self.regions.retain(|covered, _| !Path::new(covered).starts_with(&place.at));
         }
         let region = Region::Host { place: index, within: PathBuf::new() };
-        self.regions.insert(place.at.clone(), region);
+        self.regions.insert(place.at.clone().into(), region);
         for carve in &place.carves {
             let at = join(&place.at, &carve.path);
             if matches!(self.region_of(&at), Some((_, Region::Closed))) {
@@ -211,7 +213,7 @@ impl Layout<'_> {
             match carve.cut {
                 Cut::Hide => {
                     self.mask(&at, carve.shape, expected)?;
-                    self.regions.insert(at, Region::Closed);
+                    self.regions.insert(at.into(), Region::Closed);
                 }
                 Cut::Freeze => self.step(&at, Action::Cover { mask: None, expected })?,
                 Cut::Pin => self.pin(index, &carve.path, carve.shape, expected),
@@ -293,7 +295,7 @@ impl Layout<'_> {
                         return self.step(at, Action::File { mode: 0, text: String::new() });
                     }
                     self.step(&path, Action::Folder { mode })?;
-                    self.regions.insert(path.clone(), region.clone());
+                    self.regions.insert(path.clone().into(), region.clone());
                 }
                 Ok(())
             }
@@ -369,7 +371,7 @@ impl Layout<'_> {
             if name == left_out {
                 continue;
             }
-            let covered = self.regions.contains_key(&path);
+            let covered = self.regions.contains_key(path.as_os_str());
             let action = match file_type {
                 FileType::Symlink if !covered => {
                     let target = rustix::fs::readlinkat(folder, name, []).map_err(io::Error::from)?;
@@ -381,7 +383,7 @@ impl Layout<'_> {
             };
             self.step(&path, action)?;
             self.copy(&original.join(name), &path, Attributes::UNCHANGED)?;
-            self.regions.entry(path).or_insert(Region::Host { place, within: within.join(name) });
+            self.regions.entry(path.into()).or_insert(Region::Host { place, within: within.join(name) });
         }
         Ok(())
     }
