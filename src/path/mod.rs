@@ -99,7 +99,7 @@ pub(crate) fn has_dot_dot(path: &[u8]) -> bool {
 }
 
 /// `path` without a leading `./`, if the rest is ordinary names with single slashes between them.
-#[inline]
+#[inline(always)]
 pub(crate) fn plain(path: &[u8]) -> Option<&[u8]> {
     let path = path.strip_prefix(b"./").unwrap_or(path);
     // Few paths have a slash before a dot or a slash, and this finds that out without a branch.

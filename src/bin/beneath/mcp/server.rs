@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use beneath::tools::{Tools, one_line};
 use rmcp::model::{
@@ -23,6 +24,8 @@ const READS: usize = 8;
 const CHANGES: usize = 1;
 const COMMANDS: usize = 8;
 pub(super) const THREADS: usize = READS + CHANGES + COMMANDS;
+
+const BRIEF: Duration = Duration::from_micros(150);
 
 pub(super) struct Server {
     roots: Roots,
@@ -106,12 +109,16 @@ impl ServerHandler for Server {
             .stop_when(move || cancelled.is_cancelled());
         let context = Context { tools, grant, settings: self.settings.clone(), request };
         let arguments = call.arguments.unwrap_or_default();
-        tokio::task::spawn_blocking(move || match (tool.run)(arguments, &context) {
+        let work = tokio::task::spawn_blocking(move || match (tool.run)(arguments, &context) {
             Ok(reply) => reply.into(),
             Err(error) => reply::failure(error.to_string()),
-        })
-        .await
-        .map_err(|error| ErrorData::internal_error(error.to_string(), None))
+        });
+        // A small read is over in less time than it takes to put this thread to sleep and wake it.
+        let began = Instant::now();
+        while !work.is_finished() && began.elapsed() < BRIEF {
+            std::thread::yield_now();
+        }
+        work.await.map_err(|error| ErrorData::internal_error(error.to_string(), None))
     }
 
     async fn on_roots_list_changed(&self, _: NotificationContext<RoleServer>) {
