@@ -18,7 +18,7 @@ use super::places::{Cut, Places, join};
 use super::plan::{Access, End, Limits, Plan};
 use super::sbpl::Profile;
 use super::stdio::Streams;
-use super::{Allowance, Enforcement, Guarantee, Support, Obstacle, Signal, Tier, lookup};
+use super::{Allowance, Enforcement, Guarantee, Obstacle, Signal, Support, Tier, lookup};
 use crate::error::{Attempt, Cause};
 use crate::{ErrorKind, Sandbox};
 
@@ -159,7 +159,10 @@ fn trial() -> Verdict {
             Ok(output) => String::from_utf8_lossy(output.stderr.trim_ascii()).into_owned(),
             Err(error) => error.to_string(),
         };
-        Err(Obstacle::new(format!("sandbox-exec fails: {cause:?}"), "run outside any other sandbox"))
+        Err(Obstacle::new(
+            format!("sandbox-exec fails: {cause:?}"),
+            "run outside any other sandbox",
+        ))
     };
     VERDICT.get_or_init(attempt).clone()
 }

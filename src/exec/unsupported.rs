@@ -4,12 +4,13 @@ use std::io::{self, PipeReader};
 
 use super::plan::{End, Plan};
 use super::stdio::Streams;
-use super::{Allowance, Enforcement, Guarantee, Support, Obstacle, Signal};
+use super::{Allowance, Enforcement, Guarantee, Obstacle, Signal, Support};
 use crate::error::{Attempt, Cause};
 
 fn refusal() -> Cause {
     let cause = "this platform has no confinement that beneath can use";
-    Obstacle::new(cause, "use Linux on x86-64 or AArch64, or macOS").refusal(Guarantee::FileContents)
+    Obstacle::new(cause, "use Linux on x86-64 or AArch64, or macOS")
+        .refusal(Guarantee::FileContents)
 }
 
 pub(super) fn supported() -> Attempt<()> {

@@ -56,7 +56,8 @@ impl Assessment<'_> {
                 && (place.shape == Shape::Folder || may_be_socket(place))
         };
         let by_path = || !self.has_namespaces() || self.places.list.iter().any(shown_read_only);
-        (!self.abi.governs_socket_paths() && by_path()) || !(self.own_network() || self.abi.has_scopes())
+        (!self.abi.governs_socket_paths() && by_path())
+            || !(self.own_network() || self.abi.has_scopes())
     }
 
     pub(super) fn unix_sockets(&self) -> bool {
@@ -110,7 +111,8 @@ impl Assessment<'_> {
         let lists_children = || {
             let own = rustix::fs::readlink("/proc/self", []).ok();
             own.is_some_and(|own| own.to_bytes() == std::process::id().to_string().as_bytes())
-                && rustix::fs::access("/proc/thread-self/children", rustix::fs::Access::READ_OK).is_ok()
+                && rustix::fs::access("/proc/thread-self/children", rustix::fs::Access::READ_OK)
+                    .is_ok()
         };
         if self.has_namespaces() || lists_children() {
             return Ok(());

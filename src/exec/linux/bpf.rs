@@ -197,7 +197,11 @@ pub(super) mod tests {
     }
 
     /// The error that the call gets, or 0.
-    pub(in crate::exec::linux) fn verdict(filter: &Filter, call: u32, arguments: &[c_int]) -> c_int {
+    pub(in crate::exec::linux) fn verdict(
+        filter: &Filter,
+        call: u32,
+        arguments: &[c_int],
+    ) -> c_int {
         match run(filter, NATIVE, call, arguments) {
             libc::SECCOMP_RET_ALLOW => 0,
             action => (action ^ libc::SECCOMP_RET_ERRNO) as c_int,

@@ -144,7 +144,11 @@ impl Keeper {
         let children = match &self.orders.namespaces {
             Some(namespaces) => {
                 streams = self.build_root(namespaces)?;
-                network.zip(maker).map(|(own, maker)| own.join(maker)).transpose().at(MAKE_NETWORK)?;
+                network
+                    .zip(maker)
+                    .map(|(own, maker)| own.join(maker))
+                    .transpose()
+                    .at(MAKE_NETWORK)?;
                 self.orders.leftovers.descriptors().next().and_then(|_| list().ok())
             }
             None => {
@@ -188,7 +192,10 @@ impl Keeper {
             if self.orders.first.cgroup.is_some() {
                 birth.attend(self.midwife_stack).map(|(first, midwife)| (first, Some(midwife)))?
             } else {
-                (share_memory(main, argument, stack_top, libc::SIGCHLD, std::ptr::null_mut())?, None)
+                (
+                    share_memory(main, argument, stack_top, libc::SIGCHLD, std::ptr::null_mut())?,
+                    None,
+                )
             }
         };
         drop(starting);

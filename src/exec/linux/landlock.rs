@@ -151,7 +151,11 @@ impl Ruleset {
     }
 
     /// Lets `/dev/stdout` and its like be opened, with no more access than `stream` has.
-    pub(super) fn allow_reopening(&self, stream: BorrowedFd<'_>, file_type: FileType) -> io::Result<()> {
+    pub(super) fn allow_reopening(
+        &self,
+        stream: BorrowedFd<'_>,
+        file_type: FileType,
+    ) -> io::Result<()> {
         let extra = match file_type {
             FileType::RegularFile | FileType::Fifo => 0,
             FileType::CharacterDevice if rustix::termios::isatty(stream) => IOCTL_DEV,

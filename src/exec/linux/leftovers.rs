@@ -174,7 +174,8 @@ fn remove_or_open(parent: RawFd, name: &CStr, progress: &mut bool) -> Option<Fd>
         return None;
     }
     let open = || raw::open(parent, name, libc::O_RDONLY | libc::O_DIRECTORY | libc::O_NOFOLLOW, 0);
-    let folder = open().or_else(|_| raw::set_mode(parent, name, 0o700).and_then(|()| open())).ok()?;
+    let folder =
+        open().or_else(|_| raw::set_mode(parent, name, 0o700).and_then(|()| open())).ok()?;
     let _ = raw::set_mode_of(folder.raw(), 0o700);
     Some(folder)
 }

@@ -43,7 +43,7 @@ use super::guarantee::Verdict;
 use super::places::Places;
 use super::plan::{Limits, Plan, Request};
 use super::stdio::Streams;
-use super::{Enforcement, Guarantee, Support, Obstacle, Stdio, Tier};
+use super::{Enforcement, Guarantee, Obstacle, Stdio, Support, Tier};
 use crate::ErrorKind;
 use crate::error::{Attempt, Cause};
 
@@ -164,7 +164,8 @@ pub(super) fn probe() -> Support {
     let abi = Abi::detect();
     let trials = [Tier::Namespaces, Tier::Landlock].map(|tier| {
         let roomy = Limits { memory: Some(1 << 30), processes: Some(64), ..Limits::default() };
-        let unsure = |cause: Cause| Err(Obstacle::new(cause.to_string(), "mend that and try again"));
+        let unsure =
+            |cause: Cause| Err(Obstacle::new(cause.to_string(), "mend that and try again"));
         let attempt = |limits| trial(tier, abi.clone()?, limits).unwrap_or_else(unsure);
         // A cgroup that cannot be joined is no fault of the tier.
         let outcome = attempt(roomy).or_else(|obstacle| {

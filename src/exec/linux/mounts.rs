@@ -21,15 +21,23 @@ pub(super) struct Step {
 
 #[derive(Debug)]
 pub(super) enum Action {
-    Folder { mode: u32 },
-    File { mode: u32, text: String },
+    Folder {
+        mode: u32,
+    },
+    File {
+        mode: u32,
+        text: String,
+    },
     Link(CString),
     Mount(Filesystem),
     /// Mounts a copy of the source and of the mounts beneath it.
     Attach(Source, Attributes),
     /// Mounts a read-only copy of `mask`, or else of the entry itself, on an entry that others may
     /// be moving. Fails with `ESTALE` unless that is as expected.
-    Cover { mask: Option<CString>, expected: Expected },
+    Cover {
+        mask: Option<CString>,
+        expected: Expected,
+    },
     /// Makes one mount read-only, but not those beneath it.
     Seal,
     /// Adds a Landlock rule for something that exists only in the new root.
@@ -131,13 +139,21 @@ impl Step {
                 raw::write(file.raw(), text.as_bytes())
             }
             Action::Link(target) => raw::make_link(target, parent()?, &self.name),
-            Action::Cover { mask, expected } => match self.cover(root, mask.as_deref(), *expected) {
-                // The entry is gone, or is no longer of the mask's shape.
-                Err(Errno(libc::ENOENT | libc::ENOTDIR | libc::ELOOP | libc::EINVAL | libc::EXDEV)) => {
-                    if *expected == Expected::Perhaps { Ok(()) } else { Err(Errno(libc::ESTALE)) }
+            Action::Cover { mask, expected } => {
+                match self.cover(root, mask.as_deref(), *expected) {
+                    // The entry is gone, or is no longer of the mask's shape.
+                    Err(Errno(
+                        libc::ENOENT | libc::ENOTDIR | libc::ELOOP | libc::EINVAL | libc::EXDEV,
+                    )) => {
+                        if *expected == Expected::Perhaps {
+                            Ok(())
+                        } else {
+                            Err(Errno(libc::ESTALE))
+                        }
+                    }
+                    other => other,
                 }
-                other => other,
-            },
+            }
             Action::Seal => restrict(&target()?, 0, READ_ONLY),
             Action::Allow(rights) => ruleset.allow(target()?.raw(), *rights),
             Action::Mount(_) | Action::Attach(..) => Ok(()),
@@ -239,7 +255,14 @@ impl Filesystem {
         unsafe {
             let context = Fd::adopt(syscall!(SYS_fsopen, kind.as_ptr(), CLOSE_ON_EXEC)?);
             for (name, value) in [(option, value)].into_iter().chain(size) {
-                syscall!(SYS_fsconfig, context.raw(), SET_STRING, name.as_ptr(), value.as_ptr(), 0)?;
+                syscall!(
+                    SYS_fsconfig,
+                    context.raw(),
+                    SET_STRING,
+                    name.as_ptr(),
+                    value.as_ptr(),
+                    0
+                )?;
             }
             syscall!(SYS_fsconfig, context.raw(), CREATE, 0, 0, 0)?;
             syscall!(SYS_fsmount, context.raw(), CLOSE_ON_EXEC, NO_SETUID | attributes)

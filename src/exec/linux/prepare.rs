@@ -29,7 +29,10 @@ use crate::exec::{Enforcement, Guarantee, Tier, lookup};
 #[derive(Debug)]
 pub(super) enum LaunchError {
     /// A step of the confinement failed in the kernel, so the tier may not work on this host.
-    SetUp { step: String, error: io::Error },
+    SetUp {
+        step: String,
+        error: io::Error,
+    },
     Other(Cause),
 }
 
@@ -68,7 +71,8 @@ fn start_with(
     let mut connections = Connections::new(streams, assessment, stuck)?;
     let mut verdicts = assessment.verdicts();
     connections.amend(&mut verdicts);
-    let cgroup = request.limits.need_cgroup().then(|| cgroup::create(&request.limits, &mut leftovers));
+    let cgroup =
+        request.limits.need_cgroup().then(|| cgroup::create(&request.limits, &mut leftovers));
     if let Some(made) = &cgroup {
         verdicts.push((Guarantee::ResourceLimits, made.as_ref().map(drop).map_err(Clone::clone)));
     }

@@ -88,7 +88,13 @@ impl Process {
         // SAFETY: signals are blocked, and `Process` frees `keeper` and `stacks` only after the
         // keeper's end. This thread waits below while the keeper might use its `errno`.
         let started = unsafe {
-            keeper::share_memory(keeper::main, Arc::as_ptr(&keeper), stacks.top(1), flags, &mut pidfd)
+            keeper::share_memory(
+                keeper::main,
+                Arc::as_ptr(&keeper),
+                stacks.top(1),
+                flags,
+                &mut pidfd,
+            )
         };
         let _ = raw::block_signals(blocked);
         started.at(stage)?;
@@ -159,7 +165,9 @@ impl Process {
         match rustix::io::retry_on_intr(wait) {
             Ok(_) => Ok(()),
             // Other code has reaped it.
-            Err(rustix::io::Errno::CHILD) => capture::readable([self.pidfd.as_fd()], None).map(drop),
+            Err(rustix::io::Errno::CHILD) => {
+                capture::readable([self.pidfd.as_fd()], None).map(drop)
+            }
             Err(errno) => Err(errno.into()),
         }
     }
@@ -188,7 +196,8 @@ fn step_path(orders: &Orders, failure: &Failure) -> Option<PathBuf> {
 fn kept(orders: &Orders, own: [c_int; 2]) -> [Vec<c_int>; 2] {
     let after: Vec<_> = orders.leftovers.descriptors().chain(own).collect();
     let first = &orders.first;
-    let passing = [orders.root, first.terminal, first.cgroup, Some(first.confinement.ruleset.raw())];
+    let passing =
+        [orders.root, first.terminal, first.cgroup, Some(first.confinement.ruleset.raw())];
     let before = passing.into_iter().chain(first.streams).flatten().chain(after.clone()).collect();
     [before, after].map(|mut list: Vec<_>| {
         list.sort_unstable();

@@ -230,7 +230,8 @@ mod tests {
         unix_sockets: false,
     };
     const NEW: Needs = Needs { abi: Abi(9), unix_sockets: true, ..OLD };
-    const APART: Needs = Needs { company: Company::Keeper, host_mounts: false, ip_sockets: true, ..NEW };
+    const APART: Needs =
+        Needs { company: Company::Keeper, host_mounts: false, ip_sockets: true, ..NEW };
 
     #[test]
     fn each_call_gets_its_verdict() {

@@ -102,7 +102,9 @@ impl<'a> Connections<'a> {
         }
         let path = stream.path();
         let is_file = stream.file_type == FileType::RegularFile;
-        if let Some(path) = path.as_ref().filter(|_| is_file && stream.reads && !stream.writes && !stuck) {
+        if let Some(path) =
+            path.as_ref().filter(|_| is_file && stream.reads && !stream.writes && !stuck)
+        {
             self.read_only.push(ReadOnly {
                 index: stream.index,
                 fd: stream.fd.as_raw_fd(),
@@ -153,7 +155,8 @@ impl<'a> Stream<'a> {
     }
 
     fn is_null(&self) -> bool {
-        self.file_type == FileType::CharacterDevice && self.stat.st_rdev == rustix::fs::makedev(1, 3)
+        self.file_type == FileType::CharacterDevice
+            && self.stat.st_rdev == rustix::fs::makedev(1, 3)
     }
 
     /// A pipe, a socket, a memfd or a removed file: nothing that a path of the host leads to.
@@ -180,7 +183,8 @@ impl<'a> Stream<'a> {
     fn terminal_for_writing(&self) -> Option<OwnedFd> {
         use rustix::fs::{major, minor};
         // `/dev/tty0`, `/dev/tty`, `/dev/console` and `/dev/ptmx` may open another one each time.
-        let is_alias = matches!((major(self.stat.st_rdev), minor(self.stat.st_rdev)), (4, 0) | (5, 0..=2));
+        let is_alias =
+            matches!((major(self.stat.st_rdev), minor(self.stat.st_rdev)), (4, 0) | (5, 0..=2));
         if is_alias || !self.writes {
             return None;
         }
@@ -210,8 +214,10 @@ impl<'a> Stream<'a> {
             };
             above().any(cuts)
         };
-        let is_read_only = |mount: &Place<'_>| mount.access == Access::Read && path.starts_with(&mount.host);
-        let is_frozen = is_cut(Cut::Hide) || is_cut(Cut::Freeze) || places.mounts().any(is_read_only);
+        let is_read_only =
+            |mount: &Place<'_>| mount.access == Access::Read && path.starts_with(&mount.host);
+        let is_frozen =
+            is_cut(Cut::Hide) || is_cut(Cut::Freeze) || places.mounts().any(is_read_only);
         let opens_for_writing = above().any(|place| place.access == Access::Write);
         (!self.reads && is_cut(Cut::Hide)) || (!self.writes && is_frozen && opens_for_writing)
     }

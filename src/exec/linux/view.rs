@@ -374,7 +374,8 @@ impl Layout<'_> {
             let covered = self.regions.contains_key(path.as_os_str());
             let action = match file_type {
                 FileType::Symlink if !covered => {
-                    let target = rustix::fs::readlinkat(folder, name, []).map_err(io::Error::from)?;
+                    let target =
+                        rustix::fs::readlinkat(folder, name, []).map_err(io::Error::from)?;
                     self.add_leaf(&path, Action::Link(target))?;
                     continue;
                 }
@@ -383,7 +384,9 @@ impl Layout<'_> {
             };
             self.step(&path, action)?;
             self.copy(&original.join(name), &path, Attributes::UNCHANGED)?;
-            self.regions.entry(path.into()).or_insert(Region::Host { place, within: within.join(name) });
+            self.regions
+                .entry(path.into())
+                .or_insert(Region::Host { place, within: within.join(name) });
         }
         Ok(())
     }
