@@ -57,6 +57,6 @@ pub(crate) fn report(work: &str, peer: &str, ratio: f64, limit: Option<f64>, det
         Some(limit) => format!("{limit} (missed)"),
         None => String::new(),
     };
-    let digits = if ratio < 0.1 { 4 } else { 2 };
+    let digits = if 0.0 < ratio && ratio < 0.1 { 4 } else { 2 };
     println!("| {work} | {peer} | {ratio:.digits$} | {goal} | {detail} |");
 }
