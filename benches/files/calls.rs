@@ -52,7 +52,7 @@ pub(crate) fn single_calls() {
         rustix::fs::openat2(&dir, PATH, flags | OFlags::CLOEXEC, Mode::empty(), resolve).unwrap()
     };
     let checked = || rustix::fs::fstat(bare(OFlags::NONBLOCK)).unwrap();
-    race("bare `openat2` and `fstat`", "`File::open`", None, checked, || {
+    race("bare `openat2` and `fstat`, as before Linux 7.2", "`File::open`", None, checked, || {
         fs::File::open(PATH).unwrap()
     });
     let flags = pathrs::flags::OpenFlags::O_RDONLY;

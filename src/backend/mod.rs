@@ -38,7 +38,8 @@ pub(crate) trait Dir: Any + Debug + Send + Sync {
     /// A link gives `Loop`.
     fn list(&self, name: &[u8]) -> io::Result<(DirRef, Entries)>;
 
-    /// Never blocks. A link gives `Loop`, or `Exists` under [`Create::New`].
+    /// Never blocks. A link gives `Loop`, or `Exists` under [`Create::New`]. A special file may
+    /// open, or fail in any way.
     fn open_file(&self, name: &[u8], how: Open) -> io::Result<Box<dyn File>>;
 
     /// Holds an entry of any type without opening its data. A link gives `Loop`.
@@ -93,6 +94,11 @@ pub(crate) trait File: Node {
     fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()>;
     fn sync_all(&self) -> io::Result<()>;
     fn sync_data(&self) -> io::Result<()>;
+
+    /// Whether the open itself has shown this to be a regular file.
+    fn is_known_regular(&self) -> bool {
+        false
+    }
 
     /// The type and the length alone, which may be cheaper than all the metadata.
     fn shape(&self) -> io::Result<(FileType, u64)> {

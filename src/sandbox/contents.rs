@@ -78,7 +78,7 @@ impl Sandbox {
                 return Err(Cause::new(ErrorKind::InvalidInput, "they are the same file"));
             }
             target.file.set_permissions(permissions)?;
-            if target.len > 0 {
+            if target.len()? > 0 {
                 target.file.set_len(0)?;
             }
             Ok(copy_contents(&*source.file, &*target.file, bytes)?)
@@ -96,7 +96,7 @@ pub(crate) fn read_whole(opened: &Opened, limit: u64) -> Attempt<Vec<u8>> {
         let why = format!("the file is larger than the read limit of {limit} bytes");
         Cause::new(ErrorKind::FileTooLarge, why)
     };
-    let expected = usize::try_from(opened.len).ok().filter(|&len| len as u64 <= limit);
+    let expected = usize::try_from(opened.len()?).ok().filter(|&len| len as u64 <= limit);
     let expected = expected.ok_or_else(too_large)?;
     // With room for one byte more, a read of exactly the expected length has met the end.
     let mut bytes = Vec::new();

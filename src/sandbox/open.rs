@@ -156,7 +156,18 @@ pub(super) fn last_for(how: Open) -> Last {
 pub(crate) struct Opened {
     pub(crate) file: Box<dyn backend::File>,
     pub(crate) file_type: FileType,
-    pub(crate) len: u64,
+    len: Option<u64>,
+}
+
+impl Opened {
+    /// The length, asked for only if the open did not have to.
+    #[inline(always)]
+    pub(crate) fn len(&self) -> io::Result<u64> {
+        match self.len {
+            Some(len) => Ok(len),
+            None => Ok(self.file.shape()?.1),
+        }
+    }
 }
 
 /// Judges and opens the file at `place`.
@@ -171,6 +182,9 @@ pub(crate) fn open_at(place: &Place<'_>, how: Open) -> Attempt<Opened> {
         ((found.file_type, if how.truncate { 0 } else { found.len }), file)
     } else {
         let file = place.dir.open_file(&place.name, how).map_err(|error| explain(error.into()))?;
+        if file.is_known_regular() {
+            return Ok(Opened { file, file_type: FileType::File, len: None });
+        }
         (file.shape()?, file)
     };
     match file_type {
@@ -178,7 +192,7 @@ pub(crate) fn open_at(place: &Place<'_>, how: Open) -> Attempt<Opened> {
         FileType::Dir => place.judge(Access::Read, file_type)?,
         special => return Err(special_file(special)),
     }
-    Ok(Opened { file, file_type, len })
+    Ok(Opened { file, file_type, len: Some(len) })
 }
 
 fn open_for_writing(place: &Place<'_>, how: Open) -> Attempt<(Box<dyn backend::File>, Metadata)> {

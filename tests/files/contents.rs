@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use beneath::testing::{Op, Tree, assert_tree};
 use beneath::{ErrorKind, FileTimes, FileType, OpenOptions, Permissions, Sandbox};
 
-use crate::host::{User, fail_call, in_thread, on_every_host};
+use crate::host::{Openat2, User, fail_call, in_thread, on_every_host};
 use crate::oracle::kind_of;
 use crate::{assert_fails, names, planted, ringed};
 
@@ -150,6 +150,25 @@ fn special_files_are_refused_at_once_but_can_be_managed() {
         );
         ws.remove_dir_all("d").unwrap();
         assert_tree(&ws, "f = x");
+    });
+}
+
+#[test]
+fn a_special_file_is_not_even_opened_where_the_kernel_can_tell() {
+    use rustix::fs::inotify;
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let numbers = release.split(|c: char| !c.is_ascii_digit()).map(|n| n.parse::<u32>().unwrap());
+    let can_tell = numbers.take(2).ge([7, 2]);
+    on_every_host(|host| {
+        let ws = planted("d/");
+        let fifo = ws.root().join("d/fifo");
+        rustix::fs::mkfifoat(rustix::fs::CWD, &fifo, 0o600.into()).unwrap();
+        let watch = inotify::init(inotify::CreateFlags::NONBLOCK).unwrap();
+        inotify::add_watch(&watch, &fifo, inotify::WatchFlags::OPEN).unwrap();
+        let both = OpenOptions::new().read(true).write(true).create(true).clone();
+        assert_fails!(SpecialFile: ws.open("d/fifo"), ws.open_with("d/../d/fifo", &both));
+        let was_opened = rustix::io::read(&watch, &mut [0; 256]).is_ok();
+        assert_eq!(was_opened, !can_tell || host.openat2 != Openat2::Present, "{release}");
     });
 }
 

@@ -14,7 +14,7 @@ use cap_std::fs::Dir;
 use rustix::fs::{self as sys, AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 
-use super::{DiskDir, single};
+use super::{DiskDir, DiskFile, regular, single};
 use crate::backend::{Create, DirRef, Entries, Entry, Node, Open};
 use crate::metadata::{FileId, Timestamp};
 use crate::{FileTimes, FileType, Metadata, Permissions, path};
@@ -35,15 +35,20 @@ pub(super) const TAKES_PATHS: bool = true;
 fn open(at: &DiskDir, path: &[u8], flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
     let flags = flags | OFlags::CLOEXEC;
     while HAS_OPENAT2.get() {
-        let mut resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-        resolve.set(ResolveFlags::NO_XDEV, at.is_fenced());
-        match sys::openat2(at.dir(), path, flags, mode, resolve) {
+        match sys::openat2(at.dir(), path, flags, mode, confines(at)) {
             Err(Errno::INTR) => {}
             Err(Errno::NOSYS | Errno::PERM) if lacks_openat2(at.dir()) => HAS_OPENAT2.set(false),
             result => return Ok(result?),
         }
     }
     open_by_names(at, path, flags, mode)
+}
+
+#[inline(always)]
+fn confines(at: &DiskDir) -> ResolveFlags {
+    let mut resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+    resolve.set(ResolveFlags::NO_XDEV, at.is_fenced());
+    resolve
 }
 
 /// Tells a filter's `EPERM` from that of an immutable file.
@@ -119,7 +124,7 @@ pub(super) fn open_dir(at: &DiskDir, path: &[u8]) -> io::Result<Dir> {
 }
 
 #[inline(always)]
-pub(super) fn open_file(at: &DiskDir, path: &[u8], how: Open) -> io::Result<File> {
+pub(super) fn open_file(at: &DiskDir, path: &[u8], how: Open) -> io::Result<DiskFile> {
     // A FIFO must not block the open, nor a terminal become ours. A regular file is affected only if
     // it is leased, when this fails rather than waits.
     let mut flags = OFlags::NONBLOCK | OFlags::NOCTTY;
@@ -132,8 +137,30 @@ pub(super) fn open_file(at: &DiskDir, path: &[u8], how: Open) -> io::Result<File
     flags.set(OFlags::TRUNC, how.truncate);
     flags.set(OFlags::CREATE, how.create != Create::No);
     flags.set(OFlags::EXCL, how.create == Create::New);
-    let mode = if how.create == Create::No { 0 } else { how.permissions };
-    Ok(open(at, path, flags, Mode::from_raw_mode(mode))?.into())
+    let mode = Mode::from_raw_mode(if how.create == Create::No { 0 } else { how.permissions });
+    if HAS_OPENAT2.get() && regular::is_offered(at.dir().as_fd()) {
+        match regular::open(at.dir().as_fd(), path, flags, mode, confines(at)) {
+            Err(regular::WRONG_TYPE) => return open_irregular(at, path, flags),
+            Err(Errno::NOSYS | Errno::PERM) if lacks_openat2(at.dir()) => HAS_OPENAT2.set(false),
+            opened => return Ok(DiskFile { file: opened?.into(), is_known_regular: true }),
+        }
+    }
+    Ok(DiskFile::new(open(at, path, flags, mode)?.into()))
+}
+
+/// Opens a directory, and refuses a special file as the kernel does a socket.
+#[cold]
+fn open_irregular(at: &DiskDir, path: &[u8], flags: OFlags) -> io::Result<DiskFile> {
+    let flags = flags.difference(OFlags::CREATE | OFlags::EXCL) | OFlags::DIRECTORY;
+    match open(at, path, flags, Mode::empty()) {
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory => {}
+        opened => return Ok(DiskFile::new(opened?.into())),
+    }
+    match metadata(at, path)?.file_type {
+        // It has been replaced; have the resolver look again.
+        FileType::File | FileType::Dir | FileType::Symlink => Err(Errno::LOOP.into()),
+        _ => Err(Errno::NXIO.into()),
+    }
 }
 
 #[inline(always)]

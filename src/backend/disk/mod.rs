@@ -6,6 +6,8 @@
 #[cfg_attr(all(target_os = "linux", not(beneath_portable)), path = "linux.rs")]
 #[cfg_attr(any(not(target_os = "linux"), beneath_portable), path = "portable.rs")]
 mod os;
+#[cfg(all(target_os = "linux", not(beneath_portable)))]
+mod regular;
 
 use std::borrow::Cow;
 use std::fs;
@@ -86,7 +88,7 @@ impl Dir for DiskDir {
     }
 
     fn open_file(&self, name: &[u8], how: Open) -> io::Result<Box<dyn File>> {
-        Ok(Box::new(DiskFile(os::open_file(self, name, how)?)))
+        Ok(Box::new(os::open_file(self, name, how)?))
     }
 
     fn pin(&self, name: &[u8]) -> io::Result<Box<dyn Node>> {
@@ -133,7 +135,8 @@ impl Dir for DiskDir {
     }
 
     fn create_unnamed(&self, permissions: Permissions) -> io::Result<Option<Box<dyn File>>> {
-        Ok(os::create_unnamed(self.dir(), permissions)?.map(|file| Box::new(DiskFile(file)) as _))
+        Ok(os::create_unnamed(self.dir(), permissions)?
+            .map(|file| Box::new(DiskFile::new(file)) as _))
     }
 
     fn link_unnamed(&self, file: &dyn File, name: &[u8]) -> io::Result<()> {
@@ -142,7 +145,8 @@ impl Dir for DiskDir {
 
     #[cfg(all(target_os = "linux", not(beneath_portable)))]
     fn copy_acl(&self, name: &[u8], to: &dyn File) -> io::Result<()> {
-        os::copy_acl(&os::open_file(self, name, Open::READ)?, to.host().ok_or(Errno::CrossDevice)?)
+        let from = os::open_file(self, name, Open::READ)?.file;
+        os::copy_acl(&from, to.host().ok_or(Errno::CrossDevice)?)
     }
 
     fn sync(&self) -> io::Result<()> {
@@ -156,11 +160,20 @@ impl Dir for DiskDir {
 }
 
 #[derive(Debug)]
-struct DiskFile(fs::File);
+struct DiskFile {
+    file: fs::File,
+    is_known_regular: bool,
+}
+
+impl DiskFile {
+    fn new(file: fs::File) -> Self {
+        Self { file, is_known_regular: false }
+    }
+}
 
 impl Node for DiskFile {
     fn metadata(&self) -> io::Result<Metadata> {
-        os::file_metadata(&self.0)
+        os::file_metadata(&self.file)
     }
 
     fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
@@ -168,58 +181,62 @@ impl Node for DiskFile {
         let host = std::os::unix::fs::PermissionsExt::from_mode(permissions.mode());
         #[cfg(not(unix))]
         let host = {
-            let mut host = self.0.metadata()?.permissions();
+            let mut host = self.file.metadata()?.permissions();
             host.set_readonly(permissions.readonly());
             host
         };
-        self.0.set_permissions(host)
+        self.file.set_permissions(host)
     }
 
     fn set_times(&self, times: FileTimes) -> io::Result<()> {
         let host = fs::FileTimes::new();
         let host = times.accessed.map_or(host, |time| host.set_accessed(time));
-        self.0.set_times(times.modified.map_or(host, |time| host.set_modified(time)))
+        self.file.set_times(times.modified.map_or(host, |time| host.set_modified(time)))
     }
 }
 
 impl File for DiskFile {
     fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        (&self.0).read(buffer)
+        (&self.file).read(buffer)
     }
 
     fn write(&self, data: &[u8]) -> io::Result<usize> {
-        (&self.0).write(data)
+        (&self.file).write(data)
     }
 
     fn seek(&self, to: SeekFrom) -> io::Result<u64> {
-        (&self.0).seek(to)
+        (&self.file).seek(to)
     }
 
     fn set_len(&self, len: u64) -> io::Result<()> {
-        self.0.set_len(len)
+        self.file.set_len(len)
     }
 
     #[cfg_attr(not(unix), expect(unused_variables, reason = "Windows has no numeric owners"))]
     fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
         #[cfg(unix)]
-        std::os::unix::fs::fchown(&self.0, uid, gid)?;
+        std::os::unix::fs::fchown(&self.file, uid, gid)?;
         Ok(())
     }
 
     fn sync_all(&self) -> io::Result<()> {
-        self.0.sync_all()
+        self.file.sync_all()
     }
 
     fn sync_data(&self) -> io::Result<()> {
-        self.0.sync_data()
+        self.file.sync_data()
+    }
+
+    fn is_known_regular(&self) -> bool {
+        self.is_known_regular
     }
 
     fn shape(&self) -> io::Result<(FileType, u64)> {
-        os::shape(&self.0)
+        os::shape(&self.file)
     }
 
     fn host(&self) -> Option<&fs::File> {
-        Some(&self.0)
+        Some(&self.file)
     }
 }
 

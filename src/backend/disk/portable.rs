@@ -12,7 +12,7 @@ use cap_fs_ext::{
 };
 use cap_std::fs::{Dir, OpenOptions};
 
-use super::{DiskDir, single};
+use super::{DiskDir, DiskFile, single};
 use crate::backend::{Create, DirRef, Entries, Entry, Errno, Node, Open};
 use crate::metadata::{FileId, Timestamp};
 use crate::{FileTimes, FileType, Metadata, Permissions};
@@ -41,7 +41,7 @@ pub(super) fn open_dir(at: &DiskDir, name: &[u8]) -> io::Result<Dir> {
     Ok(dir)
 }
 
-pub(super) fn open_file(at: &DiskDir, name: &[u8], how: Open) -> io::Result<File> {
+pub(super) fn open_file(at: &DiskDir, name: &[u8], how: Open) -> io::Result<DiskFile> {
     if name == b"." && how.create == Create::New {
         return Err(Errno::Exists.into());
     }
@@ -60,7 +60,7 @@ pub(super) fn open_file(at: &DiskDir, name: &[u8], how: Open) -> io::Result<File
     if how.truncate && file.metadata()?.is_file() {
         file.set_len(0)?;
     }
-    Ok(file.into_std())
+    Ok(DiskFile::new(file.into_std()))
 }
 
 pub(super) fn metadata(at: &DiskDir, name: &[u8]) -> io::Result<Metadata> {
