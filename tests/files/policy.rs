@@ -152,6 +152,18 @@ fn nothing_can_be_put_in_a_rules_place_by_way_of_an_ancestor() {
 }
 
 #[test]
+fn a_directory_with_no_match_yet_cannot_cross_the_edge_of_a_pattern() {
+    on_both_backends(|owner| {
+        plant(&owner, "src/in/; out/");
+        let ws = owner.restrict(Policy::new().protect("src/**/*.key")).unwrap();
+        for (from, to) in [("out", "src/out"), ("src/in", "in")] {
+            assert_eq!(ws.rename(from, to).unwrap_err().rule(), Some("src/**/*.key"));
+        }
+        ws.rename("out", "still-out").and(ws.rename("src/in", "src/still-in")).unwrap();
+    });
+}
+
+#[test]
 fn a_directory_that_cannot_be_searched_for_matches_stays() {
     unprivileged(|| {
         let owner = planted("d/shut/.env; d/shut/ (300)");
