@@ -130,7 +130,7 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
                 ErrorKind::NotText => assert!(text.contains(&0) || !is_utf8),
                 ErrorKind::Unencodable => {
                     let after_high_byte =
-                        text.windows(2).any(|pair| pair[0] > 0x80 && pair[1] == old.as_bytes()[0]);
+                        text.windows(2).any(|pair| pair[0] > 0x80 && pair[1] == old[0]);
                     assert!(!is_utf8 && (!new.is_ascii() || after_high_byte));
                 }
                 _ => panic!("{error}"),
