@@ -7,7 +7,8 @@
 #![cfg_attr(not(unix), allow(dead_code, reason = "no command runs there"))]
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::hash::BuildHasher;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -59,6 +60,7 @@ pub(super) fn find_barred(
             work: 0,
             has_listed: false,
             wanted: HashSet::new(),
+            glimpses: HashMap::new(),
         };
         survey.settle(&mut root)?;
         root.fit()?;
@@ -118,6 +120,17 @@ struct Survey<'a> {
     has_listed: bool,
     /// Entries older than the launch that have matched, or have been seen to move.
     wanted: HashSet<FileId>,
+    /// What has come and gone since the first pass, by a hash of its location.
+    glimpses: HashMap<u64, Glimpse>,
+}
+
+/// The best look that was had at a passing entry.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Glimpse {
+    /// It could be anything: a mover in step with the search is gone before every `stat`.
+    Listed,
+    /// It is known to be new, or is wanted.
+    Examined,
 }
 
 /// How far the search may go beneath a folder.
@@ -148,7 +161,17 @@ impl Survey<'_> {
             self.wanted.remove(&seen.id);
         });
         // One that has dropped out of sight may have been moved to where the pass had been.
-        if self.wanted.is_empty() { Ok(()) } else { Err(tree_changed()) }
+        let is_elusive = self.glimpses.values().any(|&glimpse| glimpse == Glimpse::Listed);
+        if self.wanted.is_empty() && !is_elusive { Ok(()) } else { Err(tree_changed()) }
+    }
+
+    /// Notes a look at the entry at hand.
+    fn glimpse(&mut self, look: Glimpse) {
+        if self.pass > 1 {
+            let key = self.glimpses.hasher().hash_one(&self.location);
+            let best = self.glimpses.entry(key).or_insert(look);
+            *best = look.max(*best);
+        }
     }
 
     fn search(
@@ -181,6 +204,9 @@ impl Survey<'_> {
                 self.location.push(b'/');
                 self.location.extend_from_slice(name);
                 let outcome = self.examine(child, &dir, name, standing, bounds);
+                if matches!(outcome, Err(Halt::Vanished)) {
+                    self.glimpse(Glimpse::Listed);
+                }
                 self.location.truncate(end);
                 match outcome {
                     Err(Halt::Vanished) => {
@@ -245,9 +271,10 @@ impl Survey<'_> {
         let standing = self.advance(above, name, found.is_dir());
         let is_new = found.created.is_some_and(|created| created > self.launch);
         let has_arrived = self.pass > 1 && node.seen.is_none_or(|(_, seen)| seen.id != found.id);
-        // Without a time of birth, a build's passing folders could not be told from moved ones.
-        if has_arrived && found.created.is_some() && !is_new {
-            self.wanted.insert(found.id);
+        if has_arrived {
+            self.glimpse(Glimpse::Examined);
+            // Without a time of birth, a build's passing folders could not be told from moved ones.
+            self.wanted.extend((found.created.is_some() && !is_new).then_some(found.id));
         }
         node.seen = Some((found.file_type, Sighting { id: found.id, is_new }));
         (node.effect, node.is_closed) = (added(&standing, above), false);

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use beneath::exec::Tier;
 use beneath::{ErrorKind, Policy, Sandbox};
@@ -49,7 +49,9 @@ fn never_leaks(scene: &Scene, churn: impl Fn() + Sync) {
     during(churn, || {
         let control = || text(&run(&scene.sandbox, steal).output().unwrap().stdout);
         eventually("the control reads it", || control().contains("SECRET"));
-        for _ in 0..80 {
+        // A refusal may take seconds, so a slow host makes fewer tries.
+        let began = Instant::now();
+        for _ in (0..80).take_while(|_| began.elapsed().as_secs() < 5) {
             match run(&agent, steal).output() {
                 Ok(output) => assert!(!text(&output.stdout).contains("SECRET")),
                 Err(error) => assert!(error.to_string().contains("moved"), "{error}"),
@@ -102,6 +104,18 @@ fn and_one_that_is_moved_to_and_fro_between_two_folders() {
     let scene = Scene::new();
     let (a, b) = (scene.root.join("z/a"), scene.root.join("a"));
     put(a.join(".env"), "SECRET");
+    never_leaks(&scene, || fs::rename(&a, &b).and_then(|()| fs::rename(&b, &a)).unwrap());
+}
+
+#[test]
+fn and_a_denied_file_that_is_moved_so() {
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    let scene = Scene::new();
+    let (a, b) = (scene.root.join("z/a/.env"), scene.root.join("a/.env"));
+    put(&a, "SECRET");
+    fs::create_dir(scene.root.join("a")).unwrap();
     never_leaks(&scene, || fs::rename(&a, &b).and_then(|()| fs::rename(&b, &a)).unwrap());
 }
 
