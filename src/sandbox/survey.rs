@@ -269,7 +269,10 @@ impl Survey<'_> {
             return Ok(());
         }
         let standing = self.advance(above, name, found.is_dir());
-        let is_new = found.created.is_some_and(|created| created > self.launch);
+        // A birth in the future is the work of another clock, and proves nothing.
+        let is_new = found
+            .created
+            .is_some_and(|created| created > self.launch && created <= SystemTime::now().into());
         let has_arrived = self.pass > 1 && node.seen.is_none_or(|(_, seen)| seen.id != found.id);
         if has_arrived {
             self.glimpse(Glimpse::Examined);

@@ -197,3 +197,22 @@ fn renames_elsewhere_never_fail_a_path_with_dot_dot() {
         (0..rounds()).for_each(|_| assert_eq!(ws.read(&path).unwrap(), b"x"));
     });
 }
+
+#[test]
+fn a_write_never_finds_nothing_where_a_fifo_comes_and_goes() {
+    let ws = planted("");
+    let (dir, stopped) = (std::fs::File::open(ws.root()).unwrap(), AtomicBool::new(false));
+    let missed = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !stopped.load(Relaxed) {
+                let _ = rustix::fs::mkfifoat(&dir, "f", 0o600.into());
+                let _ = rustix::fs::unlinkat(&dir, "f", rustix::fs::AtFlags::empty());
+            }
+        });
+        let errors = (0..rounds() * 25).filter_map(|_| ws.write("f", "").err());
+        let missed = errors.filter(|error| error.kind() == ErrorKind::NotFound).count();
+        stopped.store(true, Relaxed);
+        missed
+    });
+    assert_eq!(missed, 0);
+}

@@ -151,13 +151,17 @@ pub(super) fn open_file(at: &DiskDir, path: &[u8], how: Open) -> io::Result<Disk
 /// Opens a directory, and refuses a special file as the kernel does a socket.
 #[cold]
 fn open_irregular(at: &DiskDir, path: &[u8], flags: OFlags) -> io::Result<DiskFile> {
-    let flags = flags.difference(OFlags::CREATE | OFlags::EXCL) | OFlags::DIRECTORY;
-    match open(at, path, flags, Mode::empty()) {
+    // If the entry has been replaced or removed since, `LOOP` has the resolver look again.
+    let unless_gone = |error: io::Error| match error.kind() {
+        io::ErrorKind::NotFound if flags.contains(OFlags::CREATE) => Errno::LOOP.into(),
+        _ => error,
+    };
+    let as_dir = flags.difference(OFlags::CREATE | OFlags::EXCL) | OFlags::DIRECTORY;
+    match open(at, path, as_dir, Mode::empty()) {
         Err(error) if error.kind() == io::ErrorKind::NotADirectory => {}
-        opened => return Ok(DiskFile::new(opened?.into())),
+        opened => return Ok(DiskFile::new(opened.map_err(unless_gone)?.into())),
     }
-    match metadata(at, path)?.file_type {
-        // It has been replaced; have the resolver look again.
+    match metadata(at, path).map_err(unless_gone)?.file_type {
         FileType::File | FileType::Dir | FileType::Symlink => Err(Errno::LOOP.into()),
         _ => Err(Errno::NXIO.into()),
     }

@@ -95,6 +95,7 @@ pub(super) extern "C" fn main(keeper: *mut c_void) -> c_int {
     if keeper.is_orphaned() {
         keeper.orders.leftovers.remove();
     }
+    let _ = keeper.report.finished.set(());
     0
 }
 

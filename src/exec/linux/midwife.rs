@@ -41,7 +41,11 @@ impl Birth {
             let is_gone = raw::has_ended(midwife.0);
             match self.outcome.load(SeqCst) {
                 0 if is_gone => return Err(Errno(libc::EINTR)),
-                0 => _ = raw::poll([], Some(Duration::from_micros(50))),
+                0 => {
+                    let _ = raw::poll([], Some(Duration::from_micros(50)));
+                    // Nothing watches the clock or the host meanwhile, so it must not stay stopped.
+                    let _ = raw::kill(Target::Process(midwife.0), libc::SIGCONT);
+                }
                 id @ 1.. => return Ok((id, midwife)),
                 error => return Err(Errno(error.wrapping_neg())),
             }

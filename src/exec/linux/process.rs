@@ -109,17 +109,20 @@ impl Process {
 
         // `theirs` stays open meanwhile, so the socket is readable only if the keeper wrote.
         let [spoke, _] = capture::readable([process.control.as_fd(), process.pidfd.as_fd()], None)?;
-        match keeper.report.failure.get() {
-            None if spoke => Ok(process),
-            Some(failure) => Err(StartError::Keeper(*failure, step_path(&keeper.orders, failure))),
-            None => {
-                // The first process may yet be running on that memory, so it is never freed.
-                process.reap()?;
-                process.memory = None;
-                keeper.orders.leftovers.remove();
-                Err(keeper_killed().into())
-            }
+        if spoke && keeper.report.failure.get().is_none() {
+            return Ok(process);
         }
+        let memory = process.memory.take();
+        process.reap()?;
+        if let (Some(failure), Some(())) =
+            (keeper.report.failure.get(), keeper.report.finished.get())
+        {
+            drop(memory.map(ManuallyDrop::into_inner));
+            return Err(StartError::Keeper(*failure, step_path(&keeper.orders, failure)));
+        }
+        // The first process may yet be running on that memory, so it is never freed.
+        keeper.orders.leftovers.remove();
+        Err(keeper_killed().into())
     }
 
     pub(in crate::exec) fn remote(&self) -> Remote {

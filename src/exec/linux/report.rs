@@ -10,6 +10,8 @@ use crate::exec::plan::End;
 pub(super) struct Report {
     pub(super) failure: OnceLock<Failure>,
     pub(super) end: OnceLock<End>,
+    /// Set last of all. A keeper that is killed sooner may leave others running on the host's memory.
+    pub(super) finished: OnceLock<()>,
 }
 
 impl Report {
