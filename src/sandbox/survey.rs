@@ -8,10 +8,10 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::exposure::{Barred, Sighting, is_fenced, tree_changed};
 use crate::backend::{DirRef, Entries, Errno};
@@ -223,6 +223,9 @@ impl Survey<'_> {
             // They may be here still, under other names.
             lost.iter().for_each(|name| drop(node.children.remove(name)));
             node.stamp = None;
+            if is_watching {
+                fall_out_of_step();
+            }
         }
         if lost_folder { Err(Halt::Restless) } else { Ok(()) }
     }
@@ -330,6 +333,12 @@ fn stamp(folder: &Metadata) -> Option<Stamp> {
     let tick_ms = if changed.nanos == 0 { 2000 } else { 20 };
     let age = changed.to_system().ok()?.elapsed().unwrap_or_else(|ahead| ahead.duration());
     (age.as_millis() > tick_ms).then_some((folder.id, changed))
+}
+
+/// Pauses for a random moment. A rename and a listing wait for the same lock, so a loop of renames
+/// can fall in step with the search, and be elsewhere at every look.
+fn fall_out_of_step() {
+    std::thread::sleep(Duration::from_micros(1 + RandomState::new().hash_one(()) % 64));
 }
 
 fn crowded(purpose: &str) -> Cause {
