@@ -1,5 +1,6 @@
 //! Renaming, and why a rename cannot carry anything out from under a rule, or in.
 
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -51,8 +52,11 @@ fn check_shape(view: &View, from: &Place<'_>, to: &Place<'_>, how: Replace) -> A
     } else if [from.ending, to.ending].contains(&Ending::Slash)
         && !from.dir.metadata(&from.name)?.is_dir()
     {
-        let taken = how == Replace::No && to.dir.metadata(&to.name).is_ok();
-        if taken { Errno::Exists } else { Errno::NotDir }
+        match to.dir.metadata(&to.name) {
+            Ok(_) if how == Replace::No => Errno::Exists,
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
+            _ => Errno::NotDir,
+        }
     } else {
         return Ok(());
     };

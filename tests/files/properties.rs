@@ -5,7 +5,7 @@ use std::io;
 use std::sync::mpsc::channel;
 
 use beneath::Sandbox;
-use beneath::testing::{Op, Reply, strategies};
+use beneath::testing::{Op, Reply, Tree, strategies};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
@@ -82,4 +82,17 @@ fn nothing_gets_round_a_policy() {
         });
     }
     assert!(succeeded.get() > 400, "the generators miss the tree");
+}
+
+#[test]
+fn a_name_that_is_too_long_fails_as_in_std_whatever_its_ending() {
+    let (tree, long): (Tree, _) = ("f = x; d/".parse().unwrap(), "n".repeat(256));
+    on_every_host_apart(|apply| {
+        for ending in ["", "/", "/.", "/..", "/f"] {
+            for other in ["f", "f/", "d", "d/", "new", "new/"] {
+                let ops = Op::all_on(format!("{long}{ending}"), other);
+                assert_eq!(oracle::agrees_with_std(&tree, &ops, apply), 0);
+            }
+        }
+    });
 }
