@@ -4,7 +4,7 @@ use std::error::Error as _;
 use std::io;
 use std::path::Path;
 
-use beneath::{ErrorKind, Operation, Sandbox};
+use beneath::{ErrorKind, Operation, Permissions, Sandbox};
 
 use crate::events::Events;
 use crate::host::unprivileged;
@@ -70,4 +70,20 @@ fn each_refusal_is_one_tracing_event() {
         );
         assert!(events[1].contains(r#"kind="read_only""#));
     });
+}
+
+#[test]
+fn create_dir_all_says_why_a_parent_could_not_be_made() {
+    unprivileged(|| {
+        let ws = planted("locked/");
+        ws.set_permissions("locked", Permissions::from_mode(0o500)).unwrap();
+        assert_fails!(PermissionDenied: ws.create_dir_all("locked/a/b"));
+    });
+}
+
+#[test]
+fn a_dot_after_a_missing_directory_is_no_error() {
+    let ws = planted("");
+    assert_eq!(ws.validate_path("new/./a").unwrap(), ws.root().join("new/a"));
+    assert_eq!(ws.validate_path("new/.").unwrap(), ws.root().join("new"));
 }

@@ -151,3 +151,12 @@ fn a_holder_cannot_strip_a_mount_that_covers_something() {
     assert_eq!(moved.read("x/config").unwrap(), b"kept");
     assert_fails!(PathEscapesSandbox: Sandbox::memory().mount("x", held).unwrap().metadata(owner.root()));
 }
+
+#[test]
+fn a_mount_that_covers_a_host_folder_takes_over_its_absolute_path() {
+    let scratch = planted("one/; two/b = old");
+    let (two, cover) = (scratch.root().join("two"), planted("b = new"));
+    let ws = Sandbox::new(scratch.root().join("one")).unwrap();
+    let ws = ws.mount(&two, Sandbox::new(&two).unwrap()).unwrap().mount(&two, cover).unwrap();
+    assert_eq!(ws.read(two.join("b")).unwrap(), b"new");
+}

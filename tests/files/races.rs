@@ -216,3 +216,15 @@ fn a_write_never_finds_nothing_where_a_fifo_comes_and_goes() {
     });
     assert_eq!(missed, 0);
 }
+
+#[test]
+fn a_directory_that_trades_places_with_a_link_is_never_taken_for_a_file() {
+    with_both_resolvers(|| {
+        let ws = planted("real/a; twin/a; swap -> twin");
+        while_swapping(ws.root(), ["real", "swap"], || {
+            for error in (0..rounds() * 10).filter_map(|_| ws.read("real/a").err()) {
+                assert_ne!(error.kind(), ErrorKind::NotADirectory);
+            }
+        });
+    });
+}
