@@ -7,6 +7,8 @@
 #![allow(unsafe_code, reason = "the probes make system calls that std has no name for")]
 
 mod builder;
+#[path = "../support/churn.rs"]
+mod churn;
 mod gaps;
 mod grants;
 #[path = "../support/host.rs"]

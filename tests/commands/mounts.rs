@@ -5,6 +5,7 @@ use std::os::unix::fs::symlink;
 use beneath::exec::{Guarantee, Stdio, Tier};
 use beneath::{ErrorKind, Policy, Sandbox};
 
+use crate::churn::during;
 use crate::support::*;
 
 const TIER: Tier = Tier::Namespaces;
@@ -122,18 +123,13 @@ fn a_mount_is_its_handle_and_not_its_path() {
     put(first.join("file"), "mine");
     put(second.join("file"), "other");
     let tree = scene.sandbox.mount("extra", Sandbox::new(&first).unwrap()).unwrap();
-    let stop = std::sync::atomic::AtomicBool::new(false);
-    let outputs: Vec<_> = std::thread::scope(|scope| {
-        scope.spawn(|| {
-            use rustix::fs::{CWD, RenameFlags, renameat_with};
-            while !stop.load(std::sync::atomic::Ordering::Relaxed) {
-                renameat_with(CWD, &first, CWD, &second, RenameFlags::EXCHANGE).unwrap();
-                std::thread::sleep(std::time::Duration::from_micros(200));
-            }
-        });
-        let outputs = (0..40).flat_map(|_| shell(&tree, TIER, "cat extra/file").output()).collect();
-        stop.store(true, std::sync::atomic::Ordering::Relaxed);
-        outputs
+    let swap = || {
+        use rustix::fs::{CWD, RenameFlags, renameat_with};
+        renameat_with(CWD, &first, CWD, &second, RenameFlags::EXCHANGE).unwrap();
+        std::thread::sleep(std::time::Duration::from_micros(200));
+    };
+    let outputs: Vec<_> = during(swap, || {
+        (0..40).flat_map(|_| shell(&tree, TIER, "cat extra/file").output()).collect()
     });
     assert!(!outputs.is_empty() && outputs.iter().all(|output| output.stdout == b"mine"));
     assert!(outputs.iter().all(|output| output.status.enforcement().tier() == TIER));

@@ -1,12 +1,12 @@
 //! Rules hold, and commands start, in trees that are changing, deep or crowded.
 
 use std::fs;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use beneath::exec::Tier;
 use beneath::{ErrorKind, Policy, Sandbox};
 
+use crate::churn::during;
 use crate::support::*;
 
 fn guarded(scene: &Scene) -> Sandbox {
@@ -15,26 +15,6 @@ fn guarded(scene: &Scene) -> Sandbox {
 
 fn run(sandbox: &Sandbox, script: &str) -> beneath::exec::Command {
     shell(sandbox, Tier::Namespaces, script)
-}
-
-/// Repeats `churn` on another thread for as long as `test` runs.
-fn during(churn: impl Fn() + Sync, test: impl FnOnce()) {
-    struct Stop<'a>(&'a AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Ordering::Relaxed);
-        }
-    }
-    let stop = AtomicBool::new(false);
-    std::thread::scope(|scope| {
-        let _stop = Stop(&stop);
-        scope.spawn(|| {
-            while !stop.load(Ordering::Relaxed) {
-                churn();
-            }
-        });
-        test();
-    });
 }
 
 /// Folders that take a while to search, so that a change has time to fall inside the search.

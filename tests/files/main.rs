@@ -2,6 +2,8 @@
 
 #![cfg(all(target_os = "linux", feature = "testing"))]
 
+#[path = "../support/churn.rs"]
+mod churn;
 #[path = "../support/events.rs"]
 mod events;
 #[path = "../support/host.rs"]

@@ -5,12 +5,12 @@
 
 use std::io;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use beneath::testing::{EscapeDetector, Op, Reply};
 use beneath::{ErrorKind, FileType, Policy, Sandbox};
 use rustix::fs::RenameFlags;
 
+use crate::churn::during;
 use crate::host::{Host, Openat2, User, cannot_run};
 use crate::oracle::{kind_of, with_std};
 use crate::{planted, ringed};
@@ -22,22 +22,8 @@ fn rounds() -> usize {
 
 /// Runs `work` while two entries of `dir` trade places without pause.
 fn while_swapping<T>(dir: &Path, [a, b]: [&str; 2], work: impl FnOnce() -> T) -> T {
-    struct Stop<'a>(&'a AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Relaxed);
-        }
-    }
-    let (dir, stopped) = (std::fs::File::open(dir).unwrap(), AtomicBool::new(false));
-    std::thread::scope(|scope| {
-        let _stop = Stop(&stopped);
-        scope.spawn(|| {
-            while !stopped.load(Relaxed) {
-                let _ = rustix::fs::renameat_with(&dir, a, &dir, b, RenameFlags::EXCHANGE);
-            }
-        });
-        work()
-    })
+    let dir = std::fs::File::open(dir).unwrap();
+    during(|| _ = rustix::fs::renameat_with(&dir, a, &dir, b, RenameFlags::EXCHANGE), work)
 }
 
 /// The outside has a file `a` and a directory `b`; `real` has both, and more that tell it apart.
@@ -201,18 +187,14 @@ fn renames_elsewhere_never_fail_a_path_with_dot_dot() {
 #[test]
 fn a_write_never_finds_nothing_where_a_fifo_comes_and_goes() {
     let ws = planted("");
-    let (dir, stopped) = (std::fs::File::open(ws.root()).unwrap(), AtomicBool::new(false));
-    let missed = std::thread::scope(|scope| {
-        scope.spawn(|| {
-            while !stopped.load(Relaxed) {
-                let _ = rustix::fs::mkfifoat(&dir, "f", 0o600.into());
-                let _ = rustix::fs::unlinkat(&dir, "f", rustix::fs::AtFlags::empty());
-            }
-        });
+    let dir = std::fs::File::open(ws.root()).unwrap();
+    let come_and_go = || {
+        let _ = rustix::fs::mkfifoat(&dir, "f", 0o600.into());
+        let _ = rustix::fs::unlinkat(&dir, "f", rustix::fs::AtFlags::empty());
+    };
+    let missed = during(come_and_go, || {
         let errors = (0..rounds() * 25).filter_map(|_| ws.write("f", "").err());
-        let missed = errors.filter(|error| error.kind() == ErrorKind::NotFound).count();
-        stopped.store(true, Relaxed);
-        missed
+        errors.filter(|error| error.kind() == ErrorKind::NotFound).count()
     });
     assert_eq!(missed, 0);
 }
