@@ -10,7 +10,7 @@ use cap_std::ambient_authority;
 use cap_std::fs::Dir;
 use cap_tempfile::TempDir;
 
-use crate::backend::disk;
+use crate::vfs::backend::disk;
 
 /// Opens a root, and gives its canonical path.
 pub(crate) fn open_root(path: &Path) -> io::Result<(Dir, PathBuf)> {

@@ -30,7 +30,6 @@
 
 mod ambient;
 pub mod audit;
-mod backend;
 #[cfg(feature = "contract")]
 pub mod contract;
 mod error;
@@ -38,21 +37,19 @@ mod error;
 pub mod exec;
 mod metadata;
 mod operation;
-mod path;
-mod policy;
-mod resolve;
 mod sandbox;
 pub mod snapshot;
 #[cfg(feature = "testing")]
 pub mod testing;
 #[cfg(feature = "tools")]
 pub mod tools;
+mod vfs;
 
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::metadata::{FileTimes, FileType, Metadata, Permissions};
 pub use crate::operation::Operation;
-pub use crate::policy::{Access, Policy};
 pub use crate::sandbox::{DirEntry, File, OpenOptions, ReadDir, Sandbox, Walk};
+pub use crate::vfs::policy::{Access, Policy};
 
 #[cfg(all(doctest, feature = "exec"))]
 #[doc = include_str!("../README.md")]

@@ -29,7 +29,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use self::json_lines::JsonLines;
-use crate::{Error, ErrorKind, Operation, path};
+use crate::vfs::path;
+use crate::{Error, ErrorKind, Operation};
 
 /// Where records go. It is called on the thread of the operation, perhaps on several at once.
 ///

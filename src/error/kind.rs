@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::backend::Errno;
+use crate::error::OsError;
 
 macro_rules! kinds {
     ($($(#[$doc:meta])* $variant:ident => $name:literal, $io:expr;)*) => {
@@ -58,7 +58,7 @@ kinds! {
     /// The path is empty, too long, or holds a NUL or a name that the platform reserves.
     InvalidPath => "invalid_path", InvalidInput;
     /// The path passes through more than 40 symlinks.
-    SymlinkLoop => "symlink_loop", io::Error::from(Errno::Loop).kind();
+    SymlinkLoop => "symlink_loop", io::Error::from(OsError::Loop).kind();
     /// The file is larger than the read limit, or than the filesystem allows.
     FileTooLarge => "file_too_large", FileTooLarge;
     /// There is no such entry.
@@ -107,7 +107,7 @@ impl ErrorKind {
             Io::InvalidInput => Self::InvalidInput,
             Io::InvalidData => Self::InvalidData,
             Io::Unsupported => Self::Unsupported,
-            _ if Errno::Loop.is(error) => Self::SymlinkLoop,
+            _ if OsError::Loop.is(error) => Self::SymlinkLoop,
             _ => Self::Other,
         }
     }

@@ -1,6 +1,7 @@
 //! The crate's one error type.
 
 mod kind;
+mod os;
 
 use std::borrow::Cow;
 use std::fmt::{self, Write as _};
@@ -9,8 +10,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use self::kind::ErrorKind;
-use crate::backend::Errno;
-use crate::{Operation, path};
+pub(crate) use self::os::OsError;
+use crate::Operation;
+use crate::vfs::path;
 
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -179,9 +181,6 @@ pub(crate) enum Cause {
     Plain(ErrorKind, Cow<'static, str>),
 }
 
-/// The result of a step inside an operation.
-pub(crate) type Attempt<T> = std::result::Result<T, Cause>;
-
 impl Cause {
     pub(crate) const ESCAPE: Self = Self::Plain(
         ErrorKind::PathEscapesSandbox,
@@ -205,14 +204,14 @@ impl Cause {
         }
     }
 
-    pub(crate) fn is(&self, errno: Errno) -> bool {
+    pub(crate) fn is(&self, errno: OsError) -> bool {
         matches!(self, Self::Os(error) if errno.is(error))
     }
 
     /// Whether the sandbox said no, as opposed to the filesystem.
     pub(crate) fn is_refusal(&self) -> bool {
         match self {
-            Self::Os(_) => self.is(Errno::CrossDevice),
+            Self::Os(_) => self.is(OsError::CrossDevice),
             Self::Audit(_) => false,
             Self::Rule { .. } => true,
             Self::Plain(kind, _) => *kind != ErrorKind::InvalidData,
@@ -220,8 +219,8 @@ impl Cause {
     }
 }
 
-impl From<Errno> for Cause {
-    fn from(errno: Errno) -> Self {
+impl From<OsError> for Cause {
+    fn from(errno: OsError) -> Self {
         Self::Os(errno.into())
     }
 }

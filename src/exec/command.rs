@@ -9,7 +9,7 @@ use super::plan::{Access, Grant, Origin, Plan, Request};
 use super::stdio::Streams;
 use super::{Child, ExitStatus, Guarantee, Output, Stdio, Tier, Toolchain, os};
 use crate::audit::CommandRecord;
-use crate::error::{Attempt, Cause};
+use crate::error::Cause;
 use crate::{Error, ErrorKind, Operation, Result, Sandbox};
 
 const CAPTURE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -314,7 +314,7 @@ impl Command {
         child.and_then(|child| recorded.map(|()| child))
     }
 
-    fn launch(&self, output: &Stdio, timeout: Option<Duration>) -> Attempt<Child> {
+    fn launch(&self, output: &Stdio, timeout: Option<Duration>) -> Result<Child, Cause> {
         os::supported()?;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         if let Some(name) = self.request.environment.invalid_name() {
@@ -330,8 +330,8 @@ impl Command {
         let null = Stdio::null();
         let chosen = [stream(0, &null), stream(1, output), stream(2, output)];
         let (streams, pipes) = Streams::open(chosen, self.terminal.as_ref())?;
-        let (process, enforcement) = self.sandbox.with_exposure(deadline, |exposure| {
-            let plan = Plan { request: &self.request, exposure, start: start.clone(), deadline };
+        let (process, enforcement) = self.sandbox.with_mount_plan(deadline, |mount_plan| {
+            let plan = Plan { request: &self.request, mount_plan, start: start.clone(), deadline };
             os::launch(&plan, &streams)
         })?;
         let program = self.request.program.clone().into();
@@ -345,7 +345,7 @@ impl Command {
         ))
     }
 
-    fn start_folder(&self) -> Attempt<PathBuf> {
+    fn start_folder(&self) -> Result<PathBuf, Cause> {
         let Some(path) = &self.current_dir else { return Ok(PathBuf::new()) };
         let unusable = |error: Error| {
             let message = format!("cannot start in {path:?}: {}", error.cause());

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 use crate::ErrorKind;
-use crate::error::{Attempt, Cause};
+use crate::error::Cause;
 
 /// Declares an enum whose variants are spelled alike in flags, messages and audit records.
 macro_rules! named {
@@ -230,7 +230,7 @@ impl Requirements {
     }
 
     /// Refuses, naming every required guarantee that is missing.
-    pub(super) fn check(&self, enforcement: &Enforcement) -> Attempt<()> {
+    pub(super) fn check(&self, enforcement: &Enforcement) -> Result<(), Cause> {
         let unmet: Vec<String> = enforcement
             .not_enforced()
             .filter(|(name, _)| self.requires(*name))

@@ -19,13 +19,13 @@ use super::plan::{Access, End, Limits, Plan};
 use super::sbpl::Profile;
 use super::stdio::Streams;
 use super::{Allowance, Enforcement, Guarantee, Obstacle, Signal, Support, Tier, lookup};
-use crate::error::{Attempt, Cause};
+use crate::error::Cause;
 use crate::{ErrorKind, Sandbox};
 
 /// In full, so that no `PATH` can put another program in its place.
 const SANDBOX_EXEC: &str = "/usr/bin/sandbox-exec";
 
-pub(super) fn supported() -> Attempt<()> {
+pub(super) fn supported() -> Result<(), Cause> {
     Ok(())
 }
 
@@ -45,7 +45,7 @@ fn fixed_verdicts() -> [(Guarantee, Verdict); 4] {
 const NO_MOUNTS: &str = "macOS cannot show a folder at another path";
 const NO_CGROUPS: &str = "macOS has no limits for a whole process tree";
 
-pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Attempt<(Process, Enforcement)> {
+pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Result<(Process, Enforcement), Cause> {
     let request = plan.request;
     if let Some(tier) = request.tier.filter(|tier| *tier != Tier::Seatbelt) {
         let obstacle = Obstacle::new("it is a part of Linux", "choose another tier");
@@ -54,7 +54,7 @@ pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Attempt<(Process, En
     if streams.terminal.is_some() {
         return Err(Cause::new(ErrorKind::Unsupported, "a controlling terminal needs Linux"));
     }
-    let places = Places::new(&plan.exposure, &request.grants)?;
+    let places = Places::new(&plan.mount_plan, &request.grants)?;
     let enforcement = assess(plan, &places);
     request.requirements.check(&enforcement)?;
     trial().map_err(|obstacle| obstacle.refusal(Guarantee::FileContents))?;
@@ -88,7 +88,7 @@ fn assess(plan: &Plan<'_>, places: &Places<'_>) -> Enforcement {
     verdicts.extend(fixed_verdicts());
     let sockets = lacking("granting the network grants Unix sockets");
     verdicts.push((Guarantee::OutsideSockets, if plan.request.network { sockets } else { Ok(()) }));
-    if plan.exposure.mounts.iter().any(|mount| mount.has_patterns) {
+    if plan.mount_plan.mounts.iter().any(|mount| mount.has_patterns) {
         verdicts.push((Guarantee::PathRules, Ok(())));
     }
     if places.mounts().count() > 1 {
@@ -181,7 +181,7 @@ pub(super) fn probe() -> Support {
     Support { tiers: vec![(Tier::Seatbelt, verdict)], enforcement, landlock_abi: None }
 }
 
-pub(crate) fn confine_std(_: &mut std::process::Command, _: Allowance<'_>) -> Attempt<()> {
+pub(crate) fn confine_std(_: &mut std::process::Command, _: Allowance<'_>) -> Result<(), Cause> {
     Err(Cause::new(ErrorKind::NotEnforceable, "Landlock is a part of Linux"))
 }
 

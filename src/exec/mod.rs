@@ -31,6 +31,7 @@ mod command;
 mod environment;
 mod guarantee;
 mod plan;
+mod rules;
 #[allow(dead_code, reason = "only macOS and `contract` use it")]
 pub(crate) mod sbpl;
 mod stdio;

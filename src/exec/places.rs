@@ -9,9 +9,9 @@ use rustix::fs::{FileType, Mode, OFlags};
 use super::command::invalid;
 use super::plan::{Access, Grant, Origin};
 use crate::ErrorKind;
-use crate::error::{Attempt, Cause};
-use crate::policy::Effect;
-use crate::sandbox::exposure::{Barred, ExposedMount, Exposure, Sighting};
+use crate::error::Cause;
+use crate::exec::rules::{ExpectedInode, MountPlan, PlannedMount, RuleMatch};
+use crate::vfs::policy::Effect;
 
 /// A file or a tree that the command can reach.
 #[derive(Debug)]
@@ -63,7 +63,7 @@ pub(super) struct Carve {
     pub(super) path: PathBuf,
     pub(super) cut: Cut,
     pub(super) shape: Shape,
-    pub(super) sighting: Option<Sighting>,
+    pub(super) expected_inode: Option<ExpectedInode>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -87,14 +87,14 @@ pub(super) struct Places<'a> {
     pub(super) list: Vec<Place<'a>>,
     pub(super) links: Vec<Link>,
     /// What the sandbox bars, by host path.
-    barred: Vec<Carve>,
+    matches: Vec<Carve>,
 }
 
 impl<'a> Places<'a> {
-    pub(super) fn new(exposure: &Exposure<'a>, grants: &[Grant]) -> Attempt<Self> {
+    pub(super) fn new(mount_plan: &MountPlan<'a>, grants: &[Grant]) -> Result<Self, Cause> {
         let mut places = Self::default();
-        exposure.mounts.iter().for_each(|mount| places.add_mount(mount));
-        for path in exposure.guarded {
+        mount_plan.mounts.iter().for_each(|mount| places.add_mount(mount));
+        for path in mount_plan.guarded {
             let Ok(stat) = rustix::fs::lstat(path) else { continue };
             let cut = match FileType::from_raw_mode(stat.st_mode) {
                 FileType::Symlink => Cut::Pin,
@@ -102,11 +102,11 @@ impl<'a> Places<'a> {
                 // A terminal or a pipe keeps nothing that could be altered.
                 _ => continue,
             };
-            places.barred.push(Carve {
+            places.matches.push(Carve {
                 path: path.clone(),
                 cut,
                 shape: Shape::File,
-                sighting: None,
+                expected_inode: None,
             });
         }
         // Widest first, so that a grant which adds nothing is seen to.
@@ -139,13 +139,17 @@ impl<'a> Places<'a> {
         self.list.iter().filter(|place| place.origin == Origin::Sandbox)
     }
 
-    fn add_mount(&mut self, mount: &ExposedMount<'a>) {
+    fn add_mount(&mut self, mount: &PlannedMount<'a>) {
         let access = if mount.read_only { Access::Read } else { Access::Write };
-        let mut carves: Vec<_> = mount.barred.iter().map(Carve::from).collect();
-        let whole =
-            Carve { path: PathBuf::new(), cut: Cut::Freeze, shape: Shape::Folder, sighting: None };
+        let mut carves: Vec<_> = mount.matches.iter().map(Carve::from).collect();
+        let whole = Carve {
+            path: PathBuf::new(),
+            cut: Cut::Freeze,
+            shape: Shape::Folder,
+            expected_inode: None,
+        };
         for carve in carves.iter().chain(mount.read_only.then_some(&whole)) {
-            self.barred.push(Carve { path: join(&mount.host, &carve.path), ..*carve });
+            self.matches.push(Carve { path: join(&mount.host, &carve.path), ..*carve });
         }
         carves.retain(|carve| carve.matters_with(access));
         carves.sort_by(Carve::order);
@@ -165,7 +169,7 @@ impl<'a> Places<'a> {
     /// Adds a place from outside the sandbox, less whatever the sandbox bars in it.
     pub(super) fn add(&mut self, mut place: Place<'a>) -> Result<(), (ErrorKind, &'static str)> {
         let device = place.origin == Origin::System && place.access == Access::Write;
-        for carve in self.barred.iter().filter(|carve| carve.matters_with(place.access)) {
+        for carve in self.matches.iter().filter(|carve| carve.matters_with(place.access)) {
             if place.host.starts_with(&carve.path) && !device {
                 return Err(match carve.cut {
                     Cut::Hide => (ErrorKind::PolicyDenied, "the sandbox denies it"),
@@ -231,15 +235,15 @@ impl Carve {
     }
 }
 
-impl From<&Barred> for Carve {
-    fn from(barred: &Barred) -> Self {
-        let cut = match barred.effect {
+impl From<&RuleMatch> for Carve {
+    fn from(matched: &RuleMatch) -> Self {
+        let cut = match matched.effect {
             Effect::Deny => Cut::Hide,
-            Effect::Protect if barred.file_type.is_symlink() => Cut::Pin,
+            Effect::Protect if matched.file_type.is_symlink() => Cut::Pin,
             Effect::Protect => Cut::Freeze,
         };
-        let shape = if barred.file_type.is_dir() { Shape::Folder } else { Shape::File };
-        Self { path: barred.path.clone(), cut, shape, sighting: barred.sighting }
+        let shape = if matched.file_type.is_dir() { Shape::Folder } else { Shape::File };
+        Self { path: matched.path.clone(), cut, shape, expected_inode: matched.expected_inode }
     }
 }
 

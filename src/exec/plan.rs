@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::environment::Environment;
 use super::guarantee::{Guarantee, Obstacle, Requirements, Stance, Tier, Verdict};
-use crate::sandbox::exposure::Exposure;
+use crate::exec::rules::MountPlan;
 
 /// What the caller asked for.
 #[derive(Clone, Debug, Default)]
@@ -25,7 +25,7 @@ pub(super) struct Request {
 #[derive(Debug)]
 pub(super) struct Plan<'a> {
     pub(super) request: &'a Request,
-    pub(super) exposure: Exposure<'a>,
+    pub(super) mount_plan: MountPlan<'a>,
     /// Where the command starts: relative to the root, or absolute in a tree outside it.
     pub(super) start: PathBuf,
     pub(super) deadline: Option<Instant>,
@@ -92,11 +92,11 @@ impl Plan<'_> {
         } else if self.request.requirements.is(Guarantee::Network, Stance::Required) {
             add(Guarantee::Network, Err(Obstacle::new("it was granted", "drop the grant")));
         }
-        if self.exposure.mounts.iter().any(|mount| mount.has_custom_rules) {
+        if self.mount_plan.mounts.iter().any(|mount| mount.has_custom_rules) {
             let cause = "only the file API can judge closures, and rules on links and host mounts";
             add(Guarantee::CustomRules, Err(Obstacle::new(cause, "use patterns")));
         }
-        if self.exposure.mounts.iter().any(|mount| mount.has_quotas) {
+        if self.mount_plan.mounts.iter().any(|mount| mount.has_quotas) {
             let cause = "a command's writes do not pass through the handle";
             add(Guarantee::Quotas, Err(Obstacle::new(cause, "use a handle without quotas")));
         }

@@ -5,7 +5,7 @@ use std::io::{self, PipeReader};
 use super::plan::{End, Plan};
 use super::stdio::Streams;
 use super::{Allowance, Enforcement, Guarantee, Obstacle, Signal, Support};
-use crate::error::{Attempt, Cause};
+use crate::error::Cause;
 
 fn refusal() -> Cause {
     let cause = "this platform has no confinement that beneath can use";
@@ -13,11 +13,11 @@ fn refusal() -> Cause {
         .refusal(Guarantee::FileContents)
 }
 
-pub(super) fn supported() -> Attempt<()> {
+pub(super) fn supported() -> Result<(), Cause> {
     Err(refusal())
 }
 
-pub(super) fn launch(_: &Plan<'_>, _: &Streams) -> Attempt<(Process, Enforcement)> {
+pub(super) fn launch(_: &Plan<'_>, _: &Streams) -> Result<(Process, Enforcement), Cause> {
     Err(refusal())
 }
 
@@ -25,7 +25,7 @@ pub(super) fn probe() -> Support {
     Support { tiers: Vec::new(), enforcement: None, landlock_abi: None }
 }
 
-pub(crate) fn confine_std(_: &mut std::process::Command, _: Allowance<'_>) -> Attempt<()> {
+pub(crate) fn confine_std(_: &mut std::process::Command, _: Allowance<'_>) -> Result<(), Cause> {
     Err(refusal())
 }
 

@@ -7,10 +7,10 @@ use std::path::Path;
 use super::contents::{Spending, reserve_file};
 use super::open::special_file;
 use super::{Intent, Sandbox};
-use crate::backend::{self, Create, Dir, Errno, Open, Replace};
-use crate::error::Attempt;
-use crate::policy::Meter;
-use crate::resolve::{Ending, Last, Place, Reach};
+use crate::error::{Cause, OsError};
+use crate::vfs::backend::{self, Create, Dir, Open, Replace};
+use crate::vfs::policy::Meter;
+use crate::vfs::resolve::{Ending, Last, Place, Reach};
 use crate::{Access, FileType, Metadata, Operation, Permissions, Result};
 
 impl Sandbox {
@@ -35,19 +35,19 @@ impl Sandbox {
     }
 }
 
-fn replace(place: &Place<'_>, contents: &[u8]) -> Attempt<()> {
+fn replace(place: &Place<'_>, contents: &[u8]) -> Result<(), Cause> {
     place.judge(Access::Write, FileType::File)?;
     if place.ending != Ending::Name {
-        return Err(Errno::IsDir.into());
+        return Err(OsError::IsDir.into());
     }
     let old = match place.dir.metadata(&place.name) {
-        Err(error) if Errno::NoEntry.is(&error) => None,
+        Err(error) if OsError::NoEntry.is(&error) => None,
         found => Some(found?),
     };
     match old.as_ref().map(|old| old.file_type) {
         None | Some(FileType::File) => {}
-        Some(FileType::Symlink) => return Err(Errno::Loop.into()),
-        Some(FileType::Dir) => return Err(Errno::IsDir.into()),
+        Some(FileType::Symlink) => return Err(OsError::Loop.into()),
+        Some(FileType::Dir) => return Err(OsError::IsDir.into()),
         Some(special) => return Err(special_file(special)),
     }
     let bytes = reserve_file(place, contents.len() as u64)?;
@@ -110,7 +110,7 @@ impl<'a> Draft<'a> {
     fn publish(&mut self, target: &[u8], exists: bool) -> io::Result<()> {
         if self.name.is_none() && !exists {
             match self.dir.link_unnamed(&*self.file, target) {
-                Err(error) if Errno::Exists.is(&error) => {}
+                Err(error) if OsError::Exists.is(&error) => {}
                 linked => return linked,
             }
         }

@@ -4,8 +4,8 @@ use std::io;
 use std::path::Path;
 
 use super::{Intent, Sandbox};
-use crate::backend::Node;
-use crate::resolve::{Last, Reach};
+use crate::vfs::backend::Node;
+use crate::vfs::resolve::{Last, Reach};
 use crate::{Access, FileTimes, FileType, Operation, Permissions, Result};
 
 impl Sandbox {

@@ -6,10 +6,11 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use super::Sandbox;
 use crate::audit::Record;
-use crate::error::{Attempt, Cause};
-use crate::policy::Rights;
-use crate::resolve::{Last, Place, Reach, Site, View};
-use crate::{Error, ErrorKind, Operation, Result, path};
+use crate::error::Cause;
+use crate::vfs::path;
+use crate::vfs::policy::Rights;
+use crate::vfs::resolve::{Last, Place, Reach, Site, View};
+use crate::{Error, ErrorKind, Operation, Result};
 
 /// What an operation may do to the tree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,8 +38,8 @@ impl Call<'_> {
         path: &Path,
         last: Last,
         reach: Reach,
-        mut act: impl FnMut(&Place<'_>) -> Attempt<T>,
-    ) -> Attempt<T> {
+        mut act: impl FnMut(&Place<'_>) -> Result<T, Cause>,
+    ) -> Result<T, Cause> {
         let Some(landed) = &self.landed else { return self.view.resolve(path, last, reach, act) };
         self.resolve_noting(landed, path, last, reach, &mut act)
     }
@@ -49,9 +50,9 @@ impl Call<'_> {
         path: &Path,
         last: Last,
         reach: Reach,
-        act: &mut dyn FnMut(&Place<'_>) -> Attempt<T>,
-    ) -> Attempt<T> {
-        let kind = |result: &Attempt<T>| result.as_ref().err().map(Cause::kind);
+        act: &mut dyn FnMut(&Place<'_>) -> Result<T, Cause>,
+    ) -> Result<T, Cause> {
+        let kind = |result: &Result<T, Cause>| result.as_ref().err().map(Cause::kind);
         let mut landing = None;
         let result = self.view.resolve(path, last, reach, |place| {
             let result = act(place);
@@ -70,7 +71,7 @@ impl Call<'_> {
     }
 
     /// The entry that `path` names, for an operation that needs two.
-    pub(crate) fn entry(&self, path: &Path) -> Attempt<Place<'static>> {
+    pub(crate) fn entry(&self, path: &Path) -> Result<Place<'static>, Cause> {
         self.resolve(path, Last::Entry, Reach::Name, |place| {
             // The kernel says so before it looks at the other path.
             place.expect_searchable().map(|()| place.to_owned())
@@ -86,7 +87,7 @@ impl Call<'_> {
 }
 
 /// The two ends of an operation. An escape at either comes before any other complaint.
-pub(super) fn both<A, B>(from: Attempt<A>, to: Attempt<B>) -> Attempt<(A, B)> {
+pub(super) fn both<A, B>(from: Result<A, Cause>, to: Result<B, Cause>) -> Result<(A, B), Cause> {
     match to {
         Err(cause) if cause.kind() == ErrorKind::PathEscapesSandbox => Err(cause),
         to => Ok((from?, to?)),
@@ -101,7 +102,7 @@ impl Sandbox {
         operation: Operation,
         intent: Intent,
         path: &Path,
-        work: impl FnOnce(&Call<'_>) -> Attempt<T>,
+        work: impl FnOnce(&Call<'_>) -> Result<T, Cause>,
     ) -> Result<T> {
         self.perform_between(operation, intent, path, None, work)
     }
@@ -114,7 +115,7 @@ impl Sandbox {
         intent: Intent,
         path: &Path,
         destination: Option<&Path>,
-        work: impl FnOnce(&Call<'_>) -> Attempt<T>,
+        work: impl FnOnce(&Call<'_>) -> Result<T, Cause>,
     ) -> Result<T> {
         let audited = self.is_audited();
         let call = Call { view: self.view(), landed: audited.then(RefCell::default) };
@@ -187,7 +188,7 @@ impl Sandbox {
     }
 
     /// Gives `record` to every sink, and reports the first that fails.
-    pub(crate) fn record(&self, record: &Record) -> Attempt<()> {
+    pub(crate) fn record(&self, record: &Record) -> Result<(), Cause> {
         let mut result = Ok(());
         for error in self.inner.sinks.iter().filter_map(|sink| sink.record(record).err()) {
             tracing::error!(target: "beneath", error = ?error.to_string(), "an audit sink failed");

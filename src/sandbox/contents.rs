@@ -6,10 +6,10 @@ use std::path::Path;
 use super::call::both;
 use super::open::{Opened, open_at};
 use super::{Intent, Sandbox};
-use crate::backend::{self, Errno, Open};
-use crate::error::{Attempt, Cause};
-use crate::policy::{Meter, Reservation};
-use crate::resolve::{Last, Reach, Site};
+use crate::error::{Cause, OsError};
+use crate::vfs::backend::{self, Open};
+use crate::vfs::policy::{Meter, Reservation};
+use crate::vfs::resolve::{Last, Reach, Site};
 use crate::{Access, ErrorKind, FileType, Operation, Result};
 
 impl Sandbox {
@@ -28,7 +28,11 @@ impl Sandbox {
     }
 
     #[inline]
-    fn read_as<T>(&self, path: &Path, convert: impl FnOnce(Vec<u8>) -> Attempt<T>) -> Result<T> {
+    fn read_as<T>(
+        &self,
+        path: &Path,
+        convert: impl FnOnce(Vec<u8>) -> Result<T, Cause>,
+    ) -> Result<T> {
         self.perform(Operation::Read, Intent::Look, path, |call| {
             let opened =
                 call.resolve(path, Last::Follow, Reach::Path, |at| open_at(at, Open::READ))?;
@@ -88,9 +92,9 @@ impl Sandbox {
 
 /// Reads all of a file, whose length may have changed or may be a fiction, as in `/proc`.
 #[inline]
-pub(crate) fn read_whole(opened: &Opened, limit: u64) -> Attempt<Vec<u8>> {
+pub(crate) fn read_whole(opened: &Opened, limit: u64) -> Result<Vec<u8>, Cause> {
     if opened.file_type.is_dir() {
-        return Err(Errno::IsDir.into());
+        return Err(OsError::IsDir.into());
     }
     let too_large = || {
         let why = format!("the file is larger than the read limit of {limit} bytes");
@@ -115,7 +119,7 @@ pub(crate) fn read_whole(opened: &Opened, limit: u64) -> Attempt<Vec<u8>> {
 }
 
 /// Sets aside a whole file's bytes, before anything of the old file is lost.
-pub(super) fn reserve_file(site: &Site<'_>, len: u64) -> Attempt<Reservation> {
+pub(super) fn reserve_file(site: &Site<'_>, len: u64) -> Result<Reservation, Cause> {
     let quotas = &site.rights().quotas;
     if !quotas.is_empty() {
         // A rule's refusal says more than a quota's.

@@ -7,10 +7,11 @@ use std::sync::{Arc, Weak};
 
 use super::open::open_at;
 use super::{File, Intent, Sandbox};
-use crate::backend::{self, Errno, Open};
-use crate::error::Attempt;
-use crate::resolve::{Ending, Last, Place, Reach, Site};
-use crate::{Access, FileType, Metadata, Operation, Result, path};
+use crate::error::{Cause, OsError};
+use crate::vfs::backend::{self, Open};
+use crate::vfs::path;
+use crate::vfs::resolve::{Ending, Last, Place, Reach, Site};
+use crate::{Access, FileType, Metadata, Operation, Result};
 
 /// The directory that some entries were listed from.
 #[derive(Debug)]
@@ -88,7 +89,7 @@ impl DirEntry {
         &self,
         operation: Operation,
         last: Last,
-        act: impl Fn(&Place<'_>) -> Attempt<T>,
+        act: impl Fn(&Place<'_>) -> Result<T, Cause>,
     ) -> Result<T> {
         let Folder { sandbox, site, dir, .. } = &*self.folder;
         sandbox.perform(operation, Intent::Look, &self.path, |call| {
@@ -96,7 +97,7 @@ impl DirEntry {
             if let Some(dir) = dir.upgrade().filter(|_| !site.rights().has_closures()) {
                 let site = site.sibling(self.file_name().as_encoded_bytes());
                 match act(&Place::new(call.view, &dir, site, Ending::Name)) {
-                    Err(cause) if cause.is(Errno::Loop) => {}
+                    Err(cause) if cause.is(OsError::Loop) => {}
                     result => return result,
                 }
             }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use super::call::both;
 use super::{Intent, Sandbox};
-use crate::backend::Errno;
-use crate::error::Attempt;
-use crate::policy::{Meter, Reservation};
-use crate::resolve::{Ending, Last, Missing, Place, Reach, View};
-use crate::{Access, FileType, Operation, Result, path};
+use crate::error::{Cause, OsError};
+use crate::vfs::path;
+use crate::vfs::policy::{Meter, Reservation};
+use crate::vfs::resolve::{Ending, Last, Missing, Place, Reach, View};
+use crate::{Access, FileType, Operation, Result};
 
 impl Sandbox {
     /// Makes a directory, as [`std::fs::create_dir`] does.
@@ -60,7 +60,7 @@ impl Sandbox {
         self.change_entry(Operation::RemoveFile, path.as_ref(), |_, place| {
             if place.ending != Ending::Name {
                 let found = place.examine(Access::Remove)?;
-                return Err(if found.is_dir() { Errno::IsDir } else { Errno::NotDir }.into());
+                return Err(if found.is_dir() { OsError::IsDir } else { OsError::NotDir }.into());
             }
             place.judge(Access::Remove, FileType::File)?;
             Ok(place.dir.remove_file(&place.name)?)
@@ -72,10 +72,10 @@ impl Sandbox {
         self.change_entry(Operation::RemoveDir, path.as_ref(), |view, place| {
             place.judge(Access::Remove, FileType::Dir)?;
             let errno = match place.ending {
-                Ending::Dot => Errno::Invalid,
-                Ending::DotDot => Errno::NotEmpty,
-                Ending::Mount => Errno::Busy,
-                _ if place.holds_mount(view) => Errno::NotEmpty,
+                Ending::Dot => OsError::Invalid,
+                Ending::DotDot => OsError::NotEmpty,
+                Ending::Mount => OsError::Busy,
+                _ if place.holds_mount(view) => OsError::NotEmpty,
                 _ => return Ok(place.dir.remove_dir(&place.name)?),
             };
             Err(errno.into())
@@ -114,7 +114,7 @@ impl Sandbox {
             to.judge_transfer(file_type)?;
             to.expect_new_name()?;
             if !Arc::ptr_eq(&from.mount, &to.mount) {
-                return Err(Errno::CrossDevice.into());
+                return Err(OsError::CrossDevice.into());
             }
             to.rights().quotas.create(|| from.dir.hard_link(&from.name, &**to.dir, &to.name))
         })
@@ -124,7 +124,7 @@ impl Sandbox {
         &self,
         operation: Operation,
         path: &Path,
-        change: impl Fn(&View, &Place<'_>) -> Attempt<()>,
+        change: impl Fn(&View, &Place<'_>) -> Result<(), Cause>,
     ) -> Result<()> {
         self.perform(operation, Intent::Change, path, |call| {
             call.resolve(path, Last::Entry, Reach::Name, |place| change(call.view, place))
@@ -134,7 +134,7 @@ impl Sandbox {
 
 /// Goes through `create_dir_all` without making anything, to meet every refusal first. Gives the
 /// directories that a quota has counted.
-fn plan_dirs(view: &View, path: &Path) -> Attempt<Vec<(Vec<u8>, Reservation)>> {
+fn plan_dirs(view: &View, path: &Path) -> Result<Vec<(Vec<u8>, Reservation)>, Cause> {
     let mut planned = Vec::new();
     let mut seen = HashSet::new();
     let rehearsal = view.traverse(

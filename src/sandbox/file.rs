@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::{Intent, Sandbox};
-use crate::backend::{self, Open};
-use crate::error::{Attempt, Cause};
-use crate::policy::{Meter, Quotas};
-use crate::resolve::{Place, Site};
+use crate::error::Cause;
+use crate::vfs::backend::{self, Open};
+use crate::vfs::policy::{Meter, Quotas};
+use crate::vfs::resolve::{Place, Site};
 use crate::{Access, FileTimes, Metadata, Operation, Permissions};
 
 /// An open file, as [`std::fs::File`].
@@ -51,7 +51,7 @@ impl File {
         place: &Place<'_>,
         file: Box<dyn backend::File>,
         how: Open,
-    ) -> Attempt<Self> {
+    ) -> Result<Self, Cause> {
         let rights = place.rights();
         let watched = rights.read_only
             || rights.no_hard_link_writes
@@ -126,7 +126,7 @@ impl File {
         &self,
         operation: Operation,
         act: impl FnOnce() -> io::Result<()>,
-        admit: impl FnOnce(&Quotas, &Metadata) -> Attempt<()>,
+        admit: impl FnOnce(&Quotas, &Metadata) -> Result<(), Cause>,
     ) -> io::Result<()> {
         let Some(origin) = &self.origin else { return act() };
         Ok(origin.sandbox.perform(operation, Intent::Change, &origin.path, |call| {
@@ -145,7 +145,7 @@ impl File {
         self.origin.as_ref().filter(|origin| origin.how.write)?.site.rights().quotas.hold_sizes()
     }
 
-    fn write_counted(&self, origin: &Origin, data: &[u8]) -> Attempt<usize> {
+    fn write_counted(&self, origin: &Origin, data: &[u8]) -> Result<usize, Cause> {
         let quotas = &origin.site.rights().quotas;
         let sizes = quotas.hold_sizes();
         if sizes.is_some() && !data.is_empty() {

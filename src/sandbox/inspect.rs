@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use super::{Intent, Sandbox};
-use crate::backend::Errno;
-use crate::resolve::{Last, Reach};
-use crate::{Access, FileType, Metadata, Operation, Result, path};
+use crate::error::OsError;
+use crate::vfs::path;
+use crate::vfs::resolve::{Last, Reach};
+use crate::{Access, FileType, Metadata, Operation, Result};
 
 impl Sandbox {
     /// The metadata of what `path` leads to, as [`std::fs::metadata`].
@@ -39,7 +40,7 @@ impl Sandbox {
             match call
                 .resolve(path, Last::Follow, Reach::Path, |at| at.examine_target(Access::Inspect))
             {
-                Err(cause) if cause.is(Errno::NoEntry) => Ok(false),
+                Err(cause) if cause.is(OsError::NoEntry) => Ok(false),
                 found => found.map(|_| true),
             }
         })

@@ -6,8 +6,6 @@ mod call;
 mod contents;
 mod dir_entry;
 mod entries;
-#[cfg(feature = "exec")]
-pub(crate) mod exposure;
 mod file;
 mod inspect;
 mod mount;
@@ -15,8 +13,6 @@ mod narrow;
 mod open;
 mod remove_tree;
 mod rename;
-#[cfg(feature = "exec")]
-mod survey;
 mod temp;
 mod walk;
 
@@ -30,13 +26,15 @@ pub use self::file::File;
 pub use self::open::OpenOptions;
 pub use self::walk::{ReadDir, Walk};
 use crate::audit::Sink;
-use crate::backend::DirRef;
-use crate::backend::disk::{self, DiskDir};
-use crate::resolve::{Mount, Role, View};
-use crate::{Error, Operation, Result, ambient, path};
+use crate::vfs::backend::DirRef;
+use crate::vfs::backend::disk::{self, DiskDir};
+use crate::vfs::path;
+use crate::vfs::resolve::{Mount, Role, View};
+use crate::{Error, Operation, Result, ambient};
 
 /// The root of a sandbox that has no host path. No lookup of it can succeed.
-const NOWHERE: &str = if cfg!(windows) { r"\\?\NUL\sandbox" } else { "/dev/null/sandbox" };
+pub(crate) const NOWHERE: &str =
+    if cfg!(windows) { r"\\?\NUL\sandbox" } else { "/dev/null/sandbox" };
 
 /// One directory, and nothing outside it.
 ///
@@ -68,7 +66,7 @@ const NOWHERE: &str = if cfg!(windows) { r"\\?\NUL\sandbox" } else { "/dev/null/
 /// - Code in the same process that calls `std::fs` itself, and bugs in the kernel.
 #[derive(Clone)]
 pub struct Sandbox {
-    inner: Arc<Inner>,
+    pub(crate) inner: Arc<Inner>,
 }
 
 #[derive(Clone)]
@@ -78,7 +76,7 @@ pub(crate) struct Inner {
     pub(crate) read_limit: u64,
     sinks: Vec<Arc<dyn Sink>>,
     /// Host paths of audit logs and policy files, protected wherever they show up.
-    guarded: Vec<PathBuf>,
+    pub(crate) guarded: Vec<PathBuf>,
     /// One lock for each root that was opened, in order of address. Handles that have rules take
     /// turns on them, so that none makes another's verdict stale between judging and acting.
     turns: Vec<Arc<RwLock<()>>>,

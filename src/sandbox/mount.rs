@@ -4,10 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Inner, Intent, Sandbox};
-use crate::backend::Errno;
-use crate::error::{Attempt, Cause};
-use crate::resolve::{Last, Mount, Reach, Role, View};
-use crate::{Access, ErrorKind, Operation, Result, path};
+use crate::error::{Cause, OsError};
+use crate::vfs::path;
+use crate::vfs::resolve::{Last, Mount, Reach, Role, View};
+use crate::{Access, ErrorKind, Operation, Result};
 
 impl Sandbox {
     /// A handle in whose tree `other` appears at `path`. Nothing is changed on disk, and this
@@ -79,7 +79,7 @@ fn transplant(view: &View, location: &[u8], role: &Role) -> Vec<Mount> {
 }
 
 /// The location and role that `incoming` gets when it is mounted at `path`.
-fn mount_point(view: &View, path: &Path, incoming: &Mount) -> Attempt<(Vec<u8>, Role)> {
+fn mount_point(view: &View, path: &Path, incoming: &Mount) -> Result<(Vec<u8>, Role), Cause> {
     let text = path::parse(path)?;
     let outside = path::is_absolute(&text) && !view.rooted && view.top_of(&text).is_none();
     if outside && !view.strict && !path::has_dot_dot(&text) {
@@ -97,8 +97,8 @@ fn mount_point(view: &View, path: &Path, incoming: &Mount) -> Attempt<(Vec<u8>, 
     let without_slash: std::path::PathBuf = path.components().collect();
     view.resolve(&without_slash, Last::Follow, Reach::Name, |place| {
         match place.examine_target(Access::Inspect) {
-            Ok(found) if !found.is_dir() => return Err(Errno::NotDir.into()),
-            Err(cause) if !cause.is(Errno::NoEntry) => return Err(cause),
+            Ok(found) if !found.is_dir() => return Err(OsError::NotDir.into()),
+            Err(cause) if !cause.is(OsError::NoEntry) => return Err(cause),
             _ => {}
         }
         let location = place.location();

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use super::{Inner, Intent, Sandbox};
 use crate::audit::Sink;
-use crate::backend::Errno;
-use crate::error::{Attempt, Cause, ErrorKind};
-use crate::policy::{Layer, Rights};
-use crate::resolve::{Last, Mount, Reach, Role, Site};
-use crate::{Access, Error, Operation, Policy, Result, ambient, path};
+use crate::error::OsError;
+use crate::error::{Cause, ErrorKind};
+use crate::vfs::path;
+use crate::vfs::policy::{Layer, Rights};
+use crate::vfs::resolve::{Last, Mount, Reach, Role, Site};
+use crate::{Access, Error, Operation, Policy, Result, ambient};
 
 impl Sandbox {
     /// A handle whose root is the directory at `path`. It keeps this handle's rules, quotas,
@@ -19,7 +20,7 @@ impl Sandbox {
         self.perform(Operation::Subdir, Intent::Hold, path, |call| {
             let root = call.resolve(path, Last::Follow, Reach::Path, |place| {
                 if !place.examine_target(Access::Inspect)?.is_dir() {
-                    return Err(Errno::NotDir.into());
+                    return Err(OsError::NotDir.into());
                 }
                 let dir = place.dir.open_dir(&place.name)?;
                 let within = place.within();
@@ -155,7 +156,7 @@ impl Sandbox {
         &self,
         operation: Operation,
         path: &Path,
-        change: impl FnOnce(&mut Inner) -> Attempt<()>,
+        change: impl FnOnce(&mut Inner) -> Result<(), Cause>,
     ) -> Result<Self> {
         let mut inner = Inner::clone(&self.inner);
         change(&mut inner).map_err(|cause| Error::new(operation, path, cause))?;
@@ -165,7 +166,7 @@ impl Sandbox {
 
 impl Inner {
     /// Protects these host files, and the earlier ones, in each mount that shows them.
-    pub(super) fn guard(&mut self, files: Vec<PathBuf>) -> Attempt<()> {
+    pub(super) fn guard(&mut self, files: Vec<PathBuf>) -> Result<(), Cause> {
         self.guarded.extend(files);
         if self.guarded.is_empty() {
             return Ok(());

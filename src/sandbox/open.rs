@@ -4,10 +4,10 @@ use std::io;
 use std::path::Path;
 
 use super::{File, Intent, Sandbox};
-use crate::backend::{self, Create, Errno, Open};
-use crate::error::{Attempt, Cause};
-use crate::policy::Meter;
-use crate::resolve::{Ending, Last, Place, Reach};
+use crate::error::{Cause, OsError};
+use crate::vfs::backend::{self, Create, Open};
+use crate::vfs::policy::Meter;
+use crate::vfs::resolve::{Ending, Last, Place, Reach};
 use crate::{Access, ErrorKind, FileType, Metadata, Operation, Permissions, Result};
 
 /// How to open a file, as [`std::fs::OpenOptions`], for [`Sandbox::open_with`].
@@ -172,7 +172,7 @@ impl Opened {
 
 /// Judges and opens the file at `place`.
 #[inline(always)]
-pub(crate) fn open_at(place: &Place<'_>, how: Open) -> Attempt<Opened> {
+pub(crate) fn open_at(place: &Place<'_>, how: Open) -> Result<Opened, Cause> {
     if how.read {
         place.judge(Access::Read, FileType::File)?;
     }
@@ -195,10 +195,13 @@ pub(crate) fn open_at(place: &Place<'_>, how: Open) -> Attempt<Opened> {
     Ok(Opened { file, file_type, len: Some(len) })
 }
 
-fn open_for_writing(place: &Place<'_>, how: Open) -> Attempt<(Box<dyn backend::File>, Metadata)> {
+fn open_for_writing(
+    place: &Place<'_>,
+    how: Open,
+) -> Result<(Box<dyn backend::File>, Metadata), Cause> {
     place.judge(Access::Write, FileType::File)?;
     if how.create != Create::No && place.ending == Ending::Slash {
-        return Err(Errno::IsDir.into());
+        return Err(OsError::IsDir.into());
     }
     let late = how.truncate && place.rights().no_hard_link_writes;
     let file = open_counted(place, Open { truncate: how.truncate && !late, ..how })?;
@@ -216,7 +219,7 @@ fn open_for_writing(place: &Place<'_>, how: Open) -> Attempt<(Box<dyn backend::F
 }
 
 /// Opens the file, and counts an entry only if this call is the one that makes it.
-fn open_counted(place: &Place<'_>, how: Open) -> Attempt<Box<dyn backend::File>> {
+fn open_counted(place: &Place<'_>, how: Open) -> Result<Box<dyn backend::File>, Cause> {
     let quotas = &place.rights().quotas;
     let open = |create| place.dir.open_file(&place.name, Open { create, ..how });
     if how.create == Create::No || !quotas.counts(Meter::Entries) {
@@ -224,14 +227,14 @@ fn open_counted(place: &Place<'_>, how: Open) -> Attempt<Box<dyn backend::File>>
     }
     if how.create == Create::IfMissing {
         match open(Create::No) {
-            Err(error) if Errno::NoEntry.is(&error) => {}
+            Err(error) if OsError::NoEntry.is(&error) => {}
             opened => return Ok(opened?),
         }
     }
     match quotas.create(|| open(Create::New)) {
         // It came into being just now; have the resolver look again.
-        Err(cause) if cause.is(Errno::Exists) && how.create != Create::New => {
-            Err(Errno::Loop.into())
+        Err(cause) if cause.is(OsError::Exists) && how.create != Create::New => {
+            Err(OsError::Loop.into())
         }
         made => made,
     }

@@ -5,9 +5,9 @@ use std::io;
 use std::path::Path;
 
 use super::{Intent, Sandbox};
-use crate::backend::{DirRef, Errno};
-use crate::error::{Attempt, Cause};
-use crate::resolve::{Descent, Ending, Last, Place, Reach, Site, View, Visit};
+use crate::error::{Cause, OsError};
+use crate::vfs::backend::DirRef;
+use crate::vfs::resolve::{Descent, Ending, Last, Place, Reach, Site, View, Visit};
 use crate::{Access, ErrorKind, FileType, Operation, Permissions, Result};
 
 impl Sandbox {
@@ -25,7 +25,7 @@ impl Sandbox {
     }
 }
 
-fn remove_tree(view: &View, place: &Place<'_>) -> Attempt<()> {
+fn remove_tree(view: &View, place: &Place<'_>) -> Result<(), Cause> {
     let found = place.examine(Access::Remove)?;
     if matches!(place.ending, Ending::Dot | Ending::DotDot) {
         let why = "it is the root, or ends in `.` or `..`; name the directory itself";
@@ -39,7 +39,7 @@ fn remove_tree(view: &View, place: &Place<'_>) -> Attempt<()> {
         FileType::Symlink if place.ending == Ending::Name => {
             return Ok(place.dir.remove_file(&place.name)?);
         }
-        _ => return Err(Errno::NotDir.into()),
+        _ => return Err(OsError::NotDir.into()),
     }
     judge_tree(view, place, |site, _, file_type| site.judge(Access::Remove, file_type))?;
     empty_tree(view, place, Locked::Fail)?;
@@ -51,8 +51,8 @@ fn remove_tree(view: &View, place: &Place<'_>) -> Attempt<()> {
 pub(super) fn judge_tree(
     view: &View,
     place: &Place<'_>,
-    judge: impl Fn(&Site<'_>, &[u8], FileType) -> Attempt<()>,
-) -> Attempt<()> {
+    judge: impl Fn(&Site<'_>, &[u8], FileType) -> Result<(), Cause>,
+) -> Result<(), Cause> {
     let watched = |site: &Site<'_>| {
         site.rights().has_closures() || site.standing_as(FileType::Dir).is_watched()
     };
@@ -79,7 +79,7 @@ pub(super) enum Locked {
 }
 
 /// Removes all that the directory at `place` holds.
-pub(super) fn empty_tree(view: &View, place: &Place<'_>, locked: Locked) -> Attempt<()> {
+pub(super) fn empty_tree(view: &View, place: &Place<'_>, locked: Locked) -> Result<(), Cause> {
     let dir = Cow::Owned(DirRef::clone(&place.dir).fenced());
     let mut descent =
         Descent::new(view, &Place { dir, site: place.site.clone(), ending: place.ending })?;
@@ -100,7 +100,7 @@ pub(super) fn empty_tree(view: &View, place: &Place<'_>, locked: Locked) -> Atte
             }
             match descent.enter(view, &entry.name) {
                 // It has been swapped for a link or a file, which is removed as such.
-                Err(error) if Errno::Loop.is(&error) || Errno::NotDir.is(&error) => {}
+                Err(error) if OsError::Loop.is(&error) || OsError::NotDir.is(&error) => {}
                 entered => {
                     unless_gone(entered)?;
                     continue;
@@ -117,7 +117,7 @@ pub(super) fn empty_tree(view: &View, place: &Place<'_>, locked: Locked) -> Atte
 /// Someone else may be removing the same tree.
 fn unless_gone(result: io::Result<()>) -> io::Result<()> {
     match result {
-        Err(error) if Errno::NoEntry.is(&error) => Ok(()),
+        Err(error) if OsError::NoEntry.is(&error) => Ok(()),
         result => result,
     }
 }

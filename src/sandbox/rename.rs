@@ -7,10 +7,11 @@ use std::sync::Arc;
 use super::call::both;
 use super::remove_tree::judge_tree;
 use super::{Intent, Sandbox};
-use crate::backend::{Errno, Replace};
-use crate::error::{Attempt, Cause};
-use crate::resolve::{Ending, Place, Site, View};
-use crate::{Access, FileType, Operation, Result, path};
+use crate::error::{Cause, OsError};
+use crate::vfs::backend::Replace;
+use crate::vfs::path;
+use crate::vfs::resolve::{Ending, Place, Site, View};
+use crate::{Access, FileType, Operation, Result};
 
 impl Sandbox {
     /// Renames an entry, replacing what is at `to`, as [`std::fs::rename`] does. Links at either
@@ -42,20 +43,20 @@ impl Sandbox {
 }
 
 /// The kernel's objections to what it does not get to see: the endings, and the sandbox's mounts.
-fn check_shape(view: &View, from: &Place<'_>, to: &Place<'_>, how: Replace) -> Attempt<()> {
+fn check_shape(view: &View, from: &Place<'_>, to: &Place<'_>, how: Replace) -> Result<(), Cause> {
     let errno = if !from.is_entry() || from.holds_mount(view) {
-        Errno::Busy
+        OsError::Busy
     } else if !to.is_entry() || to.holds_mount(view) {
-        if how == Replace::No { Errno::Exists } else { Errno::Busy }
+        if how == Replace::No { OsError::Exists } else { OsError::Busy }
     } else if !Arc::ptr_eq(&from.mount, &to.mount) {
-        Errno::CrossDevice
+        OsError::CrossDevice
     } else if [from.ending, to.ending].contains(&Ending::Slash)
         && !from.dir.metadata(&from.name)?.is_dir()
     {
         match to.dir.metadata(&to.name) {
-            Ok(_) if how == Replace::No => Errno::Exists,
+            Ok(_) if how == Replace::No => OsError::Exists,
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
-            _ => Errno::NotDir,
+            _ => OsError::NotDir,
         }
     } else {
         return Ok(());
@@ -63,7 +64,7 @@ fn check_shape(view: &View, from: &Place<'_>, to: &Place<'_>, how: Replace) -> A
     Err(errno.into())
 }
 
-fn judge_move(view: &View, from: &Place<'_>, to: &Place<'_>) -> Attempt<()> {
+fn judge_move(view: &View, from: &Place<'_>, to: &Place<'_>) -> Result<(), Cause> {
     let file_type = from.examine(Access::Remove)?.file_type;
     judge_departure(from, file_type)?;
     to.judge_transfer(file_type)?;
@@ -92,7 +93,7 @@ fn judge_move(view: &View, from: &Place<'_>, to: &Place<'_>) -> Attempt<()> {
 }
 
 /// At its new name an entry might be read and changed, so that must be allowed at the old one.
-fn judge_departure(site: &Site<'_>, file_type: FileType) -> Attempt<()> {
+fn judge_departure(site: &Site<'_>, file_type: FileType) -> Result<(), Cause> {
     site.judge(Access::Read, file_type)?;
     site.judge(Access::Write, file_type)
 }

@@ -6,16 +6,16 @@ use cap_tempfile::TempDir;
 
 use super::Sandbox;
 use super::remove_tree::{Locked, empty_tree};
-use crate::backend::{DirRef, File, Open};
-use crate::error::Attempt;
-use crate::resolve::Place;
+use crate::error::Cause;
+use crate::vfs::backend::{DirRef, File, Open};
+use crate::vfs::resolve::Place;
 use crate::{Error, Operation, Permissions, Result, ambient};
 
 impl Sandbox {
     /// Makes a private, empty directory in the system's temporary folder. It is removed, with all
     /// that it holds, when the last handle that came from this one is dropped.
     pub fn temp() -> Result<Self> {
-        let make = || -> Attempt<Self> {
+        let make = || -> Result<Self, Cause> {
             let (dir, path) = ambient::temp_root()?;
             let sandbox = Self::on_host(dir.try_clone()?, path);
             let contents = sandbox.view().root.dir.clone();

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use super::dir_entry::{DirEntry, Folder};
 use super::{Intent, Sandbox};
-use crate::error::Attempt;
-use crate::resolve::{Descent, Last, Order, Reach, Visit};
-use crate::{Access, FileType, Operation, Result, path};
+use crate::error::Cause;
+use crate::vfs::path;
+use crate::vfs::resolve::{Descent, Last, Order, Reach, Visit};
+use crate::{Access, FileType, Operation, Result};
 
 impl Sandbox {
     /// The entries of a directory, as [`std::fs::read_dir`]. Denied entries are left out.
@@ -126,14 +127,14 @@ impl Walk {
         }
     }
 
-    fn enter(&mut self, name: &[u8]) -> Attempt<()> {
+    fn enter(&mut self, name: &[u8]) -> Result<(), Cause> {
         let view = self.sandbox.view();
         self.descent.site(view, name).judge(Access::Read, FileType::Dir)?;
         self.folder = None;
         Ok(self.descent.enter(view, name)?)
     }
 
-    fn folder(&mut self) -> Attempt<Arc<Folder>> {
+    fn folder(&mut self) -> Result<Arc<Folder>, Cause> {
         if let Some(folder) = &self.folder {
             return Ok(folder.clone());
         }
@@ -142,7 +143,7 @@ impl Walk {
         Ok(self.folder.insert(Arc::new(Folder::new(&self.sandbox, path, depth, &place))).clone())
     }
 
-    fn advance(&mut self) -> Attempt<Option<DirEntry>> {
+    fn advance(&mut self) -> Result<Option<DirEntry>, Cause> {
         while let Some(visit) = self.descent.next().filter(|_| self.max_depth > 0) {
             let Visit::Entry(entry) = visit? else {
                 self.folder = None;

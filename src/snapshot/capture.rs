@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::scope::{self, Failure};
 use super::stamps::Stamps;
 use super::{Identity, Notes, Snapshot, data};
-use crate::backend::memory::{Body, Ino, NAME_COST, Tree};
-use crate::backend::{Entry, Errno, Open};
-use crate::error::{Attempt, Cause};
+use crate::error::{Cause, OsError};
 use crate::metadata::FileId;
-use crate::resolve::{Descent, Place, View, Visit};
 use crate::sandbox::Intent;
+use crate::vfs::backend::memory::{Body, Ino, NAME_COST, Tree};
+use crate::vfs::backend::{Entry, Open};
+use crate::vfs::resolve::{Descent, Place, View, Visit};
 use crate::{ErrorKind, FileType, Metadata, Operation, Permissions, Result, Sandbox};
 
 const DEFAULT_LIMIT: u64 = 1 << 30;
@@ -99,11 +99,11 @@ impl<'a> Capture<'a> {
         Ok(Snapshot { tree, origin, notes: Some(notes.into()), stamps: stamps.into() })
     }
 
-    fn visit(&mut self, descent: &mut Descent, entry: &Entry, room: u64) -> Attempt<()> {
+    fn visit(&mut self, descent: &mut Descent, entry: &Entry, room: u64) -> Result<(), Cause> {
         let dir = self.entered.last().copied().unwrap_or(Ino::ROOT);
         match self.record(descent, dir, entry, room) {
             Ok(ino) => self.tree.link(dir, &entry.name, ino),
-            Err(cause) if cause.is(Errno::NoEntry) => {}
+            Err(cause) if cause.is(OsError::NoEntry) => {}
             Err(cause) if scope::is_out_of_reach(&cause) => {
                 let place = descent.place(self.view, &entry.name)?;
                 let found = place.dir.metadata(&place.name).ok();
@@ -121,7 +121,7 @@ impl<'a> Capture<'a> {
         dir: Ino,
         entry: &Entry,
         room: u64,
-    ) -> Attempt<Ino> {
+    ) -> Result<Ino, Cause> {
         let place = descent.place(self.view, &entry.name)?;
         scope::judge_reading(&place, entry.file_type)?;
         let found = match entry.file_type {
@@ -142,7 +142,7 @@ impl<'a> Capture<'a> {
         Ok(ino)
     }
 
-    fn record_leaf(&mut self, place: &Place<'_>, seen: Metadata, room: u64) -> Attempt<Ino> {
+    fn record_leaf(&mut self, place: &Place<'_>, seen: Metadata, room: u64) -> Result<Ino, Cause> {
         let (dir, name, file_type) = (&place.dir, &*place.name, seen.file_type);
         let file = file_type.is_file().then(|| dir.open_file(name, Open::READ)).transpose()?;
         let found = file.as_ref().map_or(Ok(seen), |file| file.metadata())?;

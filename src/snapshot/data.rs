@@ -3,8 +3,8 @@
 use std::io::{self, BufWriter, Read, SeekFrom, Write};
 use std::ops::Range;
 
-use crate::backend::File;
-use crate::backend::memory::{Contents, MemoryFile};
+use crate::vfs::backend::File;
+use crate::vfs::backend::memory::{Contents, MemoryFile};
 
 const CHUNK: u64 = 64 << 10;
 

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use super::Snapshot;
-use crate::backend::memory::{Body, Ino, Inode, Name};
-use crate::{FileType, Permissions, path};
+use crate::vfs::backend::memory::{Body, Ino, Inode, Name};
+use crate::vfs::path;
+use crate::{FileType, Permissions};
 
 /// The entries that differ between two snapshots, from [`Snapshot::diff`].
 ///

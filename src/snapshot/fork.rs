@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use crate::backend::DirRef;
-use crate::backend::memory::{Forks, MemoryDir};
-use crate::error::{Attempt, Cause};
+use crate::error::Cause;
 use crate::sandbox::Intent;
+use crate::vfs::backend::DirRef;
+use crate::vfs::backend::memory::{Forks, MemoryDir};
 use crate::{ErrorKind, Operation, Result, Sandbox};
 
 impl Sandbox {
@@ -35,7 +35,7 @@ impl Sandbox {
     pub(crate) fn fork_with(
         &self,
         mut copy: impl FnMut(&MemoryDir) -> std::io::Result<DirRef>,
-    ) -> Attempt<Self> {
+    ) -> Result<Self, Cause> {
         let mut view = self.view().clone();
         for (index, mount) in view.mounts_mut().enumerate() {
             mount.dir = match MemoryDir::of(&*mount.dir) {

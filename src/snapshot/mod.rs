@@ -32,7 +32,7 @@ pub use self::diff::{Change, ChangeKind, Diff, State};
 use self::notes::{Identity, Notes};
 pub use self::restore::Restored;
 use self::stamps::Stamps;
-use crate::backend::memory::{Ino, Tree};
+use crate::vfs::backend::memory::{Ino, Tree};
 
 /// A tree as it was at one time, from [`Sandbox::snapshot`](crate::Sandbox::snapshot).
 ///

@@ -3,10 +3,9 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::Metadata;
-use crate::backend::Errno;
-use crate::backend::memory::{Ino, Name};
-use crate::error::Attempt;
+use crate::error::{Cause, OsError};
 use crate::metadata::{FileId, Timestamp};
+use crate::vfs::backend::memory::{Ino, Name};
 
 /// A file, as told from a later one that reuses its number.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -75,11 +74,11 @@ pub(super) enum Mounted {
 }
 
 impl Mounted {
-    pub(super) fn expect(self, live: Option<&Metadata>) -> Attempt<()> {
+    pub(super) fn expect(self, live: Option<&Metadata>) -> Result<(), Cause> {
         let live = live.filter(|live| live.is_mounted).map(|live| live.id);
         match self {
-            Self::Nothing if live.is_some() => Err(Errno::CrossDevice.into()),
-            Self::Exactly(id) if live != Some(id) => Err(Errno::CrossDevice.into()),
+            Self::Nothing if live.is_some() => Err(OsError::CrossDevice.into()),
+            Self::Exactly(id) if live != Some(id) => Err(OsError::CrossDevice.into()),
             _ => Ok(()),
         }
     }

@@ -3,12 +3,13 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::backend::memory::MemoryDir;
-use crate::backend::{DirRef, Errno};
-use crate::error::{Attempt, Cause};
-use crate::resolve::{Descent, Ending, Place, Site};
+use crate::error::{Cause, OsError};
 use crate::sandbox::Intent;
-use crate::{Access, ErrorKind, FileType, Metadata, Operation, Result, Sandbox, path};
+use crate::vfs::backend::DirRef;
+use crate::vfs::backend::memory::MemoryDir;
+use crate::vfs::path;
+use crate::vfs::resolve::{Descent, Ending, Place, Site};
+use crate::{Access, ErrorKind, FileType, Metadata, Operation, Result, Sandbox};
 
 /// A cause, with the entry that it arose at.
 pub(super) struct Failure {
@@ -70,7 +71,7 @@ pub(super) fn is_out_of_reach(cause: &Cause) -> bool {
 }
 
 /// Recording an entry, or comparing it with a record, reveals both its metadata and its contents.
-pub(super) fn judge_reading(site: &Site<'_>, file_type: FileType) -> Attempt<()> {
+pub(super) fn judge_reading(site: &Site<'_>, file_type: FileType) -> Result<(), Cause> {
     site.judge(Access::Inspect, file_type)?;
     site.judge(Access::Read, file_type)
 }
@@ -78,7 +79,7 @@ pub(super) fn judge_reading(site: &Site<'_>, file_type: FileType) -> Attempt<()>
 /// `None` for an entry that is not there.
 pub(super) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
-        Err(error) if Errno::NoEntry.is(&error) => Ok(None),
+        Err(error) if OsError::NoEntry.is(&error) => Ok(None),
         result => result.map(Some),
     }
 }
@@ -88,7 +89,7 @@ pub(super) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 pub(super) fn examine_dir(place: &Place<'_>) -> io::Result<Metadata> {
     match DirRef::clone(&place.dir).fenced().metadata(&place.name) {
         // If the handle has a fence of its own, this fails again.
-        Err(error) if Errno::CrossDevice.is(&error) => {
+        Err(error) if OsError::CrossDevice.is(&error) => {
             Ok(Metadata { is_mounted: true, ..place.dir.metadata(&place.name)? })
         }
         found => Ok(Metadata { is_mounted: place.ending == Ending::Mount, ..found? }),

@@ -9,9 +9,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use crate::Metadata;
-use crate::backend::File;
-use crate::backend::memory::Ino;
 use crate::metadata::{FileId, Timestamp};
+use crate::vfs::backend::File;
+use crate::vfs::backend::memory::Ino;
 
 /// Several times the kernel's longest tick.
 const FINE_MARGIN: Duration = Duration::from_millis(50);

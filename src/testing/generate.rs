@@ -9,7 +9,7 @@ use arbitrary::{Arbitrary, Unstructured};
 
 use super::op::Op;
 use super::tree::{Entry, Kind, Tree};
-use crate::path;
+use crate::vfs::path;
 
 /// Names that trees are made of, each with its weight. They are few, so that paths meet them.
 const NAMES: [(&[u8], u8); 8] = [

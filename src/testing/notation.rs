@@ -6,7 +6,8 @@ use std::str::FromStr;
 
 use super::tree::{Entry, Kind, Tree};
 use crate::error::Cause;
-use crate::{Error, ErrorKind, Operation, path};
+use crate::vfs::path;
+use crate::{Error, ErrorKind, Operation};
 
 impl FromStr for Tree {
     type Err = Error;

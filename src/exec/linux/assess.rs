@@ -122,7 +122,7 @@ impl Assessment<'_> {
     }
 
     fn path_rules(&self) -> Option<Verdict> {
-        let exposure = &self.plan.exposure;
+        let mount_plan = &self.plan.mount_plan;
         let inside_writable = |inner: &Place<'_>| {
             let holds = |outer: &Place<'_>| inner.host.starts_with(&outer.host);
             inner.access == Access::Read
@@ -130,12 +130,12 @@ impl Assessment<'_> {
         };
         let carved = self.places.list.iter().any(|place| !place.carves.is_empty())
             || self.places.mounts().any(inside_writable)
-            || exposure.mounts.iter().any(|mount| mount.has_patterns && !mount.read_only);
+            || mount_plan.mounts.iter().any(|mount| mount.has_patterns && !mount.read_only);
         if carved {
             return Some(self.needs_namespaces(CANNOT_CARVE));
         }
-        let has_rules = exposure.mounts.iter().any(|mount| mount.has_patterns);
-        (has_rules || !exposure.guarded.is_empty()).then_some(Ok(()))
+        let has_rules = mount_plan.mounts.iter().any(|mount| mount.has_patterns);
+        (has_rules || !mount_plan.guarded.is_empty()).then_some(Ok(()))
     }
 
     fn mounts(&self) -> Option<Verdict> {

@@ -45,19 +45,19 @@ use super::plan::{Limits, Plan, Request};
 use super::stdio::Streams;
 use super::{Enforcement, Guarantee, Obstacle, Stdio, Support, Tier};
 use crate::ErrorKind;
-use crate::error::{Attempt, Cause};
+use crate::error::Cause;
 
 /// Whether the `namespaces` tier works here. It is settled once, so that a command cannot win the
 /// weaker tier for the next one by making its set-up fail.
 static NAMESPACES: OnceLock<Verdict> = OnceLock::new();
 
-pub(super) fn supported() -> Attempt<()> {
+pub(super) fn supported() -> Result<(), Cause> {
     Ok(())
 }
 
-pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Attempt<(Process, Enforcement)> {
+pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Result<(Process, Enforcement), Cause> {
     let abi = Abi::detect().map_err(|obstacle| obstacle.refusal(Guarantee::FileContents))?;
-    let mut places = Places::new(&plan.exposure, &plan.request.grants)?;
+    let mut places = Places::new(&plan.mount_plan, &plan.request.grants)?;
     system::add_to(&mut places, plan.request.network);
     let mut tier = match (plan.request.tier, NAMESPACES.get()) {
         (Some(Tier::Seatbelt), _) => {
@@ -101,7 +101,7 @@ pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Attempt<(Process, En
 
 fn failed(step: &str, error: &io::Error) -> Cause {
     if error.raw_os_error() == Some(libc::ESTALE) {
-        return crate::sandbox::exposure::tree_changed();
+        return crate::exec::rules::tree_changed();
     }
     let message = match undumpable(step, error) {
         Some(obstacle) => obstacle.to_string(),
@@ -126,10 +126,14 @@ fn undumpable(step: &str, error: &io::Error) -> Option<Obstacle> {
 }
 
 /// Sets a tier up in full for a command with no sandbox. An `Err` says nothing of the tier.
-fn trial(tier: Tier, abi: Abi, limits: Limits) -> Attempt<Result<Enforcement, Obstacle>> {
+fn trial(tier: Tier, abi: Abi, limits: Limits) -> Result<Result<Enforcement, Obstacle>, Cause> {
     let request = Request { limits, ..Request::default() };
-    let plan =
-        Plan { request: &request, exposure: Default::default(), start: "/".into(), deadline: None };
+    let plan = Plan {
+        request: &request,
+        mount_plan: Default::default(),
+        start: "/".into(),
+        deadline: None,
+    };
     let mut places = Places::default();
     system::add_to(&mut places, false);
     let null = Stdio::null();
@@ -181,7 +185,7 @@ pub(super) fn probe() -> Support {
     }
 }
 
-fn c_string(text: impl AsRef<OsStr>) -> Attempt<CString> {
+fn c_string(text: impl AsRef<OsStr>) -> Result<CString, Cause> {
     CString::new(text.as_ref().as_encoded_bytes())
         .map_err(|_| invalid("a path, an argument or a variable holds a NUL".into()))
 }

@@ -19,7 +19,7 @@ use super::seccomp::{self, Company, Needs};
 use super::streams::Connections;
 use super::{c_string, cgroup, view};
 use crate::ErrorKind;
-use crate::error::{Attempt, Cause};
+use crate::error::Cause;
 use crate::exec::command::invalid;
 use crate::exec::places::{Cut, Place, join};
 use crate::exec::plan::{Access, Limits, Request};
@@ -166,7 +166,7 @@ fn confinement(assessment: &Assessment<'_>, streams: &Connections<'_>) -> io::Re
     Ok(Confinement { ruleset, filter })
 }
 
-fn host_temp(ruleset: &Ruleset, leftovers: &mut Leftovers) -> Attempt<PathBuf> {
+fn host_temp(ruleset: &Ruleset, leftovers: &mut Leftovers) -> Result<PathBuf, Cause> {
     let parent = std::env::temp_dir();
     let (path, folder) = leftovers.add(&parent, Kind::Temp).map_err(|error| {
         Cause::new(ErrorKind::Other, format!("cannot make a folder in {parent:?}: {error}"))
@@ -188,7 +188,7 @@ fn resource_limits(limits: &Limits) -> Vec<(u32, u64, u64)> {
     .collect()
 }
 
-fn program(request: &Request, temp: &Path) -> Attempt<Program> {
+fn program(request: &Request, temp: &Path) -> Result<Program, Cause> {
     let candidates = lookup::candidates(&request.program, &request.environment.search_path());
     let arguments = std::iter::once(&request.program).chain(&request.arguments);
     let assignment = |(mut name, value): (OsString, OsString)| {
@@ -198,8 +198,8 @@ fn program(request: &Request, temp: &Path) -> Attempt<Program> {
     };
     let variables = request.environment.variables(temp).into_iter().map(assignment);
     Ok(Program {
-        candidates: candidates.iter().map(c_string).collect::<Attempt<_>>()?,
-        arguments: Strings::new(arguments.map(c_string).collect::<Attempt<_>>()?),
-        environment: Strings::new(variables.collect::<Attempt<_>>()?),
+        candidates: candidates.iter().map(c_string).collect::<Result<_, Cause>>()?,
+        arguments: Strings::new(arguments.map(c_string).collect::<Result<_, Cause>>()?),
+        environment: Strings::new(variables.collect::<Result<_, Cause>>()?),
     })
 }

@@ -192,7 +192,7 @@ fn keeper_killed() -> io::Error {
 fn step_path(orders: &Orders, failure: &Failure) -> Option<PathBuf> {
     let Stage::View(index) = failure.stage else { return None };
     let path = orders.namespaces.as_ref()?.steps.get(index)?.path.to_bytes();
-    Some(Path::new("/").join(crate::path::to_os(path)))
+    Some(Path::new("/").join(crate::vfs::path::to_os(path)))
 }
 
 /// The descriptors that the keeper needs until the command has started, and after.

@@ -12,7 +12,7 @@ use rustix::fs::{FileType, Mode, OFlags, Stat};
 use super::assess::Assessment;
 use super::c_string;
 use super::reopen::ReadOnly;
-use crate::error::Attempt;
+use crate::error::Cause;
 use crate::exec::guarantee::Verdict;
 use crate::exec::places::{Cut, Handle, Place, Places, join};
 use crate::exec::plan::Access;
@@ -37,7 +37,7 @@ impl<'a> Connections<'a> {
         streams: &'a Streams,
         assessment: &Assessment<'_>,
         stuck: [bool; 3],
-    ) -> Attempt<Self> {
+    ) -> Result<Self, Cause> {
         let mut connections = Self {
             handles: streams.standard.each_ref().map(|stream| Handle::Borrowed(stream.as_fd())),
             null: [false; 3],
@@ -92,7 +92,7 @@ impl<'a> Connections<'a> {
         stream: &Stream<'_>,
         places: &Places<'_>,
         stuck: bool,
-    ) -> Attempt<()> {
+    ) -> Result<(), Cause> {
         if stream.is_null() {
             self.null[stream.index] = true;
             return Ok(());
@@ -201,7 +201,7 @@ impl<'a> Stream<'a> {
 
     fn path(&self) -> Option<PathBuf> {
         let path = rustix::fs::readlink(self.link(), []).ok()?;
-        Some(crate::path::to_os(path.as_bytes()).into())
+        Some(crate::vfs::path::to_os(path.as_bytes()).into())
     }
 
     /// Landlock gives a file the rights of every place above it, and knows nothing of carves.

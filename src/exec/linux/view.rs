@@ -14,7 +14,7 @@ use super::c_string;
 use super::landlock::Rights;
 use super::leftovers::{self, Leftovers};
 use super::mounts::{Action, Attributes, Expected, Filesystem, Source, Step};
-use crate::error::Attempt;
+use crate::error::Cause;
 use crate::exec::command::invalid;
 use crate::exec::places::{Cut, Place, Places, Shape, join};
 use crate::exec::plan::{Access, Origin};
@@ -56,7 +56,7 @@ pub(super) fn lay_out(
     places: &Places<'_>,
     own_network: bool,
     leftovers: &mut Leftovers,
-) -> Attempt<View> {
+) -> Result<View, Cause> {
     let mut layout = Layout {
         places,
         leftovers,
@@ -124,7 +124,7 @@ struct Layout<'a> {
 }
 
 impl Layout<'_> {
-    fn add(&mut self, at: &Path, item: Item<'_>) -> Attempt<()> {
+    fn add(&mut self, at: &Path, item: Item<'_>) -> Result<(), Cause> {
         let region = self.region_of(at);
         let taken = self.regions.contains_key(at.as_os_str());
         let free = !taken && matches!(region, Some((_, Region::Ours { .. })));
@@ -160,7 +160,7 @@ impl Layout<'_> {
         Ok(())
     }
 
-    fn step(&mut self, at: &Path, action: Action) -> Attempt<()> {
+    fn step(&mut self, at: &Path, action: Action) -> Result<(), Cause> {
         self.steps.push(Step::new(relative(at)?, action));
         Ok(())
     }
@@ -169,20 +169,20 @@ impl Layout<'_> {
         at.ancestors().find_map(|top| Some((top, self.regions.get(top.as_os_str())?.clone())))
     }
 
-    fn add_scaffold(&mut self, at: &Path) -> Attempt<()> {
+    fn add_scaffold(&mut self, at: &Path) -> Result<(), Cause> {
         self.step(at, Action::Mount(Filesystem::Scaffold))?;
         self.regions.insert(at.into(), SCAFFOLD);
         self.scaffolds.push(at.to_owned());
         Ok(())
     }
 
-    fn add_leaf(&mut self, at: &Path, action: Action) -> Attempt<()> {
+    fn add_leaf(&mut self, at: &Path, action: Action) -> Result<(), Cause> {
         self.make_way(at.parent().unwrap_or(at), Shape::Folder)?;
         self.regions.insert(at.into(), Region::Closed);
         self.step(at, action)
     }
 
-    fn add_place(&mut self, index: usize) -> Attempt<()> {
+    fn add_place(&mut self, index: usize) -> Result<(), Cause> {
         let place = &self.places.list[index];
         self.make_way(&place.at, place.shape)?;
         let attributes = Attributes {
@@ -204,7 +204,7 @@ impl Layout<'_> {
             if at.as_os_str().len() >= libc::PATH_MAX as usize {
                 return Err(invalid("a rule matches an entry that lies too deep to cover".into()));
             }
-            let expected = match carve.sighting {
+            let expected = match carve.expected_inode {
                 Some(seen) if seen.is_new => Expected::Perhaps,
                 Some(seen) => Expected::Exactly(seen.id.dev, seen.id.ino),
                 None => Expected::Something,
@@ -222,7 +222,7 @@ impl Layout<'_> {
         Ok(())
     }
 
-    fn source(&self, index: usize) -> Attempt<Source> {
+    fn source(&self, index: usize) -> Result<Source, Cause> {
         let place = &self.places.list[index];
         Ok(match &place.handle {
             Some(_) if index == 0 && place.origin == Origin::Sandbox => Source::WorkingDirectory,
@@ -234,18 +234,18 @@ impl Layout<'_> {
         })
     }
 
-    fn copy(&mut self, from: &Path, to: &Path, attributes: Attributes) -> Attempt<()> {
+    fn copy(&mut self, from: &Path, to: &Path, attributes: Attributes) -> Result<(), Cause> {
         self.step(to, Action::Attach(Source::View(relative(from)?), attributes))
     }
 
     /// Covers `at` with something empty that nobody without capabilities can open.
-    fn mask(&mut self, at: &Path, shape: Shape, expected: Expected) -> Attempt<()> {
+    fn mask(&mut self, at: &Path, shape: Shape, expected: Expected) -> Result<(), Cause> {
         let name = if shape == Shape::Folder { "folder" } else { "file" };
         let mask = Some(relative(&self.backstage()?.join(name))?);
         self.step(at, Action::Cover { mask, expected })
     }
 
-    fn backstage(&mut self) -> Attempt<&'static Path> {
+    fn backstage(&mut self) -> Result<&'static Path, Cause> {
         let backstage = Path::new(BACKSTAGE);
         if self.props == 0 {
             self.props = 1;
@@ -258,7 +258,7 @@ impl Layout<'_> {
     }
 
     /// Mounts `source` where the command cannot see it.
-    fn add_prop(&mut self, source: Source) -> Attempt<PathBuf> {
+    fn add_prop(&mut self, source: Source) -> Result<PathBuf, Cause> {
         let at = self.backstage()?.join(self.props.to_string());
         self.props += 1;
         self.step(&at, Action::Folder { mode: 0o700 })?;
@@ -282,7 +282,7 @@ impl Layout<'_> {
     }
 
     /// Sees to it that there is something of this shape at `at` to mount on.
-    fn make_way(&mut self, at: &Path, shape: Shape) -> Attempt<()> {
+    fn make_way(&mut self, at: &Path, shape: Shape) -> Result<(), Cause> {
         let Some((top, region)) = self.region_of(at) else { return Ok(()) };
         let rest = at.strip_prefix(top).unwrap_or(at);
         match region {
@@ -318,7 +318,7 @@ impl Layout<'_> {
         top: &Path,
         within: &Path,
         rest: &Path,
-    ) -> Attempt<()> {
+    ) -> Result<(), Cause> {
         let place = &self.places.list[index];
         let mut folder = within.iter().try_fold(open_top(place)?, open_folder)?;
         let (mut at, mut within) = (top.to_owned(), within.to_owned());
@@ -359,7 +359,7 @@ impl Layout<'_> {
         within: &Path,
         folder: &OwnedFd,
         left_out: &OsStr,
-    ) -> Attempt<()> {
+    ) -> Result<(), Cause> {
         if at.parent().is_none() {
             return Err(invalid("all of / is granted, and has no such folder".into()));
         }
@@ -391,7 +391,7 @@ impl Layout<'_> {
         Ok(())
     }
 
-    fn finish(mut self) -> Attempt<View> {
+    fn finish(mut self) -> Result<View, Cause> {
         // The kernel will not rename what is a mount point anywhere in the namespace. Pinning
         // through a hidden copy leaves the visible tree one mount, so renames within it still work.
         for (place, pins) in std::mem::take(&mut self.pins) {
@@ -412,7 +412,7 @@ impl Layout<'_> {
     }
 }
 
-fn relative(at: &Path) -> Attempt<CString> {
+fn relative(at: &Path) -> Result<CString, Cause> {
     match at.as_os_str().as_bytes() {
         b"/" => Ok(c".".into()),
         absolute => c_string(OsStr::from_bytes(absolute.get(1..).unwrap_or_default())),

@@ -8,11 +8,11 @@ use super::first::Confinement;
 use super::landlock::{Abi, Ruleset};
 use super::seccomp::{self, Company, Needs};
 use super::{raw, system};
-use crate::error::Attempt;
+use crate::error::Cause;
 use crate::exec::places::Places;
 use crate::exec::plan::{Access, Grant, Origin};
+use crate::exec::rules::MountPlan;
 use crate::exec::{Allowance, Guarantee};
-use crate::sandbox::exposure::Exposure;
 
 /// Has `command` apply the Landlock rules and the seccomp filter of the `landlock` tier between
 /// `fork` and `execve`. If that fails, so does the spawn.
@@ -23,7 +23,7 @@ use crate::sandbox::exposure::Exposure;
 pub(crate) fn confine_std(
     command: &mut std::process::Command,
     allowance: Allowance<'_>,
-) -> Attempt<()> {
+) -> Result<(), Cause> {
     let abi = Abi::detect().map_err(|obstacle| obstacle.refusal(Guarantee::FileContents))?;
     let everywhere = [PathBuf::from("/")];
     let read = allowance.read.unwrap_or(&everywhere).iter().map(|path| (path, Access::Read));
@@ -34,7 +34,7 @@ pub(crate) fn confine_std(
         origin: Origin::Optional,
     };
     let grants: Vec<_> = read.chain(write).map(grant).collect();
-    let mut places = Places::new(&Exposure::default(), &grants)?;
+    let mut places = Places::new(&MountPlan::default(), &grants)?;
     system::add_to(&mut places, allowance.network);
 
     let ruleset = Ruleset::new(abi).map_err(io::Error::from)?;

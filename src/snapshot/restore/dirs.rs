@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use super::leaves::{Leaves, unlink};
 use super::ledger::{Ledger, occupied};
 use super::modes::{Bookmark, DirMode, set_dir_mode};
-use crate::backend::memory::{Ino, Name};
-use crate::backend::{Entry, Errno};
-use crate::error::Attempt;
-use crate::resolve::{Descent, Place, View, Visit};
+use crate::error::{Cause, OsError};
 use crate::snapshot::Snapshot;
 use crate::snapshot::notes::{Identity, Mounted, Notes};
 use crate::snapshot::scope::{self, Failure};
+use crate::vfs::backend::Entry;
+use crate::vfs::backend::memory::{Ino, Name};
+use crate::vfs::resolve::{Descent, Place, View, Visit};
 use crate::{Access, FileType, Permissions, Sandbox};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -116,7 +116,7 @@ impl<'a> Restorer<'a> {
 
     /// What there is to do in the current directory. Removals come first: they free room, and
     /// names that a filesystem which ignores case would take for wanted ones.
-    fn plan(&self, descent: &mut Descent, wanted: Option<Ino>) -> Attempt<Vec<Task<'a>>> {
+    fn plan(&self, descent: &mut Descent, wanted: Option<Ino>) -> Result<Vec<Task<'a>>, Cause> {
         let children = wanted.map(|dir| self.snapshot.tree.get(dir)?.children()).transpose()?;
         let puts = children.into_iter().flat_map(|children| children.iter().rev());
         let mut tasks: Vec<_> =
@@ -141,7 +141,7 @@ impl<'a> Restorer<'a> {
         descent: &mut Descent,
         entry: &Entry,
         parent: &mut DirMode,
-    ) -> Attempt<Option<Frame<'a>>> {
+    ) -> Result<Option<Frame<'a>>, Cause> {
         let place = descent.place(self.view, &entry.name)?;
         place.judge(Access::Remove, entry.file_type)?;
         // It was there all along under another name, and the snapshot could not bring it back.
@@ -156,7 +156,7 @@ impl<'a> Restorer<'a> {
         place.judge(Access::Read, FileType::Dir)?;
         let Some(found) = scope::if_present(scope::examine_dir(&place))? else { return Ok(None) };
         if found.is_mounted {
-            return Err(Errno::CrossDevice.into());
+            return Err(OsError::CrossDevice.into());
         }
         let mode = DirMode::open(&place, found.permissions, found.permissions);
         descent.enter(self.view, &entry.name)?;
@@ -177,7 +177,7 @@ impl<'a> Restorer<'a> {
         name: &[u8],
         ino: Ino,
         parent: &mut Frame<'_>,
-    ) -> Attempt<Option<Frame<'a>>> {
+    ) -> Result<Option<Frame<'a>>, Cause> {
         let place = descent.place(self.view, name)?;
         let (mounted, parent) = (self.mounted_at(parent, name), &mut parent.mode);
         let changed = match self.pass {
@@ -196,7 +196,7 @@ impl<'a> Restorer<'a> {
         name: &[u8],
         ino: Ino,
         parent: &mut Frame<'_>,
-    ) -> Attempt<Option<Frame<'a>>> {
+    ) -> Result<Option<Frame<'a>>, Cause> {
         let place = descent.place(self.view, name)?;
         scope::judge_reading(&place, FileType::Dir)?;
         let wanted = self.snapshot.tree.get(ino)?.permissions;
@@ -217,7 +217,7 @@ impl<'a> Restorer<'a> {
         place: &Place<'_>,
         wanted: Permissions,
         parent: &mut DirMode,
-    ) -> Attempt<DirMode> {
+    ) -> Result<DirMode, Cause> {
         place.judge_arrival(FileType::Dir)?;
         parent.allow_change_of(place);
         place.rights().quotas.create(|| place.dir.create_dir(&place.name))?;
@@ -237,7 +237,7 @@ impl<'a> Restorer<'a> {
         name: &[u8],
         left: &Frame<'_>,
         parent: &mut DirMode,
-    ) -> Attempt<()> {
+    ) -> Result<(), Cause> {
         let place = descent.place(self.view, name)?;
         if left.wanted.is_some() {
             return self.settle(&place, &left.mode);
@@ -255,7 +255,7 @@ impl<'a> Restorer<'a> {
     }
 
     /// Gives a directory its final mode.
-    fn settle(&mut self, place: &Place<'_>, mode: &DirMode) -> Attempt<()> {
+    fn settle(&mut self, place: &Place<'_>, mode: &DirMode) -> Result<(), Cause> {
         if mode.now != mode.wanted {
             if mode.bars_passage()
                 && self.leaves.may_link_back()

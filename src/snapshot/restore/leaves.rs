@@ -9,15 +9,15 @@ use std::sync::Arc;
 
 use super::ledger::occupied;
 use super::modes::{Bookmark, DirMode};
-use crate::backend::memory::{Body, Contents, Ino, Inode, Tree};
-use crate::backend::{Create, Errno, Open};
-use crate::error::{Attempt, Cause};
+use crate::error::{Cause, OsError};
 use crate::metadata::FileId;
-use crate::policy::{Meter, Reservation};
-use crate::resolve::Place;
 use crate::snapshot::notes::Mounted;
 use crate::snapshot::stamps::Stamps;
 use crate::snapshot::{Snapshot, data, scope};
+use crate::vfs::backend::memory::{Body, Contents, Ino, Inode, Tree};
+use crate::vfs::backend::{Create, Open};
+use crate::vfs::policy::{Meter, Reservation};
+use crate::vfs::resolve::Place;
 use crate::{Access, ErrorKind, FileType, Metadata, Permissions};
 
 pub(super) struct Leaves<'a> {
@@ -59,7 +59,7 @@ impl<'a> Leaves<'a> {
         ino: Ino,
         mounted: Mounted,
         parent: &mut DirMode,
-    ) -> Attempt<bool> {
+    ) -> Result<bool, Cause> {
         let wanted = self.tree.get(ino)?;
         let file_type = wanted.body.file_type();
         let mut live = examine(place, file_type, mounted)?;
@@ -124,7 +124,7 @@ impl<'a> Leaves<'a> {
         ino: Ino,
         mounted: Mounted,
         parent: &mut DirMode,
-    ) -> Attempt<bool> {
+    ) -> Result<bool, Cause> {
         let wanted = &self.tree.get(ino)?.body;
         let mut live = examine(place, wanted.file_type(), mounted)?;
         if !live.as_ref().is_some_and(|live| live.is_file() && live.len > wanted.len()) {
@@ -143,7 +143,7 @@ impl Home {
         file_type: FileType,
         live: &mut Option<Metadata>,
         parent: &mut DirMode,
-    ) -> Attempt<bool> {
+    ) -> Result<bool, Cause> {
         let near = |source: &&Bookmark| Arc::ptr_eq(&source.mount, &place.mount);
         let Some(source) = self.source.as_ref().filter(near) else { return Ok(false) };
         place.judge_arrival(file_type)?;
@@ -154,7 +154,7 @@ impl Home {
         }
         vacate(place, live, parent)?;
         match dir.hard_link(name, &**place.dir, &place.name) {
-            Err(error) if Errno::CrossDevice.is(&error) => return Ok(false),
+            Err(error) if OsError::CrossDevice.is(&error) => return Ok(false),
             linked => linked?,
         }
         entry.spend(1);
@@ -163,7 +163,11 @@ impl Home {
 }
 
 /// What is at `place`, where something of `file_type` is wanted.
-fn examine(place: &Place<'_>, file_type: FileType, mounted: Mounted) -> Attempt<Option<Metadata>> {
+fn examine(
+    place: &Place<'_>,
+    file_type: FileType,
+    mounted: Mounted,
+) -> Result<Option<Metadata>, Cause> {
     scope::judge_reading(place, file_type)?;
     match scope::if_present(place.dir.metadata(&place.name))? {
         Some(live) if live.is_dir() => Err(occupied()),
@@ -172,15 +176,21 @@ fn examine(place: &Place<'_>, file_type: FileType, mounted: Mounted) -> Attempt<
 }
 
 /// Removes what is not a directory, unless the host has mounted something on it.
-pub(super) fn unlink(place: &Place<'_>) -> Attempt<()> {
+pub(super) fn unlink(place: &Place<'_>) -> Result<(), Cause> {
     match scope::if_present(place.dir.remove_file(&place.name)) {
-        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Err(Errno::CrossDevice.into()),
+        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+            Err(OsError::CrossDevice.into())
+        }
         removed => Ok(removed.map(drop)?),
     }
 }
 
 /// Frees the name, and lets a new entry take it.
-fn vacate(place: &Place<'_>, live: &mut Option<Metadata>, parent: &mut DirMode) -> Attempt<()> {
+fn vacate(
+    place: &Place<'_>,
+    live: &mut Option<Metadata>,
+    parent: &mut DirMode,
+) -> Result<(), Cause> {
     if let Some(live) = live {
         place.judge(Access::Remove, live.file_type)?;
     }
@@ -193,7 +203,7 @@ fn mend(
     live: &Metadata,
     wanted: &Inode,
     holds: impl FnOnce(&Contents) -> io::Result<bool>,
-) -> Attempt<Mending> {
+) -> Result<Mending, Cause> {
     let file_type = wanted.body.file_type();
     let same_body = match &wanted.body {
         _ if live.file_type != file_type => return Ok(Mending::Impossible),
@@ -216,7 +226,7 @@ fn mend(
 }
 
 /// Changes the very inode whose names were counted, and no other that has taken its place.
-fn set_mode(place: &Place<'_>, live: &Metadata, permissions: Permissions) -> Attempt<()> {
+fn set_mode(place: &Place<'_>, live: &Metadata, permissions: Permissions) -> Result<(), Cause> {
     place.judge(Access::Write, live.file_type)?;
     let node = place.dir.pin(&place.name)?;
     let pinned = node.metadata()?;
@@ -233,7 +243,7 @@ fn overwrite(
     live: &Metadata,
     contents: &Contents,
     permissions: Permissions,
-) -> Attempt<Mending> {
+) -> Result<Mending, Cause> {
     use io::ErrorKind::{ExecutableFileBusy, PermissionDenied};
     place.judge(Access::Write, FileType::File)?;
     let mut bytes = reserve(place, contents)?;
@@ -263,7 +273,7 @@ fn make(
     wanted: &Inode,
     live: &mut Option<Metadata>,
     parent: &mut DirMode,
-) -> Attempt<()> {
+) -> Result<(), Cause> {
     place.judge_arrival(wanted.body.file_type())?;
     let mut entry = place.rights().quotas.reserve(Meter::Entries, 1)?;
     match &wanted.body {
@@ -292,7 +302,7 @@ fn make(
     }
 }
 
-fn reserve(place: &Place<'_>, contents: &Contents) -> Attempt<Reservation> {
+fn reserve(place: &Place<'_>, contents: &Contents) -> Result<Reservation, Cause> {
     let quotas = &place.rights().quotas;
     quotas.admit_size(contents.len())?;
     quotas.reserve(Meter::Bytes, data::stored_len(contents))

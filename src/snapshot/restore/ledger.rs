@@ -4,11 +4,12 @@ use std::io;
 use std::path::PathBuf;
 
 use crate::audit::Record;
-use crate::error::{Attempt, Cause};
-use crate::resolve::Site;
+use crate::error::Cause;
 use crate::sandbox::trace_refusal;
 use crate::snapshot::scope::{self, Failure};
-use crate::{Error, ErrorKind, Operation, Sandbox, path};
+use crate::vfs::path;
+use crate::vfs::resolve::Site;
+use crate::{Error, ErrorKind, Operation, Sandbox};
 
 pub(super) struct Ledger<'a> {
     sandbox: &'a Sandbox,
@@ -20,7 +21,7 @@ impl<'a> Ledger<'a> {
         Self { sandbox, skipped: Vec::new() }
     }
 
-    pub(super) fn changed(&self, site: &Site<'_>) -> Attempt<()> {
+    pub(super) fn changed(&self, site: &Site<'_>) -> Result<(), Cause> {
         if !self.sandbox.is_audited() {
             return Ok(());
         }

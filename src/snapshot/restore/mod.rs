@@ -9,8 +9,8 @@ use std::path::PathBuf;
 
 use self::dirs::{Pass, Restorer};
 use super::Snapshot;
-use crate::resolve::Place;
 use crate::sandbox::Intent;
+use crate::vfs::resolve::Place;
 use crate::{Access, ErrorKind, FileType, Operation, Result, Sandbox};
 
 /// What [`Sandbox::restore`] has to report.

@@ -3,10 +3,11 @@
 use std::io;
 use std::sync::Arc;
 
-use crate::backend::{Dir, DirRef};
-use crate::error::Attempt;
-use crate::resolve::{Mount, Place, Site};
-use crate::{Access, FileType, Permissions, path};
+use crate::error::Cause;
+use crate::vfs::backend::{Dir, DirRef};
+use crate::vfs::path;
+use crate::vfs::resolve::{Mount, Place, Site};
+use crate::{Access, FileType, Permissions};
 
 const READ_AND_SEARCH: u32 = 0o500;
 const WRITE: u32 = 0o200;
@@ -55,7 +56,7 @@ pub(super) fn set_dir_mode(
     dir: &dyn Dir,
     site: &Site<'_>,
     permissions: Permissions,
-) -> Attempt<()> {
+) -> Result<(), Cause> {
     site.judge(Access::Write, FileType::Dir)?;
     let node = dir.pin(&site.name)?;
     if !node.metadata()?.is_dir() {

@@ -16,8 +16,8 @@ pub use self::fault::{Call, Fault};
 use self::plan::Plan;
 pub use self::sweep::{Run, sweep};
 use self::wrap::FaultyDir;
-use crate::backend::memory::{Forks, Kept, MemoryDir};
 use crate::sandbox::Intent;
+use crate::vfs::backend::memory::{Forks, Kept, MemoryDir};
 use crate::{Operation, Result, Sandbox};
 
 /// A second handle on a sandbox's tree, and the faults that it is to meet.

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::fault::{Call, Effect, Fault};
-use crate::backend::Errno;
+use crate::error::OsError;
 
 #[derive(Debug, Default)]
 pub(super) struct Plan(Mutex<State>);
@@ -101,7 +101,7 @@ impl Armed {
             Effect::Error(kind) => Err(io::Error::new(kind, format!("injected fault: {kind}"))),
             Effect::Halt => Err(io::Error::other("injected fault: the filesystem has halted")),
             Effect::ShortWrite { most } => Ok(most),
-            Effect::FullDisk { room } if self.written >= room => Err(Errno::NoSpace.into()),
+            Effect::FullDisk { room } if self.written >= room => Err(OsError::NoSpace.into()),
             Effect::FullDisk { room } => Ok((room - self.written).try_into().unwrap_or(usize::MAX)),
             Effect::Interrupted => {
                 self.just_interrupted ^= true;

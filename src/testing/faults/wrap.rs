@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::fault::Call;
 use super::plan::Plan;
-use crate::backend::{Create, Dir, DirRef, Entries, File, Node, Open, Replace};
+use crate::vfs::backend::{Create, Dir, DirRef, Entries, File, Node, Open, Replace};
 use crate::{FileTimes, Metadata, Permissions};
 
 #[derive(Debug)]

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::scope::is_modest;
-use crate::{ErrorKind, Sandbox, path};
+use crate::vfs::path;
+use crate::{ErrorKind, Sandbox};
 
 const VERSION_CONTROL: [&str; 4] = [".git", ".hg", ".svn", ".jj"];
 /// More than this of one ignore file is not read.

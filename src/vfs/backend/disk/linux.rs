@@ -1,0 +1,422 @@
+//! The calls that Linux does better than cap-std's portable ones.
+
+use std::cell::Cell;
+use std::cmp::Reverse;
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use cap_std::fs::Dir;
+use rustix::fs::{self as sys, AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
+use rustix::io::Errno;
+
+use super::{DiskDir, DiskFile, regular, single};
+use crate::metadata::{FileId, Timestamp};
+use crate::vfs::backend::{Create, DirRef, Entries, Entry, Node, Open};
+use crate::vfs::path;
+use crate::{FileTimes, FileType, Metadata, Permissions};
+
+thread_local! {
+    /// Per thread, as the seccomp filters that take the call away are.
+    static HAS_OPENAT2: Cell<bool> = const { Cell::new(true) };
+}
+
+pub(super) const TAKES_PATHS: bool = true;
+
+/// Opens `path` beneath `at` with no link on the way. A link at the end gives `ELOOP` as well,
+/// except that `O_PATH | O_NOFOLLOW` opens it and `O_DIRECTORY` may give `ENOTDIR`.
+///
+/// See <https://man7.org/linux/man-pages/man2/openat2.2.html>. Its `EAGAIN` for a racing rename
+/// needs a `..`, which never gets here.
+#[inline(always)]
+fn open(at: &DiskDir, path: &[u8], flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
+    let flags = flags | OFlags::CLOEXEC;
+    while HAS_OPENAT2.get() {
+        match sys::openat2(at.dir(), path, flags, mode, confines(at)) {
+            Err(Errno::INTR) => {}
+            Err(Errno::NOSYS | Errno::PERM) if lacks_openat2(at.dir()) => HAS_OPENAT2.set(false),
+            result => return Ok(result?),
+        }
+    }
+    open_by_names(at, path, flags, mode)
+}
+
+#[inline(always)]
+fn confines(at: &DiskDir) -> ResolveFlags {
+    let mut resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+    resolve.set(ResolveFlags::NO_XDEV, at.is_fenced());
+    resolve
+}
+
+/// Tells a filter's `EPERM` from that of an immutable file.
+#[cold]
+fn lacks_openat2(dir: &Dir) -> bool {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let probe = sys::openat2(dir, c".", flags, Mode::empty(), ResolveFlags::BENEATH);
+    matches!(probe, Err(Errno::NOSYS | Errno::PERM))
+}
+
+/// [`open`] with an `openat` for each name.
+#[inline(never)]
+fn open_by_names(at: &DiskDir, path: &[u8], flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
+    match path::split_last(path) {
+        (_, name) if name == path => open_name(at, at.dir().as_fd(), &single(name)?, flags, mode),
+        (parent, name) => {
+            open_name(at, open_through(at, parent)?.as_fd(), &single(name)?, flags, mode)
+        }
+    }
+}
+
+/// Opens a directory that a path passes through, a name at a time.
+fn open_through(at: &DiskDir, path: &[u8]) -> io::Result<OwnedFd> {
+    let step = |from: BorrowedFd<'_>, name| {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        match open_name(at, from, &single(name)?, flags, Mode::empty()) {
+            // It may be a link.
+            Err(error) if error.kind() == io::ErrorKind::NotADirectory => Err(Errno::LOOP.into()),
+            opened => opened,
+        }
+    };
+    let mut names = path.split(|&byte| byte == b'/');
+    let first = step(at.dir().as_fd(), names.next().unwrap_or_default())?;
+    names.try_fold(first, |dir, name| step(dir.as_fd(), name))
+}
+
+/// Opens one name in `from`, which is `at` or beneath it.
+#[inline(always)]
+fn open_name(
+    at: &DiskDir,
+    from: BorrowedFd<'_>,
+    name: &Path,
+    flags: OFlags,
+    mode: Mode,
+) -> io::Result<OwnedFd> {
+    // Behind a fence nothing may be cut off before the mount is known.
+    let late = if at.is_fenced() { flags & OFlags::TRUNC } else { OFlags::empty() };
+    let early = flags.difference(late) | OFlags::NOFOLLOW;
+    let fd = rustix::io::retry_on_intr(|| sys::openat(from, name, early, mode))?;
+    let may_be_link = flags & (OFlags::PATH | OFlags::NOFOLLOW | OFlags::DIRECTORY) == OFlags::PATH;
+    if may_be_link && shape(&fd)?.0.is_symlink() {
+        return Err(Errno::LOOP.into());
+    }
+    if at.is_fenced() && mount_of(fd.as_fd())? != mount_of(from)? {
+        return Err(Errno::XDEV.into());
+    }
+    if !late.is_empty() && shape(&fd)?.0.is_file() {
+        sys::ftruncate(&fd, 0)?;
+    }
+    Ok(fd)
+}
+
+/// The device and, from Linux 5.8, the mount, which tells bind mounts of one device apart.
+fn mount_of(fd: BorrowedFd<'_>) -> io::Result<(u64, u64)> {
+    match sys::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID) {
+        Ok(found) if found.stx_mask & StatxFlags::MNT_ID.bits() != 0 => Ok((0, found.stx_mnt_id)),
+        _ => Ok((stat(fd, b"")?.dev(), 0)),
+    }
+}
+
+pub(super) fn open_dir(at: &DiskDir, path: &[u8]) -> io::Result<Dir> {
+    Ok(open(at, path, OFlags::PATH | OFlags::DIRECTORY, Mode::empty())?.into())
+}
+
+#[inline(always)]
+pub(super) fn open_file(at: &DiskDir, path: &[u8], how: Open) -> io::Result<DiskFile> {
+    // A FIFO must not block the open, nor a terminal become ours. A regular file is affected only if
+    // it is leased, when this fails rather than waits.
+    let mut flags = OFlags::NONBLOCK | OFlags::NOCTTY;
+    flags |= match (how.read, how.write) {
+        (true, true) => OFlags::RDWR,
+        (false, true) => OFlags::WRONLY,
+        (_, false) => OFlags::RDONLY,
+    };
+    flags.set(OFlags::APPEND, how.append);
+    flags.set(OFlags::TRUNC, how.truncate);
+    flags.set(OFlags::CREATE, how.create != Create::No);
+    flags.set(OFlags::EXCL, how.create == Create::New);
+    let mode = Mode::from_raw_mode(if how.create == Create::No { 0 } else { how.permissions });
+    if HAS_OPENAT2.get() && regular::is_offered(at.dir().as_fd()) {
+        match regular::open(at.dir().as_fd(), path, flags, mode, confines(at)) {
+            Err(regular::WRONG_TYPE) => return open_irregular(at, path, flags),
+            Err(Errno::NOSYS | Errno::PERM) if lacks_openat2(at.dir()) => HAS_OPENAT2.set(false),
+            opened => return Ok(DiskFile { file: opened?.into(), is_known_regular: true }),
+        }
+    }
+    Ok(DiskFile::new(open(at, path, flags, mode)?.into()))
+}
+
+/// Opens a directory, and refuses a special file as the kernel does a socket.
+#[cold]
+fn open_irregular(at: &DiskDir, path: &[u8], flags: OFlags) -> io::Result<DiskFile> {
+    // If the entry has been replaced or removed since, `LOOP` has the resolver look again.
+    let unless_gone = |error: io::Error| match error.kind() {
+        io::ErrorKind::NotFound if flags.contains(OFlags::CREATE) => Errno::LOOP.into(),
+        _ => error,
+    };
+    let as_dir = flags.difference(OFlags::CREATE | OFlags::EXCL) | OFlags::DIRECTORY;
+    match open(at, path, as_dir, Mode::empty()) {
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory => {}
+        opened => return Ok(DiskFile::new(opened.map_err(unless_gone)?.into())),
+    }
+    match metadata(at, path).map_err(unless_gone)?.file_type {
+        FileType::File | FileType::Dir | FileType::Symlink => Err(Errno::LOOP.into()),
+        _ => Err(Errno::NXIO.into()),
+    }
+}
+
+#[inline(always)]
+pub(super) fn metadata(at: &DiskDir, path: &[u8]) -> io::Result<Metadata> {
+    let (parent, name) = path::split_last(path);
+    if !at.is_fenced() && !matches!(name, b"" | b"..") {
+        if name.len() == path.len() {
+            return stat(at.dir().as_fd(), name);
+        } else if !HAS_OPENAT2.get() {
+            // A call fewer than opening the entry itself.
+            return stat(open_through(at, parent)?.as_fd(), name);
+        }
+    }
+    stat(open(at, path, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?.as_fd(), b"")
+}
+
+pub(super) fn file_metadata(file: &File) -> io::Result<Metadata> {
+    stat(file.as_fd(), b"")
+}
+
+#[inline]
+pub(super) fn shape(fd: &impl AsFd) -> io::Result<(FileType, u64)> {
+    let found = sys::fstat(fd)?;
+    Ok((file_type(sys::FileType::from_raw_mode(found.st_mode)), found.st_size as u64))
+}
+
+/// Of `name` in `fd`, or of `fd` itself if `name` is empty.
+#[inline(always)]
+fn stat(fd: BorrowedFd<'_>, name: &[u8]) -> io::Result<Metadata> {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW;
+    let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME;
+    let found = match name {
+        b"" => sys::statx(fd, c"", flags, wanted),
+        _ => sys::statx(fd, name, flags, wanted),
+    };
+    let found = match &found {
+        Err(Errno::NOSYS | Errno::PERM) => return Ok(from_stat(&sys::statat(fd, name, flags)?)),
+        Err(errno) => return Err((*errno).into()),
+        Ok(found) => found,
+    };
+    let time = |time: sys::StatxTimestamp| Timestamp { seconds: time.tv_sec, nanos: time.tv_nsec };
+    let dev = sys::makedev(found.stx_dev_major, found.stx_dev_minor);
+    Ok(Metadata {
+        id: FileId { volume: 0, dev, ino: found.stx_ino },
+        file_type: file_type(sys::FileType::from_raw_mode(found.stx_mode.into())),
+        permissions: Permissions::from_mode(found.stx_mode.into()),
+        len: found.stx_size,
+        nlink: found.stx_nlink.into(),
+        uid: found.stx_uid,
+        gid: found.stx_gid,
+        accessed: time(found.stx_atime),
+        modified: time(found.stx_mtime),
+        is_mounted: found.stx_attributes.contains(sys::StatxAttributes::MOUNT_ROOT),
+        changed: Some(time(found.stx_ctime)),
+        created: (found.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(found.stx_btime)),
+    })
+}
+
+/// For sandboxes whose filter is older than `statx`.
+#[cold]
+fn from_stat(found: &sys::Stat) -> Metadata {
+    Metadata {
+        id: FileId { volume: 0, dev: found.st_dev as _, ino: found.st_ino as _ },
+        file_type: file_type(sys::FileType::from_raw_mode(found.st_mode)),
+        permissions: Permissions::from_mode(found.st_mode),
+        len: found.st_size as _,
+        nlink: found.st_nlink as _,
+        uid: found.st_uid,
+        gid: found.st_gid,
+        accessed: Timestamp { seconds: found.st_atime as _, nanos: found.st_atime_nsec as _ },
+        modified: Timestamp { seconds: found.st_mtime as _, nanos: found.st_mtime_nsec as _ },
+        is_mounted: false,
+        changed: None,
+        created: None,
+    }
+}
+
+#[inline]
+fn file_type(host: sys::FileType) -> FileType {
+    match host {
+        sys::FileType::RegularFile => FileType::File,
+        sys::FileType::Directory => FileType::Dir,
+        sys::FileType::Symlink => FileType::Symlink,
+        sys::FileType::Fifo => FileType::Fifo,
+        sys::FileType::Socket => FileType::Socket,
+        _ => FileType::Device,
+    }
+}
+
+pub(super) fn list(at: &DiskDir, path: &[u8]) -> io::Result<(DirRef, Entries)> {
+    let dir = at.child(open(at, path, OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty())?.into());
+    Ok((dir.clone(), Box::new(Listing { dir: Some(dir), batch: Vec::new() })))
+}
+
+/// Reads a directory a batch at a time, through the descriptor that also opens its children.
+struct Listing {
+    dir: Option<Arc<DiskDir>>,
+    /// With their inode numbers. The next is last.
+    batch: Vec<(u64, Entry)>,
+}
+
+impl Listing {
+    /// Returns whether more may follow.
+    fn refill(&mut self, dir: &Dir) -> io::Result<bool> {
+        let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
+        let mut raw = sys::RawDir::new(dir, &mut buffer);
+        loop {
+            let entry = match raw.next() {
+                // ENOENT means that the directory itself has been removed.
+                None | Some(Err(Errno::NOENT)) => return Ok(false),
+                Some(Err(Errno::INTR)) => continue,
+                Some(entry) => entry?,
+            };
+            let name = entry.file_name().to_bytes();
+            let found = match entry.file_type() {
+                _ if matches!(name, b"." | b"..") => None,
+                sys::FileType::Unknown => match stat(dir.as_fd(), name) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+                    found => Some(found?.file_type),
+                },
+                known => Some(file_type(known)),
+            };
+            let found = found.map(|file_type| Entry { name: name.to_vec(), file_type });
+            self.batch.extend(found.map(|found| (entry.ino(), found)));
+            if raw.is_buffer_empty() {
+                return Ok(true);
+            }
+        }
+    }
+}
+
+impl Iterator for Listing {
+    type Item = io::Result<Entry>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.batch.is_empty() {
+            let dir = self.dir.take()?;
+            match self.refill(dir.dir()) {
+                Ok(more) => self.dir = more.then_some(dir),
+                Err(error) => return Some(Err(error)),
+            }
+            // In this order, ext4 removes them a tenth faster.
+            self.batch.sort_unstable_by_key(|(ino, _)| Reverse(*ino));
+        }
+        self.batch.pop().map(|(_, entry)| Ok(entry))
+    }
+}
+
+pub(super) fn pin(at: &DiskDir, path: &[u8]) -> io::Result<Box<dyn Node>> {
+    Ok(Box::new(Pinned(open(at, path, OFlags::PATH, Mode::empty())?)))
+}
+
+/// An `O_PATH` descriptor. `fchmod` and `futimens` refuse those, but its link in `/proc` leads to
+/// the same inode whatever has become of the name.
+#[derive(Debug)]
+struct Pinned(OwnedFd);
+
+impl Node for Pinned {
+    fn metadata(&self) -> io::Result<Metadata> {
+        stat(self.0.as_fd(), b"")
+    }
+
+    fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
+        let mode = Mode::from_raw_mode(permissions.mode());
+        Ok(sys::chmodat(descriptors()?, number(&self.0), mode, AtFlags::empty())?)
+    }
+
+    fn set_times(&self, times: FileTimes) -> io::Result<()> {
+        let spec = |time: Option<SystemTime>| match time.map(Timestamp::from) {
+            Some(time) => sys::Timespec { tv_sec: time.seconds, tv_nsec: time.nanos as _ },
+            None => sys::Timespec { tv_sec: 0, tv_nsec: sys::UTIME_OMIT },
+        };
+        let times = sys::Timestamps {
+            last_access: spec(times.accessed),
+            last_modification: spec(times.modified),
+        };
+        match sys::utimensat(&self.0, c"", &times, AtFlags::EMPTY_PATH) {
+            // Before Linux 5.8.
+            Err(Errno::INVAL) => {
+                Ok(sys::utimensat(descriptors()?, number(&self.0), &times, AtFlags::empty())?)
+            }
+            result => Ok(result?),
+        }
+    }
+}
+
+/// This thread's descriptors in `/proc`, checked to be the kernel's and not a lookalike.
+fn descriptors() -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    sys::open(c"/proc/thread-self/fd", flags, Mode::empty())
+        .and_then(|fd| match sys::fstatfs(&fd)?.f_type {
+            sys::PROC_SUPER_MAGIC => Ok(fd),
+            _ => Err(Errno::NOENT),
+        })
+        .map_err(|errno| match errno {
+            Errno::NOENT | Errno::ACCESS | Errno::NOTDIR => {
+                io::Error::new(io::ErrorKind::Unsupported, "this needs /proc to be mounted")
+            }
+            _ => errno.into(),
+        })
+}
+
+fn number(fd: &impl AsFd) -> rustix::path::DecInt {
+    rustix::path::DecInt::new(fd.as_fd().as_raw_fd())
+}
+
+/// Where `dir` is on the host at this moment, if the kernel will say.
+pub(crate) fn host_path(dir: &Dir) -> Option<PathBuf> {
+    let text = sys::readlinkat(descriptors().ok()?, number(dir), Vec::new()).ok()?;
+    // A directory that was removed, or is in another mount namespace, has a path that misleads.
+    let (there, here) = (sys::stat(&text).ok()?, sys::fstat(dir).ok()?);
+    let same = (there.st_dev, there.st_ino) == (here.st_dev, here.st_ino);
+    same.then(|| path::to_os(text.as_bytes()).into_owned())
+}
+
+pub(super) fn remove_file(dir: &Dir, name: &Path) -> io::Result<()> {
+    Ok(sys::unlinkat(dir, name, AtFlags::empty())?)
+}
+
+pub(super) fn rename_noreplace(from: &Dir, name: &Path, to: &Dir, new: &Path) -> io::Result<()> {
+    Ok(sys::renameat_with(from, name, to, new, sys::RenameFlags::NOREPLACE)?)
+}
+
+pub(super) fn create_unnamed(dir: &Dir, permissions: Permissions) -> io::Result<Option<File>> {
+    if descriptors().is_err() {
+        // It could never be given a name.
+        return Ok(None);
+    }
+    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+    match sys::openat(dir, c".", flags, Mode::from_raw_mode(permissions.mode())) {
+        Err(Errno::OPNOTSUPP | Errno::ISDIR) => Ok(None),
+        result => Ok(Some(result?.into())),
+    }
+}
+
+/// See <https://man7.org/linux/man-pages/man5/acl.5.html>.
+pub(super) fn copy_acl(from: &File, to: &File) -> io::Result<()> {
+    const NAME: &std::ffi::CStr = c"system.posix_acl_access";
+    let mut acl = Vec::with_capacity(64 * 1024);
+    let copied = match sys::fgetxattr(from, NAME, rustix::buffer::spare_capacity(&mut acl)) {
+        Ok(_) => return Ok(sys::fsetxattr(to, NAME, &acl, sys::XattrFlags::empty())?),
+        // The new file may have inherited one from its directory.
+        Err(Errno::NODATA) => sys::fremovexattr(to, NAME),
+        Err(errno) => Err(errno),
+    };
+    match copied {
+        Err(Errno::NODATA | Errno::OPNOTSUPP) => Ok(()),
+        copied => Ok(copied?),
+    }
+}
+
+pub(super) fn link_unnamed(file: &File, dir: &Dir, name: &Path) -> io::Result<()> {
+    Ok(sys::linkat(descriptors()?, number(file), dir, name, AtFlags::SYMLINK_FOLLOW)?)
+}

@@ -1,0 +1,292 @@
+//! The host's filesystem.
+//!
+//! This is the second wall: it trusts no name from the resolver. Each call goes through cap-std
+//! or `RESOLVE_BENEATH`, or goes by single names that are checked here not to be `..`.
+
+#[cfg_attr(all(target_os = "linux", not(beneath_portable)), path = "linux.rs")]
+#[cfg_attr(any(not(target_os = "linux"), beneath_portable), path = "portable.rs")]
+mod os;
+#[cfg(all(target_os = "linux", not(beneath_portable)))]
+mod regular;
+
+use std::borrow::Cow;
+use std::fs;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub(crate) use self::os::host_path;
+use super::{Dir, DirRef, Entries, File, Node, Open, Replace};
+use crate::error::OsError;
+use crate::vfs::path;
+use crate::{FileTimes, FileType, Metadata, Permissions};
+
+#[derive(Debug)]
+pub(crate) enum DiskDir {
+    Open {
+        dir: cap_std::fs::Dir,
+        fenced: bool,
+    },
+    /// The same descriptor as another handle, with the fence up.
+    Fenced(Arc<DiskDir>),
+}
+
+impl DiskDir {
+    pub(crate) fn root(dir: cap_std::fs::Dir) -> DirRef {
+        Arc::new(Self::Open { dir, fenced: false })
+    }
+
+    fn dir(&self) -> &cap_std::fs::Dir {
+        match self {
+            Self::Open { dir, .. } => dir,
+            Self::Fenced(shared) => shared.dir(),
+        }
+    }
+
+    fn is_fenced(&self) -> bool {
+        !matches!(self, Self::Open { fenced: false, .. })
+    }
+
+    fn child(&self, dir: cap_std::fs::Dir) -> Arc<Self> {
+        Arc::new(Self::Open { dir, fenced: self.is_fenced() })
+    }
+}
+
+/// Passes a name only if no lookup of it can leave the directory.
+#[inline]
+fn single(name: &[u8]) -> io::Result<Cow<'_, Path>> {
+    if name == b".." || name.contains(&b'/') {
+        return Err(OsError::Loop.into());
+    }
+    Ok(path::to_os(name))
+}
+
+fn on_disk(dir: &dyn Dir) -> io::Result<&cap_std::fs::Dir> {
+    Ok(dir.host().ok_or(OsError::CrossDevice)?)
+}
+
+impl Dir for DiskDir {
+    fn takes_paths(&self) -> bool {
+        os::TAKES_PATHS
+    }
+
+    fn fenced(self: Arc<Self>) -> DirRef {
+        if self.is_fenced() { self } else { Arc::new(Self::Fenced(self)) }
+    }
+
+    fn host(&self) -> Option<&cap_std::fs::Dir> {
+        Some(self.dir())
+    }
+
+    fn open_dir(&self, name: &[u8]) -> io::Result<DirRef> {
+        Ok(self.child(os::open_dir(self, name)?))
+    }
+
+    fn list(&self, name: &[u8]) -> io::Result<(DirRef, Entries)> {
+        os::list(self, name).map_err(|error| match os::metadata(self, name) {
+            Ok(metadata) if metadata.is_symlink() => OsError::Loop.into(),
+            _ => error,
+        })
+    }
+
+    fn open_file(&self, name: &[u8], how: Open) -> io::Result<Box<dyn File>> {
+        Ok(Box::new(os::open_file(self, name, how)?))
+    }
+
+    fn pin(&self, name: &[u8]) -> io::Result<Box<dyn Node>> {
+        os::pin(self, name)
+    }
+
+    fn metadata(&self, name: &[u8]) -> io::Result<Metadata> {
+        os::metadata(self, name)
+    }
+
+    fn read_link(&self, name: &[u8]) -> io::Result<PathBuf> {
+        self.dir().read_link_contents(single(name)?)
+    }
+
+    fn create_dir(&self, name: &[u8]) -> io::Result<()> {
+        self.dir().create_dir(single(name)?)
+    }
+
+    fn symlink(&self, target: &Path, name: &[u8]) -> io::Result<()> {
+        #[cfg(unix)]
+        return self.dir().symlink_contents(target, single(name)?);
+        #[cfg(not(unix))]
+        return cap_fs_ext::DirExt::symlink(self.dir(), target, single(name)?);
+    }
+
+    fn hard_link(&self, name: &[u8], to: &dyn Dir, to_name: &[u8]) -> io::Result<()> {
+        self.dir().hard_link(single(name)?, on_disk(to)?, single(to_name)?)
+    }
+
+    fn rename(&self, name: &[u8], to: &dyn Dir, to_name: &[u8], how: Replace) -> io::Result<()> {
+        let (from, name, to, to_name) = (self.dir(), single(name)?, on_disk(to)?, single(to_name)?);
+        match how {
+            Replace::Yes => from.rename(name, to, to_name),
+            Replace::No => os::rename_noreplace(from, &name, to, &to_name),
+        }
+    }
+
+    fn remove_file(&self, name: &[u8]) -> io::Result<()> {
+        os::remove_file(self.dir(), &single(name)?)
+    }
+
+    fn remove_dir(&self, name: &[u8]) -> io::Result<()> {
+        self.dir().remove_dir(single(name)?)
+    }
+
+    fn create_unnamed(&self, permissions: Permissions) -> io::Result<Option<Box<dyn File>>> {
+        Ok(os::create_unnamed(self.dir(), permissions)?
+            .map(|file| Box::new(DiskFile::new(file)) as _))
+    }
+
+    fn link_unnamed(&self, file: &dyn File, name: &[u8]) -> io::Result<()> {
+        os::link_unnamed(file.host().ok_or(OsError::CrossDevice)?, self.dir(), &single(name)?)
+    }
+
+    #[cfg(all(target_os = "linux", not(beneath_portable)))]
+    fn copy_acl(&self, name: &[u8], to: &dyn File) -> io::Result<()> {
+        let from = os::open_file(self, name, Open::READ)?.file;
+        os::copy_acl(&from, to.host().ok_or(OsError::CrossDevice)?)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        if cfg!(windows) {
+            // Windows cannot flush a directory.
+            return Ok(());
+        }
+        // The handle itself may be `O_PATH`, which cannot be synced.
+        os::open_file(self, b".", Open::READ)?.sync_all()
+    }
+}
+
+#[derive(Debug)]
+struct DiskFile {
+    file: fs::File,
+    is_known_regular: bool,
+}
+
+impl DiskFile {
+    fn new(file: fs::File) -> Self {
+        Self { file, is_known_regular: false }
+    }
+}
+
+impl Node for DiskFile {
+    fn metadata(&self) -> io::Result<Metadata> {
+        os::file_metadata(&self.file)
+    }
+
+    fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
+        #[cfg(unix)]
+        let host = std::os::unix::fs::PermissionsExt::from_mode(permissions.mode());
+        #[cfg(not(unix))]
+        let host = {
+            let mut host = self.file.metadata()?.permissions();
+            host.set_readonly(permissions.readonly());
+            host
+        };
+        self.file.set_permissions(host)
+    }
+
+    fn set_times(&self, times: FileTimes) -> io::Result<()> {
+        let host = fs::FileTimes::new();
+        let host = times.accessed.map_or(host, |time| host.set_accessed(time));
+        self.file.set_times(times.modified.map_or(host, |time| host.set_modified(time)))
+    }
+}
+
+impl File for DiskFile {
+    fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        (&self.file).read(buffer)
+    }
+
+    fn write(&self, data: &[u8]) -> io::Result<usize> {
+        (&self.file).write(data)
+    }
+
+    fn seek(&self, to: SeekFrom) -> io::Result<u64> {
+        (&self.file).seek(to)
+    }
+
+    fn set_len(&self, len: u64) -> io::Result<()> {
+        self.file.set_len(len)
+    }
+
+    #[cfg_attr(not(unix), expect(unused_variables, reason = "Windows has no numeric owners"))]
+    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
+        #[cfg(unix)]
+        std::os::unix::fs::fchown(&self.file, uid, gid)?;
+        Ok(())
+    }
+
+    fn sync_all(&self) -> io::Result<()> {
+        self.file.sync_all()
+    }
+
+    fn sync_data(&self) -> io::Result<()> {
+        self.file.sync_data()
+    }
+
+    fn is_known_regular(&self) -> bool {
+        self.is_known_regular
+    }
+
+    fn shape(&self) -> io::Result<(FileType, u64)> {
+        os::shape(&self.file)
+    }
+
+    fn host(&self) -> Option<&fs::File> {
+        Some(&self.file)
+    }
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    /// What a faulty resolver might hand down must fail here all the same.
+    #[test]
+    fn no_name_leads_out() {
+        let scratch = tempfile::tempdir().unwrap();
+        let at = |name: &str| scratch.path().join(name);
+        fs::create_dir_all(at("root/d")).unwrap();
+        fs::create_dir_all(at("out/d")).unwrap();
+        fs::write(at("out/f"), "kept").unwrap();
+        fs::write(at("root/f"), "").unwrap();
+        std::os::unix::fs::symlink("../out", at("root/l")).unwrap();
+        let dir =
+            DiskDir::root(cap_std::fs::Dir::from_std_file(fs::File::open(at("root")).unwrap()));
+        let absolute = at("out/f");
+        for name in [
+            "..",
+            "../out/f",
+            "../out/d",
+            "../out/n",
+            "l/f",
+            "l/d",
+            "l/",
+            absolute.to_str().unwrap(),
+        ] {
+            let bytes = name.as_bytes();
+            let passed = [
+                dir.open_dir(bytes).is_ok(),
+                dir.list(bytes).is_ok(),
+                dir.open_file(bytes, Open::CREATE).is_ok(),
+                dir.pin(bytes).is_ok(),
+                dir.metadata(bytes).is_ok(),
+                dir.create_dir(bytes).is_ok(),
+                dir.symlink(Path::new("x"), bytes).is_ok(),
+                dir.hard_link(bytes, &*dir, b"n").is_ok(),
+                dir.hard_link(b"f", &*dir, bytes).is_ok(),
+                dir.rename(bytes, &*dir, b"n", Replace::No).is_ok(),
+                dir.rename(b"f", &*dir, bytes, Replace::No).is_ok(),
+                dir.remove_file(bytes).is_ok(),
+                dir.remove_dir(bytes).is_ok(),
+            ];
+            assert_eq!(passed, [false; 13], "{name}");
+        }
+        assert_eq!(fs::read(at("root/l/f")).unwrap(), b"kept");
+    }
+}

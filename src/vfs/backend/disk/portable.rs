@@ -1,0 +1,227 @@
+//! macOS and Windows, a name at a time through cap-std.
+//!
+//! `--cfg beneath_portable` selects this on Linux too, so that most of it can be run there.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use cap_fs_ext::{
+    DirExt, FileTypeExt, FollowSymlinks, MetadataExt, OpenOptionsFollowExt, OpenOptionsMaybeDirExt,
+    OpenOptionsSyncExt, SystemTimeSpec,
+};
+use cap_std::fs::{Dir, OpenOptions};
+
+use super::{DiskDir, DiskFile, single};
+use crate::error::OsError;
+use crate::metadata::{FileId, Timestamp};
+use crate::vfs::backend::{Create, DirRef, Entries, Entry, Node, Open};
+use crate::{FileTimes, FileType, Metadata, Permissions};
+
+pub(super) const TAKES_PATHS: bool = false;
+
+fn check_fence(at: &DiskDir, dev: impl FnOnce() -> io::Result<u64>) -> io::Result<()> {
+    if at.is_fenced() && dev()? != at.dir().dir_metadata()?.dev() {
+        return Err(OsError::CrossDevice.into());
+    }
+    Ok(())
+}
+
+/// Each platform has its own error for "that is a link".
+fn or_link(at: &DiskDir, name: &Path, error: io::Error) -> io::Error {
+    match at.dir().symlink_metadata(name) {
+        Ok(found) if found.is_symlink() && !OsError::Exists.is(&error) => OsError::Loop.into(),
+        _ => error,
+    }
+}
+
+pub(super) fn open_dir(at: &DiskDir, name: &[u8]) -> io::Result<Dir> {
+    let name = single(name)?;
+    let dir = at.dir().open_dir_nofollow(&name).map_err(|error| or_link(at, &name, error))?;
+    check_fence(at, || Ok(dir.dir_metadata()?.dev()))?;
+    Ok(dir)
+}
+
+pub(super) fn open_file(at: &DiskDir, name: &[u8], how: Open) -> io::Result<DiskFile> {
+    if name == b"." && how.create == Create::New {
+        return Err(OsError::Exists.into());
+    }
+    let name = single(name)?;
+    let mut options = OpenOptions::new();
+    options.read(how.read).write(how.write).append(how.append);
+    options.create(how.create == Create::IfMissing).create_new(how.create == Create::New);
+    options.follow(FollowSymlinks::No).nonblock(true).maybe_dir(!how.write);
+    #[cfg(unix)]
+    cap_std::fs::OpenOptionsExt::custom_flags(
+        cap_std::fs::OpenOptionsExt::mode(&mut options, how.permissions),
+        rustix::fs::OFlags::NOCTTY.bits() as i32,
+    );
+    let file = at.dir().open_with(&name, &options).map_err(|error| or_link(at, &name, error))?;
+    check_fence(at, || Ok(file.metadata()?.dev()))?;
+    if how.truncate && file.metadata()?.is_file() {
+        file.set_len(0)?;
+    }
+    Ok(DiskFile::new(file.into_std()))
+}
+
+pub(super) fn metadata(at: &DiskDir, name: &[u8]) -> io::Result<Metadata> {
+    let found = at.dir().symlink_metadata(single(name)?)?;
+    check_fence(at, || Ok(found.dev()))?;
+    Ok(convert(&found))
+}
+
+pub(super) fn file_metadata(file: &File) -> io::Result<Metadata> {
+    Ok(convert(&cap_std::fs::Metadata::from_file(file)?))
+}
+
+pub(super) fn shape(file: &File) -> io::Result<(FileType, u64)> {
+    file_metadata(file).map(|metadata| (metadata.file_type, metadata.len))
+}
+
+fn convert(found: &cap_std::fs::Metadata) -> Metadata {
+    #[cfg(unix)]
+    let (mode, uid, gid) = {
+        use cap_std::fs::MetadataExt as Unix;
+        (Unix::mode(found), Unix::uid(found), Unix::gid(found))
+    };
+    #[cfg(not(unix))]
+    let (mode, uid, gid) = (if found.permissions().readonly() { 0o444 } else { 0o666 }, 0, 0);
+    let time = |time: io::Result<cap_std::time::SystemTime>| {
+        time.ok().map(|time| Timestamp::from(time.into_std()))
+    };
+    Metadata {
+        id: FileId { volume: 0, dev: found.dev(), ino: found.ino() },
+        file_type: file_type(found.file_type()),
+        permissions: Permissions::from_mode(mode),
+        len: found.len(),
+        nlink: found.nlink(),
+        uid,
+        gid,
+        accessed: time(found.accessed()).unwrap_or_default(),
+        modified: time(found.modified()).unwrap_or_default(),
+        is_mounted: false,
+        changed: None,
+        created: time(found.created()),
+    }
+}
+
+fn file_type(host: cap_std::fs::FileType) -> FileType {
+    match host {
+        _ if host.is_symlink() => FileType::Symlink,
+        _ if host.is_dir() => FileType::Dir,
+        _ if host.is_file() => FileType::File,
+        _ if host.is_fifo() => FileType::Fifo,
+        _ if host.is_socket() => FileType::Socket,
+        _ => FileType::Device,
+    }
+}
+
+pub(super) fn list(at: &DiskDir, name: &[u8]) -> io::Result<(DirRef, Entries)> {
+    let dir = open_dir(at, name)?;
+    let entries = dir.entries()?.map(|entry| {
+        let entry = entry?;
+        let host = match entry.file_type()? {
+            unknown if unknown == cap_std::fs::FileType::unknown() => entry.metadata()?.file_type(),
+            known => known,
+        };
+        Ok(Entry { name: entry.file_name().into_encoded_bytes(), file_type: file_type(host) })
+    });
+    Ok((at.child(dir), Box::new(entries)))
+}
+
+pub(super) fn pin(at: &DiskDir, name: &[u8]) -> io::Result<Box<dyn Node>> {
+    if metadata(at, name)?.is_symlink() {
+        return Err(OsError::Loop.into());
+    }
+    Ok(Box::new(Named { dir: at.dir().try_clone()?, name: single(name)?.into_owned() }))
+}
+
+/// Without `O_PATH` an inode cannot be held unopened, so this holds its name. What is at the name
+/// may change, but a link put there is not followed.
+#[derive(Debug)]
+struct Named {
+    dir: Dir,
+    name: PathBuf,
+}
+
+impl Node for Named {
+    fn metadata(&self) -> io::Result<Metadata> {
+        Ok(convert(&self.dir.symlink_metadata(&self.name)?))
+    }
+
+    fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
+        // A file may have taken the place of the directory that these bits were meant for.
+        let permissions = permissions.safe_for(FileType::File);
+        #[cfg(unix)]
+        let host = cap_std::fs::PermissionsExt::from_mode(permissions.mode());
+        #[cfg(not(unix))]
+        let host = {
+            let mut host = self.dir.symlink_metadata(&self.name)?.permissions();
+            host.set_readonly(permissions.readonly());
+            host
+        };
+        if cfg!(target_os = "linux") {
+            // Linux has no chmod that stops at a link. cap-std keeps this one beneath `dir`.
+            return self.dir.set_permissions(&self.name, host);
+        }
+        self.dir.set_symlink_permissions(&self.name, host)
+    }
+
+    fn set_times(&self, times: FileTimes) -> io::Result<()> {
+        // cap-std panics on these.
+        if [times.accessed, times.modified]
+            .iter()
+            .flatten()
+            .any(|time| *time < std::time::UNIX_EPOCH)
+        {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, "the time is before 1970"));
+        }
+        let spec = |time| SystemTimeSpec::Absolute(cap_std::time::SystemTime::from_std(time));
+        self.dir.set_symlink_times(&self.name, times.accessed.map(spec), times.modified.map(spec))
+    }
+}
+
+/// Where `dir` is on the host at this moment, if the kernel will say.
+#[cfg(target_vendor = "apple")]
+pub(crate) fn host_path(dir: &Dir) -> Option<PathBuf> {
+    Some(crate::vfs::path::to_os(rustix::fs::getpath(dir).ok()?.as_bytes()).into_owned())
+}
+
+#[cfg(not(target_vendor = "apple"))]
+pub(crate) fn host_path(_: &Dir) -> Option<PathBuf> {
+    None
+}
+
+pub(super) fn remove_file(dir: &Dir, name: &Path) -> io::Result<()> {
+    dir.remove_file_or_symlink(name).map_err(|error| match dir.symlink_metadata(name) {
+        Ok(found) if found.is_dir() => OsError::IsDir.into(),
+        _ => error,
+    })
+}
+
+#[cfg(any(target_vendor = "apple", target_os = "linux"))]
+pub(super) fn rename_noreplace(from: &Dir, name: &Path, to: &Dir, new: &Path) -> io::Result<()> {
+    Ok(rustix::fs::renameat_with(from, name, to, new, rustix::fs::RenameFlags::NOREPLACE)?)
+}
+
+/// A hard link fails if the name is taken. A directory cannot be linked, but a racing rename of
+/// one can replace no more than an empty directory.
+#[cfg(not(any(target_vendor = "apple", target_os = "linux")))]
+pub(super) fn rename_noreplace(from: &Dir, name: &Path, to: &Dir, new: &Path) -> io::Result<()> {
+    if !from.symlink_metadata(name)?.is_dir() {
+        from.hard_link(name, to, new)?;
+        return remove_file(from, name);
+    }
+    if to.symlink_metadata(new).is_ok() {
+        return Err(OsError::Exists.into());
+    }
+    from.rename(name, to, new)
+}
+
+pub(super) fn create_unnamed(_: &Dir, _: Permissions) -> io::Result<Option<File>> {
+    Ok(None)
+}
+
+pub(super) fn link_unnamed(_: &File, _: &Dir, _: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}

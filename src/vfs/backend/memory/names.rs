@@ -1,0 +1,207 @@
+//! Looking up, making, moving and removing names.
+//!
+//! Where several things are wrong, Linux reports the one that it meets first. The order of the
+//! checks in each function here is therefore part of its behaviour.
+
+use std::io;
+
+use super::journal::Synced;
+use super::tree::{Body, Ino, NAME_COST};
+use super::volume::State;
+use crate::Permissions;
+use crate::error::OsError;
+use crate::vfs::backend::{Create, Open, Replace};
+
+const NAME_MAX: usize = 255;
+const UMASK: u32 = 0o022;
+const SETGID: u32 = 0o2000;
+
+/// What the owner may be allowed, with its bit of the mode.
+#[derive(Clone, Copy)]
+pub(super) enum May {
+    Read = 0o400,
+    Write = 0o200,
+    Search = 0o100,
+}
+
+/// A name in a directory.
+#[derive(Clone, Copy)]
+pub(super) struct At<'a> {
+    pub(super) dir: Ino,
+    pub(super) name: &'a [u8],
+}
+
+pub(super) fn masked(mode: u32) -> Permissions {
+    Permissions::from_mode(mode & !UMASK)
+}
+
+fn refuse_if(wrong: bool, errno: OsError) -> io::Result<()> {
+    if wrong { Err(errno.into()) } else { Ok(()) }
+}
+
+impl State {
+    pub(super) fn require(&self, ino: Ino, may: May) -> io::Result<()> {
+        refuse_if(self.tree.get(ino)?.permissions.mode() & may as u32 == 0, OsError::Access)
+    }
+
+    /// `None` if the name is free to be made.
+    fn look_up(&self, at: At<'_>) -> io::Result<Option<Ino>> {
+        // As on disk, no name from the resolver is trusted to stay in its directory.
+        refuse_if(at.name == b".." || at.name.contains(&b'/'), OsError::Loop)?;
+        self.require(at.dir, May::Search)?;
+        if at.name == b"." {
+            return Ok(Some(at.dir));
+        }
+        let dir = self.tree.get(at.dir)?;
+        refuse_if(dir.nlink == 0 || at.name.is_empty(), OsError::NoEntry)?;
+        refuse_if(at.name.len() > NAME_MAX, OsError::NameTooLong)?;
+        Ok(dir.children()?.get(at.name).map(|&(ino, _)| ino))
+    }
+
+    pub(super) fn find(&self, at: At<'_>) -> io::Result<Ino> {
+        Ok(self.look_up(at)?.ok_or(OsError::NoEntry)?)
+    }
+
+    /// [`Self::find`], where a link will not do.
+    pub(super) fn find_target(&self, at: At<'_>) -> io::Result<Ino> {
+        let ino = self.find(at)?;
+        refuse_if(self.tree.get(ino)?.body.file_type().is_symlink(), OsError::Loop)?;
+        Ok(ino)
+    }
+
+    fn expect_free(&self, at: At<'_>) -> io::Result<()> {
+        refuse_if(self.look_up(at)?.is_some(), OsError::Exists)?;
+        self.require(at.dir, May::Write)
+    }
+
+    pub(super) fn create(
+        &mut self,
+        at: At<'_>,
+        body: Body,
+        permissions: Permissions,
+    ) -> io::Result<Ino> {
+        self.expect_free(at)?;
+        self.admit(NAME_COST + body.cost())?;
+        self.tree.tick();
+        let ino = self.tree.add(body, permissions);
+        self.note_synced(ino, Synced::All);
+        self.tree.link(at.dir, at.name, ino);
+        Ok(ino)
+    }
+
+    pub(super) fn create_dir(&mut self, at: At<'_>) -> io::Result<()> {
+        let inherited = self.tree.get(at.dir)?.permissions.mode() & SETGID;
+        self.create(at, Body::empty_dir(at.dir), masked(0o777 | inherited)).map(drop)
+    }
+
+    pub(super) fn create_unnamed(&mut self, dir: Ino, mode: u32) -> io::Result<Ino> {
+        self.require(dir, May::Search)?;
+        self.require(dir, May::Write)?;
+        self.tree.tick();
+        let ino = self.tree.add(Body::File(Default::default()), masked(mode));
+        self.note_synced(ino, Synced::All);
+        Ok(ino)
+    }
+
+    pub(super) fn open(&mut self, at: At<'_>, how: Open) -> io::Result<Ino> {
+        let ino = match (self.look_up(at)?, how.create) {
+            (None, Create::No) => return Err(OsError::NoEntry.into()),
+            // The mode of a new file does not bind the call that makes it.
+            (None, _) => {
+                return self.create(at, Body::File(Default::default()), masked(how.permissions));
+            }
+            (Some(_), Create::New) => return Err(OsError::Exists.into()),
+            (Some(ino), _) => ino,
+        };
+        let file_type = self.tree.get(ino)?.body.file_type();
+        refuse_if(file_type.is_symlink(), OsError::Loop)?;
+        refuse_if(file_type.is_dir() && how.write, OsError::IsDir)?;
+        if how.read {
+            self.require(ino, May::Read)?;
+        }
+        if how.write {
+            self.require(ino, May::Write)?;
+        }
+        if how.truncate {
+            self.set_len(ino, 0);
+        }
+        Ok(ino)
+    }
+
+    pub(super) fn link(&mut self, ino: Ino, to: At<'_>) -> io::Result<()> {
+        self.expect_free(to)?;
+        refuse_if(self.tree.get(ino)?.is_dir(), OsError::NotPermitted)?;
+        self.admit(NAME_COST)?;
+        self.tree.tick();
+        self.tree.link(to.dir, to.name, ino);
+        Ok(())
+    }
+
+    pub(super) fn remove_file(&mut self, at: At<'_>) -> io::Result<()> {
+        let ino = self.find(at)?;
+        refuse_if(at.name == b".", OsError::IsDir)?;
+        self.may_remove(at.dir, ino, false)?;
+        self.remove(at, ino)
+    }
+
+    pub(super) fn remove_dir(&mut self, at: At<'_>) -> io::Result<()> {
+        let ino = self.find(at)?;
+        refuse_if(at.name == b".", OsError::Invalid)?;
+        self.may_remove(at.dir, ino, true)?;
+        self.remove(at, ino)
+    }
+
+    fn may_remove(&self, dir: Ino, ino: Ino, as_dir: bool) -> io::Result<()> {
+        self.require(dir, May::Write)?;
+        let wrong_type = if as_dir { OsError::NotDir } else { OsError::IsDir };
+        refuse_if(self.tree.get(ino)?.is_dir() != as_dir, wrong_type)
+    }
+
+    fn remove(&mut self, at: At<'_>, ino: Ino) -> io::Result<()> {
+        if let Body::Dir { children, .. } = &self.tree.get(ino)?.body {
+            refuse_if(!children.is_empty(), OsError::NotEmpty)?;
+        }
+        self.tree.tick();
+        self.tree.unlink(at.dir, at.name, ino);
+        self.collect(ino);
+        Ok(())
+    }
+
+    pub(super) fn rename(&mut self, from: At<'_>, to: At<'_>, how: Replace) -> io::Result<()> {
+        self.require(from.dir, May::Search)?;
+        self.require(to.dir, May::Search)?;
+        refuse_if(from.name == b".", OsError::Busy)?;
+        refuse_if(
+            to.name == b".",
+            if how == Replace::No { OsError::Exists } else { OsError::Busy },
+        )?;
+        let (moved, replaced) = (self.find(from)?, self.look_up(to)?);
+        refuse_if(how == Replace::No && replaced.is_some(), OsError::Exists)?;
+
+        let is_dir = self.tree.get(moved)?.is_dir();
+        let leaves = from.dir != to.dir;
+        refuse_if(leaves && is_dir && self.tree.is_within(to.dir, moved), OsError::Invalid)?;
+        let onto_ancestor = |old| leaves && self.tree.is_within(from.dir, old);
+        refuse_if(replaced.is_some_and(onto_ancestor), OsError::NotEmpty)?;
+        if replaced == Some(moved) {
+            return Ok(());
+        }
+
+        self.require(from.dir, May::Write)?;
+        match replaced {
+            Some(old) => self.may_remove(to.dir, old, is_dir)?,
+            None => self.require(to.dir, May::Write)?,
+        }
+        if leaves && is_dir {
+            // Its `..` changes.
+            self.require(moved, May::Write)?;
+        }
+        match replaced {
+            Some(old) => self.remove(to, old)?,
+            None => _ = self.tree.tick(),
+        }
+        self.tree.unlink(from.dir, from.name, moved);
+        self.tree.link(to.dir, to.name, moved);
+        Ok(())
+    }
+}

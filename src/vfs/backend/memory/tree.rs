@@ -1,0 +1,246 @@
+//! The inodes of a filesystem, as a value. Nothing here checks a permission.
+//!
+//! The table is flat: a directory holds numbers, not its children. So no depth of directories makes
+//! anything recurse, not even a drop.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rpds::RedBlackTreeMapSync;
+
+use super::contents::Contents;
+use crate::error::OsError;
+use crate::metadata::Timestamp;
+use crate::{FileType, Permissions};
+
+/// What it takes to keep a name of any length, and the inode that it may be the first name of.
+pub(crate) const NAME_COST: u64 = 512;
+
+/// 2000-01-01T00:00:00Z.
+const FIRST_SECOND: i64 = 946_684_800;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Ino(pub(super) u64);
+
+impl Ino {
+    pub(crate) const ROOT: Self = Self(1);
+}
+
+pub(crate) type Name = Box<[u8]>;
+
+/// A directory's entries. Each has its type, so that a listing needs nothing else.
+pub(crate) type Children = RedBlackTreeMapSync<Name, (Ino, FileType)>;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Body {
+    File(Contents),
+    Dir {
+        parent: Ino,
+        children: Children,
+    },
+    Symlink(Arc<Path>),
+    /// A FIFO, socket or device. Only a snapshot of the disk has these.
+    Special(FileType),
+}
+
+impl Body {
+    pub(crate) fn empty_dir(parent: Ino) -> Self {
+        Self::Dir { parent, children: Children::default() }
+    }
+
+    pub(crate) fn file_type(&self) -> FileType {
+        match self {
+            Self::File(_) => FileType::File,
+            Self::Dir { .. } => FileType::Dir,
+            Self::Symlink(_) => FileType::Symlink,
+            Self::Special(file_type) => *file_type,
+        }
+    }
+
+    /// The length of a file, or of a link's target.
+    pub(crate) fn len(&self) -> u64 {
+        match self {
+            Self::File(contents) => contents.len(),
+            Self::Symlink(target) => target.as_os_str().len() as u64,
+            _ => 0,
+        }
+    }
+
+    /// The memory that it stands for, without a directory's names.
+    pub(crate) fn cost(&self) -> u64 {
+        match self {
+            Self::File(contents) => contents.cost(),
+            _ => self.len(),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Inode {
+    pub(crate) body: Body,
+    pub(crate) permissions: Permissions,
+    /// Zero once it has no name. A directory's counts its own `.` and its subdirectories' `..`.
+    pub(crate) nlink: u64,
+    /// Shared only with its own copies, whereas its number comes up again after a restore.
+    pub(super) lineage: u64,
+    pub(super) accessed: Timestamp,
+    pub(super) modified: Timestamp,
+    pub(super) created: Timestamp,
+}
+
+impl Inode {
+    pub(crate) fn children(&self) -> io::Result<&Children> {
+        match &self.body {
+            Body::Dir { children, .. } => Ok(children),
+            Body::Symlink(_) => Err(OsError::Loop.into()),
+            _ => Err(OsError::NotDir.into()),
+        }
+    }
+
+    pub(super) fn is_dir(&self) -> bool {
+        self.body.file_type().is_dir()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Tree {
+    inodes: RedBlackTreeMapSync<Ino, Inode>,
+    next: Ino,
+    /// Moves on by a second at each change.
+    now: Timestamp,
+    cost: u64,
+}
+
+impl Tree {
+    /// With only a root.
+    pub(crate) fn new() -> Self {
+        let now = Timestamp { seconds: FIRST_SECOND, nanos: 0 };
+        let mut tree = Self { inodes: Default::default(), next: Ino::ROOT, now, cost: 0 };
+        let root = tree.add(Body::empty_dir(Ino::ROOT), Permissions::from_mode(0o755));
+        tree.edit(root, |root| root.nlink = 2);
+        tree
+    }
+
+    /// The memory that it stands for.
+    pub(crate) fn cost(&self) -> u64 {
+        self.cost
+    }
+
+    pub(super) fn tick(&mut self) -> Timestamp {
+        self.now.seconds += 1;
+        self.now
+    }
+
+    pub(crate) fn get(&self, ino: Ino) -> io::Result<&Inode> {
+        Ok(self.inodes.get(&ino).ok_or(OsError::NoEntry)?)
+    }
+
+    /// Changes an inode, if there is one, and keeps the cost up to date.
+    pub(crate) fn edit<T>(&mut self, ino: Ino, change: impl FnOnce(&mut Inode) -> T) -> Option<T> {
+        let inode = self.inodes.get_mut(&ino)?;
+        self.cost -= inode.body.cost();
+        let result = change(inode);
+        self.cost += inode.body.cost();
+        Some(result)
+    }
+
+    /// Makes an inode that has no name yet.
+    pub(crate) fn add(&mut self, body: Body, permissions: Permissions) -> Ino {
+        static LINEAGES: AtomicU64 = AtomicU64::new(0);
+        let (ino, now, lineage) = (self.next, self.now, LINEAGES.fetch_add(1, Relaxed));
+        self.next.0 += 1;
+        self.cost += body.cost();
+        let inode = Inode {
+            body,
+            permissions,
+            nlink: 0,
+            lineage,
+            accessed: now,
+            modified: now,
+            created: now,
+        };
+        self.inodes.insert_mut(ino, inode);
+        ino
+    }
+
+    /// With the same clock and next number, but with no inode, not even a root.
+    pub(super) fn emptied(&self) -> Self {
+        Self { inodes: Default::default(), cost: 0, ..*self }
+    }
+
+    /// Takes in an inode of another tree under the same number, without its names or entries.
+    pub(super) fn adopt(&mut self, ino: Ino, inode: &Inode) {
+        let body = if inode.is_dir() { Body::empty_dir(Ino::ROOT) } else { inode.body.clone() };
+        let nlink = if ino == Ino::ROOT { 2 } else { 0 };
+        self.cost += body.cost();
+        self.inodes.insert_mut(ino, Inode { body, nlink, ..*inode });
+    }
+
+    pub(super) fn inos(&self) -> impl Iterator<Item = Ino> {
+        self.inodes.keys().copied()
+    }
+
+    /// Drops an inode if it has no name.
+    pub(super) fn reclaim(&mut self, ino: Ino) {
+        if let Some(inode) = self.inodes.get(&ino).filter(|inode| inode.nlink == 0) {
+            self.cost -= inode.body.cost();
+            self.inodes.remove_mut(&ino);
+        }
+    }
+
+    /// Gives `ino` a name that is free in `dir`.
+    pub(crate) fn link(&mut self, dir: Ino, name: &[u8], ino: Ino) {
+        let named = self.edit(ino, |inode| {
+            inode.nlink += 1;
+            if let Body::Dir { parent, .. } = &mut inode.body {
+                *parent = dir;
+                inode.nlink = inode.nlink.max(2);
+            }
+            inode.body.file_type()
+        });
+        let Some(file_type) = named else { return };
+        self.cost += NAME_COST;
+        self.edit_dir(dir, |children, nlink| {
+            children.insert_mut(name.into(), (ino, file_type));
+            *nlink += u64::from(file_type.is_dir());
+        });
+    }
+
+    /// Takes away a name that `ino` has in `dir`. The inode stays until it is reclaimed.
+    pub(super) fn unlink(&mut self, dir: Ino, name: &[u8], ino: Ino) {
+        let unnamed = self.edit(ino, |inode| {
+            let last = inode.is_dir() && inode.nlink == 2;
+            inode.nlink -= if last { 2 } else { 1 };
+            inode.is_dir()
+        });
+        let Some(is_dir) = unnamed else { return };
+        self.cost -= NAME_COST;
+        self.edit_dir(dir, |children, nlink| {
+            children.remove_mut(name);
+            *nlink -= u64::from(is_dir);
+        });
+    }
+
+    fn edit_dir(&mut self, dir: Ino, change: impl FnOnce(&mut Children, &mut u64)) {
+        let now = self.now;
+        self.edit(dir, |inode| {
+            if let Body::Dir { children, .. } = &mut inode.body {
+                change(children, &mut inode.nlink);
+                inode.modified = now;
+            }
+        });
+    }
+
+    /// Whether the directory `dir` is `ancestor`, or lies beneath it.
+    pub(super) fn is_within(&self, mut dir: Ino, ancestor: Ino) -> bool {
+        while dir != ancestor && dir != Ino::ROOT {
+            match self.inodes.get(&dir) {
+                Some(Inode { body: Body::Dir { parent, .. }, .. }) => dir = *parent,
+                _ => break,
+            }
+        }
+        dir == ancestor
+    }
+}

@@ -1,0 +1,136 @@
+//! One filesystem in memory, and the handles that keep its inodes alive.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{fmt, io};
+
+use super::journal::Journal;
+use super::tree::{Ino, Tree};
+use crate::error::OsError;
+use crate::metadata::FileId;
+use crate::vfs::backend::Node;
+use crate::{FileTimes, Metadata, Permissions};
+
+/// The user and the group that own everything.
+pub(super) const OWNER: u32 = 1000;
+
+/// What most filesystems give as the length of a small directory.
+const DIR_LEN: u64 = 4096;
+
+pub(super) struct Volume {
+    /// Not zero, which stands for the disk.
+    id: usize,
+    state: Mutex<State>,
+}
+
+pub(super) struct State {
+    pub(super) tree: Tree,
+    pub(super) capacity: u64,
+    /// How many handles each inode has, if any.
+    pub(super) held: BTreeMap<Ino, usize>,
+    /// `None` unless a crash may be asked for.
+    pub(super) journal: Option<Journal>,
+}
+
+impl Volume {
+    pub(super) fn new(tree: Tree, capacity: u64) -> Arc<Self> {
+        static NEXT: AtomicUsize = AtomicUsize::new(1);
+        let state = Mutex::new(State { tree, capacity, held: BTreeMap::new(), journal: None });
+        Arc::new(Self { id: NEXT.fetch_add(1, Relaxed), state })
+    }
+
+    /// No [`Handle`] may be dropped while this is held.
+    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn hold(self: &Arc<Self>, state: &mut State, ino: Ino) -> Handle {
+        *state.held.entry(ino).or_default() += 1;
+        Handle { volume: Arc::clone(self), ino }
+    }
+
+    pub(super) fn id_of(&self, ino: Ino) -> FileId {
+        FileId { volume: self.id, dev: 0, ino: ino.0 }
+    }
+
+    pub(super) fn metadata(&self, state: &State, ino: Ino) -> io::Result<Metadata> {
+        let inode = state.tree.get(ino)?;
+        Ok(Metadata {
+            id: self.id_of(ino),
+            file_type: inode.body.file_type(),
+            permissions: inode.permissions,
+            len: if inode.is_dir() { DIR_LEN } else { inode.body.len() },
+            nlink: inode.nlink,
+            uid: OWNER,
+            gid: OWNER,
+            accessed: inode.accessed,
+            modified: inode.modified,
+            is_mounted: false,
+            changed: None,
+            created: Some(inode.created),
+        })
+    }
+}
+
+impl State {
+    pub(super) fn room(&self) -> u64 {
+        self.capacity.saturating_sub(self.tree.cost())
+    }
+
+    pub(super) fn admit(&self, cost: u64) -> io::Result<()> {
+        if cost > self.room() { Err(OsError::NoSpace.into()) } else { Ok(()) }
+    }
+
+    /// Drops an inode that has neither a name nor a handle.
+    pub(super) fn collect(&mut self, ino: Ino) {
+        if !self.held.contains_key(&ino) {
+            self.tree.reclaim(ino);
+        }
+    }
+}
+
+/// Keeps an inode in being, as a descriptor does.
+pub(super) struct Handle {
+    pub(super) volume: Arc<Volume>,
+    pub(super) ino: Ino,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let mut state = self.volume.lock();
+        match state.held.get_mut(&self.ino) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => {
+                state.held.remove(&self.ino);
+                state.collect(self.ino);
+            }
+        }
+    }
+}
+
+impl Node for Handle {
+    fn metadata(&self) -> io::Result<Metadata> {
+        self.volume.metadata(&self.volume.lock(), self.ino)
+    }
+
+    fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
+        self.volume.lock().tree.edit(self.ino, |inode| inode.permissions = permissions);
+        Ok(())
+    }
+
+    fn set_times(&self, times: FileTimes) -> io::Result<()> {
+        self.volume.lock().tree.edit(self.ino, |inode| {
+            inode.accessed = times.accessed.map_or(inode.accessed, Into::into);
+            inode.modified = times.modified.map_or(inode.modified, Into::into);
+        });
+        Ok(())
+    }
+}
+
+/// Shows nothing of the volume, of which the holder may be allowed to see only a part.
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Handle").field(&self.ino).finish()
+    }
+}

@@ -1,0 +1,182 @@
+//! The few primitives that a store must offer. Everything else is written once, above them.
+//!
+//! Every primitive acts relative to a directory handle and never follows a link. A `name` is one
+//! entry of that directory, or `.` for the directory itself. Errors are Linux's.
+
+pub(crate) mod disk;
+pub(crate) mod memory;
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::io::{self, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::{FileTimes, FileType, Metadata, Permissions};
+
+pub(crate) type DirRef = Arc<dyn Dir>;
+
+/// An open directory.
+pub(crate) trait Dir: Any + Debug + Send + Sync {
+    /// Whether `open_dir`, `open_file`, `pin`, `list` and `metadata` also take a plain path of
+    /// several names. They then fail with [`OsError::Loop`] if they cannot show it free of links.
+    fn takes_paths(&self) -> bool;
+
+    /// A handle on which, as on all that it opens, a step onto another of the host's mounts fails
+    /// with [`OsError::CrossDevice`].
+    fn fenced(self: Arc<Self>) -> DirRef;
+
+    /// The host's handle, unless this directory is in memory.
+    fn host(&self) -> Option<&cap_std::fs::Dir>;
+
+    /// Needs no permission on the directory opened. A link gives `Loop` or `NotDir`.
+    fn open_dir(&self, name: &[u8]) -> io::Result<DirRef>;
+
+    /// Opens a directory with its entries, which come in any order and without `.` and `..`.
+    /// A link gives `Loop`.
+    fn list(&self, name: &[u8]) -> io::Result<(DirRef, Entries)>;
+
+    /// Never blocks. A link gives `Loop`, or `Exists` under [`Create::New`]. A special file may
+    /// open, or fail in any way.
+    fn open_file(&self, name: &[u8], how: Open) -> io::Result<Box<dyn File>>;
+
+    /// Holds an entry of any type without opening its data. A link gives `Loop`.
+    fn pin(&self, name: &[u8]) -> io::Result<Box<dyn Node>>;
+
+    /// Of a link, the link's own.
+    fn metadata(&self, name: &[u8]) -> io::Result<Metadata>;
+
+    /// Anything but a link gives `Invalid`.
+    fn read_link(&self, name: &[u8]) -> io::Result<PathBuf>;
+
+    fn create_dir(&self, name: &[u8]) -> io::Result<()>;
+
+    fn symlink(&self, target: &Path, name: &[u8]) -> io::Result<()>;
+
+    fn hard_link(&self, name: &[u8], to: &dyn Dir, to_name: &[u8]) -> io::Result<()>;
+
+    fn rename(&self, name: &[u8], to: &dyn Dir, to_name: &[u8], how: Replace) -> io::Result<()>;
+
+    fn remove_file(&self, name: &[u8]) -> io::Result<()>;
+
+    fn remove_dir(&self, name: &[u8]) -> io::Result<()>;
+
+    /// A writable file that has no name yet and vanishes in a crash, if the store has such files.
+    fn create_unnamed(&self, permissions: Permissions) -> io::Result<Option<Box<dyn File>>>;
+
+    /// Gives a file from `create_unnamed` its first name.
+    fn link_unnamed(&self, file: &dyn File, name: &[u8]) -> io::Result<()>;
+
+    /// Gives `to` the access control list of the file `name`, or none if that has none.
+    fn copy_acl(&self, _name: &[u8], _to: &dyn File) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Makes the changes to this directory's entries durable.
+    fn sync(&self) -> io::Result<()>;
+}
+
+/// One inode, whatever becomes of its name.
+pub(crate) trait Node: Any + Debug + Send + Sync {
+    fn metadata(&self) -> io::Result<Metadata>;
+    fn set_permissions(&self, permissions: Permissions) -> io::Result<()>;
+    fn set_times(&self, times: FileTimes) -> io::Result<()>;
+}
+
+/// An inode that is open for its data.
+pub(crate) trait File: Node {
+    fn read(&self, buffer: &mut [u8]) -> io::Result<usize>;
+    fn write(&self, data: &[u8]) -> io::Result<usize>;
+    fn seek(&self, to: SeekFrom) -> io::Result<u64>;
+    fn set_len(&self, len: u64) -> io::Result<()>;
+    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()>;
+    fn sync_all(&self) -> io::Result<()>;
+    fn sync_data(&self) -> io::Result<()>;
+
+    /// Whether the open itself has shown this to be a regular file.
+    fn is_known_regular(&self) -> bool {
+        false
+    }
+
+    /// The type and the length alone, which may be cheaper than all the metadata.
+    fn shape(&self) -> io::Result<(FileType, u64)> {
+        self.metadata().map(|metadata| (metadata.file_type, metadata.len))
+    }
+
+    fn try_lock(&self) -> Result<(), std::fs::TryLockError> {
+        self.host().map_or(Ok(()), std::fs::File::try_lock)
+    }
+
+    /// The host's file, for copies that the kernel can do by itself.
+    fn host(&self) -> Option<&std::fs::File> {
+        None
+    }
+}
+
+impl io::Read for &dyn File {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        File::read(*self, buffer)
+    }
+}
+
+impl io::Write for &dyn File {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        File::write(*self, data)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(crate) type Entries = Box<dyn Iterator<Item = io::Result<Entry>> + Send + Sync>;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    pub(crate) name: Vec<u8>,
+    pub(crate) file_type: FileType,
+}
+
+/// How to open a file.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Open {
+    pub(crate) read: bool,
+    pub(crate) write: bool,
+    /// Only with `write`.
+    pub(crate) append: bool,
+    /// Only with `write`.
+    pub(crate) truncate: bool,
+    /// Only with `write`.
+    pub(crate) create: Create,
+    /// For a new file, before the umask.
+    pub(crate) permissions: u32,
+}
+
+impl Open {
+    pub(crate) const READ: Self = Self {
+        read: true,
+        write: false,
+        append: false,
+        truncate: false,
+        create: Create::No,
+        permissions: 0o666,
+    };
+
+    /// What `File::create` does.
+    pub(crate) const CREATE: Self =
+        Self { read: false, write: true, truncate: true, create: Create::IfMissing, ..Self::READ };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Create {
+    No,
+    IfMissing,
+    New,
+}
+
+/// Whether a rename may take the place of an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Replace {
+    Yes,
+    No,
+}

@@ -1,0 +1,6 @@
+//! The trusted core.
+
+pub(crate) mod backend;
+pub(crate) mod path;
+pub(crate) mod policy;
+pub(crate) mod resolve;

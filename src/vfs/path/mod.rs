@@ -1,0 +1,201 @@
+//! Paths as text: bounds, spelling and prefixes. Nothing here touches a filesystem.
+//!
+//! Inside the crate a path is bytes with `/` between names. `std::path` will not do, since it
+//! drops the trailing `/` and `/.` that change what the kernel does.
+
+#[cfg(any(windows, test))]
+mod windows;
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Cause, ErrorKind};
+
+/// The longest path or link target, in bytes.
+pub(crate) const MAX_LEN: usize = 4096;
+
+/// Checks a caller's path or a link's target, and gives it in the crate's spelling.
+#[inline]
+pub(crate) fn parse(path: &Path) -> Result<Cow<'_, [u8]>, Cause> {
+    let invalid = |why| Err(Cause::new(ErrorKind::InvalidPath, why));
+    let raw = path.as_os_str().as_encoded_bytes();
+    if raw.is_empty() {
+        return invalid("the path is empty");
+    }
+    if raw.len() > MAX_LEN {
+        return invalid("the path is longer than 4096 bytes");
+    }
+    if raw.contains(&0) {
+        return invalid("the path holds a NUL byte");
+    }
+    #[cfg(windows)]
+    if let Err(why) = windows::check(path.to_str()) {
+        return invalid(why);
+    }
+    Ok(spell(path))
+}
+
+/// `path` in the crate's spelling, unchecked.
+#[inline]
+pub(crate) fn spell(path: &Path) -> Cow<'_, [u8]> {
+    let raw = path.as_os_str().as_encoded_bytes();
+    if cfg!(windows) {
+        raw.iter().map(|&byte| if byte == b'\\' { b'/' } else { byte }).collect()
+    } else {
+        Cow::Borrowed(raw)
+    }
+}
+
+/// The inverse of [`spell`].
+#[inline]
+pub(crate) fn to_os(bytes: &[u8]) -> Cow<'_, Path> {
+    #[cfg(unix)]
+    return Cow::Borrowed(Path::new(
+        <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(bytes),
+    ));
+    #[cfg(not(unix))]
+    return Cow::Owned(String::from_utf8_lossy(bytes).replace('/', "\\").into());
+}
+
+/// An absolute path as a location: no trailing slash, so `/` itself is empty.
+pub(crate) fn to_location(path: &Path) -> Vec<u8> {
+    let mut location = spell(&path.components().collect::<PathBuf>()).into_owned();
+    location.pop_if(|last| *last == b'/');
+    location
+}
+
+/// The inverse of [`to_location`].
+pub(crate) fn from_location(mut location: Vec<u8>) -> PathBuf {
+    if location.is_empty() || (cfg!(windows) && location.ends_with(b":")) {
+        location.push(b'/');
+    }
+    #[cfg(unix)]
+    return <std::ffi::OsString as std::os::unix::ffi::OsStringExt>::from_vec(location).into();
+    #[cfg(not(unix))]
+    return to_os(&location).into_owned();
+}
+
+/// `path`, cut if it is far past the limit, so that errors and logs stay small.
+pub(crate) fn bounded(path: &Path) -> Cow<'_, Path> {
+    match path.as_os_str().as_encoded_bytes() {
+        bytes if bytes.len() > 2 * MAX_LEN => to_os(&bytes[..2 * MAX_LEN]),
+        _ => Cow::Borrowed(path),
+    }
+}
+
+#[inline]
+pub(crate) fn is_absolute(path: &[u8]) -> bool {
+    path.first() == Some(&b'/') || (cfg!(windows) && path.get(1) == Some(&b':'))
+}
+
+/// The names in `path`, without the empty ones and `.`.
+#[inline]
+pub(crate) fn names(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
+}
+
+pub(crate) fn has_dot_dot(path: &[u8]) -> bool {
+    names(path).any(|name| name == b"..")
+}
+
+/// `path` without a leading `./`, if the rest is ordinary names with single slashes between them.
+#[inline(always)]
+pub(crate) fn plain(path: &[u8]) -> Option<&[u8]> {
+    let path = path.strip_prefix(b"./").unwrap_or(path);
+    // Few paths have a slash before a dot or a slash, and this finds that out without a branch.
+    let pairs = path.iter().zip(path.get(1..)?);
+    let doubtful =
+        pairs.fold(false, |any, (&a, &b)| any | ((a == b'/') & matches!(b, b'.' | b'/')));
+    let clear = !doubtful && !matches!(path, [b'.' | b'/', ..] | [.., b'/']);
+    let ordinary = |name: &[u8]| !matches!(name, b"" | b"." | b"..");
+    (path.len() < MAX_LEN && (clear || path.split(|&byte| byte == b'/').all(ordinary)))
+        .then_some(path)
+}
+
+/// Splits off the first name. The rest starts at the next name.
+#[inline]
+pub(crate) fn split_first(path: &[u8]) -> (&[u8], &[u8]) {
+    let end = path.iter().position(|&byte| byte == b'/').unwrap_or(path.len());
+    (&path[..end], skip_slashes(&path[end..]))
+}
+
+/// Splits a plain path into its parent, which may be empty, and its last name.
+pub(crate) fn split_last(path: &[u8]) -> (&[u8], &[u8]) {
+    match path.iter().rposition(|&byte| byte == b'/') {
+        Some(slash) => (&path[..slash], &path[slash + 1..]),
+        None => (&[], path),
+    }
+}
+
+#[inline]
+pub(crate) fn skip_slashes(path: &[u8]) -> &[u8] {
+    &path[path.iter().take_while(|&&byte| byte == b'/').count()..]
+}
+
+/// What follows `prefix` in `path`, comparing whole names. Empty if they name the same place.
+pub(crate) fn strip_prefix<'a>(path: &'a [u8], prefix: &[u8]) -> Option<&'a [u8]> {
+    let mut rest = skip_slashes(path);
+    for wanted in names(prefix) {
+        while let (b".", after) = split_first(rest) {
+            rest = after;
+        }
+        let (name, after) = split_first(rest);
+        if name != wanted {
+            return None;
+        }
+        rest = after;
+    }
+    Some(rest)
+}
+
+/// The location of `rest` within `base`. An empty `rest`, or `.`, is `base` itself.
+pub(crate) fn join(base: &[u8], rest: &[u8]) -> Vec<u8> {
+    let mut joined = Vec::with_capacity(base.len() + 1 + rest.len());
+    joined.extend_from_slice(base);
+    if !matches!(rest, b"" | b".") {
+        joined.push(b'/');
+        joined.extend_from_slice(rest);
+    }
+    joined
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prefix_is_whole_names() {
+        let strip = |path: &'static str| strip_prefix(path.as_bytes(), b"/p/ws");
+        assert_eq!(strip("/p/ws"), Some(&b""[..]));
+        assert_eq!(strip("//p/././ws//a/"), Some(&b"a/"[..]));
+        assert_eq!(strip("/p/ws/../x"), Some(&b"../x"[..]));
+        for outside in ["/p/ws-other/f", "/p", "/", "/p/x/../ws/f", "/../p/ws"] {
+            assert_eq!(strip(outside), None, "{outside}");
+        }
+    }
+
+    #[test]
+    fn only_ordinary_names_are_plain() {
+        assert_eq!(plain(b"./a/.b/..c"), Some(&b"a/.b/..c"[..]));
+        for path in ["a/", "a//b", "/a", "a/.", "a/../b", "..", ".", "./", "a/./b"] {
+            assert_eq!(plain(path.as_bytes()), None, "{path}");
+        }
+        assert!(plain(&[b'a'; MAX_LEN - 1]).is_some());
+        assert!(plain(&[b'a'; MAX_LEN]).is_none(), "the kernel counts the closing NUL");
+    }
+
+    #[test]
+    #[cfg(unix)]
+    fn locations_round_trip() {
+        for (path, location, back) in [("/", "", "/"), ("/a//b/", "/a/b", "/a/b")] {
+            assert_eq!(to_location(Path::new(path)), location.as_bytes());
+            assert_eq!(from_location(location.into()).as_os_str(), back);
+        }
+    }
+
+    #[test]
+    fn only_a_huge_path_is_cut() {
+        let length = |n: usize| bounded(Path::new(&"a".repeat(n))).as_os_str().len();
+        assert_eq!([length(5000), length(8192), length(1 << 20)], [5000, 8192, 8192]);
+    }
+}

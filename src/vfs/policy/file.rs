@@ -1,0 +1,167 @@
+//! The TOML policy file.
+
+use std::borrow::Cow;
+use std::io::Read;
+use std::path::Path;
+use std::str::FromStr;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::Policy;
+use super::glob::Pattern;
+use crate::error::{Cause, ErrorKind};
+use crate::{Error, Operation, Result, ambient};
+
+/// The format that this release writes about. Every earlier one must go on being read.
+const VERSION: u64 = 1;
+const MAX_BYTES: u64 = 1 << 20;
+
+impl Policy {
+    /// Reads a policy file from the host. No file is ever read unless it is named here.
+    ///
+    /// If the file lies inside a sandbox that the policy restricts, it is protected there. Fails
+    /// with [`ErrorKind::InvalidPolicy`] and the line for anything that it does not understand.
+    /// [`str::parse`] reads the same format from text:
+    ///
+    /// ```
+    /// let policy: beneath::Policy = r#"
+    ///     version = 1
+    ///     deny = [".env", "*.pem"]
+    ///     protect = [".git/hooks"]
+    ///     max_file_size = 10_000_000
+    /// "#
+    /// .parse()?;
+    /// # Ok::<(), beneath::Error>(())
+    /// ```
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let load = || {
+            let mut bytes = Vec::new();
+            ambient::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+            if bytes.len() as u64 > MAX_BYTES {
+                return Err(Cause::new(ErrorKind::InvalidPolicy, "the file is larger than 1 MiB"));
+            }
+            Ok(Self { sources: ambient::names_of(path)?, ..parse(&decode(&bytes)?)? })
+        };
+        load().map_err(|cause| Error::new(Operation::LoadPolicy, path, cause))
+    }
+}
+
+impl FromStr for Policy {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        parse(text).map_err(|cause| Error::new(Operation::LoadPolicy, Path::new(""), cause))
+    }
+}
+
+/// TOML is UTF-8, but PowerShell writes UTF-16, and its mark leaves no doubt.
+fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Cause> {
+    let unit: fn([u8; 2]) -> u16 = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => {
+            let error = |error: std::str::Utf8Error| {
+                at_line(bytes, error.valid_up_to(), "this is not UTF-8; save the file as UTF-8")
+            };
+            return str::from_utf8(bytes).map(Cow::Borrowed).map_err(error);
+        }
+    };
+    let (pairs, odd) = bytes.as_chunks();
+    match String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()) {
+        Ok(text) if odd.is_empty() => Ok(text.into()),
+        _ => Err(Cause::new(ErrorKind::InvalidPolicy, "the file is broken UTF-16")),
+    }
+}
+
+fn at_line(text: &[u8], offset: usize, why: &str) -> Cause {
+    let line = 1 + text.iter().take(offset).filter(|&&byte| byte == b'\n').count();
+    Cause::new(ErrorKind::InvalidPolicy, format!("line {line}: {why}"))
+}
+
+/// A fault, and its offset in the text.
+struct Fault(usize, String);
+
+type Value<'a> = Spanned<DeValue<'a>>;
+
+fn parse(text: &str) -> Result<Policy, Cause> {
+    let text = text.trim_start_matches('\u{feff}');
+    read_table(text).map_err(|Fault(offset, mut why)| {
+        // Text that has been through a web page or a word processor looks right and is not.
+        let start =
+            text.get(..offset).and_then(|before| before.rfind('\n')).map_or(0, |end| end + 1);
+        let line = text[start..].lines().next().unwrap_or_default();
+        if line.contains(['\u{a0}', '“', '”', '‘', '’']) {
+            why += "; retype the no-break space or curly quote on this line";
+        }
+        at_line(text.as_bytes(), offset, &why)
+    })
+}
+
+fn read_table(text: &str) -> Result<Policy, Fault> {
+    let table = DeTable::parse(text).map_err(|error| {
+        Fault(error.span().map_or(0, |span| span.start), error.message().into())
+    })?;
+    let mut entries: Vec<_> = table.get_ref().iter().collect();
+    // The version says what the other keys mean. After it, the first fault in the file is reported.
+    entries.sort_by_key(|(key, _)| (key.get_ref() != "version", key.span().start));
+
+    let mut policy = Policy::new();
+    for (key, value) in &entries {
+        match &**key.get_ref() {
+            "version" => match number(value)? {
+                VERSION => {}
+                other => {
+                    let why = format!("version {other} is unknown; this release reads {VERSION}");
+                    return Err(Fault(value.span().start, why));
+                }
+            },
+            "deny" => policy.deny = patterns(value)?,
+            "protect" => policy.protect = patterns(value)?,
+            "read_only" => {
+                let flag = value.get_ref().as_bool();
+                policy.read_only = flag.ok_or_else(|| expected("true or false", value))?;
+            }
+            "max_bytes_written" => policy.limits.bytes_written = Some(number(value)?),
+            "max_entries_created" => policy.limits.entries_created = Some(number(value)?),
+            "max_file_size" => policy.limits.file_size = Some(number(value)?),
+            unknown => {
+                let why = format!(
+                    "unknown key {unknown:?}; the keys are version, deny, protect, read_only, \
+                     max_bytes_written, max_entries_created and max_file_size"
+                );
+                return Err(Fault(key.span().start, why));
+            }
+        }
+    }
+    if entries.first().is_none_or(|(key, _)| key.get_ref() != "version") {
+        return Err(Fault(0, format!("the version is missing; begin with `version = {VERSION}`")));
+    }
+    Ok(policy)
+}
+
+fn expected(what: &str, value: &Value<'_>) -> Fault {
+    Fault(value.span().start, format!("expected {what}, not this {}", value.get_ref().type_str()))
+}
+
+fn number(value: &Value<'_>) -> Result<u64, Fault> {
+    let integer = value.get_ref().as_integer();
+    integer
+        .and_then(|integer| u64::from_str_radix(integer.as_str(), integer.radix()).ok())
+        .ok_or_else(|| expected("a whole number from 0 to 2^64 - 1", value))
+}
+
+fn patterns(value: &Value<'_>) -> Result<Vec<String>, Fault> {
+    let list = value.get_ref().as_array();
+    let pattern = |item: &Value<'_>| {
+        let text = item.get_ref().as_str().ok_or_else(|| expected("a pattern in quotes", item))?;
+        let bad = |why: &str| Fault(item.span().start, format!("bad pattern {text:?}: {why}"));
+        if text.contains(char::is_control) {
+            // "keys\test" is valid TOML, for a name with a tab in it.
+            return Err(bad("it holds a control character; write / between names"));
+        }
+        Pattern::parse(text).map(|_| text.to_owned()).map_err(bad)
+    };
+    list.ok_or_else(|| expected(r#"a list such as [".env"]"#, value))?.iter().map(pattern).collect()
+}

@@ -1,0 +1,233 @@
+//! All of a handle's patterns as one automaton that takes a path a name at a time.
+//!
+//! Each segment of each pattern is a bit. The bits that are *live* in a directory are the segments
+//! that its entries are matched against, so they decide the verdict on everything beneath it.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::glob::{self, Pattern, Segment};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Effect {
+    Protect,
+    Deny,
+}
+
+/// The patterns of one effect from one policy. The last that matches a name decides.
+#[derive(Debug)]
+pub(super) struct List {
+    effect: Effect,
+    words: Vec<Word>,
+}
+
+/// Up to 64 segments, of whole patterns.
+#[derive(Debug)]
+struct Word {
+    /// Each with the text of its pattern.
+    segments: Vec<(Segment, Arc<str>)>,
+    first: u64,
+    last: u64,
+    floating: u64,
+    literal: u64,
+    only_dirs: u64,
+    exceptions: u64,
+    /// For each byte, the segments that a name starting with it, or ending with it, might match.
+    /// They rule out nearly every segment at once.
+    starts: [u64; 256],
+    ends: [u64; 256],
+}
+
+impl List {
+    pub(super) fn new(effect: Effect, patterns: Vec<(Pattern, Arc<str>)>) -> Option<Arc<Self>> {
+        let mut words = Vec::<Word>::new();
+        for (pattern, text) in patterns {
+            let room = |word: &Word| glob::MAX_SEGMENTS - word.segments.len();
+            if words.last().map_or(0, room) < pattern.segments.len() {
+                words.push(Word::EMPTY);
+            }
+            words.last_mut()?.add(pattern, &text);
+        }
+        (!words.is_empty()).then(|| Arc::new(Self { effect, words }))
+    }
+}
+
+impl Word {
+    const EMPTY: Self = Self {
+        segments: Vec::new(),
+        first: 0,
+        last: 0,
+        floating: 0,
+        literal: 0,
+        only_dirs: 0,
+        exceptions: 0,
+        starts: [0; 256],
+        ends: [0; 256],
+    };
+
+    fn add(&mut self, pattern: Pattern, text: &Arc<str>) {
+        self.first += 1 << self.segments.len();
+        let mut bit = 0;
+        for segment in pattern.segments {
+            bit = 1 << self.segments.len();
+            self.floating += bit * u64::from(segment.floating);
+            self.literal += bit * u64::from(segment.is_literal() && !segment.floating);
+            for byte in 0..=u8::MAX {
+                self.starts[usize::from(byte)] += bit * u64::from(segment.may_start_with(byte));
+                self.ends[usize::from(byte)] += bit * u64::from(segment.may_end_with(byte));
+            }
+            self.segments.push((segment, text.clone()));
+        }
+        self.last += bit;
+        self.only_dirs += bit * u64::from(pattern.only_dirs);
+        self.exceptions += bit * u64::from(pattern.exception);
+    }
+
+    /// Those of the `live` segments that match a folded name.
+    #[inline]
+    fn matching(&self, live: u64, name: &[u8]) -> u64 {
+        let mut candidates = match (name.first(), name.last()) {
+            (Some(&first), Some(&last)) => {
+                live & self.starts[usize::from(first)] & self.ends[usize::from(last)]
+            }
+            _ => live,
+        };
+        let mut matched = 0;
+        while candidates != 0 {
+            let index = candidates.trailing_zeros();
+            candidates &= candidates - 1;
+            matched += u64::from(self.segments[index as usize].0.matches(name)) << index;
+        }
+        matched
+    }
+
+    fn text(&self, bits: u64) -> &Arc<str> {
+        &self.segments[bits.ilog2() as usize].1
+    }
+}
+
+/// How one location stands with the patterns.
+#[derive(Debug, Default)]
+pub(crate) struct Standing {
+    live: SmallVec<[u64; 4]>,
+    /// The strongest match on it or on an ancestor.
+    barred: Option<(Effect, Arc<str>)>,
+}
+
+impl Clone for Standing {
+    #[inline]
+    fn clone(&self) -> Self {
+        // Several times faster than `SmallVec`'s own.
+        Self { live: SmallVec::from_slice(&self.live), barred: self.barred.clone() }
+    }
+}
+
+impl Standing {
+    #[inline]
+    pub(crate) fn barred(&self) -> Option<(Effect, &Arc<str>)> {
+        self.barred.as_ref().map(|(effect, text)| (*effect, text))
+    }
+
+    /// Whether a pattern could still match something beneath.
+    pub(crate) fn is_watched(&self) -> bool {
+        self.live.iter().any(|&word| word != 0)
+    }
+
+    /// Adds the standing with lists that come after all those that this one covers.
+    pub(crate) fn extend(&mut self, later: Self) {
+        self.live.extend(later.live);
+        if let Some((effect, text)) = &later.barred {
+            self.bar(*effect, text);
+        }
+    }
+
+    fn bar(&mut self, effect: Effect, text: &Arc<str>) {
+        if self.barred().is_none_or(|(earlier, _)| earlier < effect) {
+            self.barred = Some((effect, text.clone()));
+        }
+    }
+}
+
+/// The lists of a stack of policies.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Patterns(pub(super) Vec<Arc<List>>);
+
+impl Patterns {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn words(&self) -> impl Iterator<Item = &Word> {
+        self.0.iter().flat_map(|list| &list.words)
+    }
+
+    /// The standing of the directory that the patterns are relative to.
+    pub(crate) fn origin(&self) -> Standing {
+        Standing { live: self.words().map(|word| word.first).collect(), barred: None }
+    }
+
+    /// Moves `standing` down a plain path, or `.`, whose names before the last are directories.
+    #[inline]
+    pub(crate) fn advance(&self, standing: &mut Standing, mut path: &[u8], is_dir: bool) {
+        if self.is_empty() || path == b"." {
+            return;
+        }
+        let ascii = path.is_ascii();
+        while !path.is_empty() {
+            let name;
+            (name, path) = crate::vfs::path::split_first(path);
+            let is_dir = is_dir || !path.is_empty();
+            if ascii {
+                self.step(standing, name, is_dir);
+            } else {
+                self.step(standing, &glob::fold(name), is_dir);
+            }
+        }
+    }
+
+    #[inline]
+    fn step(&self, standing: &mut Standing, folded: &[u8], is_dir: bool) {
+        let mut index = 0;
+        for list in &self.0 {
+            let mut verdict = None;
+            for word in &list.words {
+                let live = &mut standing.live[index];
+                index += 1;
+                let matched = word.matching(*live, folded);
+                *live = (*live & word.floating) | ((matched & !word.last) << 1);
+                let whole = matched & word.last & if is_dir { u64::MAX } else { !word.only_dirs };
+                if whole != 0 {
+                    verdict =
+                        ((word.exceptions >> whole.ilog2()) & 1 == 0).then(|| word.text(whole));
+                }
+            }
+            if let Some(text) = verdict {
+                standing.bar(list.effect, text);
+            }
+        }
+    }
+
+    /// A pattern that may judge the same contents differently in these two directories.
+    pub(crate) fn difference(&self, a: &Standing, b: &Standing) -> Option<&Arc<str>> {
+        self.first_of(a.live.iter().zip(&b.live).map(|(a, b)| a ^ b))
+    }
+
+    /// A pattern that has matched in part on the way into a directory, as `.git/hooks` has in `.git`.
+    pub(crate) fn leading_through(&self, dir: &Standing) -> Option<&Arc<str>> {
+        self.first_of(self.words().zip(&dir.live).map(|(word, live)| live & !word.first))
+    }
+
+    /// Of those, one that spells out the name of that very directory.
+    pub(crate) fn naming(&self, parent: &Standing, dir: &Standing) -> Option<&Arc<str>> {
+        let words = self.words().zip(&parent.live).zip(&dir.live);
+        self.first_of(
+            words.map(|((word, parent), live)| (live >> 1) & word.literal & parent & !word.last),
+        )
+    }
+
+    fn first_of(&self, bits: impl Iterator<Item = u64>) -> Option<&Arc<str>> {
+        self.words().zip(bits).find(|(_, bits)| *bits != 0).map(|(word, bits)| word.text(bits))
+    }
+}
