@@ -10,8 +10,6 @@ use cap_std::ambient_authority;
 use cap_std::fs::Dir;
 use cap_tempfile::TempDir;
 
-use crate::vfs::backend::disk;
-
 /// Opens a root, and gives its canonical path.
 pub(crate) fn open_root(path: &Path) -> io::Result<(Dir, PathBuf)> {
     let canonical = path.canonicalize()?;
@@ -21,7 +19,7 @@ pub(crate) fn open_root(path: &Path) -> io::Result<(Dir, PathBuf)> {
 /// Makes a directory in the system's temporary folder, and gives its canonical path.
 pub(crate) fn temp_root() -> io::Result<(TempDir, PathBuf)> {
     let temp = TempDir::new(ambient_authority())?;
-    if let Some(path) = disk::host_path(&temp) {
+    if let Some(path) = path_of(&temp) {
         return Ok((temp, path));
     }
     // cap-tempfile keeps the name to itself, so look for the directory.
@@ -36,6 +34,49 @@ pub(crate) fn temp_root() -> io::Result<(TempDir, PathBuf)> {
         }
     }
     Err(io::ErrorKind::NotFound.into())
+}
+
+/// Where `dir` is on the host at this moment, if the kernel will say.
+#[cfg(target_os = "linux")]
+pub(crate) fn path_of(dir: &Dir) -> Option<PathBuf> {
+    use rustix::fs::{fstat, readlinkat, stat};
+    use std::os::unix::ffi::OsStringExt;
+    let number = rustix::path::DecInt::from_fd(dir);
+    let text = readlinkat(proc_fd_dir().ok()?, number, Vec::new()).ok()?;
+    // A directory that was removed, or is in another mount namespace, has a path that misleads.
+    let (there, here) = (stat(&text).ok()?, fstat(dir).ok()?);
+    let same = (there.st_dev, there.st_ino) == (here.st_dev, here.st_ino);
+    same.then(|| std::ffi::OsString::from_vec(text.into_bytes()).into())
+}
+
+#[cfg(target_vendor = "apple")]
+pub(crate) fn path_of(dir: &Dir) -> Option<PathBuf> {
+    use std::os::unix::ffi::OsStringExt;
+    Some(std::ffi::OsString::from_vec(rustix::fs::getpath(dir).ok()?.into_bytes()).into())
+}
+
+#[cfg(not(any(target_os = "linux", target_vendor = "apple")))]
+pub(crate) fn path_of(_: &Dir) -> Option<PathBuf> {
+    None
+}
+
+/// This thread's descriptors in `/proc`, checked to be the kernel's and not a lookalike.
+#[cfg(target_os = "linux")]
+pub(crate) fn proc_fd_dir() -> io::Result<std::os::fd::OwnedFd> {
+    use rustix::fs::{self as sys, Mode, OFlags};
+    use rustix::io::Errno;
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    sys::open(c"/proc/thread-self/fd", flags, Mode::empty())
+        .and_then(|fd| match sys::fstatfs(&fd)?.f_type {
+            sys::PROC_SUPER_MAGIC => Ok(fd),
+            _ => Err(Errno::NOENT),
+        })
+        .map_err(|errno| match errno {
+            Errno::NOENT | Errno::ACCESS | Errno::NOTDIR => {
+                io::Error::new(io::ErrorKind::Unsupported, "this needs /proc to be mounted")
+            }
+            _ => errno.into(),
+        })
 }
 
 /// Opens a policy file. A pipe is read to its end, but one with no writer reads as empty.

@@ -144,7 +144,7 @@ impl From<SystemTime> for Timestamp {
 }
 
 /// Tells one file from every other that exists at the same time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct FileId {
     /// Zero on disk. In-memory filesystems share their device and inode numbers, and differ here.
     pub(crate) volume: usize,
@@ -203,17 +203,26 @@ impl Metadata {
         self.permissions
     }
 
-    /// The time of last modification. Fails if `SystemTime` cannot hold it.
+    /// The time of last modification.
+    ///
+    /// # Errors
+    /// If `SystemTime` cannot hold it.
     pub fn modified(&self) -> io::Result<SystemTime> {
         self.modified.to_system()
     }
 
-    /// The time of last access. Fails if `SystemTime` cannot hold it.
+    /// The time of last access.
+    ///
+    /// # Errors
+    /// If `SystemTime` cannot hold it.
     pub fn accessed(&self) -> io::Result<SystemTime> {
         self.accessed.to_system()
     }
 
-    /// The time of creation. Fails where the filesystem keeps none.
+    /// The time of creation.
+    ///
+    /// # Errors
+    /// Where the filesystem keeps none.
     pub fn created(&self) -> io::Result<SystemTime> {
         self.created.ok_or(io::ErrorKind::Unsupported)?.to_system()
     }

@@ -21,6 +21,7 @@
 //! ```
 
 mod json_lines;
+mod sinks;
 
 use std::ffi::OsString;
 use std::io;
@@ -29,15 +30,19 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use self::json_lines::JsonLines;
-use crate::vfs::path;
+pub(crate) use self::sinks::{Sinks, trace_refusal};
+use crate::error::bounded;
 use crate::{Error, ErrorKind, Operation};
 
 /// Where records go. It is called on the thread of the operation, perhaps on several at once.
 ///
-/// It must not use a handle that shares a root with the one that it hears from: a restore holds
-/// that root's lock meanwhile.
+/// No lock is held meanwhile, so it may use the sandbox. Its own changes are then recorded too, unless
+/// it makes them through a handle that has no sink.
 pub trait Sink: Send + Sync + 'static {
     /// Stores one record.
+    ///
+    /// # Errors
+    /// Whatever kept it from being stored. The operation then reports that.
     fn record(&self, record: &Record) -> io::Result<()>;
 
     /// The host files that records are stored in, which the sandbox then may not change. It is
@@ -104,7 +109,7 @@ impl Record {
             time: SystemTime::now(),
             operation,
             outcome,
-            path: path::bounded(path).into_owned(),
+            path: bounded(path),
             location: None,
             destination: None,
             destination_location: None,
@@ -114,10 +119,13 @@ impl Record {
         }
     }
 
-    /// Adds the second path, and where each of the two landed.
-    pub(crate) fn landed(self, destination: Option<&Path>, landed: &[Option<PathBuf>]) -> Self {
-        let bounded = |path: &Path| path::bounded(path).into_owned();
-        let location = |index: usize| landed.get(index)?.as_deref().map(bounded);
+    /// Adds the second path, and where each of the two led.
+    pub(crate) fn with_locations(
+        self,
+        destination: Option<&Path>,
+        locations: &[Option<PathBuf>],
+    ) -> Self {
+        let location = |index: usize| locations.get(index)?.as_deref().map(bounded);
         Self {
             destination: destination.map(bounded),
             location: location(0),
@@ -151,7 +159,7 @@ impl Record {
         &self.path
     }
 
-    /// Where [`path`](Self::path) really landed, if it was followed to its end inside the sandbox.
+    /// Where [`path`](Self::path) really led, if it was followed to its end inside the sandbox.
     pub fn location(&self) -> Option<&Path> {
         self.location.as_deref()
     }
@@ -161,7 +169,7 @@ impl Record {
         self.destination.as_deref()
     }
 
-    /// Where [`destination`](Self::destination) really landed.
+    /// Where [`destination`](Self::destination) really led.
     pub fn destination_location(&self) -> Option<&Path> {
         self.destination_location.as_deref()
     }

@@ -44,7 +44,7 @@ impl FilesystemRoot {
     pub fn resolve(&self, path: &str) -> Result<PathBuf, String> {
         let path = Path::new(path);
         if path.components().any(|component| component == Component::ParentDir) {
-            let refusal = format!(r#"{:?} has a ".." component"#, crate::vfs::path::bounded(path));
+            let refusal = format!(r#"{:?} has a ".." component"#, crate::error::bounded(path));
             tracing::warn!(target: "beneath", "refused: {refusal}");
             return Err(refusal);
         }

@@ -34,7 +34,7 @@ macro_rules! kinds {
 kinds! {
     /// `..`, an absolute path or a symlink leads out of the root. Nothing outside was looked up.
     PathEscapesSandbox => "path_escapes_sandbox", PermissionDenied;
-    /// A rule of a [`Policy`](crate::Policy) bars it. [`Error::rule`](crate::Error::rule) names
+    /// A rule of a [`Policy`](crate::Policy) refuses it. [`Error::rule`](crate::Error::rule) names
     /// the rule.
     PolicyDenied => "policy_denied", PermissionDenied;
     /// The handle or the filesystem is read-only.

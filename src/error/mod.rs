@@ -12,7 +12,6 @@ use std::sync::Arc;
 pub use self::kind::ErrorKind;
 pub(crate) use self::os::OsError;
 use crate::Operation;
-use crate::vfs::path;
 
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -47,13 +46,13 @@ struct Details {
 
 impl Error {
     pub(crate) fn new(operation: Operation, path: &Path, cause: impl Into<Cause>) -> Self {
-        let path = path::bounded(path).into_owned();
+        let path = bounded(path);
         let cause = cause.into();
         Self(Box::new(Details { operation, path, destination: None, cause, audit_failure: None }))
     }
 
     pub(crate) fn with_destination(mut self, destination: Option<&Path>) -> Self {
-        self.0.destination = destination.map(|path| path::bounded(path).into_owned());
+        self.0.destination = destination.map(bounded);
         self
     }
 
@@ -161,11 +160,25 @@ struct Quoted<'a>(&'a Path);
 impl fmt::Display for Quoted<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 512;
-        match self.0.as_os_str().as_encoded_bytes() {
-            bytes if bytes.len() > SHOWN => write!(f, "{:?}...", path::to_os(&bytes[..SHOWN])),
-            _ => write!(f, "{:?}", self.0),
-        }
+        let more = if self.0.as_os_str().len() > SHOWN { "..." } else { "" };
+        write!(f, "{:?}{more}", truncate(self.0, SHOWN))
     }
+}
+
+/// The most bytes of a path that an error or an audit record keeps.
+pub(crate) const MAX_RECORDED_PATH: usize = 8192;
+
+/// `path`, cut if it is far past the limit, so that errors and logs stay small.
+pub(crate) fn bounded(path: &Path) -> PathBuf {
+    truncate(path, MAX_RECORDED_PATH)
+}
+
+fn truncate(path: &Path, len: usize) -> PathBuf {
+    let Some(kept) = path.as_os_str().as_encoded_bytes().get(..len) else { return path.into() };
+    #[cfg(unix)]
+    return <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(kept).into();
+    #[cfg(not(unix))]
+    return String::from_utf8_lossy(kept).into_owned().into();
 }
 
 /// A failure before it is tied to an operation and a path.
@@ -177,6 +190,10 @@ pub(crate) enum Cause {
     Rule { why: &'static str, name: Arc<str> },
     #[error("it was done, but the audit sink failed: {0}")]
     Audit(io::Error),
+    /// The entry is a link, or has changed since it was checked. The resolver acts on this, and
+    /// passes it on only when it has no path to go back to, or the entry keeps changing.
+    #[error("it was replaced while it was in use")]
+    ResolveAgain,
     #[error("{1}")]
     Plain(ErrorKind, Cow<'static, str>),
 }
@@ -200,6 +217,7 @@ impl Cause {
             Self::Os(error) => ErrorKind::of(error),
             Self::Rule { .. } => ErrorKind::PolicyDenied,
             Self::Audit(_) => ErrorKind::AuditFailed,
+            Self::ResolveAgain => ErrorKind::ResourceBusy,
             Self::Plain(kind, _) => *kind,
         }
     }
@@ -212,7 +230,7 @@ impl Cause {
     pub(crate) fn is_refusal(&self) -> bool {
         match self {
             Self::Os(_) => self.is(OsError::CrossDevice),
-            Self::Audit(_) => false,
+            Self::Audit(_) | Self::ResolveAgain => false,
             Self::Rule { .. } => true,
             Self::Plain(kind, _) => *kind != ErrorKind::InvalidData,
         }
@@ -222,5 +240,16 @@ impl Cause {
 impl From<OsError> for Cause {
     fn from(errno: OsError) -> Self {
         Self::Os(errno.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_huge_path_is_cut() {
+        let length = |n: usize| bounded(Path::new(&"a".repeat(n))).as_os_str().len();
+        assert_eq!([length(5000), length(8192), length(1 << 20)], [5000, 8192, 8192]);
     }
 }

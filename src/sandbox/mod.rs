@@ -1,40 +1,26 @@
-//! [`Sandbox`], and its operations in a file for each concept.
+//! [`Sandbox`]: the public API, shaped like `std::fs`. Each method is a thin call into `vfs`.
 
-mod atomic;
 mod attributes;
-mod call;
 mod contents;
 mod dir_entry;
 mod entries;
 mod file;
 mod inspect;
-mod mount;
 mod narrow;
 mod open;
-mod remove_tree;
-mod rename;
-mod temp;
 mod walk;
 
 use std::fmt;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, RwLock};
+use std::path::Path;
+use std::sync::Arc;
 
-pub(crate) use self::call::{Intent, trace_refusal};
 pub use self::dir_entry::DirEntry;
 pub use self::file::File;
 pub use self::open::OpenOptions;
 pub use self::walk::{ReadDir, Walk};
-use crate::audit::Sink;
-use crate::vfs::backend::DirRef;
-use crate::vfs::backend::disk::{self, DiskDir};
-use crate::vfs::path;
-use crate::vfs::resolve::{Mount, Role, View};
-use crate::{Error, Operation, Result, ambient};
-
-/// The root of a sandbox that has no host path. No lookup of it can succeed.
-pub(crate) const NOWHERE: &str =
-    if cfg!(windows) { r"\\?\NUL\sandbox" } else { "/dev/null/sandbox" };
+use crate::error::Cause;
+use crate::vfs::{Context, Request, Vfs};
+use crate::{Error, Operation, Result};
 
 /// One directory, and nothing outside it.
 ///
@@ -57,6 +43,21 @@ pub(crate) const NOWHERE: &str =
 /// # Ok::<(), beneath::Error>(())
 /// ```
 ///
+/// # Errors
+///
+/// Besides the errors that `std::fs` would give, any method that takes a path can fail with these
+/// [kinds](crate::ErrorKind):
+///
+/// | Kind | When |
+/// |---|---|
+/// | `PathEscapesSandbox` | the path leads out of the root |
+/// | `InvalidPath` | it is empty, holds a NUL or is longer than 4,096 bytes |
+/// | `SymlinkLoop` | it passes through more than 40 symlinks |
+/// | `PolicyDenied`, `QuotaExceeded` | a [`Policy`](crate::Policy) refuses |
+/// | `ReadOnly`, `SymlinkRefused`, `HardLinkRefused`, `CrossesDevices` | one of the handle's modes refuses |
+/// | `ResourceBusy` | another thread or process keeps replacing the entry |
+/// | `AuditFailed` | a change was made, and could not be recorded |
+///
 /// # What it does not stop
 ///
 /// - A hard link or a mount that was inside the root already, unless
@@ -66,72 +67,64 @@ pub(crate) const NOWHERE: &str =
 /// - Code in the same process that calls `std::fs` itself, and bugs in the kernel.
 #[derive(Clone)]
 pub struct Sandbox {
-    pub(crate) inner: Arc<Inner>,
-}
-
-#[derive(Clone)]
-pub(crate) struct Inner {
-    pub(crate) view: View,
-    root: PathBuf,
-    pub(crate) read_limit: u64,
-    sinks: Vec<Arc<dyn Sink>>,
-    /// Host paths of audit logs and policy files, protected wherever they show up.
-    pub(crate) guarded: Vec<PathBuf>,
-    /// One lock for each root that was opened, in order of address. Handles that have rules take
-    /// turns on them, so that none makes another's verdict stale between judging and acting.
-    turns: Vec<Arc<RwLock<()>>>,
+    vfs: Arc<Vfs>,
+    read_limit: u64,
 }
 
 impl Sandbox {
     /// Opens the directory at `root`, which must exist. This is the only time that the path is
     /// looked up: renaming or replacing it afterwards changes nothing.
+    ///
+    /// # Errors
+    /// If `root` is not a directory that this process can reach.
     pub fn new(root: impl AsRef<Path>) -> Result<Self> {
-        let given = root.as_ref();
-        let open = || {
-            let (dir, canonical) = ambient::open_root(given)?;
-            let alias = path::to_location(&std::path::absolute(given)?);
-            Ok(Self::on_host(dir, canonical).with(|inner| {
-                Arc::make_mut(&mut inner.view.root).role = Role::Top { alias: Some(alias) };
-            }))
-        };
-        open().map_err(|error: std::io::Error| Error::new(Operation::New, given, error))
+        let root = root.as_ref();
+        Vfs::open(root).map(Self::from_vfs).map_err(|error| Error::new(Operation::New, root, error))
     }
 
     /// Takes over a directory that is already open. It has no host path: see [`root`](Self::root).
     pub fn from_dir(dir: cap_std::fs::Dir) -> Self {
-        let opened_at = disk::host_path(&dir);
-        Self::on_backend(DiskDir::root(dir))
-            .with(|inner| Arc::make_mut(&mut inner.view.root).opened_at = opened_at)
+        Self::from_vfs(Vfs::from_dir(dir))
     }
 
-    fn on_host(dir: cap_std::fs::Dir, canonical: PathBuf) -> Self {
-        Self::on_backend(DiskDir::root(dir)).with(|inner| {
-            let root = Arc::make_mut(&mut inner.view.root);
-            root.location = path::to_location(&canonical);
-            root.opened_at = Some(canonical.clone());
-            inner.root = canonical;
-        })
+    /// Makes a private, empty directory in the system's temporary folder. It is removed, with all
+    /// that it holds, when the last handle that came from this one is dropped.
+    ///
+    /// # Errors
+    /// If the directory cannot be made.
+    pub fn temp() -> Result<Self> {
+        let error = |cause| Error::new(Operation::New, &std::env::temp_dir(), cause);
+        Vfs::temp().map(Self::from_vfs).map_err(error)
     }
 
-    /// A sandbox with no host path and no restrictions.
-    pub(crate) fn on_backend(dir: DirRef) -> Self {
-        let root = Arc::new(Mount {
-            location: path::spell(Path::new(NOWHERE)).into_owned(),
-            role: Role::Top { alias: None },
-            dir,
-            rights: Default::default(),
-            opened_at: None,
-            owner: None,
-        });
-        let inner = Inner {
-            view: View { root, others: Vec::new(), rooted: false, strict: false },
-            root: NOWHERE.into(),
-            read_limit: 1 << 30,
-            sinks: Vec::new(),
-            guarded: Vec::new(),
-            turns: vec![Arc::default()],
-        };
-        Self { inner: Arc::new(inner) }
+    /// An empty filesystem in memory that holds up to 256 MiB.
+    ///
+    /// It has symlinks, hard links, permissions and sparse files, and gives the errors that Linux
+    /// gives to an unprivileged owner of all the files. The same operations always lead to the same
+    /// times, inode numbers and order of entries. No command can run in it.
+    ///
+    /// ```
+    /// use beneath::{ErrorKind, Permissions, Sandbox};
+    ///
+    /// let ws = Sandbox::memory();
+    /// ws.write("a", "hi")?;
+    /// ws.symlink("a", "link")?;
+    /// ws.set_permissions("a", Permissions::from_mode(0o444))?;
+    /// assert_eq!(ws.read("link")?, b"hi");
+    /// assert_eq!(ws.write("link", "").unwrap_err().kind(), ErrorKind::PermissionDenied);
+    /// # Ok::<(), beneath::Error>(())
+    /// ```
+    pub fn memory() -> Self {
+        Self::memory_with_limit(256 << 20)
+    }
+
+    /// [`memory`](Self::memory) that holds up to `bytes`, and then fails with
+    /// [`StorageFull`](crate::ErrorKind::StorageFull).
+    ///
+    /// Each name counts as 512 bytes and a symlink's target as its length. A file's data counts as
+    /// its length and 128 bytes for each 4 KiB page that it touches. Holes are free.
+    pub fn memory_with_limit(bytes: u64) -> Self {
+        Self::from_vfs(Vfs::memory(bytes))
     }
 
     /// The root's canonical path at the time that it was opened.
@@ -139,19 +132,41 @@ impl Sandbox {
     /// A sandbox with no host path gives one that cannot resolve on the host, so that handing it to
     /// `std::fs` by mistake fails. The sandbox's own methods accept either kind.
     pub fn root(&self) -> &Path {
-        &self.inner.root
+        self.vfs.root_path()
     }
 
-    #[inline]
-    pub(crate) fn view(&self) -> &View {
-        &self.inner.view
+    fn from_vfs(vfs: Vfs) -> Self {
+        Self { vfs: Arc::new(vfs), read_limit: 1 << 30 }
     }
 
-    /// A new handle that differs from this one by `change`.
-    pub(crate) fn with(&self, change: impl FnOnce(&mut Inner)) -> Self {
-        let mut inner = Inner::clone(&self.inner);
-        change(&mut inner);
-        Self { inner: Arc::new(inner) }
+    /// A handle on `vfs`, with this one's settings.
+    pub(crate) fn with_vfs(&self, vfs: Vfs) -> Self {
+        Self { vfs: Arc::new(vfs), read_limit: self.read_limit }
+    }
+
+    pub(crate) fn vfs(&self) -> &Arc<Vfs> {
+        &self.vfs
+    }
+
+    /// Runs `work` as `operation` on `path`. See [`Vfs::run`].
+    #[inline(always)]
+    pub(crate) fn run<T>(
+        &self,
+        operation: Operation,
+        path: &Path,
+        work: impl FnOnce(&Context<'_>) -> Result<T, Cause>,
+    ) -> Result<T> {
+        self.vfs.run(Request::new(operation, path), work)
+    }
+
+    fn run_between<T>(
+        &self,
+        operation: Operation,
+        path: &Path,
+        destination: &Path,
+        work: impl FnOnce(&Context<'_>) -> Result<T, Cause>,
+    ) -> Result<T> {
+        self.vfs.run(Request::new(operation, path).to(destination), work)
     }
 }
 

@@ -1,100 +1,89 @@
-//! Handles with less authority. What a handle has lost, no handle that comes from it regains.
+//! Handles that come from another. What a handle has lost, none that comes from it regains.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use super::{Inner, Intent, Sandbox};
+use super::Sandbox;
 use crate::audit::Sink;
-use crate::error::OsError;
-use crate::error::{Cause, ErrorKind};
-use crate::vfs::path;
-use crate::vfs::policy::{Layer, Rights};
-use crate::vfs::resolve::{Last, Mount, Reach, Role, Site};
-use crate::{Access, Error, Operation, Policy, Result, ambient};
+use crate::{Error, Operation, Policy, Result};
 
 impl Sandbox {
     /// A handle whose root is the directory at `path`. It keeps this handle's rules, quotas,
     /// modes, sinks and the mounts beneath `path`, and holds that directory open.
+    ///
+    /// # Errors
+    /// The [usual errors](Self#errors), and [`NotADirectory`](crate::ErrorKind::NotADirectory).
     pub fn subdir(&self, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        self.perform(Operation::Subdir, Intent::Hold, path, |call| {
-            let root = call.resolve(path, Last::Follow, Reach::Path, |place| {
-                if !place.examine_target(Access::Inspect)?.is_dir() {
-                    return Err(OsError::NotDir.into());
-                }
-                let dir = place.dir.open_dir(&place.name)?;
-                let within = place.within();
-                let below = |top: &PathBuf| top.join(path::to_os(&within)).components().collect();
-                Ok(Mount {
-                    location: place.location(),
-                    role: Role::Top { alias: self.alias_of(place) },
-                    dir,
-                    rights: place.rights().beneath(&within),
-                    opened_at: place.mount.opened_at.as_ref().map(below),
-                    owner: place.mount.owner.clone(),
-                })
-            })?;
-            let beneath = |mount: &&Arc<Mount>| {
-                path::strip_prefix(&mount.location, &root.location).is_some_and(|r| !r.is_empty())
-            };
-            Ok(self.with(|inner| {
-                inner.view.others = call.view.mounts().filter(beneath).cloned().collect();
-                inner.root = path::from_location(root.location.clone());
-                inner.view.root = Arc::new(root.clone());
-            }))
-        })
+        Ok(self.with_vfs(self.run(Operation::Subdir, path, |cx| cx.subdir(cx.at(path)))?))
     }
 
-    /// `site` as spelled from the path that its top was opened by.
-    fn alias_of(&self, site: &Site<'_>) -> Option<Vec<u8>> {
-        let location = site.location();
-        let (top, rest) = self.view().top_of(&location)?;
-        let Role::Top { alias: Some(alias) } = &top.role else { return None };
-        Some(path::join(alias, rest))
+    /// A handle in whose tree `other` appears at `path`. Nothing is changed on disk, and this
+    /// handle stays as it is.
+    ///
+    /// - Inside the root, `path` may be a directory, which `other` then hides, or a new name in an
+    ///   existing directory.
+    /// - An absolute `path` outside the root makes a second tree, reached by absolute paths alone.
+    ///   `..` leads no higher than its top. Use `other.root()` to keep a host folder at its own path.
+    ///
+    /// Each side keeps its own restrictions; what is restricted afterwards holds for
+    /// both. The sinks of both hear of everything. This handle's [`rooted`](Self::rooted) and
+    /// [`strict`](Self::strict) modes apply. A rename or hard link between mounts fails with
+    /// [`CrossesDevices`](crate::ErrorKind::CrossesDevices), and a mount point and its ancestors cannot be
+    /// renamed or removed.
+    ///
+    /// # Errors
+    /// The [usual errors](Self#errors), and [`InvalidInput`](crate::ErrorKind::InvalidInput) if `path` is
+    /// the root.
+    ///
+    /// # Examples
+    /// ```
+    /// use beneath::{ErrorKind, Sandbox};
+    ///
+    /// let docs = Sandbox::temp()?;
+    /// docs.write("guide.md", "# Guide")?;
+    /// let ws = Sandbox::temp()?.mount("docs", docs.read_only())?;
+    ///
+    /// ws.copy("docs/guide.md", "mine.md")?;
+    /// assert_eq!(ws.write("docs/guide.md", "").unwrap_err().kind(), ErrorKind::ReadOnly);
+    /// # Ok::<(), beneath::Error>(())
+    /// ```
+    pub fn mount(&self, path: impl AsRef<Path>, other: Self) -> Result<Self> {
+        let path = path.as_ref();
+        Ok(self.with_vfs(self.run(Operation::Mount, path, |cx| cx.mount(path, &other.vfs))?))
     }
 
     /// A handle that also obeys `policy`, in every mount. Patterns are relative to this handle's
     /// root, and to each folder that is mounted outside it. Quotas start from zero.
     ///
-    /// Fails with [`InvalidPolicy`](crate::ErrorKind::InvalidPolicy) if a pattern is malformed.
+    /// # Errors
+    /// [`InvalidPolicy`](crate::ErrorKind::InvalidPolicy) if a pattern is malformed.
     pub fn restrict(&self, policy: Policy) -> Result<Self> {
-        self.derive(Operation::Restrict, self.root(), |inner| {
-            let view = self.view();
-            let layer = Layer::new(&policy, &view.root.location)?;
-            for mount in inner.view.mounts_mut() {
-                // Patterns start from each top that holds the mount. A closure hears one name for
-                // an entry: from the root if possible, and otherwise the absolute one.
-                let mut tops = view.tops_of(&mount.location);
-                let Some((top, within)) = tops.next() else { continue };
-                let origin = if Arc::ptr_eq(top, &view.root) { &b"."[..] } else { &top.location };
-                mount.rights.add(&layer, origin, within);
-                tops.for_each(|(_, within)| mount.rights.add_patterns(&layer, within));
-            }
-            inner.guard(policy.sources)
-        })
+        let error = |cause| Error::new(Operation::Restrict, self.root(), cause);
+        Ok(self.with_vfs(self.vfs.restrict(policy).map_err(error)?))
     }
 
     /// A handle that also tells `sink` of each refusal, change and command.
     ///
     /// If the sink writes to a file that the sandbox can reach, that file is protected. See
     /// [`audit`](crate::audit) for what is recorded, and for what happens when a sink fails.
+    ///
+    /// # Errors
+    /// If it cannot be told where the sink's files are, so that they could not be protected.
     pub fn audit(&self, sink: impl Sink) -> Result<Self> {
-        self.derive(Operation::Audit, self.root(), |inner| {
-            sink.files().iter().try_for_each(|log| inner.guard(ambient::names_of(log)?))?;
-            inner.sinks.push(Arc::new(sink));
-            Ok(())
-        })
+        let error = |cause| Error::new(Operation::Audit, self.root(), cause);
+        Ok(self.with_vfs(self.vfs.audit(Arc::new(sink)).map_err(error)?))
     }
 
     /// A handle that changes nothing, in any mount.
     #[must_use]
     pub fn read_only(&self) -> Self {
-        self.with_rights(|rights| rights.read_only = true)
+        self.with_vfs(self.vfs.read_only())
     }
 
     /// Whether every mount is read-only, by [`read_only`](Self::read_only) or by a policy's.
     pub fn is_read_only(&self) -> bool {
-        self.view().mounts().all(|mount| mount.rights.read_only)
+        self.vfs.is_read_only()
     }
 
     /// A handle that follows no symlink, and fails with
@@ -102,7 +91,7 @@ impl Sandbox {
     /// and removed.
     #[must_use]
     pub fn no_symlinks(&self) -> Self {
-        self.with_rights(|rights| rights.no_symlinks = true)
+        self.with_vfs(self.vfs.no_symlinks())
     }
 
     /// A handle that changes no file with several hard links, since another of them may be outside,
@@ -110,7 +99,7 @@ impl Sandbox {
     /// can still be removed, renamed, or replaced by [`write_atomic`](Self::write_atomic).
     #[must_use]
     pub fn no_hard_link_writes(&self) -> Self {
-        self.with_rights(|rights| rights.no_hard_link_writes = true)
+        self.with_vfs(self.vfs.no_hard_link_writes())
     }
 
     /// A handle that steps onto none of the host's mounts beneath the root, bind mounts included,
@@ -118,7 +107,7 @@ impl Sandbox {
     /// bearing on [`mount`](Self::mount).
     #[must_use]
     pub fn no_mount_crossing(&self) -> Self {
-        self.with(|inner| inner.view.mounts_mut().for_each(|m| m.dir = m.dir.clone().fenced()))
+        self.with_vfs(self.vfs.no_mount_crossing())
     }
 
     /// A handle for which `/` means the root and `..` stops there, as after `chroot`. This suits
@@ -128,7 +117,7 @@ impl Sandbox {
     /// [`validate_path`](Self::validate_path) are still accepted.
     #[must_use]
     pub fn rooted(&self) -> Self {
-        self.with(|inner| inner.view.rooted = true)
+        self.with_vfs(self.vfs.rooted())
     }
 
     /// A handle that takes no absolute path and none with `..`, even one that would stay inside,
@@ -136,7 +125,7 @@ impl Sandbox {
     /// targets of symlinks are resolved as usual.
     #[must_use]
     pub fn strict(&self) -> Self {
-        self.with(|inner| inner.view.strict = true)
+        self.with_vfs(self.vfs.strict())
     }
 
     /// A handle whose [`read`](Self::read) and [`read_to_string`](Self::read_to_string) take files
@@ -144,52 +133,6 @@ impl Sandbox {
     /// [`open`](Self::open) streams any size.
     #[must_use]
     pub fn with_read_limit(&self, bytes: u64) -> Self {
-        self.with(|inner| inner.read_limit = bytes)
-    }
-
-    fn with_rights(&self, narrow: impl Fn(&mut Rights)) -> Self {
-        self.with(|inner| inner.view.mounts_mut().for_each(|mount| narrow(&mut mount.rights)))
-    }
-
-    /// [`Self::with`] for a change that can fail.
-    fn derive(
-        &self,
-        operation: Operation,
-        path: &Path,
-        change: impl FnOnce(&mut Inner) -> Result<(), Cause>,
-    ) -> Result<Self> {
-        let mut inner = Inner::clone(&self.inner);
-        change(&mut inner).map_err(|cause| Error::new(operation, path, cause))?;
-        Ok(Self { inner: Arc::new(inner) })
-    }
-}
-
-impl Inner {
-    /// Protects these host files, and the earlier ones, in each mount that shows them.
-    pub(super) fn guard(&mut self, files: Vec<PathBuf>) -> Result<(), Cause> {
-        self.guarded.extend(files);
-        if self.guarded.is_empty() {
-            return Ok(());
-        }
-        for mount in self.view.mounts_mut() {
-            let host = match mount.host_path() {
-                Some(host) => host,
-                None if mount.dir.host().is_none() => continue,
-                None => {
-                    let why = "this system cannot tell whether the log or policy file lies in a \
-                               directory from `from_dir`; open that with `Sandbox::new`";
-                    return Err(Cause::new(ErrorKind::Unsupported, why));
-                }
-            };
-            for within in self.guarded.iter().filter_map(|file| file.strip_prefix(&host).ok()) {
-                let within = path::spell(within);
-                let mut standing = mount.rights.standing.clone();
-                mount.rights.patterns.advance(&mut standing, &within, false);
-                if standing.barred().is_none() {
-                    mount.rights.add(&Layer::guarding(&within)?, b".", b"");
-                }
-            }
-        }
-        Ok(())
+        Self { read_limit: bytes, ..self.clone() }
     }
 }

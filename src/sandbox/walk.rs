@@ -3,42 +3,38 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::dir_entry::{DirEntry, Folder};
-use super::{Intent, Sandbox};
+use super::Sandbox;
+use super::dir_entry::{DirEntry, Parent};
 use crate::error::Cause;
-use crate::vfs::path;
-use crate::vfs::resolve::{Descent, Last, Order, Reach, Visit};
-use crate::{Access, FileType, Operation, Result};
+use crate::vfs::{Listed, Listing, Order, path};
+use crate::{FileType, Operation, Result};
 
 impl Sandbox {
     /// The entries of a directory, as [`std::fs::read_dir`]. Denied entries are left out.
+    ///
+    /// # Errors
+    /// The [usual errors](Self#errors), and those of [`std::fs::read_dir`].
     pub fn read_dir(&self, path: impl AsRef<Path>) -> Result<ReadDir> {
         Ok(ReadDir(self.walk_as(Operation::ReadDir, path.as_ref())?.max_depth(1)))
     }
 
     /// Everything beneath the directory at `path`, each directory before its contents. Denied
     /// entries are left out, and no link beneath `path` is followed.
+    ///
+    /// # Errors
+    /// Those of [`read_dir`](Self::read_dir).
     pub fn walk(&self, path: impl AsRef<Path>) -> Result<Walk> {
         self.walk_as(Operation::Walk, path.as_ref())
     }
 
     fn walk_as(&self, operation: Operation, path: &Path) -> Result<Walk> {
-        let descent = self.perform(operation, Intent::Look, path, |call| {
-            call.resolve(path, Last::Follow, Reach::Path, |place| {
-                if place.rights().has_rules() {
-                    // Whatever is not a directory must be refused as what it is.
-                    place.examine_target(Access::Read)?;
-                }
-                place.judge(Access::Read, FileType::Dir)?;
-                Descent::new(call.view, place)
-            })
-        })?;
+        let listing = self.run(operation, path, |cx| cx.read_dir(cx.at(path)))?;
         Ok(Walk {
             sandbox: self.clone(),
             operation,
             start: path.to_owned(),
-            descent,
-            folder: None,
+            listing,
+            parent: None,
             to_enter: None,
             last: None,
             max_depth: usize::MAX,
@@ -84,9 +80,9 @@ pub struct Walk {
     sandbox: Sandbox,
     operation: Operation,
     start: PathBuf,
-    descent: Descent,
+    listing: Listing,
     /// The current directory, once an entry has needed it.
-    folder: Option<Arc<Folder>>,
+    parent: Option<Arc<Parent>>,
     /// The directory that was given last. It is opened only if the caller does not skip it.
     to_enter: Option<Vec<u8>>,
     /// The type of the entry that was given last.
@@ -106,7 +102,7 @@ impl Walk {
     /// order. This holds the names of the directories on the current path in memory.
     #[must_use]
     pub fn sorted(mut self) -> Self {
-        self.descent.set_order(Order::ByName);
+        self.listing.set_order(Order::ByName);
         self
     }
 
@@ -115,48 +111,40 @@ impl Walk {
     pub fn skip_current_dir(&mut self) {
         match self.last.take() {
             Some(FileType::Dir) => self.to_enter = None,
-            Some(_) => self.descent.skip_rest(),
+            Some(_) => self.listing.skip_rest(),
             None => {}
         }
     }
 
     fn current_path(&self) -> PathBuf {
-        match self.descent.path() {
+        match self.listing.path() {
             b"" => self.start.clone(),
             inside => self.start.join(path::to_os(inside)),
         }
     }
 
-    fn enter(&mut self, name: &[u8]) -> Result<(), Cause> {
-        let view = self.sandbox.view();
-        self.descent.site(view, name).judge(Access::Read, FileType::Dir)?;
-        self.folder = None;
-        Ok(self.descent.enter(view, name)?)
-    }
-
-    fn folder(&mut self) -> Result<Arc<Folder>, Cause> {
-        if let Some(folder) = &self.folder {
-            return Ok(folder.clone());
+    fn parent(&mut self) -> Result<Arc<Parent>, Cause> {
+        if let Some(parent) = &self.parent {
+            return Ok(parent.clone());
         }
-        let (path, depth) = (self.current_path(), self.descent.depth());
-        let place = self.descent.place(self.sandbox.view(), b".")?;
-        Ok(self.folder.insert(Arc::new(Folder::new(&self.sandbox, path, depth, &place))).clone())
+        let (path, depth) = (self.current_path(), self.listing.depth());
+        let (sandbox, dir) = (self.sandbox.clone(), self.listing.current_dir()?);
+        Ok(self.parent.insert(Arc::new(Parent { sandbox, path, depth, dir })).clone())
     }
 
     fn advance(&mut self) -> Result<Option<DirEntry>, Cause> {
-        while let Some(visit) = self.descent.next().filter(|_| self.max_depth > 0) {
-            let Visit::Entry(entry) = visit? else {
-                self.folder = None;
-                continue;
+        while let Some(listed) = self.listing.next().filter(|_| self.max_depth > 0) {
+            let entry = match listed? {
+                Listed::Entry(entry) => entry,
+                Listed::Hidden(_) => continue,
+                Listed::Left(_) => {
+                    self.parent = None;
+                    continue;
+                }
             };
-            let view = self.sandbox.view();
-            if self.descent.site(view, &entry.name).judge(Access::Inspect, entry.file_type).is_err()
-            {
-                continue;
-            }
             // A directory that cannot be opened again is reported once.
-            let folder = self.folder().inspect_err(|_| self.descent.skip_rest())?;
-            let found = DirEntry::new(folder, &entry);
+            let parent = self.parent().inspect_err(|_| self.listing.skip_rest())?;
+            let found = DirEntry::new(parent, &entry);
             self.last = Some(entry.file_type);
             if entry.file_type.is_dir() && found.depth() < self.max_depth {
                 self.to_enter = Some(entry.name);
@@ -166,8 +154,8 @@ impl Walk {
         Ok(None)
     }
 
-    fn fail<T>(&self, path: &Path, cause: crate::error::Cause) -> Result<T> {
-        self.sandbox.perform(self.operation, Intent::Look, path, |_| Err(cause))
+    fn fail<T>(&self, path: &Path, cause: Cause) -> Result<T> {
+        self.sandbox.run(self.operation, path, |_| Err(cause))
     }
 }
 
@@ -176,10 +164,11 @@ impl Iterator for Walk {
 
     fn next(&mut self) -> Option<Self::Item> {
         self.last = None;
-        if let Some(name) = self.to_enter.take()
-            && let Err(cause) = self.enter(&name)
-        {
-            return Some(self.fail(&self.current_path().join(path::to_os(&name)), cause));
+        if let Some(name) = self.to_enter.take() {
+            self.parent = None;
+            if let Err(cause) = self.listing.enter(&name) {
+                return Some(self.fail(&self.current_path().join(path::to_os(&name)), cause));
+            }
         }
         self.advance().or_else(|cause| self.fail(&self.current_path(), cause)).transpose()
     }

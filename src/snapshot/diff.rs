@@ -6,14 +6,15 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use super::Snapshot;
-use crate::vfs::backend::memory::{Body, Ino, Inode, Name};
 use crate::vfs::path;
+use crate::vfs::tree::{Body, Ino, Inode, Name};
 use crate::{FileType, Permissions};
 
 /// The entries that differ between two snapshots, from [`Snapshot::diff`].
 ///
 /// They come in the byte order of their names, each directory before its contents. As text it is
-/// one line for each, with names and link targets quoted and escaped.
+/// one line for each, with names and link targets quoted and escaped. Of a path that is longer than
+/// 4,096 bytes it shows `...` and the end; [`Change::path`] gives all of it.
 ///
 /// ```
 /// let ws = beneath::Sandbox::memory();
@@ -100,10 +101,21 @@ pub struct Change {
 impl Change {
     /// Where it is, from the root. The root itself is `.`.
     pub fn path(&self) -> PathBuf {
-        let steps = std::iter::successors(Some(&self.step), |step| self.dirs.get()?.get(step.0?));
-        let mut names: Vec<_> = steps.map(|step| &*step.1).collect();
+        self.path_end(usize::MAX).0
+    }
+
+    /// As many of the last names as fit in `room` bytes, and whether those are all.
+    fn path_end(&self, mut room: usize) -> (PathBuf, bool) {
+        let mut steps =
+            std::iter::successors(Some(&self.step), |step| self.dirs.get()?.get(step.0?))
+                .peekable();
+        let mut names = Vec::new();
+        while let Some((_, name)) = steps.next_if(|(_, name)| name.len() <= room) {
+            room = room.saturating_sub(name.len() + 1);
+            names.push(&**name);
+        }
         names.reverse();
-        path::to_os(&names.join(&b'/')).into_owned()
+        (path::to_os(&names.join(&b'/')).into_owned(), steps.peek().is_none())
     }
 
     /// How it differs.
@@ -132,7 +144,8 @@ impl fmt::Display for Change {
             ChangeKind::Permissions => "permissions",
             ChangeKind::Relinked => "relinked",
         };
-        write!(f, "{verb} {:?}", self.path())?;
+        let (path, is_whole) = self.path_end(path::MAX_LEN);
+        write!(f, "{verb} {}{path:?}", if is_whole { "" } else { "..." })?;
         let mut sides = [": ", " -> "].iter().zip(self.before.iter().chain(&self.after));
         sides.try_for_each(|(lead, state)| write!(f, "{lead}{state}"))
     }
@@ -252,7 +265,7 @@ impl<'a> Comparison<'a> {
             let Some(Inode { body: Body::Dir { children, .. }, .. }) = inode else { continue };
             let (other, other_dir) = (self.sides[1 - side], pair[1 - side]);
             for (name, &(ino, _)) in children {
-                if !other_dir.is_some_and(|dir| other.withholds(dir, name)) {
+                if !other_dir.is_some_and(|dir| other.excludes(dir, name)) {
                     merged.entry(&**name).or_default()[side] = Some(ino);
                 }
             }

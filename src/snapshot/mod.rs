@@ -2,14 +2,14 @@
 //!
 //! ```
 //! let ws = beneath::Sandbox::temp()?;
-//! ws.write("notes.txt", "draft")?;
+//! ws.write("exclusions.txt", "draft")?;
 //! let before = ws.snapshot()?;
 //!
-//! ws.write("notes.txt", "final")?;
+//! ws.write("exclusions.txt", "final")?;
 //! ws.create_dir("out")?;
 //! let diff = before.diff(&ws.snapshot()?);
 //! let paths: Vec<_> = diff.iter().map(|change| change.path()).collect();
-//! assert_eq!(paths, ["notes.txt", "out"].map(std::path::PathBuf::from));
+//! assert_eq!(paths, ["exclusions.txt", "out"].map(std::path::PathBuf::from));
 //!
 //! ws.restore(&before)?;
 //! assert!(before.diff(&ws.snapshot()?).is_empty());
@@ -17,22 +17,22 @@
 //! ```
 
 mod capture;
-mod data;
 mod diff;
+mod exclusions;
 mod fork;
-mod notes;
 mod restore;
 mod scope;
-mod stamps;
+mod stat_cache;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use self::diff::{Change, ChangeKind, Diff, State};
-use self::notes::{Identity, Notes};
+use self::exclusions::Exclusions;
 pub use self::restore::Restored;
-use self::stamps::Stamps;
-use crate::vfs::backend::memory::{Ino, Tree};
+use self::stat_cache::StatCache;
+use crate::vfs::Identity;
+use crate::vfs::tree::{Ino, Tree};
 
 /// A tree as it was at one time, from [`Sandbox::snapshot`](crate::Sandbox::snapshot).
 ///
@@ -56,13 +56,13 @@ pub struct Snapshot {
     /// another place it might open up a private directory.
     origin: Identity,
     /// `None` if the tree is the image of a whole volume.
-    notes: Option<Arc<Notes>>,
-    stamps: Arc<Stamps>,
+    exclusions: Option<Arc<Exclusions>>,
+    stat_cache: Arc<StatCache>,
 }
 
 impl Snapshot {
-    fn withholds(&self, dir: Ino, name: &[u8]) -> bool {
-        self.notes.as_ref().is_some_and(|notes| notes.withholds_name(dir, name))
+    fn excludes(&self, dir: Ino, name: &[u8]) -> bool {
+        self.exclusions.as_ref().is_some_and(|exclusions| exclusions.excludes_name(dir, name))
     }
 }
 

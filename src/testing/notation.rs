@@ -89,7 +89,7 @@ fn escape(f: &mut fmt::Formatter<'_>, bytes: &[u8], reserved: &[u8]) -> fmt::Res
 impl fmt::Display for Tree {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (path, Entry { kind, mode }) in &self.entries {
-            escape(f, &path::spell(path), b"=>()")?;
+            escape(f, &path::to_bytes(path), b"=>()")?;
             if *kind == Kind::Dir {
                 f.write_char('/')?;
             }
@@ -99,8 +99,8 @@ impl fmt::Display for Tree {
             let (sign, value) = match kind {
                 Kind::File(contents) if !contents.is_empty() => (" = ", contents.into()),
                 Kind::Dir | Kind::File(_) => ("", Default::default()),
-                Kind::Symlink(target) => (" -> ", path::spell(target)),
-                Kind::HardLink(original) => (" => ", path::spell(original)),
+                Kind::Symlink(target) => (" -> ", path::to_bytes(target)),
+                Kind::HardLink(original) => (" => ", path::to_bytes(original)),
                 Kind::Special(file_type) => (" ", format!("({file_type:?})").into_bytes().into()),
             };
             f.write_str(sign)?;

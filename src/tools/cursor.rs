@@ -76,7 +76,7 @@ impl From<InFile> for Cursor {
 
 impl From<InTree> for Cursor {
     fn from(place: InTree) -> Self {
-        let path = path::spell(&place.path);
+        let path = path::to_bytes(&place.path);
         Self(format!("t{}:{}", place.number, percent_encode(&path, ESCAPED)))
     }
 }

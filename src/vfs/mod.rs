@@ -1,6 +1,50 @@
-//! The trusted core.
+//! The trusted core. Every access to a sandbox's files goes through it.
+//!
+//! ```text
+//! Vfs::run        gives the caller a Context, names any error and writes the audit record
+//!   ops           Context::open, stat, mkdir, unlink, rename, ...: shaped like the *at calls
+//!     resolve     start directory + path -> Dentry, a name in an open directory
+//!     policy      Dentry::authorize -> Authorized, or a refusal
+//!     backend     Authorized::apply makes the system call, on disk or in memory
+//! ```
+//!
+//! Privacy holds that order. Code outside `vfs` cannot name a backend handle, so it can only call
+//! the operations, and only `Vfs::run` makes the `Context` that they need. Inside `vfs`, a
+//! `Dentry` keeps its handle to itself until a check has passed.
+//!
+//! The one exception is `export`, which lends the root directories to the command launcher.
+//! `lock` gives the lock order.
 
-pub(crate) mod backend;
+mod backend;
+mod context;
+#[cfg(feature = "exec")]
+mod export;
+mod handle;
+mod lock;
+mod narrow;
+mod ops;
 pub(crate) mod path;
 pub(crate) mod policy;
-pub(crate) mod resolve;
+mod resolve;
+mod temp;
+mod temp_name;
+
+#[cfg(feature = "testing")]
+pub use self::backend::intercept::Call;
+pub(crate) use self::backend::{Create, Entry, Open, Replace};
+#[cfg(feature = "testing")]
+pub(crate) use self::backend::{intercept::Interceptor, memory::Kept};
+pub(crate) use self::context::{At, Context, Failure, Request};
+#[cfg(feature = "exec")]
+pub(crate) use self::export::{ScanDir, ScanEntries};
+pub(crate) use self::handle::Vfs;
+pub(crate) use self::ops::{Attribute, File, Follow, Identity, Listed, Listing, Reader};
+#[cfg(feature = "exec")]
+pub(crate) use self::resolve::Mount;
+pub(crate) use self::resolve::{Bookmark, Dentry, Order, RealPath, WeakDir};
+
+/// A tree as a plain value, which snapshots share with the memory backend. It holds no handle.
+pub(crate) mod tree {
+    pub(crate) use super::backend::memory::{Body, Contents, Ino, Inode, NAME_COST, Name, Tree};
+    pub(crate) use super::backend::sparse::extent;
+}

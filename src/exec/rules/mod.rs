@@ -1,23 +1,19 @@
-//! A handle's authority, spelled out for the command launcher.
+//! Turns a sandbox's mounts and rules into the launcher's mount plan.
 
 #![cfg_attr(not(unix), allow(dead_code, reason = "no command runs there"))]
 
 mod scan;
 
 use std::io;
-use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-use self::scan::find_barred;
-use crate::audit::{CommandRecord, Record};
+use crate::audit::{CommandRecord, Record, trace_refusal};
 use crate::error::Cause;
 use crate::metadata::FileId;
-use crate::sandbox::{NOWHERE, Sandbox, trace_refusal};
-use crate::vfs::path;
 use crate::vfs::policy::Effect;
-use crate::vfs::resolve::{Mount, Role, View};
-use crate::{Error, ErrorKind, FileType, Operation, Result};
+use crate::vfs::{Mount, Vfs};
+use crate::{Error, FileType, Operation, Result, Sandbox};
 
 #[derive(Debug, Default)]
 pub(crate) struct MountPlan<'a> {
@@ -36,12 +32,12 @@ pub(crate) struct PlannedMount<'a> {
     pub(crate) alias: Option<PathBuf>,
     pub(crate) host: PathBuf,
     pub(crate) read_only: bool,
-    /// Whether a pattern bars, or could come to bar, anything in it.
+    /// Whether a pattern matches, or could come to match, anything in it.
     pub(crate) has_patterns: bool,
-    /// Whether it has restrictions that only the file API can judge.
+    /// Whether it has restrictions that only the file API can check.
     pub(crate) has_custom_rules: bool,
     pub(crate) has_quotas: bool,
-    /// The topmost entries that patterns bar at this moment, and what is denied beneath those that
+    /// The topmost entries that patterns match at this moment, and what is denied beneath those that
     /// are only protected; or a folder in their stead. An empty path is the whole mount.
     pub(crate) matches: Vec<RuleMatch>,
 }
@@ -79,20 +75,21 @@ impl Sandbox {
         deadline: Option<Instant>,
         mut launch: impl FnMut(MountPlan<'_>) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
-        const MOST_ATTEMPTS: usize = 32;
+        const MAX_ATTEMPTS: usize = 32;
         const PATIENCE: Duration = Duration::from_secs(5);
-        let (view, began, clock) = (self.view(), SystemTime::now(), Instant::now());
+        let protected_files = self.vfs().protected_files();
+        let (vfs, began, clock) = (self.vfs(), SystemTime::now(), Instant::now());
         let mut attempts = 0;
         loop {
             attempts += 1;
-            let mounts = view.mounts().map(|mount| expose(view, mount, began));
+            let mounts = vfs.mounts().map(|mount| plan_mount(vfs, mount, began));
             let outcome = (mounts.collect::<Result<_, Cause>>())
-                .and_then(|mounts| launch(MountPlan { mounts, guarded: &self.inner.guarded }));
+                .and_then(|mounts| launch(MountPlan { mounts, guarded: &protected_files }));
             let is_stale = matches!(&outcome, Err(Cause::Os(error))
                 if error.kind() == io::ErrorKind::StaleNetworkFileHandle);
             let is_late = (attempts > 1 && clock.elapsed() > PATIENCE)
                 || deadline.is_some_and(|deadline| Instant::now() >= deadline);
-            if !is_stale || is_late || attempts == MOST_ATTEMPTS {
+            if !is_stale || is_late || attempts == MAX_ATTEMPTS {
                 return outcome;
             }
         }
@@ -105,57 +102,34 @@ impl Sandbox {
         command: CommandRecord,
         error: Option<&Error>,
     ) -> Result<()> {
-        if let Some(refusal) = error.filter(|error| error.cause().is_refusal()) {
-            trace_refusal(refusal);
-        }
-        self.record(&Record::new(Operation::Command, program, error).with_command(command))
+        error.into_iter().for_each(trace_refusal);
+        self.vfs()
+            .sinks()
+            .record(&Record::new(Operation::Command, program, error).with_command(command))
             .map_err(|cause| Error::new(Operation::Command, program, cause))
     }
 }
 
-fn expose<'a>(
-    view: &View,
-    mount: &'a Arc<Mount>,
+fn plan_mount<'a>(
+    vfs: &Vfs,
+    mount: &'a Mount,
     began: SystemTime,
 ) -> Result<PlannedMount<'a>, Cause> {
-    let (dir, host) = on_host(mount)?;
-    let mut location = path::from_location(mount.location.clone());
-    // A tree with no path of its own appears where it really is.
-    if let Some((top, rest)) =
-        view.top_of(&mount.location).filter(|_| location.starts_with(NOWHERE))
-    {
-        location = on_host(top)?.1.join(path::to_os(rest)).components().collect();
-    }
-    let alias = match &mount.role {
-        Role::Top { alias: Some(alias) } => Some(path::from_location(alias.clone())),
-        _ => None,
-    };
-    let is_plain = |alias: &PathBuf| alias.components().all(|part| part != Component::ParentDir);
-    let rights = &mount.rights;
+    let ((dir, host), location) = (mount.export()?, vfs.command_path(mount)?);
+    let (restrictions, state) = (&mount.restrictions, mount.restrictions.root_state());
     let prefix = location.as_os_str().len().max(host.as_os_str().len());
     Ok(PlannedMount {
         dir,
-        alias: alias.filter(|alias| *alias != location && is_plain(alias)),
+        alias: mount.alias().filter(|alias| *alias != location),
         location,
         host,
-        read_only: rights.read_only,
-        has_patterns: rights.standing.is_watched() || rights.standing.barred().is_some(),
-        has_custom_rules: rights.has_closures()
-            || rights.no_symlinks
-            || (rights.no_hard_link_writes && !rights.read_only)
-            || is_fenced(mount),
-        has_quotas: !rights.quotas.is_empty() && !rights.read_only,
-        matches: find_barred(view, mount, prefix, began)?,
+        read_only: restrictions.read_only,
+        has_patterns: state.can_match_beneath() || state.matched().is_some(),
+        has_custom_rules: restrictions.has_closures()
+            || restrictions.no_symlinks
+            || (restrictions.no_hard_link_writes && !restrictions.read_only)
+            || mount.is_no_xdev(),
+        has_quotas: !restrictions.quotas().is_empty() && !restrictions.read_only,
+        matches: scan::find_matches(vfs, mount, prefix, began)?,
     })
-}
-
-pub(super) fn is_fenced(mount: &Mount) -> bool {
-    // Fencing a handle that is fenced already gives the same handle.
-    Arc::ptr_eq(&mount.dir, &mount.dir.clone().fenced())
-}
-
-fn on_host(mount: &Mount) -> Result<(&cap_std::fs::Dir, PathBuf), Cause> {
-    let unsupported = |why| Cause::new(ErrorKind::Unsupported, why);
-    let dir = mount.dir.host().ok_or(unsupported("a command cannot see a sandbox in memory"))?;
-    Ok((dir, mount.host_path().ok_or(unsupported("the sandbox has no path on this host"))?))
 }

@@ -1,4 +1,4 @@
-//! Finds what a mount's patterns bar, in a tree that may be hostile and may be changing.
+//! Finds what a mount's patterns match, in a tree that may be hostile and may be changing.
 //!
 //! One walk can miss a folder that is moved meanwhile. So the tree is gone over again, reading only
 //! the folders that have changed, until none has. Whatever cannot be searched within the bounds
@@ -13,13 +13,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::{ExpectedInode, RuleMatch, is_fenced, tree_changed};
+use super::{ExpectedInode, RuleMatch, tree_changed};
 use crate::error::{Cause, OsError};
 use crate::metadata::{FileId, Timestamp};
-use crate::vfs::backend::{DirRef, Entries};
-use crate::vfs::path;
-use crate::vfs::policy::{Effect, Standing};
-use crate::vfs::resolve::{Mount, View};
+use crate::vfs::policy::{Effect, MatchState};
+use crate::vfs::{Mount, ScanDir, ScanEntries, Vfs, path};
 use crate::{ErrorKind, FileType, Metadata};
 
 /// A busy tree never comes to rest.
@@ -42,17 +40,17 @@ const MOST_COVERS: usize = 2048;
 const LONGEST_PATH: usize = if cfg!(target_os = "linux") { 4096 } else { 1024 } - 320;
 
 /// `prefix` is the length of the longest path by which the launcher will know the mount.
-pub(super) fn find_barred(
-    view: &View,
+pub(super) fn find_matches(
+    vfs: &Vfs,
     mount: &Mount,
     prefix: usize,
     launch: SystemTime,
 ) -> Result<Vec<RuleMatch>, Cause> {
-    let standing = &mount.rights.standing;
-    let mut root = Node { effect: standing.barred().map(|(effect, _)| effect), ..Node::default() };
-    if standing.is_watched() && root.effect != Some(Effect::Deny) {
-        let mut survey = Survey {
-            view,
+    let state = mount.restrictions.root_state();
+    let mut root = Node { effect: state.matched().map(|(effect, _)| effect), ..Node::default() };
+    if state.can_match_beneath() && root.effect != Some(Effect::Deny) {
+        let mut scan = Scan {
+            vfs,
             mount,
             launch: launch.into(),
             location: mount.location.clone(),
@@ -63,7 +61,7 @@ pub(super) fn find_barred(
             wanted: HashSet::new(),
             glimpses: HashMap::new(),
         };
-        survey.settle(&mut root)?;
+        scan.settle(&mut root)?;
         root.fit()?;
     }
     let mut found = Vec::new();
@@ -71,7 +69,7 @@ pub(super) fn find_barred(
     Ok(found)
 }
 
-/// An entry that is barred, or a folder in which one could be.
+/// An entry that is matched, or a folder in which one could be.
 #[derive(Default)]
 struct Node {
     /// The root has none.
@@ -99,16 +97,15 @@ enum Halt {
 
 impl From<io::Error> for Halt {
     fn from(error: io::Error) -> Self {
-        let is_replaced = OsError::Loop.is(&error) || OsError::NotDir.is(&error);
-        if is_replaced || error.kind() == io::ErrorKind::NotFound {
+        if OsError::NotDir.is(&error) || error.kind() == io::ErrorKind::NotFound {
             return Self::Vanished;
         }
         Self::Failed(error)
     }
 }
 
-struct Survey<'a> {
-    view: &'a View,
+struct Scan<'a> {
+    vfs: &'a Vfs,
     mount: &'a Mount,
     launch: Timestamp,
     /// Of the entry at hand.
@@ -119,7 +116,7 @@ struct Survey<'a> {
     /// These two are of the current pass.
     work: usize,
     has_listed: bool,
-    /// Entries older than the launch that have matched, or have been seen to move.
+    /// ScanEntries older than the launch that have matched, or have been seen to move.
     wanted: HashSet<FileId>,
     /// What has come and gone since the first pass, by a hash of its location.
     glimpses: HashMap<u64, Glimpse>,
@@ -141,12 +138,18 @@ struct Bounds {
     work: usize,
 }
 
-impl Survey<'_> {
+impl Scan<'_> {
     fn settle(&mut self, root: &mut Node) -> Result<(), Cause> {
         let (mount, bounds) = (self.mount, Bounds { depth: MOST_DEPTH, work: MOST_WORK });
         for pass in 1..=MOST_PASSES {
             (self.pass, self.work, self.has_listed) = (pass, 0, false);
-            match self.search(root, &mount.dir, b".", &mount.rights.standing, bounds) {
+            match self.search(
+                root,
+                &mount.scan_dir(),
+                b".",
+                mount.restrictions.root_state(),
+                bounds,
+            ) {
                 Ok(()) if !self.has_listed => return Ok(()),
                 Ok(()) => {}
                 Err(Halt::Vanished) => return Err(OsError::NoEntry.into()),
@@ -178,9 +181,9 @@ impl Survey<'_> {
     fn search(
         &mut self,
         node: &mut Node,
-        parent: &DirRef,
+        parent: &ScanDir,
         name: &[u8],
-        standing: &Standing,
+        state: &MatchState,
         bounds: Bounds,
     ) -> Result<(), Halt> {
         let (mut lost_folder, mut watched) = (false, 0);
@@ -188,7 +191,7 @@ impl Survey<'_> {
             let (dir, entries) = parent.list(name)?;
             let (stamp, work) = (stamp(&dir.metadata(b".")?), self.work);
             if stamp.is_none() || stamp != node.stamp {
-                self.list(node, entries, standing, bounds)?;
+                self.list(node, entries, state, bounds)?;
                 node.stamp = stamp;
             }
             self.work += WORK_OF_NODE * node.children.len();
@@ -204,15 +207,14 @@ impl Survey<'_> {
                 let end = self.location.len();
                 self.location.push(b'/');
                 self.location.extend_from_slice(name);
-                let outcome = self.examine(child, &dir, name, standing, bounds);
+                let outcome = self.examine(child, &dir, name, state, bounds);
                 if matches!(outcome, Err(Halt::Vanished)) {
                     self.glimpse(Glimpse::Listed);
                 }
                 self.location.truncate(end);
                 match outcome {
                     Err(Halt::Vanished) => {
-                        lost_folder |=
-                            added(&self.advance(standing, name, true), standing).is_none();
+                        lost_folder |= added(&self.advance(state, name, true), state).is_none();
                         lost.push(name.clone());
                     }
                     other => other?,
@@ -235,13 +237,13 @@ impl Survey<'_> {
     fn list(
         &mut self,
         node: &mut Node,
-        entries: Entries,
-        standing: &Standing,
+        entries: ScanEntries,
+        state: &MatchState,
         bounds: Bounds,
     ) -> Result<(), Halt> {
         self.has_listed = true;
         let mut known = std::mem::take(&mut node.children);
-        let mounts: Vec<_> = self.view.mounts_in(&self.location).map(|(name, _)| name).collect();
+        let mounts = self.vfs.mount_names_in(&self.location);
         for entry in entries {
             let entry = entry?;
             self.work += 1;
@@ -249,9 +251,9 @@ impl Survey<'_> {
                 return Err(Halt::TooLarge);
             }
             let is_dir = entry.file_type.is_dir();
-            let own = self.advance(standing, &entry.name, is_dir);
-            let matters = added(&own, standing).is_some() || (is_dir && own.is_watched());
-            if matters && !mounts.contains(&&*entry.name) {
+            let own = self.advance(state, &entry.name, is_dir);
+            let matters = added(&own, state).is_some() || (is_dir && own.can_match_beneath());
+            if matters && !mounts.contains(&entry.name) {
                 let child = known.remove(&entry.name).unwrap_or_default();
                 node.children.insert(entry.name, child);
             }
@@ -263,16 +265,16 @@ impl Survey<'_> {
     fn examine(
         &mut self,
         node: &mut Node,
-        dir: &DirRef,
+        dir: &ScanDir,
         name: &[u8],
-        above: &Standing,
+        above: &MatchState,
         bounds: Bounds,
     ) -> Result<(), Halt> {
         let found = dir.metadata(name)?;
         if node.is_closed && node.seen.is_some_and(|(_, seen)| seen.id == found.id) {
             return Ok(());
         }
-        let standing = self.advance(above, name, found.is_dir());
+        let state = self.advance(above, name, found.is_dir());
         // A birth in the future is the work of another clock, and proves nothing.
         let is_new = found
             .created
@@ -284,8 +286,8 @@ impl Survey<'_> {
             self.wanted.extend((found.created.is_some() && !is_new).then_some(found.id));
         }
         node.seen = Some((found.file_type, ExpectedInode { id: found.id, is_new }));
-        (node.effect, node.is_closed) = (added(&standing, above), false);
-        if !found.is_dir() || !standing.is_watched() || node.effect == Some(Effect::Deny) {
+        (node.effect, node.is_closed) = (added(&state, above), false);
+        if !found.is_dir() || !state.can_match_beneath() || node.effect == Some(Effect::Deny) {
             (node.stamp, node.children) = Default::default();
             return Ok(());
         }
@@ -296,7 +298,7 @@ impl Survey<'_> {
             Some(depth) if self.location.len() <= self.longest => {
                 // Some is kept back, so that one flooded folder does not close those after it.
                 let work = bounds.work - bounds.work.saturating_sub(self.work) / 16;
-                self.search(node, dir, name, &standing, Bounds { depth, work })
+                self.search(node, dir, name, &state, Bounds { depth, work })
             }
             _ => Err(Halt::TooLarge),
         };
@@ -308,7 +310,7 @@ impl Survey<'_> {
             }
             // So the kernel says of a folder that is moved away while it is being opened.
             Err(Halt::Failed(error))
-                if OsError::CrossDevice.is(&error) && !is_fenced(self.mount) =>
+                if OsError::CrossDevice.is(&error) && !self.mount.is_no_xdev() =>
             {
                 return Err(Halt::Vanished);
             }
@@ -317,16 +319,16 @@ impl Survey<'_> {
         Ok(())
     }
 
-    fn advance(&self, folder: &Standing, name: &[u8], is_dir: bool) -> Standing {
-        let mut standing = folder.clone();
-        self.mount.rights.patterns.advance(&mut standing, name, is_dir);
-        standing
+    fn advance(&self, folder: &MatchState, name: &[u8], is_dir: bool) -> MatchState {
+        let mut state = folder.clone();
+        self.mount.restrictions.patterns().advance(&mut state, name, is_dir);
+        state
     }
 }
 
 /// The effect on an entry, if it is more than that on its folder.
-fn added(entry: &Standing, folder: &Standing) -> Option<Effect> {
-    let effect = |standing: &Standing| standing.barred().map(|(effect, _)| effect);
+fn added(entry: &MatchState, folder: &MatchState) -> Option<Effect> {
+    let effect = |state: &MatchState| state.matched().map(|(effect, _)| effect);
     effect(entry).filter(|_| effect(entry) > effect(folder))
 }
 
@@ -367,7 +369,7 @@ impl Node {
         self.children.values().for_each(|child| child.each(visit));
     }
 
-    /// How many mounts it takes: one for each barred entry, and one to pin each folder above.
+    /// How many mounts it takes: one for each matched entry, and one to pin each folder above.
     fn covers(&self) -> usize {
         let beneath: usize = self.children.values().map(Self::covers).sum();
         beneath + usize::from(beneath > 0 || self.effect.is_some())

@@ -2,17 +2,15 @@
 
 use std::path::PathBuf;
 
-use super::leaves::{Leaves, unlink};
-use super::ledger::{Ledger, occupied};
-use super::modes::{Bookmark, DirMode, set_dir_mode};
+use super::files::{Files, unlink};
+use super::modes::{DirMode, set_dir_mode};
+use super::report::{Report, occupied};
 use crate::error::{Cause, OsError};
-use crate::snapshot::Snapshot;
-use crate::snapshot::notes::{Identity, Mounted, Notes};
-use crate::snapshot::scope::{self, Failure};
-use crate::vfs::backend::Entry;
-use crate::vfs::backend::memory::{Ino, Name};
-use crate::vfs::resolve::{Descent, Place, View, Visit};
-use crate::{Access, FileType, Permissions, Sandbox};
+use crate::snapshot::exclusions::{Exclusions, Mounted};
+use crate::snapshot::{Snapshot, scope};
+use crate::vfs::tree::{Ino, Name};
+use crate::vfs::{Bookmark, Context, Dentry, Entry, Failure, Follow, Identity, Listed, Listing};
+use crate::{Access, FileType, Permissions};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Pass {
@@ -36,14 +34,14 @@ struct Frame<'a> {
 }
 
 pub(super) struct Restorer<'a> {
-    view: &'a View,
+    cx: &'a Context<'a>,
     snapshot: &'a Snapshot,
-    notes: Option<&'a Notes>,
+    exclusions: Option<&'a Exclusions>,
     /// Whether this is the tree that the snapshot was taken of.
     is_origin: bool,
     pass: Pass,
-    ledger: Ledger<'a>,
-    leaves: Leaves<'a>,
+    report: Report<'a>,
+    files: Files<'a>,
     /// Modes that must wait until every hard link is made, innermost first.
     late: Vec<(Bookmark, Permissions)>,
 }
@@ -51,85 +49,83 @@ pub(super) struct Restorer<'a> {
 impl<'a> Restorer<'a> {
     /// Gives the entries that were skipped.
     pub(super) fn run(
-        sandbox: &'a Sandbox,
+        cx: &'a Context<'a>,
         snapshot: &'a Snapshot,
         pass: Pass,
     ) -> Result<Vec<PathBuf>, Failure> {
-        let (view, ledger, leaves) = (sandbox.view(), Ledger::new(sandbox), Leaves::new(snapshot));
-        let root = Place::root_of(&view.root);
-        scope::judge_reading(&root, FileType::Dir)?;
-        let found = root.dir.metadata(b".")?;
-        let (notes, is_origin) =
-            (snapshot.notes.as_deref(), Identity::of(&found) == snapshot.origin);
+        let (report, files, root) = (Report::new(cx), Files::new(cx, snapshot), cx.root());
+        scope::check_readable(&root, FileType::Dir)?;
+        let found = cx.stat((&root).into(), Follow::No)?;
+        let (exclusions, is_origin) =
+            (snapshot.exclusions.as_deref(), Identity::of(&found) == snapshot.origin);
         let mut restorer =
-            Self { view, snapshot, notes, is_origin, pass, ledger, leaves, late: Vec::new() };
+            Self { cx, snapshot, exclusions, is_origin, pass, report, files, late: Vec::new() };
         let recorded = snapshot.tree.get(Ino::ROOT)?.permissions;
         let wanted = if is_origin { recorded } else { found.permissions };
-        let mode = DirMode::open(&root, found.permissions, wanted);
+        let mode = DirMode::open(cx, &root, found.permissions, wanted);
         let top = Frame { wanted: Some(Ino::ROOT), mode, tasks: None };
 
-        restorer.walk(&mut Descent::new(view, &root)?, top)?;
+        restorer.walk(&mut cx.read_dir((&root).into())?, top)?;
         for (bookmark, permissions) in &restorer.late {
-            let (dir, name) = bookmark.reopen()?;
-            dir.pin(name)?.set_permissions(*permissions)?;
+            set_dir_mode(cx, &bookmark.reopen()?.as_dentry(), *permissions)?;
         }
-        Ok(restorer.ledger.skipped)
+        Ok(restorer.report.skipped)
     }
 
-    fn walk(&mut self, descent: &mut Descent, mut current: Frame<'a>) -> Result<(), Failure> {
+    fn walk(&mut self, listing: &mut Listing, mut current: Frame<'a>) -> Result<(), Failure> {
         let mut above = Vec::new();
         loop {
             if current.tasks.is_none() {
-                let tasks = self.plan(descent, current.wanted);
-                current.tasks = Some(tasks.map_err(|cause| Failure::at(descent, b".", cause))?);
+                let tasks = self.plan(listing, current.wanted);
+                current.tasks =
+                    Some(tasks.map_err(|cause| scope::failure_at(listing, b".", cause))?);
             }
             if let Some(task) = current.tasks.as_mut().and_then(Vec::pop) {
                 let (name, outcome) = match &task {
                     Task::Remove(entry) => {
-                        (&*entry.name, self.remove(descent, entry, &mut current.mode))
+                        (&*entry.name, self.remove(listing, entry, &mut current.mode))
                     }
                     &Task::Put(name, ino, FileType::Dir) => {
-                        (&**name, self.put_dir(descent, name, ino, &mut current))
+                        (&**name, self.put_dir(listing, name, ino, &mut current))
                     }
                     &Task::Put(name, ino, _) => {
-                        (&**name, self.put_leaf(descent, name, ino, &mut current))
+                        (&**name, self.put_leaf(listing, name, ino, &mut current))
                     }
                 };
                 match outcome {
                     Ok(Some(entered)) => above.push(std::mem::replace(&mut current, entered)),
                     Ok(None) => {}
-                    Err(cause) => self.ledger.excuse(Failure::at(descent, name, cause))?,
+                    Err(cause) => {
+                        self.report.skip_or_fail(scope::failure_at(listing, name, cause))?
+                    }
                 }
-            } else if let (Some(Ok(Visit::Left(name))), Some(parent)) =
-                (descent.next(), above.pop())
+            } else if let (Some(Ok(Listed::Left(name))), Some(parent)) =
+                (listing.next(), above.pop())
             {
                 let left = std::mem::replace(&mut current, parent);
-                if let Err(cause) = self.leave(descent, &name, &left, &mut current.mode) {
-                    self.ledger.excuse(Failure::at(descent, &name, cause))?;
+                if let Err(cause) = self.leave(listing, &name, &left, &mut current.mode) {
+                    self.report.skip_or_fail(scope::failure_at(listing, &name, cause))?;
                 }
             } else {
-                let settled = self.settle(&Place::root_of(&self.view.root), &current.mode);
-                return settled.or_else(|cause| self.ledger.excuse(cause.into()));
+                let settled = self.finish_dir(&self.cx.root(), &current.mode);
+                return settled.or_else(|cause| self.report.skip_or_fail(cause.into()));
             }
         }
     }
 
     /// What there is to do in the current directory. Removals come first: they free room, and
     /// names that a filesystem which ignores case would take for wanted ones.
-    fn plan(&self, descent: &mut Descent, wanted: Option<Ino>) -> Result<Vec<Task<'a>>, Cause> {
+    fn plan(&self, listing: &mut Listing, wanted: Option<Ino>) -> Result<Vec<Task<'a>>, Cause> {
         let children = wanted.map(|dir| self.snapshot.tree.get(dir)?.children()).transpose()?;
         let puts = children.into_iter().flat_map(|children| children.iter().rev());
         let mut tasks: Vec<_> =
             puts.map(|(name, &(ino, file_type))| Task::Put(name, ino, file_type)).collect();
-        for entry in descent.take_rest()? {
+        for entry in listing.take_rest()? {
             let stays = match children.and_then(|children| children.get(&*entry.name)) {
                 Some((_, file_type)) => file_type.is_dir() == entry.file_type.is_dir(),
-                None => wanted.is_some_and(|dir| self.snapshot.withholds(dir, &entry.name)),
+                None => wanted.is_some_and(|dir| self.snapshot.excludes(dir, &entry.name)),
             };
-            // What the handle may not see is not even reported.
-            let seen =
-                || descent.site(self.view, &entry.name).judge(Access::Inspect, entry.file_type);
-            if !stays && seen().is_ok() {
+            if !stays {
                 tasks.push(Task::Remove(entry));
             }
         }
@@ -138,33 +134,37 @@ impl<'a> Restorer<'a> {
 
     fn remove(
         &mut self,
-        descent: &mut Descent,
+        listing: &mut Listing,
         entry: &Entry,
         parent: &mut DirMode,
     ) -> Result<Option<Frame<'a>>, Cause> {
-        let place = descent.place(self.view, &entry.name)?;
-        place.judge(Access::Remove, entry.file_type)?;
+        let dentry = listing.dentry(&entry.name)?;
+        dentry.check(Access::Remove, entry.file_type)?;
         // It was there all along under another name, and the snapshot could not bring it back.
-        if self.notes.is_some_and(|n| n.withholds_file(|| place.dir.metadata(&place.name).ok())) {
+        if self.exclusions.is_some_and(|n| n.excludes_file(|| self.cx.identify(&dentry))) {
             return Err(occupied());
         }
         if !entry.file_type.is_dir() {
-            parent.allow_change_of(&place);
-            unlink(&place)?;
-            return self.ledger.changed(&place).map(|()| None);
+            parent.allow_change_of(self.cx, &dentry);
+            unlink(self.cx, &dentry)?;
+            return self.report.changed(&dentry).map(|()| None);
         }
-        place.judge(Access::Read, FileType::Dir)?;
-        let Some(found) = scope::if_present(scope::examine_dir(&place))? else { return Ok(None) };
+        dentry.check(Access::Read, FileType::Dir)?;
+        let Some(found) = scope::if_present(self.cx.stat_dir(&dentry))? else { return Ok(None) };
         if found.is_mounted {
             return Err(OsError::CrossDevice.into());
         }
-        let mode = DirMode::open(&place, found.permissions, found.permissions);
-        descent.enter(self.view, &entry.name)?;
+        let mode = DirMode::open(self.cx, &dentry, found.permissions, found.permissions);
+        listing.enter(&entry.name)?;
         Ok(Some(Frame { wanted: None, mode, tasks: None }))
     }
 
     fn mounted_at(&self, parent: &Frame<'_>, name: &[u8]) -> Mounted {
-        match self.notes.zip(parent.wanted).and_then(|(notes, dir)| notes.mount_at(dir, name)) {
+        match self
+            .exclusions
+            .zip(parent.wanted)
+            .and_then(|(exclusions, dir)| exclusions.mount_at(dir, name))
+        {
             None => Mounted::Nothing,
             Some(id) if self.is_origin => Mounted::Exactly(id),
             Some(_) => Mounted::Anything,
@@ -173,59 +173,59 @@ impl<'a> Restorer<'a> {
 
     fn put_leaf(
         &mut self,
-        descent: &mut Descent,
+        listing: &mut Listing,
         name: &[u8],
         ino: Ino,
         parent: &mut Frame<'_>,
     ) -> Result<Option<Frame<'a>>, Cause> {
-        let place = descent.place(self.view, name)?;
+        let dentry = listing.dentry(name)?;
         let (mounted, parent) = (self.mounted_at(parent, name), &mut parent.mode);
         let changed = match self.pass {
-            Pass::Whole => self.leaves.put(&place, ino, mounted, parent)?,
-            Pass::MakeRoom => self.leaves.remove_if_grown(&place, ino, mounted, parent)?,
+            Pass::Whole => self.files.put(&dentry, ino, mounted, parent)?,
+            Pass::MakeRoom => self.files.remove_if_grown(&dentry, ino, mounted, parent)?,
         };
         if changed {
-            self.ledger.changed(&place)?;
+            self.report.changed(&dentry)?;
         }
         Ok(None)
     }
 
     fn put_dir(
         &mut self,
-        descent: &mut Descent,
+        listing: &mut Listing,
         name: &[u8],
         ino: Ino,
         parent: &mut Frame<'_>,
     ) -> Result<Option<Frame<'a>>, Cause> {
-        let place = descent.place(self.view, name)?;
-        scope::judge_reading(&place, FileType::Dir)?;
+        let dentry = listing.dentry(name)?;
+        scope::check_readable(&dentry, FileType::Dir)?;
         let wanted = self.snapshot.tree.get(ino)?.permissions;
-        let found = scope::if_present(scope::examine_dir(&place))?;
+        let found = scope::if_present(self.cx.stat_dir(&dentry))?;
         self.mounted_at(parent, name).expect(found.as_ref())?;
         let mode = match found {
             Some(found) if !found.is_dir() => return Err(occupied()),
-            Some(found) => DirMode::open(&place, found.permissions, wanted),
+            Some(found) => DirMode::open(self.cx, &dentry, found.permissions, wanted),
             None if self.pass == Pass::MakeRoom => return Ok(None),
-            None => self.make_dir(&place, wanted, &mut parent.mode)?,
+            None => self.make_dir(&dentry, wanted, &mut parent.mode)?,
         };
-        descent.enter(self.view, name)?;
+        listing.enter(name)?;
         Ok(Some(Frame { wanted: Some(ino), mode, tasks: None }))
     }
 
     fn make_dir(
         &self,
-        place: &Place<'_>,
+        dentry: &Dentry<'_>,
         wanted: Permissions,
         parent: &mut DirMode,
     ) -> Result<DirMode, Cause> {
-        place.judge_arrival(FileType::Dir)?;
-        parent.allow_change_of(place);
-        place.rights().quotas.create(|| place.dir.create_dir(&place.name))?;
-        self.ledger.changed(place)?;
+        dentry.check_create(FileType::Dir)?;
+        parent.allow_change_of(self.cx, dentry);
+        self.cx.mkdir(dentry.into())?;
+        self.report.changed(dentry)?;
         // Others get no more than they will have in the end, before anything is put inside.
         let now = Permissions::from_mode(wanted.mode() | 0o700);
-        if place.dir.metadata(&place.name)?.permissions != now {
-            set_dir_mode(&**place.dir, place, now)?;
+        if self.cx.stat(dentry.into(), Follow::No)?.permissions != now {
+            set_dir_mode(self.cx, dentry, now)?;
         }
         Ok(DirMode { found: wanted, wanted, now })
     }
@@ -233,40 +233,35 @@ impl<'a> Restorer<'a> {
     /// Finishes the directory `name`, which has just been left.
     fn leave(
         &mut self,
-        descent: &mut Descent,
+        listing: &mut Listing,
         name: &[u8],
         left: &Frame<'_>,
         parent: &mut DirMode,
     ) -> Result<(), Cause> {
-        let place = descent.place(self.view, name)?;
+        let dentry = listing.dentry(name)?;
         if left.wanted.is_some() {
-            return self.settle(&place, &left.mode);
+            return self.finish_dir(&dentry, &left.mode);
         }
-        let removed = if place.holds_mount(self.view) {
-            Err(occupied())
-        } else {
-            parent.allow_change_of(&place);
-            scope::if_present(place.dir.remove_dir(name)).map_err(Into::into)
-        };
-        match removed {
-            Ok(_) => self.ledger.changed(&place),
-            Err(cause) => self.settle(&place, &left.mode).and(Err(cause)),
+        parent.allow_change_of(self.cx, &dentry);
+        match scope::if_present(self.cx.rmdir((&dentry).into())) {
+            Ok(_) => self.report.changed(&dentry),
+            Err(cause) => self.finish_dir(&dentry, &left.mode).and(Err(cause)),
         }
     }
 
     /// Gives a directory its final mode.
-    fn settle(&mut self, place: &Place<'_>, mode: &DirMode) -> Result<(), Cause> {
+    fn finish_dir(&mut self, dentry: &Dentry<'_>, mode: &DirMode) -> Result<(), Cause> {
         if mode.now != mode.wanted {
-            if mode.bars_passage()
-                && self.leaves.may_link_back()
-                && let Some(bookmark) = Bookmark::new(place)
+            if mode.blocks_search()
+                && self.files.may_link_back()
+                && let Some(bookmark) = Bookmark::new(dentry)
             {
-                place.judge(Access::Write, FileType::Dir)?;
+                dentry.check(Access::Write, FileType::Dir)?;
                 self.late.push((bookmark, mode.wanted));
             } else {
-                set_dir_mode(&**place.dir, place, mode.wanted)?;
+                set_dir_mode(self.cx, dentry, mode.wanted)?;
             }
         }
-        if mode.found == mode.wanted { Ok(()) } else { self.ledger.changed(place) }
+        if mode.found == mode.wanted { Ok(()) } else { self.report.changed(dentry) }
     }
 }

@@ -1,16 +1,14 @@
 //! Making a tree what a snapshot says, by changing only what differs.
 
 mod dirs;
-mod leaves;
-mod ledger;
+mod files;
 mod modes;
+mod report;
 
 use std::path::PathBuf;
 
 use self::dirs::{Pass, Restorer};
 use super::Snapshot;
-use crate::sandbox::Intent;
-use crate::vfs::resolve::Place;
 use crate::{Access, ErrorKind, FileType, Operation, Result, Sandbox};
 
 /// What [`Sandbox::restore`] has to report.
@@ -35,11 +33,13 @@ impl Sandbox {
     ///
     /// It has the handle's authority and no more. What is denied, protected or in a read-only mount
     /// stays as it is: see [`Restored::skipped`]. So does what the snapshot had to leave out.
-    /// Quotas count what is written, and sinks hear of each entry that is changed or skipped. A
-    /// handle that is read-only throughout fails with [`ErrorKind::ReadOnly`].
+    /// Quotas count what is written, and sinks hear of each entry that is changed or skipped.
     ///
-    /// It is not atomic. An error names the entry at which it stopped, and it can be run again.
+    /// # Errors
+    /// [`ErrorKind::ReadOnly`] if the handle is read-only throughout. It is not atomic: any other
+    /// error names the entry at which it stopped, and it can be run again.
     ///
+    /// # Examples
     /// ```
     /// use beneath::{Policy, Sandbox};
     ///
@@ -54,14 +54,17 @@ impl Sandbox {
     /// # Ok::<(), beneath::Error>(())
     /// ```
     pub fn restore(&self, snapshot: &Snapshot) -> Result<Restored> {
-        if self.load_image(snapshot) {
-            return Ok(Restored::default());
-        }
-        self.perform_on_tree(Operation::Restore, Intent::Move, || {
-            if self.is_read_only() {
-                Place::root_of(&self.view().root).judge(Access::Write, FileType::Dir)?;
+        self.vfs().run_on_tree(Operation::Restore, |cx| {
+            cx.begin_change();
+            if snapshot.exclusions.is_none()
+                && cx.load_memory_image(&snapshot.tree, snapshot.origin)
+            {
+                return Ok(Restored::default());
             }
-            let run = |pass| Restorer::run(self, snapshot, pass);
+            if self.is_read_only() {
+                cx.root().check(Access::Write, FileType::Dir)?;
+            }
+            let run = |pass| Restorer::run(cx, snapshot, pass);
             let skipped = match run(Pass::Whole) {
                 // What filled the disk may come later in the tree than what needs the room.
                 Err(failure) if failure.cause.kind() == ErrorKind::StorageFull => {
@@ -72,12 +75,5 @@ impl Sandbox {
             };
             Ok(Restored { skipped })
         })
-    }
-
-    /// Swaps in the whole volume, if there is nothing to judge, count or record entry by entry.
-    fn load_image(&self, snapshot: &Snapshot) -> bool {
-        let unwatched = !self.is_audited() && self.view().root.rights.quotas.is_empty();
-        let dir = self.unrestricted_memory().filter(|_| unwatched && snapshot.notes.is_none());
-        dir.is_some_and(|dir| dir.load(&snapshot.tree, dir.id() == snapshot.origin.id))
     }
 }

@@ -3,46 +3,7 @@
 use std::ffi::OsStr;
 use std::io;
 
-/// A kind of call that a sandbox makes on its filesystem.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Call {
-    /// Opening an entry, or passing through a directory.
-    Open,
-    /// Opening a file that is thereby made.
-    Create,
-    /// Making a file that has no name yet, as `write_atomic` does. To
-    /// [`Unsupported`](io::ErrorKind::Unsupported) here it responds by using a temporary name.
-    CreateUnnamed,
-    /// Making a directory.
-    CreateDir,
-    /// Making a symlink.
-    Symlink,
-    /// Giving a file a name, its first or another.
-    Link,
-    /// Renaming.
-    Rename,
-    /// Removing a name of any type.
-    Remove,
-    /// Starting to list a directory.
-    List,
-    /// Asking for metadata.
-    Metadata,
-    /// Reading a symlink's target.
-    ReadLink,
-    /// Reading from a file.
-    Read,
-    /// Writing to a file.
-    Write,
-    /// Moving a file's position.
-    Seek,
-    /// Cutting or extending an open file.
-    SetLen,
-    /// Setting permissions, times or the owner.
-    SetMetadata,
-    /// Syncing a file or a directory.
-    Sync,
-}
+use crate::vfs::Call;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Effect {
@@ -53,7 +14,7 @@ pub(super) enum Effect {
     Halt,
 }
 
-/// One way to fail. It strikes every call that it suits, unless it is narrowed.
+/// One way to fail. It is injected into every call that it suits, unless it is narrowed.
 ///
 /// ```
 /// use beneath::testing::faults::{Call, Fault, Faults};
@@ -117,7 +78,7 @@ impl Fault {
         Self { name: Some(name.as_ref().as_encoded_bytes().into()), ..self }
     }
 
-    /// Only one of the calls that it would strike, counted from zero when it is injected. A full
+    /// Only one of the calls that it suits, counted from zero when it is injected. A full
     /// disk and a halt begin there, and last.
     pub fn nth(self, n: u64) -> Self {
         Self { nth: Some(n), ..self }

@@ -1,23 +1,21 @@
 //! Making a sandbox's filesystem fail on purpose.
 //!
-//! Faults strike the [`Call`]s that a sandbox makes on its filesystem, on disk or in memory. One
+//! Faults are injected into the [`Call`]s that a sandbox makes on its filesystem, on disk or in memory. One
 //! method such as `write` makes several. [`Faults`] injects chosen ones, and [`sweep`] tries a fault
 //! at every call in turn.
 
 mod fault;
 mod plan;
 mod sweep;
-mod wrap;
 
 use std::path::Path;
 use std::sync::Arc;
 
-pub use self::fault::{Call, Fault};
+pub use self::fault::Fault;
 use self::plan::Plan;
 pub use self::sweep::{Run, sweep};
-use self::wrap::FaultyDir;
-use crate::sandbox::Intent;
-use crate::vfs::backend::memory::{Forks, Kept, MemoryDir};
+pub use crate::vfs::Call;
+use crate::vfs::Kept;
 use crate::{Operation, Result, Sandbox};
 
 /// A second handle on a sandbox's tree, and the faults that it is to meet.
@@ -61,14 +59,7 @@ impl Faults {
     /// With no fault yet. In memory, all that the filesystem holds now counts as synced.
     pub fn new(sandbox: &Sandbox) -> Self {
         let plan = Arc::<Plan>::default();
-        let faulty = sandbox.with(|inner| {
-            for mount in inner.view.mounts_mut() {
-                if let Some(dir) = MemoryDir::of(&*mount.dir) {
-                    dir.start_journal();
-                }
-                mount.dir = FaultyDir::wrap(mount.dir.clone(), &plan);
-            }
-        });
+        let faulty = sandbox.with_vfs(sandbox.vfs().intercept(plan.clone()));
         Self { original: sandbox.clone(), faulty, plan }
     }
 
@@ -87,14 +78,18 @@ impl Faults {
         self.plan.clear();
     }
 
-    /// How many calls have been failed or cut short, so that a test can tell that its fault struck.
+    /// How many calls have been failed or cut short, so that a test can tell that its fault was injected.
     pub fn strikes(&self) -> u64 {
-        self.plan.strikes()
+        self.plan.injections()
     }
 
     /// What a restart would find if the power failed now, as a [`fork`](Sandbox::fork) with no
-    /// faults. The sandbox itself goes on unharmed. On disk this fails with
-    /// [`Unsupported`](crate::ErrorKind::Unsupported).
+    /// faults. The sandbox itself goes on unharmed.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on disk.
+    ///
+    /// # Examples
     ///
     /// ```
     /// use beneath::testing::faults::{Faults, Loss};
@@ -111,10 +106,8 @@ impl Faults {
             Loss::Unsynced => Kept::Nothing,
             Loss::UnsyncedData => Kept::Metadata,
         };
-        self.original.perform(Operation::Fork, Intent::Hold, Path::new("."), |_| {
-            let mut forks = Forks::default();
-            self.original.fork_with(|dir| forks.crashed(dir, kept))
-        })
+        let vfs = self.original.run(Operation::Fork, Path::new("."), |cx| cx.crash(kept))?;
+        Ok(self.original.with_vfs(vfs))
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{Call, Fault, Faults, Loss};
 use crate::{Result, Sandbox};
 
-/// Runs `work` once for each call that `fault` could strike, with the fault at that call alone, and
+/// Runs `work` once for each call that `fault` suits, with the fault at that call alone, and
 /// a last time with none. It is lazy: each run takes place when the iterator is asked for it.
 ///
 /// `set_up` gives each run a fresh [`Sandbox`], or [`Faults`] that already has other faults. If it
@@ -32,9 +32,9 @@ pub fn sweep<S: Into<Faults>, T>(
         let n = next.take()?;
         Some(set_up().map(|start| {
             let faults: Faults = start.into();
-            let onset = faults.plan.add(fault.clone().nth(n));
+            let first = faults.plan.add(fault.clone().nth(n));
             let outcome = work(faults.sandbox());
-            let struck = onset.get().map(|&call| (n, call));
+            let struck = first.get().map(|&call| (n, call));
             next = struck.map(|_| n + 1);
             Run { struck, outcome, faults }
         }))
@@ -66,6 +66,9 @@ impl<T> Run<T> {
     }
 
     /// [`Faults::crash`] on that tree.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on disk.
     pub fn crash(&self, loss: Loss) -> Result<Sandbox> {
         self.faults.crash(loss)
     }

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::scope::is_modest;
-use crate::vfs::path;
 use crate::{ErrorKind, Sandbox};
 
 const VERSION_CONTROL: [&str; 4] = [".git", ".hg", ".svn", ".jj"];
@@ -34,9 +33,7 @@ struct Level {
 impl<'a> IgnoreRules<'a> {
     pub(super) fn at(sandbox: &'a Sandbox, start: &Path) -> Self {
         let mut rules = Self { sandbox, levels: Vec::new(), git_is_denied: false };
-        let reachable = |folder: &&Path| {
-            !folder.is_absolute() || sandbox.view().top_of(&path::spell(folder)).is_some()
-        };
+        let reachable = |folder: &&Path| !folder.is_absolute() || sandbox.vfs().has_top_for(folder);
         for folder in start.ancestors().take_while(reachable) {
             rules.enter(folder, 0);
             if rules.levels.last().is_some_and(|level| level.is_repository) {

@@ -4,7 +4,10 @@
 //! entry of that directory, or `.` for the directory itself. Errors are Linux's.
 
 pub(crate) mod disk;
+#[cfg(feature = "testing")]
+pub(crate) mod intercept;
 pub(crate) mod memory;
+pub(crate) mod sparse;
 
 use std::any::Any;
 use std::fmt::Debug;
@@ -12,39 +15,78 @@ use std::io::{self, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::error::{Cause, OsError};
+use crate::metadata::FileId;
 use crate::{FileTimes, FileType, Metadata, Permissions};
 
 pub(crate) type DirRef = Arc<dyn Dir>;
 
+/// Why a name could not be opened or examined.
+#[derive(Debug)]
+pub(crate) enum LookupError {
+    /// It is a link, or its path holds one. Only the resolver may follow it.
+    ResolveAgain,
+    Os(io::Error),
+}
+
+impl LookupError {
+    /// For a call that follows no link, and so gives `ELOOP` at the first.
+    #[cold]
+    fn from_nofollow(error: io::Error) -> Self {
+        if OsError::Loop.is(&error) { Self::ResolveAgain } else { Self::Os(error) }
+    }
+
+    pub(crate) fn is(&self, errno: OsError) -> bool {
+        matches!(self, Self::Os(error) if errno.is(error))
+    }
+}
+
+impl From<io::Error> for LookupError {
+    fn from(error: io::Error) -> Self {
+        Self::Os(error)
+    }
+}
+
+impl From<LookupError> for Cause {
+    fn from(error: LookupError) -> Self {
+        match error {
+            LookupError::ResolveAgain => Self::ResolveAgain,
+            LookupError::Os(error) => Self::Os(error),
+        }
+    }
+}
+
 /// An open directory.
 pub(crate) trait Dir: Any + Debug + Send + Sync {
     /// Whether `open_dir`, `open_file`, `pin`, `list` and `metadata` also take a plain path of
-    /// several names. They then fail with [`OsError::Loop`] if they cannot show it free of links.
+    /// several names. They then give [`LookupError::ResolveAgain`] unless it is free of links.
     fn takes_paths(&self) -> bool;
 
     /// A handle on which, as on all that it opens, a step onto another of the host's mounts fails
     /// with [`OsError::CrossDevice`].
-    fn fenced(self: Arc<Self>) -> DirRef;
+    fn no_xdev(self: Arc<Self>) -> DirRef;
 
     /// The host's handle, unless this directory is in memory.
     fn host(&self) -> Option<&cap_std::fs::Dir>;
 
-    /// Needs no permission on the directory opened. A link gives `Loop` or `NotDir`.
-    fn open_dir(&self, name: &[u8]) -> io::Result<DirRef>;
+    fn id(&self) -> io::Result<FileId>;
+
+    /// Needs no permission on the directory opened. A link gives `ResolveAgain` or `NotDir`.
+    fn open_dir(&self, name: &[u8]) -> Result<DirRef, LookupError>;
 
     /// Opens a directory with its entries, which come in any order and without `.` and `..`.
-    /// A link gives `Loop`.
-    fn list(&self, name: &[u8]) -> io::Result<(DirRef, Entries)>;
+    /// A link gives `ResolveAgain`.
+    fn list(&self, name: &[u8]) -> Result<(DirRef, Entries), LookupError>;
 
-    /// Never blocks. A link gives `Loop`, or `Exists` under [`Create::New`]. A special file may
+    /// Never blocks. A link gives `ResolveAgain`, or `Exists` under [`Create::New`]. A special file may
     /// open, or fail in any way.
-    fn open_file(&self, name: &[u8], how: Open) -> io::Result<Box<dyn File>>;
+    fn open_file(&self, name: &[u8], how: Open) -> Result<Box<dyn File>, LookupError>;
 
-    /// Holds an entry of any type without opening its data. A link gives `Loop`.
-    fn pin(&self, name: &[u8]) -> io::Result<Box<dyn Node>>;
+    /// Holds an entry of any type without opening its data. A link gives `ResolveAgain`.
+    fn pin(&self, name: &[u8]) -> Result<Box<dyn Node>, LookupError>;
 
     /// Of a link, the link's own.
-    fn metadata(&self, name: &[u8]) -> io::Result<Metadata>;
+    fn metadata(&self, name: &[u8]) -> Result<Metadata, LookupError>;
 
     /// Anything but a link gives `Invalid`.
     fn read_link(&self, name: &[u8]) -> io::Result<PathBuf>;
@@ -99,7 +141,7 @@ pub(crate) trait File: Node {
     }
 
     /// The type and the length alone, which may be cheaper than all the metadata.
-    fn shape(&self) -> io::Result<(FileType, u64)> {
+    fn type_and_len(&self) -> io::Result<(FileType, u64)> {
         self.metadata().map(|metadata| (metadata.file_type, metadata.len))
     }
 

@@ -14,7 +14,7 @@ use crate::error::{Cause, ErrorKind};
 /// The longest path or link target, in bytes.
 pub(crate) const MAX_LEN: usize = 4096;
 
-/// Checks a caller's path or a link's target, and gives it in the crate's spelling.
+/// Checks a caller's path or a link's target, and gives it as bytes.
 #[inline]
 pub(crate) fn parse(path: &Path) -> Result<Cow<'_, [u8]>, Cause> {
     let invalid = |why| Err(Cause::new(ErrorKind::InvalidPath, why));
@@ -32,12 +32,12 @@ pub(crate) fn parse(path: &Path) -> Result<Cow<'_, [u8]>, Cause> {
     if let Err(why) = windows::check(path.to_str()) {
         return invalid(why);
     }
-    Ok(spell(path))
+    Ok(to_bytes(path))
 }
 
-/// `path` in the crate's spelling, unchecked.
+/// `path` as bytes, unchecked.
 #[inline]
-pub(crate) fn spell(path: &Path) -> Cow<'_, [u8]> {
+pub(crate) fn to_bytes(path: &Path) -> Cow<'_, [u8]> {
     let raw = path.as_os_str().as_encoded_bytes();
     if cfg!(windows) {
         raw.iter().map(|&byte| if byte == b'\\' { b'/' } else { byte }).collect()
@@ -46,7 +46,7 @@ pub(crate) fn spell(path: &Path) -> Cow<'_, [u8]> {
     }
 }
 
-/// The inverse of [`spell`].
+/// The inverse of [`to_bytes`].
 #[inline]
 pub(crate) fn to_os(bytes: &[u8]) -> Cow<'_, Path> {
     #[cfg(unix)]
@@ -59,7 +59,7 @@ pub(crate) fn to_os(bytes: &[u8]) -> Cow<'_, Path> {
 
 /// An absolute path as a location: no trailing slash, so `/` itself is empty.
 pub(crate) fn to_location(path: &Path) -> Vec<u8> {
-    let mut location = spell(&path.components().collect::<PathBuf>()).into_owned();
+    let mut location = to_bytes(&path.components().collect::<PathBuf>()).into_owned();
     location.pop_if(|last| *last == b'/');
     location
 }
@@ -73,14 +73,6 @@ pub(crate) fn from_location(mut location: Vec<u8>) -> PathBuf {
     return <std::ffi::OsString as std::os::unix::ffi::OsStringExt>::from_vec(location).into();
     #[cfg(not(unix))]
     return to_os(&location).into_owned();
-}
-
-/// `path`, cut if it is far past the limit, so that errors and logs stay small.
-pub(crate) fn bounded(path: &Path) -> Cow<'_, Path> {
-    match path.as_os_str().as_encoded_bytes() {
-        bytes if bytes.len() > 2 * MAX_LEN => to_os(&bytes[..2 * MAX_LEN]),
-        _ => Cow::Borrowed(path),
-    }
 }
 
 #[inline]
@@ -159,6 +151,16 @@ pub(crate) fn join(base: &[u8], rest: &[u8]) -> Vec<u8> {
     joined
 }
 
+/// [`join`] for a relative `base`, which may be empty.
+pub(crate) fn append(base: &[u8], rest: &[u8]) -> Vec<u8> {
+    if base.is_empty() && rest != b"." { rest.to_vec() } else { join(base, rest) }
+}
+
+/// Whether `path` is `top` or lies beneath it.
+pub(crate) fn is_within(path: &[u8], top: &[u8]) -> bool {
+    strip_prefix(path, top).is_some()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -191,11 +193,5 @@ mod tests {
             assert_eq!(to_location(Path::new(path)), location.as_bytes());
             assert_eq!(from_location(location.into()).as_os_str(), back);
         }
-    }
-
-    #[test]
-    fn only_a_huge_path_is_cut() {
-        let length = |n: usize| bounded(Path::new(&"a".repeat(n))).as_os_str().len();
-        assert_eq!([length(5000), length(8192), length(1 << 20)], [5000, 8192, 8192]);
     }
 }

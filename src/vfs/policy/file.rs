@@ -20,8 +20,13 @@ const MAX_BYTES: u64 = 1 << 20;
 impl Policy {
     /// Reads a policy file from the host. No file is ever read unless it is named here.
     ///
-    /// If the file lies inside a sandbox that the policy restricts, it is protected there. Fails
-    /// with [`ErrorKind::InvalidPolicy`] and the line for anything that it does not understand.
+    /// If the file lies inside a sandbox that the policy restricts, it is protected there.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidPolicy`], with the line, for anything that it does not understand or a
+    /// file of more than 1 MiB. Otherwise, the error of reading the file.
+    ///
+    /// # Examples
     /// [`str::parse`] reads the same format from text:
     ///
     /// ```
@@ -80,14 +85,14 @@ fn at_line(text: &[u8], offset: usize, why: &str) -> Cause {
     Cause::new(ErrorKind::InvalidPolicy, format!("line {line}: {why}"))
 }
 
-/// A fault, and its offset in the text.
-struct Fault(usize, String);
+/// An error, and its offset in the text.
+struct SyntaxError(usize, String);
 
 type Value<'a> = Spanned<DeValue<'a>>;
 
 fn parse(text: &str) -> Result<Policy, Cause> {
     let text = text.trim_start_matches('\u{feff}');
-    read_table(text).map_err(|Fault(offset, mut why)| {
+    read_table(text).map_err(|SyntaxError(offset, mut why)| {
         // Text that has been through a web page or a word processor looks right and is not.
         let start =
             text.get(..offset).and_then(|before| before.rfind('\n')).map_or(0, |end| end + 1);
@@ -99,12 +104,12 @@ fn parse(text: &str) -> Result<Policy, Cause> {
     })
 }
 
-fn read_table(text: &str) -> Result<Policy, Fault> {
+fn read_table(text: &str) -> Result<Policy, SyntaxError> {
     let table = DeTable::parse(text).map_err(|error| {
-        Fault(error.span().map_or(0, |span| span.start), error.message().into())
+        SyntaxError(error.span().map_or(0, |span| span.start), error.message().into())
     })?;
     let mut entries: Vec<_> = table.get_ref().iter().collect();
-    // The version says what the other keys mean. After it, the first fault in the file is reported.
+    // The version says what the other keys mean. After it, the first error in the file is reported.
     entries.sort_by_key(|(key, _)| (key.get_ref() != "version", key.span().start));
 
     let mut policy = Policy::new();
@@ -114,7 +119,7 @@ fn read_table(text: &str) -> Result<Policy, Fault> {
                 VERSION => {}
                 other => {
                     let why = format!("version {other} is unknown; this release reads {VERSION}");
-                    return Err(Fault(value.span().start, why));
+                    return Err(SyntaxError(value.span().start, why));
                 }
             },
             "deny" => policy.deny = patterns(value)?,
@@ -131,32 +136,39 @@ fn read_table(text: &str) -> Result<Policy, Fault> {
                     "unknown key {unknown:?}; the keys are version, deny, protect, read_only, \
                      max_bytes_written, max_entries_created and max_file_size"
                 );
-                return Err(Fault(key.span().start, why));
+                return Err(SyntaxError(key.span().start, why));
             }
         }
     }
     if entries.first().is_none_or(|(key, _)| key.get_ref() != "version") {
-        return Err(Fault(0, format!("the version is missing; begin with `version = {VERSION}`")));
+        return Err(SyntaxError(
+            0,
+            format!("the version is missing; begin with `version = {VERSION}`"),
+        ));
     }
     Ok(policy)
 }
 
-fn expected(what: &str, value: &Value<'_>) -> Fault {
-    Fault(value.span().start, format!("expected {what}, not this {}", value.get_ref().type_str()))
+fn expected(what: &str, value: &Value<'_>) -> SyntaxError {
+    SyntaxError(
+        value.span().start,
+        format!("expected {what}, not this {}", value.get_ref().type_str()),
+    )
 }
 
-fn number(value: &Value<'_>) -> Result<u64, Fault> {
+fn number(value: &Value<'_>) -> Result<u64, SyntaxError> {
     let integer = value.get_ref().as_integer();
     integer
         .and_then(|integer| u64::from_str_radix(integer.as_str(), integer.radix()).ok())
         .ok_or_else(|| expected("a whole number from 0 to 2^64 - 1", value))
 }
 
-fn patterns(value: &Value<'_>) -> Result<Vec<String>, Fault> {
+fn patterns(value: &Value<'_>) -> Result<Vec<String>, SyntaxError> {
     let list = value.get_ref().as_array();
     let pattern = |item: &Value<'_>| {
         let text = item.get_ref().as_str().ok_or_else(|| expected("a pattern in quotes", item))?;
-        let bad = |why: &str| Fault(item.span().start, format!("bad pattern {text:?}: {why}"));
+        let bad =
+            |why: &str| SyntaxError(item.span().start, format!("bad pattern {text:?}: {why}"));
         if text.contains(char::is_control) {
             // "keys\test" is valid TOML, for a name with a tab in it.
             return Err(bad("it holds a control character; write / between names"));

@@ -2,6 +2,10 @@
 //!
 //! Glob crates match whole paths, as bytes. Rules need to go a name at a time (to carry their state
 //! into a subdirectory, and to compare the two ends of a rename) and by folded characters.
+//!
+//! Folding can lose a match: `[!A-Z]` takes `a` as written, and no letter once case is ignored. So a
+//! name is also compared as written. A pattern matches under any [`Reading`], and an exception only
+//! under all of them.
 
 use std::borrow::Cow;
 
@@ -22,9 +26,44 @@ pub(super) struct Pattern {
 /// The part of a pattern that matches one name.
 #[derive(Debug)]
 pub(super) struct Segment {
-    tokens: Vec<Token>,
+    folded: Vec<Token>,
+    /// As written, by characters and by bytes.
+    chars: Vec<Token>,
+    bytes: Vec<Token>,
+    in_exception: bool,
     /// Any number of directories may come before the name.
     pub(super) floating: bool,
+}
+
+/// A way to compare a name with a segment.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reading {
+    /// Ignoring case and Unicode normal form.
+    Folded,
+    Chars,
+    /// As git does: `?` is one byte. Each byte is held in a `char`.
+    Bytes,
+}
+
+/// A file's name, ready for each [`Reading`].
+pub(super) enum Name<'a> {
+    /// Nearly every name, and it needs no conversion.
+    Ascii(&'a [u8]),
+    Other {
+        bytes: &'a [u8],
+        text: Cow<'a, str>,
+        folded: String,
+    },
+}
+
+impl<'a> Name<'a> {
+    pub(super) fn new(bytes: &'a [u8]) -> Self {
+        if bytes.is_ascii() {
+            return Self::Ascii(bytes);
+        }
+        let text = String::from_utf8_lossy(bytes);
+        Self::Other { bytes, folded: fold_text(&text), text }
+    }
 }
 
 #[derive(Debug)]
@@ -59,12 +98,12 @@ impl Pattern {
             if name == ".." {
                 return Err("a real location never holds `..`");
             } else if !open_ended {
-                segments.push(Segment { tokens: tokenize(name)?, floating });
+                segments.push(Segment::parse(name, floating, exception)?);
             }
             floating = open_ended;
         }
         if open_ended {
-            segments.push(Segment { tokens: vec![Token::AnyRun], floating });
+            segments.push(Segment::parse("*", floating, exception)?);
         }
         match segments.len() {
             0 => Err("it names nothing; `*` matches everything"),
@@ -75,8 +114,11 @@ impl Pattern {
 
     /// Matches exactly the path with these names.
     pub(super) fn literal<'a>(names: impl Iterator<Item = &'a [u8]>) -> Option<Self> {
-        let segment = |name| Segment {
-            tokens: String::from_utf8_lossy(&fold(name)).chars().map(Token::Char).collect(),
+        let segment = |name: &[u8]| Segment {
+            folded: fold_text(&String::from_utf8_lossy(name)).chars().map(Token::Char).collect(),
+            chars: Vec::new(),
+            bytes: name.iter().map(|&byte| Token::Char(byte.into())).collect(),
+            in_exception: false,
             floating: false,
         };
         let segments: Vec<_> = names.map(segment).collect();
@@ -85,25 +127,40 @@ impl Pattern {
     }
 }
 
-fn tokenize(name: &str) -> Result<Vec<Token>, &'static str> {
+fn tokenize(name: &str, reading: Reading) -> Result<Vec<Token>, &'static str> {
     let mut tokens = Vec::new();
     let mut literal = String::new();
+    let mut in_braces = None;
     let mut rest = name;
     loop {
         let next = take(&mut rest);
         // A run of text is folded whole, so that a letter and its accent compose.
         if matches!(next, None | Some('*' | '?' | '[')) {
-            tokens.extend(fold_text(&std::mem::take(&mut literal)).chars().map(Token::Char));
+            let run = std::mem::take(&mut literal);
+            match reading {
+                Reading::Folded => tokens.extend(fold_text(&run).chars().map(Token::Char)),
+                Reading::Chars => tokens.extend(run.chars().map(Token::Char)),
+                Reading::Bytes => tokens.extend(run.bytes().map(|byte| Token::Char(byte.into()))),
+            }
         }
         match next {
             None if tokens.is_empty() => return Err("a name in it has no visible character"),
             None => return Ok(tokens),
+            Some('*') if matches!(tokens.last(), Some(Token::AnyRun)) => {}
             Some('*') => tokens.push(Token::AnyRun),
             Some('?') => tokens.push(Token::AnyChar),
-            Some('[') => tokens.push(class(&mut rest)?),
+            Some('[') => tokens.push(class(&mut rest, reading)?),
             Some('\\') => literal.push(escaped(&mut rest)?),
-            Some('{') if rest.split_once('}').is_some_and(|(inside, _)| inside.contains(',')) => {
-                return Err(r"gitignore has no {a,b}; give each pattern, or write \{ for a brace");
+            // Text up to the next `}` is searched once, however many braces open in it.
+            Some('{') if in_braces.is_none_or(|after| rest.len() < after) => {
+                let (inside, after) = rest.split_once('}').unwrap_or_default();
+                if inside.contains(',') {
+                    return Err(
+                        r"gitignore has no {a,b}; give each pattern, or write \{ for a brace",
+                    );
+                }
+                in_braces = Some(after.len());
+                literal.push('{');
             }
             Some(c) => literal.push(c),
         }
@@ -124,7 +181,7 @@ fn escaped(rest: &mut &str) -> Result<char, &'static str> {
 }
 
 /// Parses what follows a `[`.
-fn class(rest: &mut &str) -> Result<Token, &'static str> {
+fn class(rest: &mut &str, reading: Reading) -> Result<Token, &'static str> {
     let negated = rest.starts_with(['!', '^']) && take(rest).is_some();
     let member = |rest: &mut &str| match take(rest) {
         Some('\\') => escaped(rest),
@@ -132,7 +189,7 @@ fn class(rest: &mut &str) -> Result<Token, &'static str> {
     };
     let mut ranges = Vec::new();
     while ranges.is_empty() || !rest.starts_with(']') {
-        if let Some((name, after)) = rest.strip_prefix("[:").and_then(|s| s.split_once(":]")) {
+        if let Some((name, after)) = rest.strip_prefix("[:").and_then(class_name) {
             let bounds = named_class(name).ok_or("it names an unknown character class")?;
             ranges.extend(bounds.chunks(2).map(|pair| (char::from(pair[0]), char::from(pair[1]))));
             *rest = after;
@@ -147,10 +204,18 @@ fn class(rest: &mut &str) -> Result<Token, &'static str> {
         if unicode_normalization::char::is_combining_mark(low) {
             return Err("a class in it holds a loose accent; write the composed letter");
         }
+        if reading == Reading::Bytes {
+            // Git sees the bytes of both ends as members, and a range between the two at the dash.
+            let [low, high] =
+                [low, high].map(|c| c.to_string().bytes().map(char::from).collect::<Vec<_>>());
+            ranges.extend(low.iter().chain(&high).map(|&byte| (byte, byte)));
+            ranges.extend(low.last().copied().zip(high.first().copied()).filter(|_| ranged));
+            continue;
+        }
         ranges.push((low, high));
         // Names are folded before they are matched, so a member must be there in that form too.
-        if let (false, [folded]) =
-            (ranged, &*fold_text(&low.to_string()).chars().collect::<Vec<_>>())
+        if let (Reading::Folded, false, [folded]) =
+            (reading, ranged, &*fold_text(&low.to_string()).chars().collect::<Vec<_>>())
         {
             ranges.push((*folded, *folded));
         }
@@ -159,11 +224,20 @@ fn class(rest: &mut &str) -> Result<Token, &'static str> {
     Ok(Token::Class { negated, ranges })
 }
 
+/// Splits what follows a `[:` at the `:]` that closes it.
+fn class_name(text: &str) -> Option<(&str, &str)> {
+    // Git ends the name at the first `]`. Going no further than a `[` as well keeps parsing linear.
+    let (name, after) = text.split_at(text.find(['[', ']'])?);
+    name.strip_suffix(':').zip(after.strip_prefix(']'))
+}
+
 /// A POSIX class, as pairs of bounds.
 fn named_class(name: &str) -> Option<&'static [u8]> {
     Some(match name {
-        "alnum" => b"09az",
-        "alpha" | "lower" | "upper" => b"az",
+        "alnum" => b"09AZaz",
+        "alpha" => b"AZaz",
+        "lower" => b"az",
+        "upper" => b"AZ",
         "blank" => b"  \t\t",
         "cntrl" => b"\x00\x1f\x7f\x7f",
         "digit" => b"09",
@@ -171,19 +245,17 @@ fn named_class(name: &str) -> Option<&'static [u8]> {
         "print" => b" ~",
         "punct" => b"!/:@[`{~",
         "space" => b"  \t\r",
-        "xdigit" => b"09af",
+        "xdigit" => b"09AFaf",
         _ => return None,
     })
 }
 
-/// A name in the form that all its spellings share, as UTF-8. ASCII, which is nearly every name,
-/// is passed as it is: the matcher ignores its case.
-#[inline]
-pub(super) fn fold(name: &[u8]) -> Cow<'_, [u8]> {
+/// A name or path in the form that all its spellings share.
+pub(crate) fn fold_case(name: &[u8]) -> Vec<u8> {
     if name.is_ascii() {
-        return Cow::Borrowed(name);
+        return name.to_ascii_lowercase();
     }
-    Cow::Owned(fold_text(&String::from_utf8_lossy(name)).into_bytes())
+    fold_text(&String::from_utf8_lossy(name)).into_bytes()
 }
 
 fn fold_text(text: &str) -> String {
@@ -208,63 +280,94 @@ fn is_invisible(c: char) -> bool {
 }
 
 impl Token {
-    fn matches(&self, c: char) -> bool {
+    fn matches(&self, c: char, reading: Reading) -> bool {
         match self {
             Self::Char(wanted) => *wanted == c,
             Self::AnyChar | Self::AnyRun => true,
             Self::Class { negated, ranges } => {
                 let holds = |c| ranges.iter().any(|&(low, high)| (low..=high).contains(&c));
-                let mut upper = c.to_uppercase();
-                *negated != (holds(c) || (upper.len() == 1 && upper.any(holds)))
+                let holds_upper = || {
+                    let mut upper = c.to_uppercase();
+                    upper.len() == 1 && upper.any(holds)
+                };
+                *negated != (holds(c) || (reading == Reading::Folded && holds_upper()))
             }
         }
     }
 }
 
 impl Segment {
+    fn parse(name: &str, floating: bool, in_exception: bool) -> Result<Self, &'static str> {
+        Ok(Self {
+            folded: tokenize(name, Reading::Folded)?,
+            chars: tokenize(name, Reading::Chars)?,
+            bytes: tokenize(name, Reading::Bytes)?,
+            in_exception,
+            floating,
+        })
+    }
+
     pub(super) fn is_literal(&self) -> bool {
-        self.tokens.iter().all(|token| matches!(token, Token::Char(_)))
+        self.folded.iter().all(|token| matches!(token, Token::Char(_)))
     }
 
-    /// Whether a folded name could start with `byte`.
+    /// Whether an ASCII name that starts with `byte` could match.
     pub(super) fn may_start_with(&self, byte: u8) -> bool {
-        may_hold(self.tokens.first(), byte)
+        may_match(self.folded.first(), self.bytes.first(), byte)
     }
 
-    /// Whether a folded name could end with `byte`.
+    /// Whether an ASCII name that ends with `byte` could match.
     pub(super) fn may_end_with(&self, byte: u8) -> bool {
-        may_hold(self.tokens.last(), byte)
+        may_match(self.folded.last(), self.bytes.last(), byte)
     }
 
-    /// Takes the result of [`fold`]. Only the latest `*` is ever retried, so no pattern takes
-    /// longer than the product of the two lengths.
-    pub(super) fn matches(&self, folded: &[u8]) -> bool {
-        let Ok(mut rest) = str::from_utf8(folded) else { return false };
-        let mut tokens = &self.tokens[..];
-        let mut retry = None;
-        loop {
-            if let [Token::AnyRun, after @ ..] = tokens {
-                tokens = after;
-                retry = Some((tokens, rest));
-                continue;
+    pub(super) fn matches(&self, name: &Name<'_>) -> bool {
+        let matches_as = |reading| match (reading, name) {
+            (Reading::Folded, Name::Ascii(name)) => {
+                let lower = name.iter().map(|byte| byte.to_ascii_lowercase().into());
+                glob(&self.folded, lower, reading)
             }
-            match (tokens, take(&mut rest)) {
-                ([], None) => return true,
-                ([token, after @ ..], Some(c)) if token.matches(c.to_ascii_lowercase()) => {
-                    tokens = after;
-                }
-                _ => {
-                    let Some((after_run, from)) = &mut retry else { return false };
-                    if take(from).is_none() {
-                        return false;
-                    }
-                    (tokens, rest) = (after_run, from);
-                }
+            (Reading::Folded, Name::Other { folded, .. }) => {
+                glob(&self.folded, folded.chars(), reading)
             }
-        }
+            (Reading::Chars, Name::Other { text, .. }) => glob(&self.chars, text.chars(), reading),
+            (_, Name::Ascii(bytes) | Name::Other { bytes, .. }) => {
+                glob(&self.bytes, bytes.iter().map(|&byte| byte.into()), reading)
+            }
+        };
+        let mut readings = [Reading::Folded, Reading::Bytes, Reading::Chars].into_iter();
+        if self.in_exception { readings.all(matches_as) } else { readings.any(matches_as) }
     }
 }
 
-fn may_hold(edge: Option<&Token>, byte: u8) -> bool {
-    !byte.is_ascii() || edge.is_some_and(|token| token.matches(byte.to_ascii_lowercase().into()))
+fn may_match(folded: Option<&Token>, written: Option<&Token>, byte: u8) -> bool {
+    folded.is_some_and(|token| token.matches(byte.to_ascii_lowercase().into(), Reading::Folded))
+        || written.is_some_and(|token| token.matches(byte.into(), Reading::Bytes))
+}
+
+/// Only the latest `*` is ever retried, so no pattern takes longer than the product of the two lengths.
+fn glob(
+    mut tokens: &[Token],
+    mut rest: impl Iterator<Item = char> + Clone,
+    reading: Reading,
+) -> bool {
+    let mut retry = None;
+    loop {
+        if let [Token::AnyRun, after @ ..] = tokens {
+            tokens = after;
+            retry = Some((tokens, rest.clone()));
+            continue;
+        }
+        match (tokens, rest.next()) {
+            ([], None) => return true,
+            ([token, after @ ..], Some(c)) if token.matches(c, reading) => tokens = after,
+            _ => {
+                let Some((after_run, from)) = &mut retry else { return false };
+                if from.next().is_none() {
+                    return false;
+                }
+                (tokens, rest) = (after_run, from.clone());
+            }
+        }
+    }
 }

@@ -4,21 +4,22 @@ mod file;
 mod glob;
 mod patterns;
 mod quota;
-mod rights;
+mod restrictions;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use self::patterns::{Effect, Patterns, Standing};
-pub(crate) use self::quota::{Meter, Quotas, Reservation};
-pub(crate) use self::rights::{Layer, Rights};
+pub(crate) use self::glob::fold_case;
+pub(crate) use self::patterns::{Effect, MatchState, Patterns};
+pub(crate) use self::quota::{Extent, Meter, Quotas, Reservation};
+pub(crate) use self::restrictions::{Layer, Restrictions};
 
 /// Rules and quotas, for [`Sandbox::restrict`](crate::Sandbox::restrict).
 ///
-/// A rule judges where a path really lands, so a symlink, hard link, copy or rename does not get
+/// A rule applies to where a path really leads, so a symlink, hard link, copy or rename does not get
 /// round it. Patterns read as lines of a `.gitignore` in the root, and match whatever the letter
-/// case or Unicode normal form. A new policy bars nothing.
+/// case or Unicode normal form. A new policy refuses nothing.
 ///
 /// ```
 /// use beneath::{ErrorKind, Policy, Sandbox};
@@ -45,12 +46,12 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// A policy that bars nothing.
+    /// A policy that refuses nothing.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Bars reading, changing and listing whatever matches, and all that is beneath it.
+    /// Refuses reading, changing and listing whatever matches, and all that is beneath it.
     ///
     /// A leading `!` makes an exception to this policy's earlier `deny` patterns. A malformed
     /// pattern is reported by `restrict`.
@@ -59,7 +60,7 @@ impl Policy {
         self
     }
 
-    /// Bars changing, making, moving and removing whatever matches, and all that is beneath it.
+    /// Refuses changing, making, moving and removing whatever matches, and all that is beneath it.
     ///
     /// A leading `!` makes an exception to this policy's earlier `protect` patterns.
     pub fn protect(mut self, pattern: impl Into<String>) -> Self {
@@ -67,12 +68,13 @@ impl Policy {
         self
     }
 
-    /// Bars each access for which `allows` returns false. `name` is for errors and logs.
+    /// Refuses each access for which `allows` returns false. `name` is for errors and logs.
     ///
     /// The closure gets the real location relative to the root (`.` for the root itself), or
     /// absolute in a folder that is mounted outside the root. It is asked about that entry alone
-    /// and not about its ancestors, perhaps more than once. It must not use the sandbox that it
-    /// judges, or that call may never return.
+    /// and not about its ancestors, perhaps more than once. It may use the sandbox. If it is being asked
+    /// about the move of a directory, and reaches into one that another thread is moving, that call
+    /// fails with [`ResourceBusy`](crate::ErrorKind::ResourceBusy).
     ///
     /// ```
     /// use beneath::{Access, Policy, Sandbox};
@@ -92,7 +94,7 @@ impl Policy {
         self
     }
 
-    /// Bars every change, as [`Sandbox::read_only`](crate::Sandbox::read_only) does.
+    /// Refuses every change, as [`Sandbox::read_only`](crate::Sandbox::read_only) does.
     pub fn read_only(mut self) -> Self {
         self.read_only = true;
         self

@@ -1,13 +1,13 @@
 //! All of a handle's patterns as one automaton that takes a path a name at a time.
 //!
 //! Each segment of each pattern is a bit. The bits that are *live* in a directory are the segments
-//! that its entries are matched against, so they decide the verdict on everything beneath it.
+//! that its entries are matched against, so they settle the decision on everything beneath it.
 
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::glob::{self, Pattern, Segment};
+use super::glob::{self, Name, Pattern, Segment};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Effect {
@@ -33,10 +33,10 @@ struct Word {
     literal: u64,
     only_dirs: u64,
     exceptions: u64,
-    /// For each byte, the segments that a name starting with it, or ending with it, might match.
+    /// For each ASCII byte, the segments that a name starting with it, or ending with it, might match.
     /// They rule out nearly every segment at once.
-    starts: [u64; 256],
-    ends: [u64; 256],
+    starts: [u64; 128],
+    ends: [u64; 128],
 }
 
 impl List {
@@ -62,8 +62,8 @@ impl Word {
         literal: 0,
         only_dirs: 0,
         exceptions: 0,
-        starts: [0; 256],
-        ends: [0; 256],
+        starts: [0; 128],
+        ends: [0; 128],
     };
 
     fn add(&mut self, pattern: Pattern, text: &Arc<str>) {
@@ -73,7 +73,7 @@ impl Word {
             bit = 1 << self.segments.len();
             self.floating += bit * u64::from(segment.floating);
             self.literal += bit * u64::from(segment.is_literal() && !segment.floating);
-            for byte in 0..=u8::MAX {
+            for byte in 0..128 {
                 self.starts[usize::from(byte)] += bit * u64::from(segment.may_start_with(byte));
                 self.ends[usize::from(byte)] += bit * u64::from(segment.may_end_with(byte));
             }
@@ -84,11 +84,11 @@ impl Word {
         self.exceptions += bit * u64::from(pattern.exception);
     }
 
-    /// Those of the `live` segments that match a folded name.
+    /// Those of the `live` segments that match a name.
     #[inline]
-    fn matching(&self, live: u64, name: &[u8]) -> u64 {
-        let mut candidates = match (name.first(), name.last()) {
-            (Some(&first), Some(&last)) => {
+    fn matching(&self, live: u64, name: &Name<'_>) -> u64 {
+        let mut candidates = match *name {
+            Name::Ascii(&[first, .., last] | &[first @ last]) => {
                 live & self.starts[usize::from(first)] & self.ends[usize::from(last)]
             }
             _ => live,
@@ -107,44 +107,44 @@ impl Word {
     }
 }
 
-/// How one location stands with the patterns.
+/// The automaton's state at one location.
 #[derive(Debug, Default)]
-pub(crate) struct Standing {
+pub(crate) struct MatchState {
     live: SmallVec<[u64; 4]>,
     /// The strongest match on it or on an ancestor.
-    barred: Option<(Effect, Arc<str>)>,
+    matched: Option<(Effect, Arc<str>)>,
 }
 
-impl Clone for Standing {
+impl Clone for MatchState {
     #[inline]
     fn clone(&self) -> Self {
         // Several times faster than `SmallVec`'s own.
-        Self { live: SmallVec::from_slice(&self.live), barred: self.barred.clone() }
+        Self { live: SmallVec::from_slice(&self.live), matched: self.matched.clone() }
     }
 }
 
-impl Standing {
+impl MatchState {
     #[inline]
-    pub(crate) fn barred(&self) -> Option<(Effect, &Arc<str>)> {
-        self.barred.as_ref().map(|(effect, text)| (*effect, text))
+    pub(crate) fn matched(&self) -> Option<(Effect, &Arc<str>)> {
+        self.matched.as_ref().map(|(effect, text)| (*effect, text))
     }
 
     /// Whether a pattern could still match something beneath.
-    pub(crate) fn is_watched(&self) -> bool {
+    pub(crate) fn can_match_beneath(&self) -> bool {
         self.live.iter().any(|&word| word != 0)
     }
 
-    /// Adds the standing with lists that come after all those that this one covers.
+    /// Adds the state with lists that come after all those that this one covers.
     pub(crate) fn extend(&mut self, later: Self) {
         self.live.extend(later.live);
-        if let Some((effect, text)) = &later.barred {
-            self.bar(*effect, text);
+        if let Some((effect, text)) = &later.matched {
+            self.record_match(*effect, text);
         }
     }
 
-    fn bar(&mut self, effect: Effect, text: &Arc<str>) {
-        if self.barred().is_none_or(|(earlier, _)| earlier < effect) {
-            self.barred = Some((effect, text.clone()));
+    fn record_match(&mut self, effect: Effect, text: &Arc<str>) {
+        if self.matched().is_none_or(|(earlier, _)| earlier < effect) {
+            self.matched = Some((effect, text.clone()));
         }
     }
 }
@@ -163,14 +163,14 @@ impl Patterns {
         self.0.iter().flat_map(|list| &list.words)
     }
 
-    /// The standing of the directory that the patterns are relative to.
-    pub(crate) fn origin(&self) -> Standing {
-        Standing { live: self.words().map(|word| word.first).collect(), barred: None }
+    /// The state of the directory that the patterns are relative to.
+    pub(crate) fn origin(&self) -> MatchState {
+        MatchState { live: self.words().map(|word| word.first).collect(), matched: None }
     }
 
-    /// Moves `standing` down a plain path, or `.`, whose names before the last are directories.
+    /// Moves `state` down a plain path, or `.`, whose names before the last are directories.
     #[inline]
-    pub(crate) fn advance(&self, standing: &mut Standing, mut path: &[u8], is_dir: bool) {
+    pub(crate) fn advance(&self, state: &mut MatchState, mut path: &[u8], is_dir: bool) {
         if self.is_empty() || path == b"." {
             return;
         }
@@ -179,48 +179,44 @@ impl Patterns {
             let name;
             (name, path) = crate::vfs::path::split_first(path);
             let is_dir = is_dir || !path.is_empty();
-            if ascii {
-                self.step(standing, name, is_dir);
-            } else {
-                self.step(standing, &glob::fold(name), is_dir);
-            }
+            self.step(state, &if ascii { Name::Ascii(name) } else { Name::new(name) }, is_dir);
         }
     }
 
     #[inline]
-    fn step(&self, standing: &mut Standing, folded: &[u8], is_dir: bool) {
+    fn step(&self, state: &mut MatchState, name: &Name<'_>, is_dir: bool) {
         let mut index = 0;
         for list in &self.0 {
-            let mut verdict = None;
+            let mut decision = None;
             for word in &list.words {
-                let live = &mut standing.live[index];
+                let live = &mut state.live[index];
                 index += 1;
-                let matched = word.matching(*live, folded);
+                let matched = word.matching(*live, name);
                 *live = (*live & word.floating) | ((matched & !word.last) << 1);
                 let whole = matched & word.last & if is_dir { u64::MAX } else { !word.only_dirs };
                 if whole != 0 {
-                    verdict =
+                    decision =
                         ((word.exceptions >> whole.ilog2()) & 1 == 0).then(|| word.text(whole));
                 }
             }
-            if let Some(text) = verdict {
-                standing.bar(list.effect, text);
+            if let Some(text) = decision {
+                state.record_match(list.effect, text);
             }
         }
     }
 
-    /// A pattern that may judge the same contents differently in these two directories.
-    pub(crate) fn difference(&self, a: &Standing, b: &Standing) -> Option<&Arc<str>> {
+    /// A pattern that may treat the same contents differently in these two directories.
+    pub(crate) fn difference(&self, a: &MatchState, b: &MatchState) -> Option<&Arc<str>> {
         self.first_of(a.live.iter().zip(&b.live).map(|(a, b)| a ^ b))
     }
 
     /// A pattern that has matched in part on the way into a directory, as `.git/hooks` has in `.git`.
-    pub(crate) fn leading_through(&self, dir: &Standing) -> Option<&Arc<str>> {
+    pub(crate) fn partial(&self, dir: &MatchState) -> Option<&Arc<str>> {
         self.first_of(self.words().zip(&dir.live).map(|(word, live)| live & !word.first))
     }
 
     /// Of those, one that spells out the name of that very directory.
-    pub(crate) fn naming(&self, parent: &Standing, dir: &Standing) -> Option<&Arc<str>> {
+    pub(crate) fn naming(&self, parent: &MatchState, dir: &MatchState) -> Option<&Arc<str>> {
         let words = self.words().zip(&parent.live).zip(&dir.live);
         self.first_of(
             words.map(|((word, parent), live)| (live >> 1) & word.literal & parent & !word.last),

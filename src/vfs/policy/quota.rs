@@ -1,7 +1,7 @@
 //! Counters that every handle under one `restrict` draws on.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::error::{Cause, ErrorKind};
 
@@ -18,12 +18,25 @@ pub(crate) enum Meter {
     Entries,
 }
 
+/// How much a whole file takes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Extent {
+    pub(crate) len: u64,
+    /// The bytes that are not holes.
+    pub(crate) data: u64,
+}
+
+impl Extent {
+    pub(crate) fn dense(len: u64) -> Self {
+        Self { len, data: len }
+    }
+}
+
 #[derive(Debug)]
 struct Quota {
     limits: Limits,
     bytes_written: AtomicU64,
     entries_created: AtomicU64,
-    growth: Mutex<()>,
 }
 
 impl Quota {
@@ -42,8 +55,8 @@ pub(crate) struct Quotas(Vec<Arc<Quota>>);
 
 impl Quotas {
     pub(super) fn new(limits: Limits) -> Self {
-        let (bytes_written, entries_created, growth) = Default::default();
-        let quota = || Arc::new(Quota { limits, bytes_written, entries_created, growth });
+        let (bytes_written, entries_created) = Default::default();
+        let quota = || Arc::new(Quota { limits, bytes_written, entries_created });
         Self((limits != Limits::default()).then(quota).into_iter().collect())
     }
 
@@ -82,8 +95,14 @@ impl Quotas {
         Ok(reservation)
     }
 
+    /// Sets aside the bytes of a whole file.
+    pub(crate) fn reserve_file(&self, extent: Extent) -> Result<Reservation, Cause> {
+        self.check_size(extent.len)?;
+        self.reserve(Meter::Bytes, extent.data)
+    }
+
     /// Counts one new entry, if `make` succeeds.
-    pub(crate) fn create<T>(&self, make: impl FnOnce() -> std::io::Result<T>) -> Result<T, Cause> {
+    pub(crate) fn create<T>(&self, make: impl FnOnce() -> Result<T, Cause>) -> Result<T, Cause> {
         let mut entry = self.reserve(Meter::Entries, 1)?;
         let made = make()?;
         entry.spend(1);
@@ -91,18 +110,15 @@ impl Quotas {
     }
 
     /// Refuses a file of `size` bytes if that is too many.
-    pub(crate) fn admit_size(&self, size: u64) -> Result<(), Cause> {
+    pub(crate) fn check_size(&self, size: u64) -> Result<(), Cause> {
         match self.0.iter().filter_map(|quota| quota.limits.file_size).min() {
             Some(limit) if size > limit => Err(exceeded(limit, "max_file_size")),
             _ => Ok(()),
         }
     }
 
-    /// To be held from finding where a write will land until it has landed, as another thread's
-    /// append would move that place. `None` if sizes have no limit.
-    pub(crate) fn hold_sizes(&self) -> Option<MutexGuard<'_, ()>> {
-        let quota = self.0.iter().find(|quota| quota.limits.file_size.is_some())?;
-        Some(quota.growth.lock().unwrap_or_else(PoisonError::into_inner))
+    pub(crate) fn limits_size(&self) -> bool {
+        self.0.iter().any(|quota| quota.limits.file_size.is_some())
     }
 }
 

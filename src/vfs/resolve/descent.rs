@@ -1,17 +1,15 @@
 //! Goes through a whole tree by handles: no recursion, no link followed, few descriptors.
 //!
-//! It shows every entry, denied ones too. Walks, deletes and the checks before a rename each decide
-//! what to do about those.
+//! It yields every entry, denied ones too, and so is private to `vfs`. Listings, deletes and the
+//! checks before a rename each decide what to do about those.
 
-use std::fmt;
-use std::io;
-use std::sync::Arc;
+use std::{fmt, io};
 
-use super::trail::Trail;
-use super::{Ending, Place, Site, View};
+use super::stack::{DirStack, Level};
+use super::{Dentry, Dir, Ending, MountTable, RealPath};
 use crate::FileType;
 use crate::error::Cause;
-use crate::vfs::backend::{DirRef, Entries, Entry};
+use crate::vfs::backend::{Entries, Entry};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Order {
@@ -22,7 +20,7 @@ pub(crate) enum Order {
 }
 
 #[derive(Debug)]
-pub(crate) enum Visit {
+pub(in crate::vfs) enum Visit {
     /// An entry of the current directory.
     Entry(Entry),
     /// The directory of this name, in the current one, has no more entries.
@@ -30,32 +28,32 @@ pub(crate) enum Visit {
 }
 
 /// The entries of one directory that are still to come.
-struct Listing {
+struct Remaining {
     entries: Entries,
     /// They are in memory, and hold no descriptor.
-    buffered: bool,
+    is_buffered: bool,
 }
 
-impl fmt::Debug for Listing {
+impl fmt::Debug for Remaining {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Listing").finish_non_exhaustive()
+        f.debug_struct("Remaining").finish_non_exhaustive()
     }
 }
 
-impl Listing {
-    fn open(view: &View, place: &Place<'_>) -> io::Result<(DirRef, Self)> {
-        let (dir, mut entries) = place.dir.list(&place.name)?;
-        if !view.others.is_empty() {
-            let location = place.location();
-            let names: Vec<_> = view.mounts_in(&location).map(|(name, _)| name.to_vec()).collect();
-            let mounts = names.clone().into_iter();
-            let shown = move |entry: &io::Result<Entry>| {
+impl Remaining {
+    fn open(mounts: &MountTable, dentry: &Dentry<'_>) -> Result<(Level, Self), Cause> {
+        let (dir, mut entries) = dentry.while_in_place(|| dentry.dir.list(dentry.name()))??;
+        if dentry.holds_mount(mounts) {
+            let names = mounts.names_in(&dentry.location());
+            let mounted = names.clone().into_iter();
+            let is_shown = move |entry: &io::Result<Entry>| {
                 !entry.as_ref().is_ok_and(|entry| names.contains(&entry.name))
             };
-            let mounts = mounts.map(|name| Ok(Entry { name, file_type: FileType::Dir }));
-            entries = Box::new(entries.filter(shown).chain(mounts));
+            let mounted = mounted.map(|name| Ok(Entry { name, file_type: FileType::Dir }));
+            entries = Box::new(entries.filter(is_shown).chain(mounted));
         }
-        Ok((dir, Self { entries, buffered: false }))
+        let level = Level::new(dentry, Some(dir), dentry.state_as(FileType::Dir));
+        Ok((level, Self { entries, is_buffered: false }))
     }
 
     fn buffer(&mut self, order: Order) {
@@ -66,48 +64,51 @@ impl Listing {
             }
             rest.sort_unstable_by(|a, b| name(a).cmp(&name(b)));
         }
-        *self = Self { entries: Box::new(rest.into_iter()), buffered: true };
+        *self = Self { entries: Box::new(rest.into_iter()), is_buffered: true };
     }
 }
 
 #[derive(Debug)]
-pub(crate) struct Descent {
-    trail: Trail<Listing>,
+pub(in crate::vfs) struct Descent {
+    stack: DirStack<Remaining>,
     order: Order,
 }
 
 impl Descent {
-    /// Starts in the directory at `place`.
-    pub(crate) fn new(view: &View, place: &Place<'_>) -> Result<Self, Cause> {
-        let (dir, listing) = Listing::open(view, place)?;
-        let trail = Trail::new(place, dir, place.standing_as(FileType::Dir), listing);
-        Ok(Self { trail, order: Order::Any })
+    /// Starts in the directory at `dentry`.
+    pub(in crate::vfs) fn new(mounts: &MountTable, dentry: &Dentry<'_>) -> Result<Self, Cause> {
+        let (level, remaining) = Remaining::open(mounts, dentry)?;
+        Ok(Self { stack: DirStack::new(dentry, level, remaining), order: Order::Any })
     }
 
     /// Orders what is left of the current directory, and every directory entered from now on.
-    pub(crate) fn set_order(&mut self, order: Order) {
+    pub(in crate::vfs) fn set_order(&mut self, order: Order) {
         self.order = order;
         if order == Order::ByName {
-            self.trail.extra().buffer(order);
+            self.stack.extra().buffer(order);
         }
     }
 
     /// `None` once the first directory has no more entries.
     #[inline]
-    pub(crate) fn next(&mut self) -> Option<io::Result<Visit>> {
-        match self.trail.extra().entries.next() {
+    pub(in crate::vfs) fn next(&mut self) -> Option<io::Result<Visit>> {
+        match self.next_here() {
             Some(entry) => Some(entry.map(Visit::Entry)),
-            None => self.trail.pop().map(|name| Ok(Visit::Left(name))),
+            None => self.stack.pop().map(|name| Ok(Visit::Left(name))),
         }
     }
 
+    /// The next entry of the current directory, which it does not leave.
+    #[inline]
+    pub(in crate::vfs) fn next_here(&mut self) -> Option<io::Result<Entry>> {
+        self.stack.extra().entries.next()
+    }
+
     /// Makes the subdirectory `name` the current directory.
-    pub(crate) fn enter(&mut self, view: &View, name: &[u8]) -> io::Result<()> {
-        let place = self.place(view, name)?;
-        let (dir, listing) = Listing::open(view, &place)?;
-        let (mount, standing) = (Arc::clone(&place.mount), place.standing_as(FileType::Dir));
-        match self.trail.push(name, Some(dir), mount, standing, listing) {
-            Some(closed) if !closed.buffered => closed.buffer(Order::Any),
+    pub(in crate::vfs) fn enter(&mut self, mounts: &MountTable, name: &[u8]) -> Result<(), Cause> {
+        let (level, remaining) = Remaining::open(mounts, &self.dentry(mounts, name)?)?;
+        match self.stack.push(name, level, remaining) {
+            Some(closed) if !closed.is_buffered => closed.buffer(Order::Any),
             _ => {}
         }
         self.set_order(self.order);
@@ -115,37 +116,44 @@ impl Descent {
     }
 
     /// Drops the entries of the current directory that have not come yet.
-    pub(crate) fn skip_rest(&mut self) {
-        *self.trail.extra() = Listing { entries: Box::new(std::iter::empty()), buffered: true };
-    }
-
-    /// Takes the entries of the current directory that have not come yet, and stays in it.
-    pub(crate) fn take_rest(&mut self) -> io::Result<Vec<Entry>> {
-        let rest = self.trail.extra().entries.by_ref().collect();
-        self.skip_rest();
-        rest
+    pub(in crate::vfs) fn skip_rest(&mut self) {
+        *self.stack.extra() =
+            Remaining { entries: Box::new(std::iter::empty()), is_buffered: true };
     }
 
     /// How many directories have been entered and not left.
-    pub(crate) fn depth(&self) -> usize {
-        self.trail.depth()
+    pub(in crate::vfs) fn depth(&self) -> usize {
+        self.stack.depth()
     }
 
     /// The path from the first directory to the current one.
-    pub(crate) fn path(&self) -> &[u8] {
-        self.trail.path()
+    pub(in crate::vfs) fn path(&self) -> &[u8] {
+        self.stack.path()
     }
 
-    /// The site of `name` in the current directory, or of the mount that covers it.
+    /// Where `name` in the current directory is, or the mount that covers it.
     #[inline]
-    pub(crate) fn site<'a>(&'a self, view: &'a View, name: &'a [u8]) -> Site<'a> {
-        let site = self.trail.site(name);
-        site.covered_by(view).map_or(site, |mount| Site::in_mount(mount, b"."))
+    pub(in crate::vfs) fn real_path<'a>(
+        &'a self,
+        mounts: &'a MountTable,
+        name: &'a [u8],
+    ) -> RealPath<'a> {
+        let path = self.stack.real_path(name);
+        mounts.covering(path.parent.location, name).map_or(path, |mount| *Dentry::root_of(mount))
     }
 
-    /// `name` in the current directory, or `.` for that directory.
-    pub(crate) fn place<'a>(&'a mut self, view: &'a View, name: &'a [u8]) -> io::Result<Place<'a>> {
-        self.trail.reopen()?;
-        self.trail.place(view, name, Ending::Name)
+    /// The current directory.
+    pub(in crate::vfs) fn dir(&mut self) -> Result<Dir<'_>, Cause> {
+        self.stack.reopen()?;
+        self.stack.dir()
+    }
+
+    /// `name` in the current directory.
+    pub(in crate::vfs) fn dentry<'a>(
+        &'a mut self,
+        mounts: &'a MountTable,
+        name: &'a [u8],
+    ) -> Result<Dentry<'a>, Cause> {
+        self.stack.dentry(mounts, name, Ending::Name)
     }
 }

@@ -1,33 +1,44 @@
-//! Finds where a path really lands. Every operation comes through [`View::resolve`].
+//! Finds where a path really leads. Every operation comes through [`MountTable::resolve`].
 //!
 //! The resolver does not check a path for someone else to use. It hands the operation an open
 //! directory and a name in it, and the backend never follows that name. If the name turns out to
-//! be a link, the operation fails with `ELOOP`, and the resolver reads the link and goes on. So
-//! there is no moment at which swapping an entry gains anything.
+//! be a link, the operation returns [`Cause::ResolveAgain`], and the resolver reads the link and
+//! goes on. So there is no moment at which swapping an entry gains anything.
+//!
+//! A *location* is an absolute path in the sandbox's tree, as bytes, with no link, `.`, `..` or
+//! trailing slash in it. A *top* is a mount at which absolute paths can start.
 
+mod authorized;
+mod dentry;
 mod descent;
-mod place;
-mod trail;
-mod view;
+mod dir;
+mod mounts;
+mod real_path;
+mod stack;
 mod walker;
 
-use std::borrow::Cow;
 use std::path::Path;
-use std::sync::Arc;
 
-pub(crate) use self::descent::{Descent, Order, Visit};
-pub(crate) use self::place::{Ending, Place, Site};
-pub(crate) use self::view::{Mount, Role, View};
-pub(crate) use self::walker::Missing;
+pub(super) use self::authorized::Authorized;
+pub(super) use self::dentry::Ending;
+pub(crate) use self::dentry::{Bookmark, Dentry, OwnedDentry};
+pub(crate) use self::descent::Order;
+pub(super) use self::descent::{Descent, Visit};
+use self::dir::DirPath;
+pub(crate) use self::dir::{Dir, WeakDir};
+pub(crate) use self::mounts::Mount;
+pub(super) use self::mounts::{MountTable, OpenedRoot, Role};
+pub(super) use self::real_path::OwnedRealPath;
+pub(crate) use self::real_path::RealPath;
+pub(super) use self::walker::Missing;
 use self::walker::Walker;
-use crate::error::OsError;
-use crate::error::{Cause, ErrorKind};
-use crate::vfs::path;
+use super::path;
+use crate::error::{Cause, ErrorKind, OsError};
 use crate::{Access, FileType};
 
 /// What to do if the last name is a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Last {
+pub(super) enum Last {
     /// Follow it, as `stat` does.
     Follow,
     /// Follow it only if a slash comes after it, as `lstat` does.
@@ -48,124 +59,140 @@ impl Last {
     }
 }
 
-/// What an operation can take as a [`Place`]'s name.
+/// What an operation can take as a [`Dentry`]'s name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reach {
-    /// A plain path: it uses only the primitives that take one.
+pub(super) enum Reach {
+    /// Several ordinary names: it uses only the backend calls that take a path.
     Path,
     /// One name.
     Name,
 }
 
-impl View {
-    /// Calls `act` on the place where `path` lands.
+impl MountTable {
+    /// Calls `act` on the entry that `path` leads to from `start`.
     ///
-    /// `act` judges the place before it changes anything, and reports a link with
-    /// [`OsError::Loop`]. After that error or a refusal it may be called again, further on.
+    /// After a refusal or [`Cause::ResolveAgain`], `act` may be called again, further on.
     ///
     /// The fast path is inlined whole: after a system call, each return is mispredicted.
     #[inline(always)]
-    pub(crate) fn resolve<T>(
+    pub(super) fn resolve<T>(
         &self,
+        start: Dir<'_>,
         path: &Path,
         last: Last,
         reach: Reach,
-        mut act: impl FnMut(&Place<'_>) -> Result<T, Cause>,
+        mut act: impl FnMut(&Dentry<'_>) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
         let text = path::parse(path)?;
-        let (top, rest) = self.start(&text)?;
-        if let Some(plain) = self.leapable(top, rest) {
-            match leap(top, plain, reach, &mut act) {
-                // A refusal judged the spelling, which is not yet known to be the real location.
-                Some(Err(cause)) if cause.is(OsError::Loop) || cause.is_refusal() => {}
-                Some(result) => return result,
-                None => {}
+        let (start, rest) = self.start(start, &text)?;
+        if let Some(plain) = self.for_fast_path(start, rest) {
+            let result = if reach == Reach::Path && !start.restrictions().has_closures() {
+                act(&Dentry::uncovered(start, plain))
+            } else {
+                act_in_parent(start, plain, last, &mut act)
+            };
+            match result {
+                // A refusal was of the spelling, which is not yet known to be the real location.
+                Err(cause) if matches!(cause, Cause::ResolveAgain) || cause.is_refusal() => {}
+                result => return result,
             }
         }
-        self.resolve_by_walking(top, rest, last, &mut act)
+        self.walk(start, rest, last, &mut act)
     }
 
     /// `path`, if the backend can show in one call that it is spelled as it really is.
     #[inline(always)]
-    fn leapable<'p>(&self, top: &Mount, path: &'p [u8]) -> Option<&'p [u8]> {
+    fn for_fast_path<'p>(&self, start: Dir<'_>, path: &'p [u8]) -> Option<&'p [u8]> {
         path::plain(path).filter(|plain| {
-            top.dir.takes_paths()
-                && !top.rights.has_closures()
-                && (self.others.is_empty()
-                    || !self.has_mount_under(&top.location, path::split_first(plain).0))
+            start.handle.takes_paths()
+                && !self.has_mount_under(start.path.location, path::split_first(plain).0)
         })
     }
 
-    fn resolve_by_walking<T>(
+    fn walk<T>(
         &self,
-        top: &Arc<Mount>,
+        start: Dir<'_>,
         path: &[u8],
         last: Last,
-        act: &mut dyn FnMut(&Place<'_>) -> Result<T, Cause>,
+        act: &mut dyn FnMut(&Dentry<'_>) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
-        Walker::new(self, top, path).resolve(last, &mut |place| {
+        Walker::new(self, start, path).resolve(last, &mut |dentry| {
             // `link/` names what the link points to, even where the kernel would not go there.
-            if place.ending == Ending::Slash && !last.follows(place.ending) {
-                let mut look = |place: &Place<'_>| place.examine_target(Access::Inspect);
-                match Walker::new(self, top, path).resolve(Last::Follow, &mut look) {
+            if dentry.ending == Ending::Slash && !last.follows(dentry.ending) {
+                let mut stat = |dentry: &Dentry<'_>| dentry.stat_target(Access::Inspect);
+                match Walker::new(self, start, path).resolve(Last::Follow, &mut stat) {
                     Err(cause) if cause.kind() == ErrorKind::PathEscapesSandbox => {
                         return Err(cause);
                     }
                     _ => {}
                 }
             }
-            act(place)
+            act(dentry)
         })
     }
 
-    /// Follows all of `path`, through directories that do not exist as `missing` says.
-    pub(crate) fn traverse(
+    /// Follows all of `path`, through directories that do not exist as `missing` says, and calls
+    /// `found` on where it ends.
+    pub(super) fn traverse<T>(
         &self,
+        start: Dir<'_>,
         path: &Path,
         missing: Missing<'_>,
-    ) -> Result<Site<'static>, Cause> {
-        let text = path::parse(path)?;
-        let (top, rest) = self.start(&text)?;
-        Walker::new(self, top, rest).traverse(missing)
-    }
-
-    /// Calls `found` on where `path` lands, or would land if what it lacks were made.
-    #[inline]
-    pub(crate) fn locate<T>(
-        &self,
-        path: &Path,
-        found: impl FnOnce(&Site<'_>) -> Result<T, Cause>,
+        found: impl FnOnce(&RealPath<'_>) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
         let text = path::parse(path)?;
-        let (top, rest) = self.start(&text)?;
-        if let Some(plain) = self.leapable(top, rest).filter(|_| !top.rights.has_rules()) {
+        let (start, rest) = self.start(start, &text)?;
+        Walker::new(self, start, rest).traverse(missing, found)
+    }
+
+    /// Calls `found` on where `path` leads, or would lead if what it lacks were made.
+    #[inline]
+    pub(super) fn locate<T>(
+        &self,
+        start: Dir<'_>,
+        path: &Path,
+        found: impl FnOnce(&RealPath<'_>) -> Result<T, Cause>,
+    ) -> Result<T, Cause> {
+        let text = path::parse(path)?;
+        let (start, rest) = self.start(start, &text)?;
+        if let Some(plain) = self.for_fast_path(start, rest)
+            && !start.restrictions().has_rules()
+        {
             // No link came before the first missing name, and none can come after it.
-            match top.dir.pin(plain) {
-                Err(error) if !OsError::NoEntry.is(&error) => {}
-                _ => return found(&Site::in_mount(top, plain)),
+            match start.handle.pin(plain) {
+                Err(error) if !error.is(OsError::NoEntry) => {}
+                _ => return found(&RealPath { parent: start.path, name: plain }),
             }
         }
-        found(&Walker::new(self, top, rest).traverse(Missing::Imagine(&mut |_| Ok(())))?)
+        Walker::new(self, start, rest).traverse(Missing::Assume(&mut |_| Ok(())), found)
     }
 }
 
-/// The fast path: one call takes the place of the walk. `None` leaves the verdict to the walk.
-#[inline(always)]
-fn leap<T>(
-    top: &Arc<Mount>,
+/// The fast path for an operation that needs one name: a single call opens its directory.
+#[inline(never)]
+fn act_in_parent<T>(
+    start: Dir<'_>,
     plain: &[u8],
-    reach: Reach,
-    act: &mut impl FnMut(&Place<'_>) -> Result<T, Cause>,
-) -> Option<Result<T, Cause>> {
-    let (dir, site) = match path::split_last(plain) {
-        (parent, name) if reach == Reach::Name && !parent.is_empty() => {
-            let standing = Site::in_mount(top, parent).judge_passage(FileType::Dir).ok()?;
-            let dir = top.dir.open_dir(parent).ok()?;
-            let parent = path::join(&top.location, parent).into();
-            let site = Site { parent, standing: Cow::Owned(standing), ..Site::in_mount(top, name) };
-            (Cow::Owned(dir), site)
+    last: Last,
+    act: &mut dyn FnMut(&Dentry<'_>) -> Result<T, Cause>,
+) -> Result<T, Cause> {
+    let mut act_in = |dir, name| {
+        let dentry = Dentry::uncovered(dir, name);
+        // A closure is asked about real locations only, so it must not meet a link.
+        let may_be_link = last.follows(Ending::Name) && dentry.restrictions().has_closures();
+        if may_be_link && dentry.link_target().is_some() {
+            return Err(Cause::ResolveAgain);
         }
-        _ => (Cow::Borrowed(&top.dir), Site::in_mount(top, plain)),
+        act(&dentry)
     };
-    Some(act(&Place { dir, site, ending: Ending::Name }))
+    let (parent, name) = path::split_last(plain);
+    if parent.is_empty() {
+        return act_in(start, name);
+    }
+    let state = RealPath { parent: start.path, name: parent }.check_search(FileType::Dir)?;
+    // The walk gives the exact error.
+    let handle = start.handle.open_dir(parent).map_err(|_| Cause::ResolveAgain)?;
+    let location = path::join(start.path.location, parent);
+    let path = DirPath { location: &location, state: &state, ..start.path };
+    act_in(Dir { handle: &handle, path }, name)
 }

@@ -5,31 +5,31 @@
 
 use std::borrow::Cow;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::trail::Trail;
-use super::{Ending, Last, Mount, Place, Site, View};
-use crate::error::OsError;
-use crate::error::{Cause, ErrorKind};
-use crate::vfs::backend::DirRef;
+use super::stack::{DirStack, Level};
+use super::{Dentry, Dir, Ending, Last, MountTable, RealPath};
+use crate::error::{Cause, ErrorKind, OsError};
+use crate::vfs::backend::LookupError;
 use crate::vfs::path;
-use crate::vfs::policy::Standing;
 use crate::{Access, FileType};
 
 /// The most links followed in one path, as in Linux.
 const MAX_LINKS: u32 = 40;
 
+/// How often a walk starts again while another thread keeps changing what it finds.
+const MAX_RETRIES: u32 = 40;
+
 type Name = SmallVec<[u8; 64]>;
 
 /// What to do at a directory that does not exist.
-pub(crate) enum Missing<'a> {
+pub(in crate::vfs) enum Missing<'a> {
     Fail,
     /// Go on as if it were there and empty, after showing it to the closure.
-    Imagine(&'a mut dyn FnMut(&Site<'_>) -> Result<(), Cause>),
+    Assume(&'a mut dyn FnMut(&RealPath<'_>) -> Result<(), Cause>),
     /// Have the closure make it, unless it is a link that names it.
-    Make(&'a mut dyn FnMut(&Place<'_>) -> Result<(), Cause>),
+    Make(&'a mut dyn FnMut(&Dentry<'_>) -> Result<(), Cause>),
 }
 
 /// Text that is still to be resolved.
@@ -49,41 +49,47 @@ struct Step {
 
 /// What was at a name that was to be passed through.
 enum Found {
-    Dir(DirRef, Arc<Mount>, Standing),
+    Dir(Level),
     Link(PathBuf),
-    /// It changed between two looks.
+    /// It changed between two lookups.
     Changed,
 }
 
 pub(super) struct Walker<'a> {
-    view: &'a View,
-    trail: Trail<()>,
+    mounts: &'a MountTable,
+    start: Dir<'a>,
+    path: &'a [u8],
+    retries: u32,
+    stack: DirStack<()>,
     /// The caller's path, and above it the targets of the links being followed.
     pending: SmallVec<[Pending<'a>; 2]>,
-    /// How many of the trail's last levels are imagined.
-    imagined: usize,
+    /// How many of the stack's last levels do not exist.
+    assumed: usize,
     links: u32,
     /// The last name, or a link that led to it, was followed by a slash.
     slash: bool,
 }
 
-fn trail_at(top: &Arc<Mount>) -> Trail<()> {
-    Trail::new(&Site::in_mount(top, b"."), top.dir.clone(), top.rights.standing.clone(), ())
+fn stack_at(start: Dir<'_>) -> DirStack<()> {
+    let path = RealPath { parent: start.path, name: b"." };
+    let level = Level::new(&path, Some(start.handle.clone()), start.path.state.clone());
+    DirStack::new(&path, level, ())
 }
 
 impl<'a> Walker<'a> {
-    /// `path` is relative to `top`, and not empty.
-    pub(super) fn new(view: &'a View, top: &Arc<Mount>, path: &'a [u8]) -> Self {
+    /// `path` is relative to `start`, and not empty.
+    pub(super) fn new(mounts: &'a MountTable, start: Dir<'a>, path: &'a [u8]) -> Self {
         let mut pending = SmallVec::new();
         pending.push(Pending { text: path.into(), at: 0, from_link: false });
-        Self { view, trail: trail_at(top), pending, imagined: 0, links: 0, slash: false }
+        let stack = stack_at(start);
+        Self { mounts, start, path, retries: 0, stack, pending, assumed: 0, links: 0, slash: false }
     }
 
-    /// Calls `act` on the end of the path. See [`View::resolve`].
+    /// Calls `act` on the end of the path. See [`MountTable::resolve`].
     pub(super) fn resolve<T>(
         mut self,
         last: Last,
-        act: &mut dyn FnMut(&Place<'_>) -> Result<T, Cause>,
+        act: &mut dyn FnMut(&Dentry<'_>) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
         while let Some(step) = self.next_step() {
             if !step.is_last {
@@ -95,32 +101,34 @@ impl<'a> Walker<'a> {
                 b".." => self.leave().map(|()| (&b"."[..], Ending::DotDot))?,
                 name => (name, if self.slash { Ending::Slash } else { Ending::Name }),
             };
-            loop {
-                self.trail.reopen()?;
-                match finish(&self.trail.place(self.view, name, ending)?, last, act)? {
-                    Outcome::Done(value) => return Ok(value),
-                    Outcome::Link(target) => break self.follow(name, target)?,
-                    Outcome::Changed => self.count_link()?,
-                }
+            match finish(&self.stack.dentry(self.mounts, name, ending)?, last, act)? {
+                Outcome::Done(value) => return Ok(value),
+                Outcome::Link(target) => self.follow(name, target)?,
+                Outcome::Changed => self.restart()?,
             }
         }
         Err(OsError::NoEntry.into())
     }
 
-    /// Follows the whole path, and gives the location where it ends. Every name but the last must
-    /// be a directory or be dealt with as `missing` says; under [`Missing::Make`], the last too.
-    pub(super) fn traverse(mut self, mut missing: Missing<'_>) -> Result<Site<'static>, Cause> {
+    /// Follows the whole path, and calls `found` on where it ends. Every name but the last must be a
+    /// directory or be dealt with as `missing` says; under [`Missing::Make`], the last too.
+    pub(super) fn traverse<T>(
+        mut self,
+        mut missing: Missing<'_>,
+        found: impl FnOnce(&RealPath<'_>) -> Result<T, Cause>,
+    ) -> Result<T, Cause> {
         let making = matches!(missing, Missing::Make(_));
         while let Some(step) = self.next_step() {
             match self.enter(&step, &mut missing) {
+                Err(Cause::ResolveAgain) => self.restart()?,
                 Err(cause) if !making && self.may_be_file(&step) => {
-                    let site = self.trail.site(&step.name);
+                    let path = self.stack.real_path(&step.name);
                     match missing {
-                        Missing::Imagine(show) if cause.is(OsError::NoEntry) => show(&site)?,
+                        Missing::Assume(show) if cause.is(OsError::NoEntry) => show(&path)?,
                         _ if cause.is(OsError::NotDir) => {}
                         _ => return Err(cause),
                     }
-                    return Ok(site.to_owned());
+                    return found(&path);
                 }
                 // What `mkdir` says of a name that is taken, even by a link that leads nowhere.
                 Err(cause) if making && self.blocks_making(&step, &cause) => {
@@ -129,7 +137,17 @@ impl<'a> Walker<'a> {
                 entered => entered?,
             }
         }
-        Ok(self.trail.site(b".").to_owned())
+        found(&self.stack.real_path(b"."))
+    }
+
+    /// Goes back to the start, because the last entry or a directory above it has changed.
+    fn restart(&mut self) -> Result<(), Cause> {
+        self.retries += 1;
+        if self.retries > MAX_RETRIES {
+            return Err(Cause::ResolveAgain);
+        }
+        *self = Self { retries: self.retries, ..Self::new(self.mounts, self.start, self.path) };
+        Ok(())
     }
 
     fn may_be_file(&self, step: &Step) -> bool {
@@ -162,35 +180,35 @@ impl<'a> Walker<'a> {
     /// Goes into the directory that `step` names, or takes up the link that it names.
     fn enter(&mut self, step: &Step, missing: &mut Missing<'_>) -> Result<(), Cause> {
         let name = match &*step.name {
-            b"." if step.is_last && self.imagined == 0 => return self.expect_searchable(),
+            b"." if step.is_last && self.assumed == 0 => return self.expect_searchable(),
             b"." => return Ok(()),
             b".." => return self.leave(),
             name => name,
         };
         loop {
             let found =
-                if self.imagined > 0 { Err(OsError::NoEntry.into()) } else { self.look(name) };
+                if self.assumed > 0 { Err(OsError::NoEntry.into()) } else { self.look_up(name) };
             match (found, &mut *missing) {
-                (Ok(Found::Dir(dir, mount, standing)), _) => {
-                    self.trail.push(name, Some(dir), mount, standing, ());
+                (Ok(Found::Dir(level)), _) => {
+                    self.stack.push(name, level, ());
                     return Ok(());
                 }
                 (Ok(Found::Link(target)), _) => return self.follow(name, target),
                 (Ok(Found::Changed), _) => self.count_link()?,
-                (Err(cause), Missing::Imagine(show))
+                (Err(cause), Missing::Assume(show))
                     if cause.is(OsError::NoEntry) && !self.may_be_file(step) =>
                 {
-                    let site = self.trail.site(name);
-                    let standing = site.judge_passage(FileType::Dir)?;
-                    show(&site)?;
-                    self.trail.push(name, None, Arc::clone(&site.mount), standing, ());
-                    self.imagined += 1;
+                    let path = self.stack.real_path(name);
+                    let level = Level::new(&path, None, path.check_search(FileType::Dir)?);
+                    show(&path)?;
+                    self.stack.push(name, level, ());
+                    self.assumed += 1;
                     return Ok(());
                 }
                 (Err(cause), Missing::Make(make))
                     if cause.is(OsError::NoEntry) && !step.from_link =>
                 {
-                    match make(&self.trail.place(self.view, name, Ending::Name)?) {
+                    match make(&self.stack.dentry(self.mounts, name, Ending::Name)?) {
                         Err(cause) if !cause.is(OsError::Exists) => return Err(cause),
                         // Another thread may have made it, or may remove it again.
                         _ => return self.enter(step, &mut Missing::Fail),
@@ -201,32 +219,31 @@ impl<'a> Walker<'a> {
         }
     }
 
-    fn look(&mut self, name: &[u8]) -> Result<Found, Cause> {
-        self.trail.reopen()?;
-        let place = self.trail.place(self.view, name, Ending::Name)?;
-        let opened = match place.ending {
-            Ending::Mount => Ok(DirRef::clone(&place.dir)),
-            _ => place.dir.open_dir(name),
+    fn look_up(&mut self, name: &[u8]) -> Result<Found, Cause> {
+        let dentry = self.stack.dentry(self.mounts, name, Ending::Name)?;
+        let opened = match dentry.ending {
+            Ending::Mount => Ok(dentry.dir.clone()),
+            _ => dentry.dir.open_dir(name),
         };
         let error = match opened {
             Ok(dir) => {
-                let standing = place.judge_passage(FileType::Dir)?;
-                return Ok(Found::Dir(dir, Arc::clone(&place.mount), standing));
+                let state = dentry.check_search(FileType::Dir)?;
+                return Ok(Found::Dir(Level::new(&dentry, Some(dir), state)));
             }
             Err(error) => error,
         };
-        if OsError::NoEntry.is(&error) {
+        if error.is(OsError::NoEntry) {
             // Unless it is denied whatever its type, it may yet be made.
-            place.judge_passage(FileType::Dir).or_else(|_| place.judge_passage(FileType::File))?;
+            dentry.check_search(FileType::Dir).or_else(|_| dentry.check_search(FileType::File))?;
             return Err(error.into());
         }
-        place.judge_passage(FileType::File)?;
-        if !OsError::Loop.is(&error) && !OsError::NotDir.is(&error) {
+        dentry.check_search(FileType::File)?;
+        if !matches!(error, LookupError::ResolveAgain) && !error.is(OsError::NotDir) {
             return Err(error.into());
         }
-        match place.dir.read_link(name) {
-            Ok(target) => Ok(Found::Link(target)),
-            Err(_) => match place.dir.metadata(name)?.file_type {
+        match dentry.link_target() {
+            Some(target) => Ok(Found::Link(target)),
+            None => match dentry.peek()?.file_type {
                 FileType::Dir | FileType::Symlink => Ok(Found::Changed),
                 _ => Err(OsError::NotDir.into()),
             },
@@ -235,17 +252,16 @@ impl<'a> Walker<'a> {
 
     /// The kernel looks `.` and `..` up like any name, which takes the right to search.
     fn expect_searchable(&mut self) -> Result<(), Cause> {
-        self.trail.reopen()?;
-        self.trail.place(self.view, b".", Ending::Dot)?.expect_searchable()
+        self.stack.dentry(self.mounts, b".", Ending::Dot)?.expect_searchable()
     }
 
     fn leave(&mut self) -> Result<(), Cause> {
-        if self.imagined > 0 {
-            self.imagined -= 1;
-        } else if self.trail.depth() > 0 {
+        if self.assumed > 0 {
+            self.assumed -= 1;
+        } else if self.stack.depth() > 0 {
             self.expect_searchable()?;
         }
-        if self.trail.pop().is_none() && !self.view.rooted {
+        if self.stack.pop().is_none() && !self.mounts.rooted {
             return Err(Cause::ESCAPE);
         }
         Ok(())
@@ -253,9 +269,9 @@ impl<'a> Walker<'a> {
 
     /// Takes up the target of the link `name` in the current directory.
     fn follow(&mut self, name: &[u8], target: PathBuf) -> Result<(), Cause> {
-        let link = self.trail.site(name);
-        link.judge_passage(FileType::Symlink)?;
-        if link.rights().no_symlinks {
+        let link = self.stack.real_path(name);
+        link.check_search(FileType::Symlink)?;
+        if link.restrictions().no_symlinks {
             return Err(Cause::new(ErrorKind::SymlinkRefused, "the path holds a symlink"));
         }
         self.count_link()?;
@@ -263,8 +279,8 @@ impl<'a> Walker<'a> {
         let mut rest = &*text;
         if path::is_absolute(rest) {
             let top;
-            (top, rest) = self.view.start_absolute(rest)?;
-            self.trail = trail_at(top);
+            (top, rest) = self.mounts.start_absolute(rest)?;
+            self.stack = stack_at(top);
         }
         self.pending.push(Pending { text: rest.to_vec().into(), at: 0, from_link: true });
         Ok(())
@@ -285,33 +301,35 @@ enum Outcome<T> {
 
 /// Acts on the last name, unless it is a link that must be followed.
 fn finish<T>(
-    place: &Place<'_>,
+    dentry: &Dentry<'_>,
     last: Last,
-    act: &mut dyn FnMut(&Place<'_>) -> Result<T, Cause>,
+    act: &mut dyn FnMut(&Dentry<'_>) -> Result<T, Cause>,
 ) -> Result<Outcome<T>, Cause> {
     // The kernel would say this first, and an operation may refuse such an ending without asking it.
-    if matches!(place.ending, Ending::Dot | Ending::Slash) {
-        place.expect_searchable()?;
+    if matches!(dentry.ending, Ending::Dot | Ending::Slash) {
+        dentry.expect_searchable()?;
     }
-    if !last.follows(place.ending) {
-        return act(place).map(Outcome::Done);
+    let follows = last.follows(dentry.ending);
+    // A closure is asked about real locations only, so it must not meet the link first.
+    if follows
+        && (dentry.ending == Ending::Slash || dentry.restrictions().has_closures())
+        && let Some(target) = dentry.link_target()
+    {
+        return Ok(Outcome::Link(target));
     }
-    // A closure is to be asked about real locations only, so it must not meet the link first.
-    if place.ending == Ending::Slash || place.rights().has_closures() {
-        if let Ok(target) = place.dir.read_link(&place.name) {
-            return Ok(Outcome::Link(target));
-        }
-        if place.ending == Ending::Slash && !place.examine(Access::Inspect)?.is_dir() {
+    let mut attempt = || {
+        if follows && dentry.ending == Ending::Slash && !dentry.stat(Access::Inspect)?.is_dir() {
             return Err(OsError::NotDir.into());
         }
-    }
-    match act(place) {
+        act(dentry)
+    };
+    match attempt() {
         // A refusal was of this name; if it is a link, what counts is where that leads.
-        Err(cause) if cause.is(OsError::Loop) || cause.is_refusal() => {
-            match place.dir.read_link(&place.name) {
-                Ok(target) => Ok(Outcome::Link(target)),
-                Err(_) if cause.is(OsError::Loop) => Ok(Outcome::Changed),
-                Err(_) => Err(cause),
+        Err(cause) if matches!(cause, Cause::ResolveAgain) || cause.is_refusal() => {
+            match (follows.then(|| dentry.link_target()).flatten(), cause) {
+                (Some(target), _) => Ok(Outcome::Link(target)),
+                (None, Cause::ResolveAgain) => Ok(Outcome::Changed),
+                (None, cause) => Err(cause),
             }
         }
         result => result.map(Outcome::Done),

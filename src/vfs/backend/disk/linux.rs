@@ -5,16 +5,18 @@ use std::cmp::Reverse;
 use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use cap_std::fs::Dir;
 use rustix::fs::{self as sys, AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
+use rustix::path::DecInt;
 
 use super::{DiskDir, DiskFile, regular, single};
+use crate::ambient::proc_fd_dir;
 use crate::metadata::{FileId, Timestamp};
 use crate::vfs::backend::{Create, DirRef, Entries, Entry, Node, Open};
 use crate::vfs::path;
@@ -36,7 +38,7 @@ pub(super) const TAKES_PATHS: bool = true;
 fn open(at: &DiskDir, path: &[u8], flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
     let flags = flags | OFlags::CLOEXEC;
     while HAS_OPENAT2.get() {
-        match sys::openat2(at.dir(), path, flags, mode, confines(at)) {
+        match sys::openat2(at.dir(), path, flags, mode, resolve_flags(at)) {
             Err(Errno::INTR) => {}
             Err(Errno::NOSYS | Errno::PERM) if lacks_openat2(at.dir()) => HAS_OPENAT2.set(false),
             result => return Ok(result?),
@@ -46,9 +48,9 @@ fn open(at: &DiskDir, path: &[u8], flags: OFlags, mode: Mode) -> io::Result<Owne
 }
 
 #[inline(always)]
-fn confines(at: &DiskDir) -> ResolveFlags {
+fn resolve_flags(at: &DiskDir) -> ResolveFlags {
     let mut resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-    resolve.set(ResolveFlags::NO_XDEV, at.is_fenced());
+    resolve.set(ResolveFlags::NO_XDEV, at.is_no_xdev());
     resolve
 }
 
@@ -95,18 +97,18 @@ fn open_name(
     flags: OFlags,
     mode: Mode,
 ) -> io::Result<OwnedFd> {
-    // Behind a fence nothing may be cut off before the mount is known.
-    let late = if at.is_fenced() { flags & OFlags::TRUNC } else { OFlags::empty() };
+    // Under `no_xdev`, nothing may be truncated before the mount is known.
+    let late = if at.is_no_xdev() { flags & OFlags::TRUNC } else { OFlags::empty() };
     let early = flags.difference(late) | OFlags::NOFOLLOW;
     let fd = rustix::io::retry_on_intr(|| sys::openat(from, name, early, mode))?;
     let may_be_link = flags & (OFlags::PATH | OFlags::NOFOLLOW | OFlags::DIRECTORY) == OFlags::PATH;
-    if may_be_link && shape(&fd)?.0.is_symlink() {
+    if may_be_link && type_and_len(&fd)?.0.is_symlink() {
         return Err(Errno::LOOP.into());
     }
-    if at.is_fenced() && mount_of(fd.as_fd())? != mount_of(from)? {
+    if at.is_no_xdev() && mount_of(fd.as_fd())? != mount_of(from)? {
         return Err(Errno::XDEV.into());
     }
-    if !late.is_empty() && shape(&fd)?.0.is_file() {
+    if !late.is_empty() && type_and_len(&fd)?.0.is_file() {
         sys::ftruncate(&fd, 0)?;
     }
     Ok(fd)
@@ -140,7 +142,7 @@ pub(super) fn open_file(at: &DiskDir, path: &[u8], how: Open) -> io::Result<Disk
     flags.set(OFlags::EXCL, how.create == Create::New);
     let mode = Mode::from_raw_mode(if how.create == Create::No { 0 } else { how.permissions });
     if HAS_OPENAT2.get() && regular::is_offered(at.dir().as_fd()) {
-        match regular::open(at.dir().as_fd(), path, flags, mode, confines(at)) {
+        match regular::open(at.dir().as_fd(), path, flags, mode, resolve_flags(at)) {
             Err(regular::WRONG_TYPE) => return open_irregular(at, path, flags),
             Err(Errno::NOSYS | Errno::PERM) if lacks_openat2(at.dir()) => HAS_OPENAT2.set(false),
             opened => return Ok(DiskFile { file: opened?.into(), is_known_regular: true }),
@@ -152,7 +154,7 @@ pub(super) fn open_file(at: &DiskDir, path: &[u8], how: Open) -> io::Result<Disk
 /// Opens a directory, and refuses a special file as the kernel does a socket.
 #[cold]
 fn open_irregular(at: &DiskDir, path: &[u8], flags: OFlags) -> io::Result<DiskFile> {
-    // If the entry has been replaced or removed since, `LOOP` has the resolver look again.
+    // If the entry has been replaced or removed since, this is reported like a link.
     let unless_gone = |error: io::Error| match error.kind() {
         io::ErrorKind::NotFound if flags.contains(OFlags::CREATE) => Errno::LOOP.into(),
         _ => error,
@@ -171,7 +173,7 @@ fn open_irregular(at: &DiskDir, path: &[u8], flags: OFlags) -> io::Result<DiskFi
 #[inline(always)]
 pub(super) fn metadata(at: &DiskDir, path: &[u8]) -> io::Result<Metadata> {
     let (parent, name) = path::split_last(path);
-    if !at.is_fenced() && !matches!(name, b"" | b"..") {
+    if !at.is_no_xdev() && !matches!(name, b"" | b"..") {
         if name.len() == path.len() {
             return stat(at.dir().as_fd(), name);
         } else if !HAS_OPENAT2.get() {
@@ -187,7 +189,7 @@ pub(super) fn file_metadata(file: &File) -> io::Result<Metadata> {
 }
 
 #[inline]
-pub(super) fn shape(fd: &impl AsFd) -> io::Result<(FileType, u64)> {
+pub(super) fn type_and_len(fd: &impl AsFd) -> io::Result<(FileType, u64)> {
     let found = sys::fstat(fd)?;
     Ok((file_type(sys::FileType::from_raw_mode(found.st_mode)), found.st_size as u64))
 }
@@ -330,7 +332,7 @@ impl Node for Pinned {
 
     fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
         let mode = Mode::from_raw_mode(permissions.mode());
-        Ok(sys::chmodat(descriptors()?, number(&self.0), mode, AtFlags::empty())?)
+        Ok(sys::chmodat(proc_fd_dir()?, DecInt::from_fd(&self.0), mode, AtFlags::empty())?)
     }
 
     fn set_times(&self, times: FileTimes) -> io::Result<()> {
@@ -344,41 +346,15 @@ impl Node for Pinned {
         };
         match sys::utimensat(&self.0, c"", &times, AtFlags::EMPTY_PATH) {
             // Before Linux 5.8.
-            Err(Errno::INVAL) => {
-                Ok(sys::utimensat(descriptors()?, number(&self.0), &times, AtFlags::empty())?)
-            }
+            Err(Errno::INVAL) => Ok(sys::utimensat(
+                proc_fd_dir()?,
+                DecInt::from_fd(&self.0),
+                &times,
+                AtFlags::empty(),
+            )?),
             result => Ok(result?),
         }
     }
-}
-
-/// This thread's descriptors in `/proc`, checked to be the kernel's and not a lookalike.
-fn descriptors() -> io::Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    sys::open(c"/proc/thread-self/fd", flags, Mode::empty())
-        .and_then(|fd| match sys::fstatfs(&fd)?.f_type {
-            sys::PROC_SUPER_MAGIC => Ok(fd),
-            _ => Err(Errno::NOENT),
-        })
-        .map_err(|errno| match errno {
-            Errno::NOENT | Errno::ACCESS | Errno::NOTDIR => {
-                io::Error::new(io::ErrorKind::Unsupported, "this needs /proc to be mounted")
-            }
-            _ => errno.into(),
-        })
-}
-
-fn number(fd: &impl AsFd) -> rustix::path::DecInt {
-    rustix::path::DecInt::new(fd.as_fd().as_raw_fd())
-}
-
-/// Where `dir` is on the host at this moment, if the kernel will say.
-pub(crate) fn host_path(dir: &Dir) -> Option<PathBuf> {
-    let text = sys::readlinkat(descriptors().ok()?, number(dir), Vec::new()).ok()?;
-    // A directory that was removed, or is in another mount namespace, has a path that misleads.
-    let (there, here) = (sys::stat(&text).ok()?, sys::fstat(dir).ok()?);
-    let same = (there.st_dev, there.st_ino) == (here.st_dev, here.st_ino);
-    same.then(|| path::to_os(text.as_bytes()).into_owned())
 }
 
 pub(super) fn remove_file(dir: &Dir, name: &Path) -> io::Result<()> {
@@ -390,7 +366,7 @@ pub(super) fn rename_noreplace(from: &Dir, name: &Path, to: &Dir, new: &Path) ->
 }
 
 pub(super) fn create_unnamed(dir: &Dir, permissions: Permissions) -> io::Result<Option<File>> {
-    if descriptors().is_err() {
+    if proc_fd_dir().is_err() {
         // It could never be given a name.
         return Ok(None);
     }
@@ -418,5 +394,5 @@ pub(super) fn copy_acl(from: &File, to: &File) -> io::Result<()> {
 }
 
 pub(super) fn link_unnamed(file: &File, dir: &Dir, name: &Path) -> io::Result<()> {
-    Ok(sys::linkat(descriptors()?, number(file), dir, name, AtFlags::SYMLINK_FOLLOW)?)
+    Ok(sys::linkat(proc_fd_dir()?, DecInt::from_fd(file), dir, name, AtFlags::SYMLINK_FOLLOW)?)
 }

@@ -13,11 +13,11 @@ use std::borrow::Cow;
 use std::fs;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-pub(crate) use self::os::host_path;
-use super::{Dir, DirRef, Entries, File, Node, Open, Replace};
+use super::{Dir, DirRef, Entries, File, LookupError, Node, Open, Replace};
 use crate::error::OsError;
+use crate::metadata::FileId;
 use crate::vfs::path;
 use crate::{FileTimes, FileType, Metadata, Permissions};
 
@@ -25,30 +25,31 @@ use crate::{FileTimes, FileType, Metadata, Permissions};
 pub(crate) enum DiskDir {
     Open {
         dir: cap_std::fs::Dir,
-        fenced: bool,
+        no_xdev: bool,
+        id: OnceLock<FileId>,
     },
-    /// The same descriptor as another handle, with the fence up.
-    Fenced(Arc<DiskDir>),
+    /// The same descriptor as another handle, under [`Dir::no_xdev`].
+    NoXdev(Arc<DiskDir>),
 }
 
 impl DiskDir {
     pub(crate) fn root(dir: cap_std::fs::Dir) -> DirRef {
-        Arc::new(Self::Open { dir, fenced: false })
+        Arc::new(Self::Open { dir, no_xdev: false, id: OnceLock::new() })
     }
 
     fn dir(&self) -> &cap_std::fs::Dir {
         match self {
             Self::Open { dir, .. } => dir,
-            Self::Fenced(shared) => shared.dir(),
+            Self::NoXdev(shared) => shared.dir(),
         }
     }
 
-    fn is_fenced(&self) -> bool {
-        !matches!(self, Self::Open { fenced: false, .. })
+    fn is_no_xdev(&self) -> bool {
+        !matches!(self, Self::Open { no_xdev: false, .. })
     }
 
     fn child(&self, dir: cap_std::fs::Dir) -> Arc<Self> {
-        Arc::new(Self::Open { dir, fenced: self.is_fenced() })
+        Arc::new(Self::Open { dir, no_xdev: self.is_no_xdev(), id: OnceLock::new() })
     }
 }
 
@@ -70,35 +71,48 @@ impl Dir for DiskDir {
         os::TAKES_PATHS
     }
 
-    fn fenced(self: Arc<Self>) -> DirRef {
-        if self.is_fenced() { self } else { Arc::new(Self::Fenced(self)) }
+    fn no_xdev(self: Arc<Self>) -> DirRef {
+        if self.is_no_xdev() { self } else { Arc::new(Self::NoXdev(self)) }
     }
 
     fn host(&self) -> Option<&cap_std::fs::Dir> {
         Some(self.dir())
     }
 
-    fn open_dir(&self, name: &[u8]) -> io::Result<DirRef> {
-        Ok(self.child(os::open_dir(self, name)?))
+    fn id(&self) -> io::Result<FileId> {
+        use cap_fs_ext::MetadataExt;
+        let (dir, id) = match self {
+            Self::Open { dir, id, .. } => (dir, id),
+            Self::NoXdev(shared) => return shared.id(),
+        };
+        if let Some(id) = id.get() {
+            return Ok(*id);
+        }
+        let found = dir.dir_metadata()?;
+        Ok(*id.get_or_init(|| FileId { volume: 0, dev: found.dev(), ino: found.ino() }))
     }
 
-    fn list(&self, name: &[u8]) -> io::Result<(DirRef, Entries)> {
+    fn open_dir(&self, name: &[u8]) -> Result<DirRef, LookupError> {
+        Ok(self.child(os::open_dir(self, name).map_err(LookupError::from_nofollow)?))
+    }
+
+    fn list(&self, name: &[u8]) -> Result<(DirRef, Entries), LookupError> {
         os::list(self, name).map_err(|error| match os::metadata(self, name) {
-            Ok(metadata) if metadata.is_symlink() => OsError::Loop.into(),
-            _ => error,
+            Ok(metadata) if metadata.is_symlink() => LookupError::ResolveAgain,
+            _ => LookupError::from_nofollow(error),
         })
     }
 
-    fn open_file(&self, name: &[u8], how: Open) -> io::Result<Box<dyn File>> {
-        Ok(Box::new(os::open_file(self, name, how)?))
+    fn open_file(&self, name: &[u8], how: Open) -> Result<Box<dyn File>, LookupError> {
+        Ok(Box::new(os::open_file(self, name, how).map_err(LookupError::from_nofollow)?))
     }
 
-    fn pin(&self, name: &[u8]) -> io::Result<Box<dyn Node>> {
-        os::pin(self, name)
+    fn pin(&self, name: &[u8]) -> Result<Box<dyn Node>, LookupError> {
+        os::pin(self, name).map_err(LookupError::from_nofollow)
     }
 
-    fn metadata(&self, name: &[u8]) -> io::Result<Metadata> {
-        os::metadata(self, name)
+    fn metadata(&self, name: &[u8]) -> Result<Metadata, LookupError> {
+        os::metadata(self, name).map_err(LookupError::from_nofollow)
     }
 
     fn read_link(&self, name: &[u8]) -> io::Result<PathBuf> {
@@ -159,6 +173,21 @@ impl Dir for DiskDir {
         // The handle itself may be `O_PATH`, which cannot be synced.
         os::open_file(self, b".", Open::READ)?.sync_all()
     }
+}
+
+/// Whether every write to the file moves its time of change. tmpfs does not date a write through a mapping that was first read from.
+/// An overlay may lie on tmpfs, and a network filesystem goes by another clock.
+#[cfg(target_os = "linux")]
+pub(crate) fn has_reliable_ctime(file: &fs::File) -> bool {
+    const EXT4: u32 = 0xEF53;
+    const XFS: u32 = 0x5846_5342;
+    const BTRFS: u32 = 0x9123_683E;
+    rustix::fs::fstatfs(file).is_ok_and(|found| matches!(found.f_type as u32, EXT4 | XFS | BTRFS))
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn has_reliable_ctime(_: &fs::File) -> bool {
+    false
 }
 
 #[derive(Debug)]
@@ -233,8 +262,8 @@ impl File for DiskFile {
         self.is_known_regular
     }
 
-    fn shape(&self) -> io::Result<(FileType, u64)> {
-        os::shape(&self.file)
+    fn type_and_len(&self) -> io::Result<(FileType, u64)> {
+        os::type_and_len(&self.file)
     }
 
     fn host(&self) -> Option<&fs::File> {

@@ -20,8 +20,8 @@ use crate::{FileTimes, FileType, Metadata, Permissions};
 
 pub(super) const TAKES_PATHS: bool = false;
 
-fn check_fence(at: &DiskDir, dev: impl FnOnce() -> io::Result<u64>) -> io::Result<()> {
-    if at.is_fenced() && dev()? != at.dir().dir_metadata()?.dev() {
+fn check_xdev(at: &DiskDir, dev: impl FnOnce() -> io::Result<u64>) -> io::Result<()> {
+    if at.is_no_xdev() && dev()? != at.dir().dir_metadata()?.dev() {
         return Err(OsError::CrossDevice.into());
     }
     Ok(())
@@ -38,7 +38,7 @@ fn or_link(at: &DiskDir, name: &Path, error: io::Error) -> io::Error {
 pub(super) fn open_dir(at: &DiskDir, name: &[u8]) -> io::Result<Dir> {
     let name = single(name)?;
     let dir = at.dir().open_dir_nofollow(&name).map_err(|error| or_link(at, &name, error))?;
-    check_fence(at, || Ok(dir.dir_metadata()?.dev()))?;
+    check_xdev(at, || Ok(dir.dir_metadata()?.dev()))?;
     Ok(dir)
 }
 
@@ -57,7 +57,7 @@ pub(super) fn open_file(at: &DiskDir, name: &[u8], how: Open) -> io::Result<Disk
         rustix::fs::OFlags::NOCTTY.bits() as i32,
     );
     let file = at.dir().open_with(&name, &options).map_err(|error| or_link(at, &name, error))?;
-    check_fence(at, || Ok(file.metadata()?.dev()))?;
+    check_xdev(at, || Ok(file.metadata()?.dev()))?;
     if how.truncate && file.metadata()?.is_file() {
         file.set_len(0)?;
     }
@@ -66,7 +66,7 @@ pub(super) fn open_file(at: &DiskDir, name: &[u8], how: Open) -> io::Result<Disk
 
 pub(super) fn metadata(at: &DiskDir, name: &[u8]) -> io::Result<Metadata> {
     let found = at.dir().symlink_metadata(single(name)?)?;
-    check_fence(at, || Ok(found.dev()))?;
+    check_xdev(at, || Ok(found.dev()))?;
     Ok(convert(&found))
 }
 
@@ -74,7 +74,7 @@ pub(super) fn file_metadata(file: &File) -> io::Result<Metadata> {
     Ok(convert(&cap_std::fs::Metadata::from_file(file)?))
 }
 
-pub(super) fn shape(file: &File) -> io::Result<(FileType, u64)> {
+pub(super) fn type_and_len(file: &File) -> io::Result<(FileType, u64)> {
     file_metadata(file).map(|metadata| (metadata.file_type, metadata.len))
 }
 
@@ -179,17 +179,6 @@ impl Node for Named {
         let spec = |time| SystemTimeSpec::Absolute(cap_std::time::SystemTime::from_std(time));
         self.dir.set_symlink_times(&self.name, times.accessed.map(spec), times.modified.map(spec))
     }
-}
-
-/// Where `dir` is on the host at this moment, if the kernel will say.
-#[cfg(target_vendor = "apple")]
-pub(crate) fn host_path(dir: &Dir) -> Option<PathBuf> {
-    Some(crate::vfs::path::to_os(rustix::fs::getpath(dir).ok()?.as_bytes()).into_owned())
-}
-
-#[cfg(not(target_vendor = "apple"))]
-pub(crate) fn host_path(_: &Dir) -> Option<PathBuf> {
-    None
 }
 
 pub(super) fn remove_file(dir: &Dir, name: &Path) -> io::Result<()> {

@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::file::MemoryFile;
-use super::names::{At, May};
-use super::tree::{Body, Children, Ino};
+use super::names::{DirName, Need};
+use super::tree::{Body, Children, Ino, Tree};
 use super::volume::{Handle, State, Volume};
 use crate::error::OsError;
 use crate::metadata::FileId;
-use crate::vfs::backend::{Dir, DirRef, Entries, Entry, File, Node, Open, Replace};
+use crate::vfs::backend::{Dir, DirRef, Entries, Entry, File, LookupError, Node, Open, Replace};
 use crate::vfs::path;
 use crate::{Metadata, Permissions};
 
@@ -20,7 +20,9 @@ use crate::{Metadata, Permissions};
 pub(crate) struct MemoryDir(pub(super) Handle);
 
 impl MemoryDir {
-    pub(super) fn root(volume: &Arc<Volume>) -> Self {
+    /// The root of a new volume.
+    pub(crate) fn empty(capacity: u64) -> Self {
+        let volume = Volume::new(Tree::new(), capacity);
         Self(volume.hold(&mut volume.lock(), Ino::ROOT))
     }
 
@@ -28,12 +30,8 @@ impl MemoryDir {
         (dir as &dyn Any).downcast_ref()
     }
 
-    pub(crate) fn id(&self) -> FileId {
-        self.0.volume.id_of(self.0.ino)
-    }
-
-    fn at<'a>(&self, name: &'a [u8]) -> At<'a> {
-        At { dir: self.0.ino, name }
+    fn at<'a>(&self, name: &'a [u8]) -> DirName<'a> {
+        DirName { dir: self.0.ino, name }
     }
 
     /// Finds or makes an inode and holds it, with no other thread in between.
@@ -49,8 +47,8 @@ impl MemoryDir {
         Ok(near.ok_or(OsError::CrossDevice)?.ino)
     }
 
-    fn destination<'a>(&self, dir: &dyn Dir, name: &'a [u8]) -> io::Result<At<'a>> {
-        Ok(At { dir: self.neighbour(Self::of(dir).map(|dir| &dir.0))?, name })
+    fn destination<'a>(&self, dir: &dyn Dir, name: &'a [u8]) -> io::Result<DirName<'a>> {
+        Ok(DirName { dir: self.neighbour(Self::of(dir).map(|dir| &dir.0))?, name })
     }
 }
 
@@ -59,7 +57,7 @@ impl Dir for MemoryDir {
         false
     }
 
-    fn fenced(self: Arc<Self>) -> DirRef {
+    fn no_xdev(self: Arc<Self>) -> DirRef {
         self
     }
 
@@ -67,35 +65,40 @@ impl Dir for MemoryDir {
         None
     }
 
-    fn open_dir(&self, name: &[u8]) -> io::Result<DirRef> {
+    fn id(&self) -> io::Result<FileId> {
+        Ok(self.0.volume.id_of(self.0.ino))
+    }
+
+    fn open_dir(&self, name: &[u8]) -> Result<DirRef, LookupError> {
         let handle = self.hold(|state| {
             let ino = state.find(self.at(name))?;
             state.tree.get(ino)?.children().map(|_| ino)
-        })?;
-        Ok(Arc::new(Self(handle)))
+        });
+        Ok(Arc::new(Self(handle.map_err(LookupError::from_nofollow)?)))
     }
 
-    fn list(&self, name: &[u8]) -> io::Result<(DirRef, Entries)> {
+    fn list(&self, name: &[u8]) -> Result<(DirRef, Entries), LookupError> {
         let mut state = self.0.volume.lock();
         let ino = state.find(self.at(name))?;
-        let children = state.tree.get(ino)?.children()?.clone();
-        state.require(ino, May::Read)?;
+        let children = state.tree.get(ino)?.children().map_err(LookupError::from_nofollow)?.clone();
+        state.require(ino, Need::Read)?;
         let dir = Arc::new(Self(self.0.volume.hold(&mut state, ino)));
         Ok((dir, Box::new(Listing { children, last: Vec::new() })))
     }
 
-    fn open_file(&self, name: &[u8], how: Open) -> io::Result<Box<dyn File>> {
-        let handle = self.hold(|state| state.open(self.at(name), how))?;
-        Ok(Box::new(MemoryFile::new(handle, how)))
+    fn open_file(&self, name: &[u8], how: Open) -> Result<Box<dyn File>, LookupError> {
+        let handle = self.hold(|state| state.open(self.at(name), how));
+        Ok(Box::new(MemoryFile::new(handle.map_err(LookupError::from_nofollow)?, how)))
     }
 
-    fn pin(&self, name: &[u8]) -> io::Result<Box<dyn Node>> {
-        Ok(Box::new(self.hold(|state| state.find_target(self.at(name)))?))
+    fn pin(&self, name: &[u8]) -> Result<Box<dyn Node>, LookupError> {
+        let handle = self.hold(|state| state.find_target(self.at(name)));
+        Ok(Box::new(handle.map_err(LookupError::from_nofollow)?))
     }
 
-    fn metadata(&self, name: &[u8]) -> io::Result<Metadata> {
+    fn metadata(&self, name: &[u8]) -> Result<Metadata, LookupError> {
         let state = self.0.volume.lock();
-        self.0.volume.metadata(&state, state.find(self.at(name))?)
+        Ok(self.0.volume.metadata(&state, state.find(self.at(name))?)?)
     }
 
     fn read_link(&self, name: &[u8]) -> io::Result<PathBuf> {
@@ -148,7 +151,8 @@ impl Dir for MemoryDir {
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.open_file(b".", Open::READ)?.sync_all()
+        MemoryFile::new(self.hold(|state| state.open(self.at(b"."), Open::READ))?, Open::READ)
+            .sync_all()
     }
 }
 

@@ -16,9 +16,9 @@ const NAME_MAX: usize = 255;
 const UMASK: u32 = 0o022;
 const SETGID: u32 = 0o2000;
 
-/// What the owner may be allowed, with its bit of the mode.
+/// A permission that the owner needs, with its bit of the mode.
 #[derive(Clone, Copy)]
-pub(super) enum May {
+pub(super) enum Need {
     Read = 0o400,
     Write = 0o200,
     Search = 0o100,
@@ -26,7 +26,7 @@ pub(super) enum May {
 
 /// A name in a directory.
 #[derive(Clone, Copy)]
-pub(super) struct At<'a> {
+pub(super) struct DirName<'a> {
     pub(super) dir: Ino,
     pub(super) name: &'a [u8],
 }
@@ -40,15 +40,15 @@ fn refuse_if(wrong: bool, errno: OsError) -> io::Result<()> {
 }
 
 impl State {
-    pub(super) fn require(&self, ino: Ino, may: May) -> io::Result<()> {
-        refuse_if(self.tree.get(ino)?.permissions.mode() & may as u32 == 0, OsError::Access)
+    pub(super) fn require(&self, ino: Ino, need: Need) -> io::Result<()> {
+        refuse_if(self.tree.get(ino)?.permissions.mode() & need as u32 == 0, OsError::Access)
     }
 
     /// `None` if the name is free to be made.
-    fn look_up(&self, at: At<'_>) -> io::Result<Option<Ino>> {
+    fn look_up(&self, at: DirName<'_>) -> io::Result<Option<Ino>> {
         // As on disk, no name from the resolver is trusted to stay in its directory.
         refuse_if(at.name == b".." || at.name.contains(&b'/'), OsError::Loop)?;
-        self.require(at.dir, May::Search)?;
+        self.require(at.dir, Need::Search)?;
         if at.name == b"." {
             return Ok(Some(at.dir));
         }
@@ -58,25 +58,25 @@ impl State {
         Ok(dir.children()?.get(at.name).map(|&(ino, _)| ino))
     }
 
-    pub(super) fn find(&self, at: At<'_>) -> io::Result<Ino> {
+    pub(super) fn find(&self, at: DirName<'_>) -> io::Result<Ino> {
         Ok(self.look_up(at)?.ok_or(OsError::NoEntry)?)
     }
 
     /// [`Self::find`], where a link will not do.
-    pub(super) fn find_target(&self, at: At<'_>) -> io::Result<Ino> {
+    pub(super) fn find_target(&self, at: DirName<'_>) -> io::Result<Ino> {
         let ino = self.find(at)?;
         refuse_if(self.tree.get(ino)?.body.file_type().is_symlink(), OsError::Loop)?;
         Ok(ino)
     }
 
-    fn expect_free(&self, at: At<'_>) -> io::Result<()> {
+    fn expect_free(&self, at: DirName<'_>) -> io::Result<()> {
         refuse_if(self.look_up(at)?.is_some(), OsError::Exists)?;
-        self.require(at.dir, May::Write)
+        self.require(at.dir, Need::Write)
     }
 
     pub(super) fn create(
         &mut self,
-        at: At<'_>,
+        at: DirName<'_>,
         body: Body,
         permissions: Permissions,
     ) -> io::Result<Ino> {
@@ -89,21 +89,21 @@ impl State {
         Ok(ino)
     }
 
-    pub(super) fn create_dir(&mut self, at: At<'_>) -> io::Result<()> {
+    pub(super) fn create_dir(&mut self, at: DirName<'_>) -> io::Result<()> {
         let inherited = self.tree.get(at.dir)?.permissions.mode() & SETGID;
         self.create(at, Body::empty_dir(at.dir), masked(0o777 | inherited)).map(drop)
     }
 
     pub(super) fn create_unnamed(&mut self, dir: Ino, mode: u32) -> io::Result<Ino> {
-        self.require(dir, May::Search)?;
-        self.require(dir, May::Write)?;
+        self.require(dir, Need::Search)?;
+        self.require(dir, Need::Write)?;
         self.tree.tick();
         let ino = self.tree.add(Body::File(Default::default()), masked(mode));
         self.note_synced(ino, Synced::All);
         Ok(ino)
     }
 
-    pub(super) fn open(&mut self, at: At<'_>, how: Open) -> io::Result<Ino> {
+    pub(super) fn open(&mut self, at: DirName<'_>, how: Open) -> io::Result<Ino> {
         let ino = match (self.look_up(at)?, how.create) {
             (None, Create::No) => return Err(OsError::NoEntry.into()),
             // The mode of a new file does not bind the call that makes it.
@@ -117,10 +117,10 @@ impl State {
         refuse_if(file_type.is_symlink(), OsError::Loop)?;
         refuse_if(file_type.is_dir() && how.write, OsError::IsDir)?;
         if how.read {
-            self.require(ino, May::Read)?;
+            self.require(ino, Need::Read)?;
         }
         if how.write {
-            self.require(ino, May::Write)?;
+            self.require(ino, Need::Write)?;
         }
         if how.truncate {
             self.set_len(ino, 0);
@@ -128,7 +128,7 @@ impl State {
         Ok(ino)
     }
 
-    pub(super) fn link(&mut self, ino: Ino, to: At<'_>) -> io::Result<()> {
+    pub(super) fn link(&mut self, ino: Ino, to: DirName<'_>) -> io::Result<()> {
         self.expect_free(to)?;
         refuse_if(self.tree.get(ino)?.is_dir(), OsError::NotPermitted)?;
         self.admit(NAME_COST)?;
@@ -137,14 +137,14 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn remove_file(&mut self, at: At<'_>) -> io::Result<()> {
+    pub(super) fn remove_file(&mut self, at: DirName<'_>) -> io::Result<()> {
         let ino = self.find(at)?;
         refuse_if(at.name == b".", OsError::IsDir)?;
         self.may_remove(at.dir, ino, false)?;
         self.remove(at, ino)
     }
 
-    pub(super) fn remove_dir(&mut self, at: At<'_>) -> io::Result<()> {
+    pub(super) fn remove_dir(&mut self, at: DirName<'_>) -> io::Result<()> {
         let ino = self.find(at)?;
         refuse_if(at.name == b".", OsError::Invalid)?;
         self.may_remove(at.dir, ino, true)?;
@@ -152,12 +152,12 @@ impl State {
     }
 
     fn may_remove(&self, dir: Ino, ino: Ino, as_dir: bool) -> io::Result<()> {
-        self.require(dir, May::Write)?;
+        self.require(dir, Need::Write)?;
         let wrong_type = if as_dir { OsError::NotDir } else { OsError::IsDir };
         refuse_if(self.tree.get(ino)?.is_dir() != as_dir, wrong_type)
     }
 
-    fn remove(&mut self, at: At<'_>, ino: Ino) -> io::Result<()> {
+    fn remove(&mut self, at: DirName<'_>, ino: Ino) -> io::Result<()> {
         if let Body::Dir { children, .. } = &self.tree.get(ino)?.body {
             refuse_if(!children.is_empty(), OsError::NotEmpty)?;
         }
@@ -167,9 +167,14 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn rename(&mut self, from: At<'_>, to: At<'_>, how: Replace) -> io::Result<()> {
-        self.require(from.dir, May::Search)?;
-        self.require(to.dir, May::Search)?;
+    pub(super) fn rename(
+        &mut self,
+        from: DirName<'_>,
+        to: DirName<'_>,
+        how: Replace,
+    ) -> io::Result<()> {
+        self.require(from.dir, Need::Search)?;
+        self.require(to.dir, Need::Search)?;
         refuse_if(from.name == b".", OsError::Busy)?;
         refuse_if(
             to.name == b".",
@@ -187,14 +192,14 @@ impl State {
             return Ok(());
         }
 
-        self.require(from.dir, May::Write)?;
+        self.require(from.dir, Need::Write)?;
         match replaced {
             Some(old) => self.may_remove(to.dir, old, is_dir)?,
-            None => self.require(to.dir, May::Write)?,
+            None => self.require(to.dir, Need::Write)?,
         }
         if leaves && is_dir {
             // Its `..` changes.
-            self.require(moved, May::Write)?;
+            self.require(moved, Need::Write)?;
         }
         match replaced {
             Some(old) => self.remove(to, old)?,

@@ -10,8 +10,8 @@ use std::time::{Duration, SystemTime};
 
 use crate::Metadata;
 use crate::metadata::{FileId, Timestamp};
-use crate::vfs::backend::File;
-use crate::vfs::backend::memory::Ino;
+use crate::vfs::Reader;
+use crate::vfs::tree::Ino;
 
 /// Several times the kernel's longest tick.
 const FINE_MARGIN: Duration = Duration::from_millis(50);
@@ -21,63 +21,49 @@ const COARSE_MARGIN: Duration = Duration::from_secs(2);
 
 /// One state of one file on disk.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Stamp(FileId, Timestamp);
+pub(super) struct StatKey(FileId, Timestamp);
 
 #[derive(Default)]
-pub(super) struct Stamps(Mutex<Known>);
+pub(super) struct StatCache(Mutex<Known>);
 
 #[derive(Default)]
 struct Known {
     /// For a snapshot's files, a file on disk that was seen to have the same contents.
-    files: HashMap<Ino, Stamp>,
+    files: HashMap<Ino, StatKey>,
     /// Whether each device's times can be trusted.
     devices: HashMap<u64, bool>,
 }
 
-impl Stamps {
+impl StatCache {
     fn lock(&self) -> MutexGuard<'_, Known> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A stamp that any write from now on would alter. To be taken before the file is read.
-    pub(super) fn take(&self, file: &dyn File, found: &Metadata) -> Option<Stamp> {
-        let (changed, host) = (found.changed?, file.host()?);
+    /// A key that any write from now on would alter. To be taken before the file is read.
+    pub(super) fn key_of(&self, file: &Reader, found: &Metadata) -> Option<StatKey> {
+        let changed = found.changed?;
         let trusted =
-            *self.lock().devices.entry(found.id.dev).or_insert_with(|| dates_writes(host));
-        (trusted && is_settled(changed, SystemTime::now())).then_some(Stamp(found.id, changed))
+            *self.lock().devices.entry(found.id.dev).or_insert_with(|| file.has_reliable_ctime());
+        (trusted && is_settled(changed, SystemTime::now())).then_some(StatKey(found.id, changed))
     }
 
-    /// Notes that the stamped file has the contents of the snapshot's `ino`.
-    pub(super) fn keep(&self, ino: Ino, stamp: Option<Stamp>) {
-        if let Some(stamp) = stamp {
-            self.lock().files.insert(ino, stamp);
+    /// Notes that the file with this key has the contents of the snapshot's `ino`.
+    pub(super) fn keep(&self, ino: Ino, key: Option<StatKey>) {
+        if let Some(key) = key {
+            self.lock().files.insert(ino, key);
         }
     }
 
     /// Whether `live` is known to have the contents of the snapshot's `ino`.
-    pub(super) fn vouch_for(&self, ino: Ino, live: &Metadata) -> bool {
-        live.changed.is_some_and(|time| self.lock().files.get(&ino) == Some(&Stamp(live.id, time)))
+    pub(super) fn is_unchanged(&self, ino: Ino, live: &Metadata) -> bool {
+        live.changed
+            .is_some_and(|time| self.lock().files.get(&ino) == Some(&StatKey(live.id, time)))
     }
 }
 
 fn is_settled(changed: Timestamp, now: SystemTime) -> bool {
     let margin = if changed.nanos == 0 { COARSE_MARGIN } else { FINE_MARGIN };
     now.checked_sub(margin).is_some_and(|limit| changed < limit.into())
-}
-
-/// tmpfs is not among these: it does not date a write through a mapping that was first read from.
-/// An overlay may lie on tmpfs, and a network filesystem goes by another clock.
-#[cfg(target_os = "linux")]
-fn dates_writes(file: &std::fs::File) -> bool {
-    const EXT4: u32 = 0xEF53;
-    const XFS: u32 = 0x5846_5342;
-    const BTRFS: u32 = 0x9123_683E;
-    rustix::fs::fstatfs(file).is_ok_and(|found| matches!(found.f_type as u32, EXT4 | XFS | BTRFS))
-}
-
-#[cfg(not(target_os = "linux"))]
-fn dates_writes(_: &std::fs::File) -> bool {
-    false
 }
 
 #[cfg(test)]

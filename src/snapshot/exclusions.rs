@@ -1,54 +1,37 @@
-//! What a walk met that a tree cannot express. A restore needs it to tell what it must spare.
+//! What a snapshot had to leave out, and the mounts that it met. A restore must spare both.
 
 use std::collections::{HashMap, HashSet};
 
 use crate::Metadata;
 use crate::error::{Cause, OsError};
-use crate::metadata::{FileId, Timestamp};
-use crate::vfs::backend::memory::{Ino, Name};
-
-/// A file, as told from a later one that reuses its number.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Identity {
-    pub(super) id: FileId,
-    /// Only on disk, where a freed number is soon used again.
-    born: Option<Timestamp>,
-}
-
-impl Identity {
-    pub(super) fn of(found: &Metadata) -> Self {
-        Self { id: found.id, born: found.created.filter(|_| found.id.volume == 0) }
-    }
-
-    pub(super) fn in_memory(id: FileId) -> Self {
-        Self { id, born: None }
-    }
-}
+use crate::metadata::FileId;
+use crate::vfs::Identity;
+use crate::vfs::tree::{Ino, Name};
 
 #[derive(Default)]
-pub(super) struct Notes {
+pub(super) struct Exclusions {
     /// By directory, the names that the handle could not read. They are kept so that a restore
     /// through a wider handle does not take them for newcomers and remove them.
-    withheld: HashMap<Ino, HashSet<Name>>,
+    excluded: HashMap<Ino, HashSet<Name>>,
     /// What had those names, since it may be moved.
-    withheld_files: HashSet<Identity>,
+    excluded_files: HashSet<Identity>,
     /// By directory and name, what the sandbox or the host had mounted.
     mounts: HashMap<Ino, HashMap<Name, FileId>>,
 }
 
-impl Notes {
-    pub(super) fn withhold(&mut self, dir: Ino, name: &[u8], found: Option<&Metadata>) {
-        self.withheld.entry(dir).or_default().insert(name.into());
-        self.withheld_files.extend(found.map(Identity::of));
+impl Exclusions {
+    pub(super) fn exclude(&mut self, dir: Ino, name: &[u8], found: Option<Identity>) {
+        self.excluded.entry(dir).or_default().insert(name.into());
+        self.excluded_files.extend(found);
     }
 
-    pub(super) fn withholds_name(&self, dir: Ino, name: &[u8]) -> bool {
-        self.withheld.get(&dir).is_some_and(|names| names.contains(name))
+    pub(super) fn excludes_name(&self, dir: Ino, name: &[u8]) -> bool {
+        self.excluded.get(&dir).is_some_and(|names| names.contains(name))
     }
 
-    pub(super) fn withholds_file(&self, found: impl FnOnce() -> Option<Metadata>) -> bool {
-        !self.withheld_files.is_empty()
-            && found().is_some_and(|found| self.withheld_files.contains(&Identity::of(&found)))
+    pub(super) fn excludes_file(&self, found: impl FnOnce() -> Option<Identity>) -> bool {
+        !self.excluded_files.is_empty()
+            && found().is_some_and(|found| self.excluded_files.contains(&found))
     }
 
     pub(super) fn note_mount(&mut self, dir: Ino, name: &[u8], found: &Metadata) {

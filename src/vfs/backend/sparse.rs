@@ -3,16 +3,17 @@
 use std::io::{self, BufWriter, Read, SeekFrom, Write};
 use std::ops::Range;
 
-use crate::vfs::backend::File;
-use crate::vfs::backend::memory::{Contents, MemoryFile};
+use super::File;
+use super::memory::{Contents, MemoryFile};
+use crate::vfs::policy::Extent;
 
 const CHUNK: u64 = 64 << 10;
 
 /// How many bytes of holes a comparison reads as zeros, where it cannot skip them.
-const MAX_BLIND: u64 = 64 << 20;
+const MAX_HOLES_READ: u64 = 64 << 20;
 
 /// The first `len` bytes of a file, or `None` if they would cost more than `room`.
-pub(super) fn load(file: &dyn File, len: u64, room: u64) -> io::Result<Option<Contents>> {
+pub(crate) fn load(file: &dyn File, len: u64, room: u64) -> io::Result<Option<Contents>> {
     if let Some(file) = MemoryFile::of(file) {
         return Ok(Some(file.contents()?).filter(|contents| contents.cost() <= room));
     }
@@ -27,12 +28,12 @@ pub(super) fn load(file: &dyn File, len: u64, room: u64) -> io::Result<Option<Co
 }
 
 /// Whether a file that is as long as `contents` is known to hold them.
-pub(super) fn holds(file: &dyn File, contents: &Contents) -> io::Result<bool> {
+pub(crate) fn holds(file: &dyn File, contents: &Contents) -> io::Result<bool> {
     if let Some(file) = MemoryFile::of(file) {
         return Ok(file.contents()? == *contents);
     }
     let len = contents.len();
-    if len.saturating_sub(contents.cost()) > MAX_BLIND && next_data(file, 0, len).is_none() {
+    if len.saturating_sub(contents.cost()) > MAX_HOLES_READ && next_data(file, 0, len).is_none() {
         return Ok(false);
     }
     let mut checked = 0;
@@ -44,18 +45,18 @@ pub(super) fn holds(file: &dyn File, contents: &Contents) -> io::Result<bool> {
     Ok(end == Some(len) && contents.is_zero(checked..len))
 }
 
-/// How many bytes [`store`] writes.
-pub(super) fn stored_len(contents: &Contents) -> u64 {
-    contents.pieces().map(|(_, data)| data.len() as u64).sum()
+/// How much [`store`] writes.
+pub(crate) fn extent(contents: &Contents) -> Extent {
+    Extent { len: contents.len(), data: contents.pieces().map(|(_, data)| data.len() as u64).sum() }
 }
 
 /// Gives `contents` to a file that was just opened and is `old_len` bytes long.
-pub(super) fn store(file: &dyn File, mut old_len: u64, contents: &Contents) -> io::Result<()> {
+pub(crate) fn store(file: &dyn File, mut old_len: u64, contents: &Contents) -> io::Result<()> {
     if let Some(file) = MemoryFile::of(file) {
         return file.set_contents(contents);
     }
     // Emptying a file makes ext4 flush it on close, so it is done only to clear the holes.
-    if old_len > 0 && stored_len(contents) < contents.len() {
+    if old_len > 0 && extent(contents).data < contents.len() {
         file.set_len(0)?;
         old_len = 0;
     }

@@ -1,0 +1,89 @@
+//! What the command launcher needs of a handle. This is the one way for a directory's descriptor to
+//! leave `vfs`: the kernel, not the policy check, then confines what is done with it.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::{Component, PathBuf};
+use std::sync::Arc;
+
+use super::backend::{DirRef, Entries, LookupError};
+use super::handle::NO_HOST_PATH;
+use super::resolve::{Mount, Role};
+use super::{Vfs, path};
+use crate::error::Cause;
+use crate::{ErrorKind, Metadata};
+
+impl Vfs {
+    /// The root first.
+    pub(crate) fn mounts(&self) -> impl Iterator<Item = &Arc<Mount>> {
+        self.mounts.iter()
+    }
+
+    /// The names of the mounts directly in the directory at `location`.
+    pub(crate) fn mount_names_in(&self, location: &[u8]) -> BTreeSet<Vec<u8>> {
+        self.mounts.names_in(location)
+    }
+
+    /// Host paths of audit logs and policy files, which no grant may make writable.
+    pub(crate) fn protected_files(&self) -> Vec<PathBuf> {
+        self.protected_files.iter().cloned().collect()
+    }
+
+    /// Where a command should find `mount`. A tree with no path of its own appears where it really is.
+    pub(crate) fn command_path(&self, mount: &Mount) -> Result<PathBuf, Cause> {
+        let location = path::from_location(mount.location.clone());
+        match self.mounts.top_of(&mount.location).filter(|_| location.starts_with(NO_HOST_PATH)) {
+            Some((top, rest)) => Ok(top.export()?.1.join(path::to_os(rest)).components().collect()),
+            None => Ok(location),
+        }
+    }
+}
+
+impl Mount {
+    /// The directory, and its path on the host.
+    pub(crate) fn export(&self) -> Result<(&cap_std::fs::Dir, PathBuf), Cause> {
+        let unsupported = |why| Cause::new(ErrorKind::Unsupported, why);
+        let dir = self.dir.host().ok_or(unsupported("a command cannot see a sandbox in memory"))?;
+        Ok((dir, self.host_path().ok_or(unsupported("the sandbox has no path on this host"))?))
+    }
+
+    /// The other spelling that the file API accepts, unless it has a `..`.
+    pub(crate) fn alias(&self) -> Option<PathBuf> {
+        let Role::Top { alias: Some(alias) } = &self.role else { return None };
+        Some(path::from_location(alias.clone()))
+            .filter(|alias| alias.components().all(|part| part != Component::ParentDir))
+    }
+
+    pub(crate) fn is_no_xdev(&self) -> bool {
+        Arc::ptr_eq(&self.dir, &self.dir.clone().no_xdev())
+    }
+
+    pub(crate) fn scan_dir(&self) -> ScanDir {
+        ScanDir(self.dir.clone())
+    }
+}
+
+/// A directory in the search for what the patterns match. It shows names and metadata, of denied
+/// entries too, and can neither read a file nor change anything.
+pub(crate) struct ScanDir(DirRef);
+
+pub(crate) type ScanEntries = Entries;
+
+impl ScanDir {
+    pub(crate) fn list(&self, name: &[u8]) -> io::Result<(Self, ScanEntries)> {
+        let (dir, entries) = self.0.list(name).map_err(as_vanished)?;
+        Ok((Self(dir), entries))
+    }
+
+    pub(crate) fn metadata(&self, name: &[u8]) -> io::Result<Metadata> {
+        self.0.metadata(name).map_err(as_vanished)
+    }
+}
+
+/// A directory that has been replaced by a link is no longer there.
+fn as_vanished(error: LookupError) -> io::Error {
+    match error {
+        LookupError::ResolveAgain => io::ErrorKind::NotFound.into(),
+        LookupError::Os(error) => error,
+    }
+}

@@ -1,0 +1,95 @@
+//! [`Vfs`]: the mounts, rules and sinks behind a sandbox, and the ways to open one.
+
+use std::io;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rpds::RedBlackTreeSetSync;
+
+use super::backend::DirRef;
+use super::backend::disk::DiskDir;
+use super::backend::memory::MemoryDir;
+use super::path;
+use super::resolve::{Mount, MountTable, OpenedRoot, Role};
+use crate::ambient;
+use crate::audit::Sinks;
+
+/// The root of a sandbox that has no host path. No lookup of it can succeed.
+pub(super) const NO_HOST_PATH: &str =
+    if cfg!(windows) { r"\\?\NUL\sandbox" } else { "/dev/null/sandbox" };
+
+/// One handle's authority. It never changes: narrowing it makes another.
+#[derive(Clone)]
+pub(crate) struct Vfs {
+    pub(super) mounts: MountTable,
+    pub(super) root_path: PathBuf,
+    pub(super) sinks: Sinks,
+    /// Host paths of audit logs and policy files, which are protected in every mount that has them.
+    pub(super) protected_files: RedBlackTreeSetSync<PathBuf>,
+}
+
+// A sink or a closure that panics leaves nothing of ours half changed: none runs under a mutex, and
+// locks and quota reservations are given back on unwinding.
+impl RefUnwindSafe for Vfs {}
+impl UnwindSafe for Vfs {}
+
+impl Vfs {
+    pub(crate) fn open(given: &Path) -> io::Result<Self> {
+        let (dir, canonical) = ambient::open_root(given)?;
+        let alias = path::to_location(&std::path::absolute(given)?);
+        let root = OpenedRoot::new(Some(canonical.clone()), None);
+        Ok(Self::new(DiskDir::root(dir), root, canonical, Some(alias)))
+    }
+
+    pub(crate) fn from_dir(dir: cap_std::fs::Dir) -> Self {
+        let root = OpenedRoot::new(ambient::path_of(&dir), None);
+        Self::new(DiskDir::root(dir), root, NO_HOST_PATH.into(), None)
+    }
+
+    pub(crate) fn memory(capacity: u64) -> Self {
+        Self::unrestricted(Arc::new(MemoryDir::empty(capacity)))
+    }
+
+    /// With no host path.
+    pub(super) fn unrestricted(dir: DirRef) -> Self {
+        Self::new(dir, OpenedRoot::new(None, None), NO_HOST_PATH.into(), None)
+    }
+
+    pub(super) fn new(
+        dir: DirRef,
+        opened_root: Arc<OpenedRoot>,
+        root_path: PathBuf,
+        alias: Option<Vec<u8>>,
+    ) -> Self {
+        let root = Mount {
+            location: path::to_location(&root_path),
+            role: Role::Top { alias },
+            restrictions: Default::default(),
+            dir,
+            opened_root,
+            path_in_root: Vec::new(),
+        };
+        let (sinks, protected_files) = Default::default();
+        Self { mounts: MountTable::new(root), root_path, sinks, protected_files }
+    }
+
+    pub(crate) fn root_path(&self) -> &Path {
+        &self.root_path
+    }
+
+    #[inline]
+    pub(crate) fn sinks(&self) -> &Sinks {
+        &self.sinks
+    }
+
+    pub(crate) fn is_read_only(&self) -> bool {
+        self.mounts.iter().all(|mount| mount.restrictions.read_only)
+    }
+
+    /// Whether an absolute path starts inside the sandbox. It compares text alone.
+    #[cfg(feature = "tools")]
+    pub(crate) fn has_top_for(&self, absolute: &Path) -> bool {
+        self.mounts.top_of(&path::to_bytes(absolute)).is_some()
+    }
+}

@@ -1,0 +1,122 @@
+//! Derives handles with less authority. What a handle has lost, none that comes from it regains.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::policy::{Layer, Restrictions};
+use super::resolve::Mount;
+use super::{Vfs, path};
+use crate::audit::Sink;
+use crate::error::{Cause, ErrorKind};
+use crate::{Policy, ambient};
+
+impl Vfs {
+    pub(crate) fn restrict(&self, policy: Policy) -> Result<Self, Cause> {
+        let root = self.mounts.root();
+        let layer = Layer::new(&policy, &root.location)?;
+        let mut narrowed = self.with_mounts(|mount| {
+            // Patterns start from each top that holds the mount. A closure is given one name for an
+            // entry: from the root if possible, and otherwise the absolute one.
+            let mut tops = self.mounts.tops_of(&mount.location).into_iter();
+            let Some((top, within)) = tops.next() else { return };
+            let origin = if Arc::ptr_eq(top, root) { &b"."[..] } else { &top.location };
+            mount.restrictions.add(&layer, origin, within);
+            tops.for_each(|(_, within)| mount.restrictions.add_patterns(&layer, within));
+        });
+        narrowed.protect_files(policy.sources)?;
+        Ok(narrowed)
+    }
+
+    pub(crate) fn audit(&self, sink: Arc<dyn Sink>) -> Result<Self, Cause> {
+        let mut audited = self.clone();
+        for log in sink.files() {
+            audited.protect_files(ambient::names_of(&log)?)?;
+        }
+        audited.sinks.add(sink);
+        Ok(audited)
+    }
+
+    pub(crate) fn read_only(&self) -> Self {
+        self.with_restrictions(|all| all.read_only = true)
+    }
+
+    pub(crate) fn no_symlinks(&self) -> Self {
+        self.with_restrictions(|all| all.no_symlinks = true)
+    }
+
+    pub(crate) fn no_hard_link_writes(&self) -> Self {
+        self.with_restrictions(|all| all.no_hard_link_writes = true)
+    }
+
+    pub(crate) fn no_mount_crossing(&self) -> Self {
+        self.with_mounts(|mount| mount.dir = mount.dir.clone().no_xdev())
+    }
+
+    pub(crate) fn rooted(&self) -> Self {
+        let mut rooted = self.clone();
+        rooted.mounts.rooted = true;
+        rooted
+    }
+
+    pub(crate) fn strict(&self) -> Self {
+        let mut strict = self.clone();
+        strict.mounts.strict = true;
+        strict
+    }
+
+    fn with_restrictions(&self, add: impl Fn(&mut Restrictions)) -> Self {
+        self.with_mounts(|mount| add(&mut mount.restrictions))
+    }
+
+    pub(super) fn with_mounts(&self, mut change: impl FnMut(&mut Mount)) -> Self {
+        let mut changed = self.clone();
+        let Ok(()) = changed.mounts.try_update(|mount| {
+            change(mount);
+            Ok::<_, std::convert::Infallible>(())
+        });
+        changed
+    }
+
+    /// Protects these host files in each mount that has them, and in those that are added later.
+    pub(super) fn protect_files(
+        &mut self,
+        files: impl IntoIterator<Item = PathBuf>,
+    ) -> Result<(), Cause> {
+        let mut added = rpds::RedBlackTreeSetSync::default();
+        for file in files {
+            if !self.protected_files.contains(&file) {
+                self.protected_files.insert_mut(file.clone());
+                added.insert_mut(file);
+            }
+        }
+        if added.is_empty() {
+            Ok(())
+        } else {
+            self.mounts.try_update(|mount| protect(mount, &added))
+        }
+    }
+}
+
+/// Protects those of the host's `files` that lie in `mount`.
+pub(super) fn protect(
+    mount: &mut Mount,
+    files: &rpds::RedBlackTreeSetSync<PathBuf>,
+) -> Result<(), Cause> {
+    if files.is_empty() || mount.dir.host().is_none() {
+        return Ok(());
+    }
+    let host = mount.host_path().ok_or_else(|| {
+        let why = "this system cannot tell whether the log or policy file lies in a directory \
+                   from `from_dir`; open that with `Sandbox::new`";
+        Cause::new(ErrorKind::Unsupported, why)
+    })?;
+    for within in files.range(host.clone()..).map_while(|file| file.strip_prefix(&host).ok()) {
+        let (within, restrictions) = (path::to_bytes(within), &mut mount.restrictions);
+        let mut state = restrictions.root_state().clone();
+        restrictions.patterns().advance(&mut state, &within, false);
+        if state.matched().is_none() {
+            restrictions.add_patterns(&Layer::protecting(&within)?, b"");
+        }
+    }
+    Ok(())
+}

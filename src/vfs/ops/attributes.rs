@@ -1,0 +1,57 @@
+//! Changing permissions and times.
+
+use std::io;
+
+use crate::error::Cause;
+use crate::vfs::backend::Node;
+use crate::vfs::resolve::{Last, Reach};
+use crate::vfs::{At, Context};
+use crate::{FileTimes, FileType, Metadata, Operation, Permissions};
+
+/// A new value for part of an inode's metadata.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Attribute {
+    /// Setuid and setgid are dropped from anything but a directory.
+    Permissions(Permissions),
+    Times(FileTimes),
+}
+
+impl Attribute {
+    pub(super) fn operation(self) -> Operation {
+        match self {
+            Self::Permissions(_) => Operation::SetPermissions,
+            Self::Times(_) => Operation::SetTimes,
+        }
+    }
+
+    pub(super) fn set_on(self, node: &dyn Node, file_type: FileType) -> io::Result<()> {
+        match self {
+            Self::Permissions(permissions) => node.set_permissions(permissions.safe_for(file_type)),
+            Self::Times(times) => node.set_times(times),
+        }
+    }
+}
+
+impl Context<'_> {
+    /// Changes what `at` leads to.
+    pub(crate) fn set_attr(&self, at: At<'_>, attribute: Attribute) -> Result<(), Cause> {
+        self.set_attr_if(at, attribute, |_| true)
+    }
+
+    /// [`Self::set_attr`], which takes the entry to have been replaced unless it `is_expected`.
+    pub(crate) fn set_attr_if(
+        &self,
+        at: At<'_>,
+        attribute: Attribute,
+        is_expected: impl Fn(&Metadata) -> bool,
+    ) -> Result<(), Cause> {
+        self.begin_change();
+        self.resolve(at, Last::Follow, Reach::Path, |dentry| {
+            let (node, found) = dentry.pin_for_change()?;
+            if !is_expected(&found) {
+                return Err(Cause::ResolveAgain);
+            }
+            Ok(attribute.set_on(&*node, found.file_type)?)
+        })
+    }
+}

@@ -1,0 +1,22 @@
+//! The operations, as methods of [`Context`](super::Context). Each resolves its path, checks the
+//! policy, and only then calls the backend.
+
+mod atomic;
+mod attributes;
+mod contents;
+mod entries;
+mod file;
+mod listing;
+mod memory;
+mod mount;
+mod open;
+mod remove_tree;
+mod rename;
+mod stat;
+
+pub(crate) use self::attributes::Attribute;
+pub(crate) use self::contents::Reader;
+pub(crate) use self::file::File;
+pub(crate) use self::listing::{Listed, Listing};
+pub(super) use self::remove_tree::{Unwritable, empty_tree};
+pub(crate) use self::stat::{Follow, Identity};

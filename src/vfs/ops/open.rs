@@ -1,0 +1,132 @@
+//! Opening the file that a path has been resolved to.
+
+use crate::error::{Cause, OsError};
+use crate::vfs::backend::{self, Create, Open};
+use crate::vfs::policy::Meter;
+use crate::vfs::resolve::{Authorized, Dentry, Ending, Last};
+use crate::{Access, ErrorKind, FileType, Metadata};
+
+impl Open {
+    pub(super) fn last(self) -> Last {
+        match self.create {
+            Create::No => Last::Follow,
+            Create::IfMissing => Last::Create,
+            Create::New => Last::Entry,
+        }
+    }
+}
+
+/// A regular file or a directory, open for reading.
+pub(super) struct Opened {
+    pub(super) file: Box<dyn backend::File>,
+    pub(super) file_type: FileType,
+    /// Known if the type had to be asked for.
+    pub(super) len: Option<u64>,
+}
+
+#[inline(always)]
+pub(super) fn open_for_reading(dentry: &Dentry<'_>) -> Result<Opened, Cause> {
+    let file = dentry
+        .authorize(Access::Read, FileType::File)?
+        .apply(|dir, name| dir.open_file(name, Open::READ))
+        .map_err(|cause| explain(dentry, cause))?;
+    if file.is_known_regular() {
+        return Ok(Opened { file, file_type: FileType::File, len: None });
+    }
+    let (file_type, len) = file.type_and_len()?;
+    match file_type {
+        FileType::File => {}
+        FileType::Dir => dentry.check(Access::Read, file_type)?,
+        special => return Err(special_file(special)),
+    }
+    Ok(Opened { file, file_type, len: Some(len) })
+}
+
+/// Gives a regular file, and its metadata from before any truncation.
+pub(super) fn open_for_writing(
+    dentry: &Dentry<'_>,
+    how: Open,
+) -> Result<(Box<dyn backend::File>, Metadata), Cause> {
+    if how.read {
+        dentry.check(Access::Read, FileType::File)?;
+    }
+    let authorized = dentry.authorize(Access::Write, FileType::File)?;
+    if how.create != Create::No && dentry.ending == Ending::Slash {
+        return Err(OsError::IsDir.into());
+    }
+    // The links must be counted before anything is lost.
+    let truncate_later = how.truncate && dentry.restrictions().no_hard_link_writes;
+    let file = open_counted(authorized, Open { truncate: how.truncate && !truncate_later, ..how })
+        .map_err(|cause| explain(dentry, cause))?;
+    let found = file.metadata()?;
+    if !found.is_file() {
+        return Err(special_file(found.file_type));
+    }
+    dentry.check_links(&found)?;
+    let safe = found.permissions.safe_for(FileType::File);
+    if safe != found.permissions {
+        // The kernel drops these bits at the first write, except for root, who can always do this.
+        let _ = file.set_permissions(safe);
+    }
+    if truncate_later {
+        file.set_len(0)?;
+    }
+    Ok((file, found))
+}
+
+fn open_counted(authorized: Authorized<'_>, how: Open) -> Result<Box<dyn backend::File>, Cause> {
+    create_counted(authorized.dentry(), how.create, |create| {
+        authorized.apply(|dir, name| dir.open_file(name, Open { create, ..how }))
+    })
+}
+
+/// Calls `open`, and counts an entry only if that call is the one that makes the file.
+pub(super) fn create_counted<T>(
+    dentry: &Dentry<'_>,
+    create: Create,
+    open: impl Fn(Create) -> Result<T, Cause>,
+) -> Result<T, Cause> {
+    let quotas = dentry.restrictions().quotas();
+    if create == Create::No || !quotas.counts(Meter::Entries) {
+        return open(create);
+    }
+    if create == Create::IfMissing {
+        match open(Create::No) {
+            Err(cause) if cause.is(OsError::NoEntry) => {}
+            opened => return opened,
+        }
+    }
+    match quotas.create(|| open(Create::New)) {
+        // It came into being just now.
+        Err(cause) if cause.is(OsError::Exists) && create != Create::New => {
+            Err(Cause::ResolveAgain)
+        }
+        made => made,
+    }
+}
+
+/// The kernel has several errors for a special file that it will not open.
+#[cold]
+fn explain(dentry: &Dentry<'_>, cause: Cause) -> Cause {
+    use ErrorKind::{Other, PermissionDenied, ResourceBusy, Unsupported};
+    if matches!(cause, Cause::Os(_))
+        && matches!(cause.kind(), Other | PermissionDenied | ResourceBusy | Unsupported)
+    {
+        match dentry.peek().map(|found| found.file_type) {
+            Ok(FileType::File | FileType::Dir | FileType::Symlink) | Err(_) => {}
+            Ok(special) => return special_file(special),
+        }
+    }
+    cause
+}
+
+pub(super) fn special_file(file_type: FileType) -> Cause {
+    Cause::new(
+        ErrorKind::SpecialFile,
+        match file_type {
+            FileType::Fifo => "it is a FIFO, not a regular file",
+            FileType::Socket => "it is a socket, not a regular file",
+            _ => "it is a device, not a regular file",
+        },
+    )
+}

@@ -1,0 +1,116 @@
+//! Removing a directory with all that it holds.
+
+use super::entries::unlink;
+use crate::error::{Cause, OsError};
+use crate::vfs::resolve::{Dentry, Descent, Ending, Last, MountTable, Reach, RealPath, Visit};
+use crate::vfs::{At, Context};
+use crate::{Access, ErrorKind, FileType, Permissions};
+
+impl Context<'_> {
+    pub(crate) fn remove_tree(&self, at: At<'_>) -> Result<(), Cause> {
+        self.begin_change();
+        self.resolve(at, Last::Entry, Reach::Name, |dentry| remove_tree(self.mounts(), dentry))
+    }
+}
+
+fn remove_tree(mounts: &MountTable, dentry: &Dentry<'_>) -> Result<(), Cause> {
+    let found = dentry.stat(Access::Remove)?;
+    if matches!(dentry.ending, Ending::Dot | Ending::DotDot) {
+        let why = "it is the root, or ends in `.` or `..`; name the directory itself";
+        return Err(Cause::new(ErrorKind::InvalidInput, why));
+    }
+    if dentry.ending == Ending::Mount || dentry.holds_mount(mounts) {
+        return Err(Cause::new(ErrorKind::ResourceBusy, "it is a mount point, or holds one"));
+    }
+    match found.file_type {
+        FileType::Dir => {}
+        FileType::Symlink if dentry.ending == Ending::Name => return unlink(dentry),
+        _ => return Err(OsError::NotDir.into()),
+    }
+    check_tree(mounts, dentry, |entry, _, file_type| entry.check(Access::Remove, file_type))?;
+    empty_tree(mounts, dentry, Unwritable::Fail)?;
+    rmdir(dentry)
+}
+
+/// Calls `check` on each entry beneath `dentry` with the path of its directory from there, unless no
+/// rule could match any of them.
+pub(super) fn check_tree(
+    mounts: &MountTable,
+    dentry: &Dentry<'_>,
+    check: impl Fn(&RealPath<'_>, &[u8], FileType) -> Result<(), Cause>,
+) -> Result<(), Cause> {
+    let has_rules_beneath = |dir: &RealPath<'_>| {
+        dir.restrictions().has_closures() || dir.state_as(FileType::Dir).can_match_beneath()
+    };
+    if !has_rules_beneath(dentry) {
+        return Ok(());
+    }
+    let mut descent = Descent::new(mounts, dentry)?;
+    while let Some(visit) = descent.next() {
+        let Visit::Entry(entry) = visit? else { continue };
+        let path = descent.real_path(mounts, &entry.name);
+        check(&path, descent.path(), entry.file_type)?;
+        if entry.file_type.is_dir() && has_rules_beneath(&path) {
+            unless_gone(descent.enter(mounts, &entry.name))?;
+        }
+    }
+    Ok(())
+}
+
+/// What to do at a directory whose permissions keep its owner out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::vfs) enum Unwritable {
+    Fail,
+    Chmod,
+}
+
+/// Removes all that the directory at `dentry` holds.
+pub(in crate::vfs) fn empty_tree(
+    mounts: &MountTable,
+    dentry: &Dentry<'_>,
+    unwritable: Unwritable,
+) -> Result<(), Cause> {
+    let mut descent = dentry.with_no_xdev(|dentry| Descent::new(mounts, dentry))?;
+    while let Some(visit) = descent.next() {
+        let entry = match visit? {
+            Visit::Entry(entry) => entry,
+            Visit::Left(name) => {
+                rmdir(&descent.dentry(mounts, &name)?)?;
+                continue;
+            }
+        };
+        if entry.file_type.is_dir() {
+            let dentry = descent.dentry(mounts, &entry.name)?;
+            dentry.check(Access::Remove, FileType::Dir)?;
+            if unwritable == Unwritable::Chmod
+                && let Ok((dir, _)) = dentry.pin_for_change()
+            {
+                let _ = dir.set_permissions(Permissions::from_mode(0o700));
+            }
+            match descent.enter(mounts, &entry.name) {
+                // It has been swapped for a link or a file, which is removed as such.
+                Err(cause) if matches!(cause, Cause::ResolveAgain) || cause.is(OsError::NotDir) => {
+                }
+                entered => {
+                    unless_gone(entered)?;
+                    continue;
+                }
+            }
+        }
+        unless_gone(unlink(&descent.dentry(mounts, &entry.name)?))?;
+    }
+    Ok(())
+}
+
+fn rmdir(dentry: &Dentry<'_>) -> Result<(), Cause> {
+    let authorized = dentry.authorize(Access::Remove, FileType::Dir)?;
+    unless_gone(authorized.apply_locked(|dir, name| dir.remove_dir(name)))
+}
+
+/// Someone else may be removing the same tree.
+fn unless_gone(result: Result<(), Cause>) -> Result<(), Cause> {
+    match result {
+        Err(cause) if cause.is(OsError::NoEntry) => Ok(()),
+        result => result,
+    }
+}

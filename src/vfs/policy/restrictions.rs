@@ -1,0 +1,290 @@
+//! Everything that narrows one mount, and the decisions that follow from it.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use rpds::ListSync;
+
+use super::glob::{Pattern, fold_case};
+use super::patterns::List;
+use super::{Access, Effect, MatchState, Patterns, Policy, Quotas, Rule};
+use crate::Metadata;
+use crate::error::{Cause, ErrorKind};
+use crate::vfs::path;
+
+/// A policy made ready for one call of `restrict`.
+#[derive(Debug, Default)]
+pub(crate) struct Layer {
+    patterns: Patterns,
+    closures: Vec<Arc<Closure>>,
+    quotas: Quotas,
+    read_only: bool,
+}
+
+impl Layer {
+    /// `root` is the location of the sandbox that it is for.
+    pub(crate) fn new(policy: &Policy, root: &[u8]) -> Result<Self, Cause> {
+        let compile = |text: &String| {
+            let host_path = text.starts_with('/')
+                && !root.is_empty()
+                && path::strip_prefix(text.as_bytes(), root).is_some();
+            let pattern = match Pattern::parse(text) {
+                Ok(_) if host_path => Err("it is a host path; write it from the root, as ./name"),
+                other => other,
+            };
+            pattern.map(|pattern| (pattern, Arc::from(&**text))).map_err(|why| {
+                Cause::new(ErrorKind::InvalidPolicy, format!("bad pattern {text:?}: {why}"))
+            })
+        };
+        let mut lists = Vec::new();
+        for (effect, texts) in [(Effect::Deny, &policy.deny), (Effect::Protect, &policy.protect)] {
+            lists.extend(List::new(
+                effect,
+                texts.iter().map(compile).collect::<Result<_, Cause>>()?,
+            ));
+        }
+        let closure =
+            |rule: &Rule| Arc::new(Closure { rule: rule.clone(), roots: Mutex::default() });
+        Ok(Self {
+            patterns: Patterns(lists),
+            closures: policy.rules.iter().map(closure).collect(),
+            quotas: Quotas::new(policy.limits),
+            read_only: policy.read_only,
+        })
+    }
+
+    /// Protects the one entry at the plain path `within`.
+    pub(crate) fn protecting(within: &[u8]) -> Result<Self, Cause> {
+        let pattern = Pattern::literal(path::names(within)).ok_or_else(|| {
+            Cause::new(ErrorKind::InvalidPolicy, "the file lies too deep in the root to protect")
+        })?;
+        let text = format!("/{}", String::from_utf8_lossy(within));
+        let list = List::new(Effect::Protect, vec![(pattern, text.into())]);
+        Ok(Self { patterns: Patterns(list.into_iter().collect()), ..Self::default() })
+    }
+
+    /// Its patterns, for a mount that lies at `within` the folder that they start from.
+    fn patterns_at(&self, within: &[u8]) -> Rules {
+        let mut root_state = self.patterns.origin();
+        self.patterns.advance(&mut root_state, within, true);
+        Rules { patterns: self.patterns.clone(), root_state, ..Rules::default() }
+    }
+}
+
+#[derive(Debug)]
+struct Closure {
+    rule: Rule,
+    /// How many mounts that ask it have each root. Each knows its root by path, so none may move.
+    roots: Mutex<BTreeMap<Vec<u8>, usize>>,
+}
+
+impl Closure {
+    fn roots(&self) -> MutexGuard<'_, BTreeMap<Vec<u8>, usize>> {
+        self.roots.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn has_root_within(&self, dir: &[u8]) -> bool {
+        let (roots, beneath) = (self.roots(), [dir, b"/"].concat());
+        let next = roots.range(beneath.clone()..).next();
+        roots.contains_key(dir) || next.is_some_and(|(root, _)| root.starts_with(&beneath))
+    }
+}
+
+/// A closure, and the path by which it knows a mount's root.
+#[derive(Debug)]
+struct RootedClosure {
+    closure: Arc<Closure>,
+    root: Vec<u8>,
+}
+
+impl RootedClosure {
+    fn new(closure: &Arc<Closure>, root: Vec<u8>) -> Arc<Self> {
+        *closure.roots().entry(fold_case(&root)).or_default() += 1;
+        Arc::new(Self { closure: closure.clone(), root })
+    }
+}
+
+impl Drop for RootedClosure {
+    fn drop(&mut self) {
+        let (mut roots, root) = (self.closure.roots(), fold_case(&self.root));
+        match roots.get_mut(&root) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => drop(roots.remove(&root)),
+        }
+    }
+}
+
+/// One or more layers, as they apply to one mount.
+#[derive(Debug, Default)]
+struct Rules {
+    patterns: Patterns,
+    root_state: MatchState,
+    closures: Vec<Arc<RootedClosure>>,
+    quotas: Quotas,
+}
+
+/// All that narrows one mount.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Restrictions {
+    pub(crate) read_only: bool,
+    pub(crate) no_symlinks: bool,
+    pub(crate) no_hard_link_writes: bool,
+    has_patterns: bool,
+    has_closures: bool,
+    /// The newest first. Handles share them, so that one more layer costs the same at any depth.
+    layers: ListSync<Rules>,
+    /// All of `layers` in one, made when it is first needed.
+    merged: OnceLock<Arc<Rules>>,
+}
+
+impl Restrictions {
+    /// Stacks `layer` on a mount that lies at `within` the folder that its patterns start from.
+    /// Its closures know that folder as `origin`.
+    pub(crate) fn add(&mut self, layer: &Layer, origin: &[u8], within: &[u8]) {
+        let rooted = |closure| RootedClosure::new(closure, closure_path(origin, within));
+        let closures = layer.closures.iter().map(rooted).collect();
+        self.read_only |= layer.read_only;
+        self.push(Rules { closures, quotas: layer.quotas.clone(), ..layer.patterns_at(within) });
+    }
+
+    /// [`Self::add`] for the patterns alone.
+    pub(crate) fn add_patterns(&mut self, layer: &Layer, within: &[u8]) {
+        self.push(layer.patterns_at(within));
+    }
+
+    fn push(&mut self, rules: Rules) {
+        self.has_patterns |= !rules.patterns.is_empty();
+        self.has_closures |= !rules.closures.is_empty();
+        self.layers.push_front_mut(rules);
+        self.merged.take();
+    }
+
+    /// The same restrictions, for a handle on the directory `within` this mount.
+    pub(crate) fn beneath(&self, within: &[u8]) -> Self {
+        let Rules { patterns, root_state, closures, quotas } = self.rules();
+        let mut root_state = root_state.clone();
+        patterns.advance(&mut root_state, within, true);
+        let rooted = |outer: &Arc<RootedClosure>| {
+            RootedClosure::new(&outer.closure, closure_path(&outer.root, within))
+        };
+        let closures = closures.iter().map(rooted).collect();
+        let mut inner = Self { layers: ListSync::default(), ..self.clone() };
+        inner.push(Rules {
+            patterns: patterns.clone(),
+            root_state,
+            closures,
+            quotas: quotas.clone(),
+        });
+        inner
+    }
+
+    #[inline(always)]
+    fn rules(&self) -> &Rules {
+        self.merged.get_or_init(|| {
+            let mut merged = Rules::default();
+            for layer in &self.layers.reverse() {
+                merged.patterns.0.extend_from_slice(&layer.patterns.0);
+                merged.root_state.extend(layer.root_state.clone());
+                merged.closures.extend_from_slice(&layer.closures);
+                merged.quotas.extend(&layer.quotas);
+            }
+            Arc::new(merged)
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn patterns(&self) -> &Patterns {
+        &self.rules().patterns
+    }
+
+    /// The patterns' state at the mount's root.
+    #[inline(always)]
+    pub(crate) fn root_state(&self) -> &MatchState {
+        &self.rules().root_state
+    }
+
+    #[inline(always)]
+    pub(crate) fn quotas(&self) -> &Quotas {
+        &self.rules().quotas
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_patterns(&self) -> bool {
+        self.has_patterns
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_closures(&self) -> bool {
+        self.has_closures
+    }
+
+    /// Whether decisions depend on where things are.
+    #[inline(always)]
+    pub(crate) fn has_rules(&self) -> bool {
+        self.has_patterns || self.has_closures
+    }
+
+    /// Whether some change could be refused, quotas aside.
+    pub(crate) fn limits_changes(&self) -> bool {
+        self.read_only || self.no_hard_link_writes || self.has_rules()
+    }
+
+    /// Whether `access` is allowed to an entry with this `state`, whose path in the mount `within` gives.
+    #[inline]
+    pub(crate) fn check(
+        &self,
+        access: Access,
+        state: &MatchState,
+        within: impl FnOnce() -> Vec<u8>,
+    ) -> Result<(), Cause> {
+        match state.matched() {
+            Some((Effect::Deny, name)) => return Err(Cause::rule("it is denied by", name)),
+            Some((Effect::Protect, name)) if access.changes() => {
+                return Err(Cause::rule("it is protected by", name));
+            }
+            _ => {}
+        }
+        if self.read_only && access.changes() {
+            return Err(Cause::new(ErrorKind::ReadOnly, "the sandbox is read-only there"));
+        }
+        if self.has_closures { self.ask_closures(access, &within()) } else { Ok(()) }
+    }
+
+    fn ask_closures(&self, access: Access, within: &[u8]) -> Result<(), Cause> {
+        self.rules().closures.iter().try_for_each(|rooted| {
+            let Rule { name, allows } = &rooted.closure.rule;
+            match allows(access, &path::to_os(&closure_path(&rooted.root, within))) {
+                true => Ok(()),
+                false => Err(Cause::rule("it is refused by", name)),
+            }
+        })
+    }
+
+    /// Refuses to move a directory that holds the root of a handle which asks a closure: that
+    /// handle would go on reporting the old location.
+    pub(crate) fn check_holds_no_root(&self, within: &[u8]) -> Result<(), Cause> {
+        for rooted in &self.rules().closures {
+            if rooted.closure.has_root_within(&fold_case(&closure_path(&rooted.root, within))) {
+                let why = "it holds the root of an open sandbox that is under";
+                return Err(Cause::rule(why, &rooted.closure.rule.name));
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses to change a file that may have a name elsewhere, if the handle is set to.
+    pub(crate) fn check_links(&self, metadata: &Metadata) -> Result<(), Cause> {
+        if self.no_hard_link_writes && metadata.nlink > 1 && !metadata.is_dir() {
+            return Err(Cause::new(ErrorKind::HardLinkRefused, "the file has several hard links"));
+        }
+        Ok(())
+    }
+}
+
+/// The path that a closure gets for the entry `within` a folder that it knows as `root`.
+fn closure_path(root: &[u8], within: &[u8]) -> Vec<u8> {
+    match root {
+        b"." if !within.is_empty() => within.to_vec(),
+        _ => path::join(root, within),
+    }
+}

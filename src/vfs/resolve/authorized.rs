@@ -1,0 +1,158 @@
+//! The step from a policy check to the backend. No other code gets a [`Dentry`]'s handle.
+
+use super::Dentry;
+use crate::error::Cause;
+use crate::vfs::backend;
+use crate::vfs::lock::{Key, Mode, RenameGuard};
+use crate::vfs::path;
+use crate::vfs::temp_name::TempName;
+use crate::{Access, ErrorKind, FileType};
+
+/// An entry that has passed a policy check.
+#[derive(Clone, Copy)]
+pub(in crate::vfs) struct Authorized<'a>(Dentry<'a>);
+
+impl<'a> Dentry<'a> {
+    #[inline(always)]
+    pub(in crate::vfs) fn authorize(
+        &self,
+        access: Access,
+        file_type: FileType,
+    ) -> Result<Authorized<'a>, Cause> {
+        if access != Access::Remove {
+            self.check_not_temporary()?;
+        }
+        self.check(access, file_type).map(|()| Authorized(*self))
+    }
+
+    pub(in crate::vfs) fn authorize_create(
+        &self,
+        file_type: FileType,
+    ) -> Result<Authorized<'a>, Cause> {
+        self.check_not_temporary()?;
+        self.check_create(file_type).map(|()| Authorized(*self))
+    }
+
+    pub(in crate::vfs) fn authorize_destination(
+        &self,
+        file_type: FileType,
+    ) -> Result<Authorized<'a>, Cause> {
+        self.check_not_temporary()?;
+        self.check_destination(file_type).map(|()| Authorized(*self))
+    }
+
+    /// The temporary file of an atomic write is about to take a name that this handle's rules may
+    /// cover, so a handle with rules may neither use that file nor put another in its place.
+    #[inline(always)]
+    pub(super) fn check_not_temporary(&self) -> Result<(), Cause> {
+        if self.restrictions().has_rules() && TempName::is_in_use(path::split_last(self.name()).1) {
+            let why = "it is the temporary file of an atomic write in progress";
+            return Err(Cause::new(ErrorKind::ResourceBusy, why));
+        }
+        Ok(())
+    }
+
+    /// Runs `call` while the entry is where a closure is told that it is.
+    #[inline(always)]
+    pub(super) fn while_in_place<T>(&self, call: impl FnOnce() -> T) -> Result<T, Cause> {
+        if !self.restrictions().has_closures() {
+            return Ok(call());
+        }
+        let _guard = self.lock_paths(Mode::Shared, None)?;
+        Ok(call())
+    }
+
+    /// Keeps all else out of this directory and of `to`, while the one is checked and moved to the
+    /// other.
+    pub(in crate::vfs) fn lock_for_move(&self, to: &Dentry<'_>) -> Result<RenameGuard<'a>, Cause> {
+        self.lock_paths(Mode::Exclusive, Some(to))
+    }
+
+    /// `other` is on the same mount. Fails if either has moved since it was resolved.
+    #[inline(never)]
+    fn lock_paths(&self, mode: Mode, other: Option<&Dentry<'_>>) -> Result<RenameGuard<'a>, Cause> {
+        let mount = self.mount();
+        let in_root =
+            |dentry: &Dentry<'_>| path::append(&mount.path_in_root, &dentry.path_in_mount());
+        let paths = [in_root(self)].into_iter().chain(other.map(in_root));
+        let guard = mount.rename_lock().lock(mode, paths)?;
+        if self.has_moved() || other.is_some_and(Dentry::has_moved) {
+            return Err(Cause::ResolveAgain);
+        }
+        Ok(guard)
+    }
+
+    fn has_moved(&self) -> bool {
+        let parent = self.path.parent;
+        parent.moves != parent.mount.rename_lock().moves() && {
+            let there = parent.mount.open_dir(parent.path_in_mount()).ok();
+            let id = there.and_then(|dir| dir.id().ok());
+            id.is_none() || id != self.dir.id().ok()
+        }
+    }
+
+    /// `None` if no check of this handle depends on which inode has the name.
+    fn name_lock(&self) -> Result<Option<Key>, Cause> {
+        let restrictions = self.restrictions();
+        // A link that is being made must be counted before the file can lose its last name here.
+        let is_needed = restrictions.has_rules() || restrictions.no_hard_link_writes;
+        Ok(is_needed.then(|| self.dir.id()).transpose()?.map(|dir| Key::name(dir, self.name())))
+    }
+}
+
+impl<'a> Authorized<'a> {
+    pub(in crate::vfs) fn dentry(&self) -> &Dentry<'a> {
+        &self.0
+    }
+
+    /// Makes a backend call that takes no name away.
+    #[inline(always)]
+    pub(in crate::vfs) fn apply<T, E: Into<Cause>>(
+        &self,
+        call: impl FnOnce(&'a dyn backend::Dir, &'a [u8]) -> Result<T, E>,
+    ) -> Result<T, Cause> {
+        self.0.while_in_place(|| call(&**self.0.dir, self.0.name()))?.map_err(Into::into)
+    }
+
+    /// Makes a backend call that removes the name.
+    pub(in crate::vfs) fn apply_locked<T, E: Into<Cause>>(
+        &self,
+        call: impl FnOnce(&'a dyn backend::Dir, &'a [u8]) -> Result<T, E>,
+    ) -> Result<T, Cause> {
+        let key = self.0.name_lock()?;
+        self.apply(|dir, name| {
+            let _guard = key.map(Key::lock);
+            call(dir, name)
+        })
+    }
+
+    /// Makes a backend call on this entry's directory and that of `other`, which is on the same
+    /// mount. Both names keep their inodes meanwhile.
+    pub(in crate::vfs) fn apply_with<T>(
+        &self,
+        other: &Authorized<'_>,
+        call: impl FnOnce(&dyn backend::Dir, &dyn backend::Dir) -> Result<T, Cause>,
+    ) -> Result<T, Cause> {
+        let (this, other) = (&self.0, &other.0);
+        let keys = this.name_lock()?.zip(other.name_lock()?);
+        let has_closures = this.restrictions().has_closures();
+        let _paths =
+            has_closures.then(|| this.lock_paths(Mode::Shared, Some(other))).transpose()?;
+        let _names = keys.map(|(first, second)| first.lock_with(second));
+        call(&**this.dir, &**other.dir)
+    }
+
+    /// A temporary name beside this entry, for the file that is to replace it. Rules do not apply to
+    /// that name, which may match any of them by chance.
+    pub(in crate::vfs) fn temporary<'b>(&self, name: &'b TempName) -> Authorized<'b>
+    where
+        'a: 'b,
+    {
+        Authorized(self.0.sibling(name.as_bytes(), super::Ending::Name))
+    }
+
+    /// The directory with no lock taken, for a sync or for removing a temporary name.
+    pub(in crate::vfs) fn parent_dir(&self) -> &'a dyn backend::Dir {
+        &**self.0.dir
+    }
+}

@@ -1,0 +1,267 @@
+//! The tree that a handle sees: its mounts, each with a location and restrictions.
+
+use std::any::Any;
+use std::collections::BTreeSet;
+use std::fmt;
+use std::ops::Bound;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rpds::RedBlackTreeMapSync;
+use smallvec::SmallVec;
+
+use super::Dir;
+use crate::ambient;
+use crate::error::{Cause, ErrorKind};
+use crate::vfs::backend::{DirRef, LookupError};
+use crate::vfs::lock::RenameLock;
+use crate::vfs::path;
+use crate::vfs::policy::Restrictions;
+
+/// A directory that the embedder opened. Every handle that comes from it shares this.
+pub(in crate::vfs) struct OpenedRoot {
+    /// Where it was on the host then.
+    host_path: Option<PathBuf>,
+    rename_lock: RenameLock,
+    /// Dropped with the last handle.
+    _cleanup: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl OpenedRoot {
+    pub(in crate::vfs) fn new(
+        host_path: Option<PathBuf>,
+        cleanup: Option<Box<dyn Any + Send + Sync>>,
+    ) -> Arc<Self> {
+        Arc::new(Self { host_path, rename_lock: RenameLock::new(), _cleanup: cleanup })
+    }
+}
+
+impl fmt::Debug for OpenedRoot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("OpenedRoot").finish_non_exhaustive()
+    }
+}
+
+/// One directory handle, and where it appears.
+#[derive(Clone, Debug)]
+pub(crate) struct Mount {
+    pub(crate) location: Vec<u8>,
+    pub(crate) restrictions: Restrictions,
+    pub(in crate::vfs) role: Role,
+    pub(in crate::vfs) dir: DirRef,
+    pub(in crate::vfs) opened_root: Arc<OpenedRoot>,
+    /// The path to `dir` from `opened_root`.
+    pub(in crate::vfs) path_in_root: Vec<u8>,
+}
+
+#[derive(Clone, Debug)]
+pub(in crate::vfs) enum Role {
+    /// Paths start here, and `..` leads no higher. `alias` is its other absolute spelling.
+    Top { alias: Option<Vec<u8>> },
+    /// Reached by walking down from a top.
+    Inner,
+}
+
+impl Mount {
+    /// Where the directory is on the host now, as far as can be told.
+    pub(in crate::vfs) fn host_path(&self) -> Option<PathBuf> {
+        ambient::path_of(self.dir.host()?).or_else(|| {
+            let root = self.opened_root.host_path.as_ref()?;
+            Some(root.join(path::to_os(&self.path_in_root)).components().collect())
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn rename_lock(&self) -> &RenameLock {
+        &self.opened_root.rename_lock
+    }
+
+    /// Opens a directory in this mount by ordinary names, of any number.
+    pub(super) fn open_dir(&self, path_in_mount: &[u8]) -> Result<DirRef, LookupError> {
+        path::names(path_in_mount).try_fold(self.dir.clone(), |dir, name| dir.open_dir(name))
+    }
+
+    /// The absolute paths that lead to it directly. Only a top has any.
+    fn spellings(&self) -> impl Iterator<Item = &Vec<u8>> {
+        let spellings = match &self.role {
+            Role::Top { alias } => [Some(&self.location), alias.as_ref()],
+            Role::Inner => [None, None],
+        };
+        spellings.into_iter().flatten()
+    }
+
+    /// What follows this mount in an absolute path, if it is a top and the path starts with it.
+    fn strip<'p>(&self, path: &'p [u8]) -> Option<&'p [u8]> {
+        self.spellings().filter_map(|top| path::strip_prefix(path, top)).min_by_key(|r| r.len())
+    }
+}
+
+/// The maps are persistent, so that a handle with one more mount shares the rest with its parent.
+#[derive(Clone, Debug)]
+pub(in crate::vfs) struct MountTable {
+    root: Arc<Mount>,
+    /// By location.
+    others: RedBlackTreeMapSync<Vec<u8>, Arc<Mount>>,
+    /// For each spelling of a top, the locations of those that have, or once had, that spelling.
+    tops: RedBlackTreeMapSync<Vec<u8>, Vec<Vec<u8>>>,
+    /// No location or spelling is longer, which spares deep trees any search.
+    longest: usize,
+    /// `/` means the root, and `..` stops there.
+    pub(in crate::vfs) rooted: bool,
+    /// The caller may use neither `..` nor an absolute path.
+    pub(in crate::vfs) strict: bool,
+}
+
+impl MountTable {
+    pub(in crate::vfs) fn new(root: Mount) -> Self {
+        let (others, tops, longest) = (Default::default(), Default::default(), root.location.len());
+        Self { root: Arc::new(root), others, tops, longest, rooted: false, strict: false }
+    }
+
+    #[inline(always)]
+    pub(in crate::vfs) fn root(&self) -> &Arc<Mount> {
+        &self.root
+    }
+
+    #[inline(always)]
+    pub(in crate::vfs) fn has_only_root(&self) -> bool {
+        self.others.is_empty()
+    }
+
+    /// The root first.
+    pub(in crate::vfs) fn iter(&self) -> impl Iterator<Item = &Arc<Mount>> {
+        std::iter::once(&self.root).chain(self.others.values())
+    }
+
+    /// Adds a mount, in the place of any other at its location. The root stays.
+    pub(in crate::vfs) fn insert(&mut self, mount: Arc<Mount>) {
+        if mount.location == self.root.location {
+            return;
+        }
+        for spelling in mount.spellings() {
+            let key = path::names(spelling).fold(Vec::new(), |key, name| path::join(&key, name));
+            let mut locations = self.tops.get(&key).cloned().unwrap_or_default();
+            locations.retain(|location| *location != mount.location);
+            locations.push(mount.location.clone());
+            self.longest = self.longest.max(key.len());
+            self.tops.insert_mut(key, locations);
+        }
+        self.longest = self.longest.max(mount.location.len());
+        self.others.insert_mut(mount.location.clone(), mount);
+    }
+
+    /// Removes the mounts strictly beneath `location`.
+    pub(in crate::vfs) fn remove_beneath(&mut self, location: &[u8]) {
+        for mount in self.clone().beneath(location) {
+            self.others.remove_mut(&mount.location);
+        }
+    }
+
+    /// Changes each mount, other than in its location and role.
+    pub(in crate::vfs) fn try_update<E>(
+        &mut self,
+        mut change: impl FnMut(&mut Mount) -> Result<(), E>,
+    ) -> Result<(), E> {
+        change(Arc::make_mut(&mut self.root))?;
+        for location in self.others.clone().keys() {
+            self.others.get_mut(location).map_or(Ok(()), |mount| change(Arc::make_mut(mount)))?;
+        }
+        Ok(())
+    }
+
+    /// The mount at exactly this location.
+    pub(in crate::vfs) fn get(&self, location: &[u8]) -> Option<&Arc<Mount>> {
+        self.others.get(location).or((self.root.location == location).then_some(&self.root))
+    }
+
+    /// The mounts strictly beneath `location`.
+    pub(in crate::vfs) fn beneath(&self, location: &[u8]) -> impl Iterator<Item = &Arc<Mount>> {
+        // `0` is the byte after `/`.
+        let [from, to] = [b"/", b"0"].map(|end| [location, end].concat());
+        let root = self.root.location.starts_with(&from).then_some(&self.root);
+        let others = self.others.range((Bound::Included(from), Bound::Excluded(to)));
+        root.into_iter().chain(others.map(|(_, mount)| mount))
+    }
+
+    /// The names of the mounts directly in the directory at `parent`.
+    pub(in crate::vfs) fn names_in(&self, parent: &[u8]) -> BTreeSet<Vec<u8>> {
+        if !self.may_have_mounts_in(parent) {
+            return BTreeSet::new();
+        }
+        let names = self.beneath(parent).map(|mount| &mount.location[parent.len() + 1..]);
+        names.filter(|name| !name.contains(&b'/')).map(<[u8]>::to_vec).collect()
+    }
+
+    /// The mount that covers `name` in the directory at `parent`.
+    #[inline]
+    pub(super) fn covering(&self, parent: &[u8], name: &[u8]) -> Option<&Arc<Mount>> {
+        let is_possible = self.may_have_mounts_in(parent) && name != b".";
+        is_possible.then(|| self.get(&path::join(parent, name))).flatten()
+    }
+
+    /// Whether a mount lies at or beneath `name` in the directory at `parent`.
+    #[inline]
+    pub(super) fn has_mount_under(&self, parent: &[u8], name: &[u8]) -> bool {
+        self.may_have_mounts_in(parent) && {
+            let location = path::join(parent, name);
+            self.get(&location).is_some() || self.beneath(&location).next().is_some()
+        }
+    }
+
+    #[inline(always)]
+    fn may_have_mounts_in(&self, parent: &[u8]) -> bool {
+        !self.has_only_root() && parent.len() <= self.longest
+    }
+
+    /// The directory that a caller's path starts from, and the rest of the path.
+    #[inline(always)]
+    pub(super) fn start<'a, 'p>(
+        &'a self,
+        start: Dir<'a>,
+        path: &'p [u8],
+    ) -> Result<(Dir<'a>, &'p [u8]), Cause> {
+        if self.strict && (path::is_absolute(path) || path::has_dot_dot(path)) {
+            let why = "a strict sandbox takes no `..` and no absolute path";
+            return Err(Cause::new(ErrorKind::PathEscapesSandbox, why));
+        }
+        if path::is_absolute(path) { self.start_absolute(path) } else { Ok((start, path)) }
+    }
+
+    /// [`Self::start`] for an absolute path, a link's target included. It compares text alone, so
+    /// nothing outside is looked up.
+    pub(super) fn start_absolute<'p>(&self, path: &'p [u8]) -> Result<(Dir<'_>, &'p [u8]), Cause> {
+        let (top, rest) = match self.top_of(path) {
+            Some(found) => found,
+            None if self.rooted => (&self.root, path::skip_slashes(path)),
+            None => return Err(Cause::ESCAPE),
+        };
+        Ok((Dir::root_of(top), if rest.is_empty() { b"." } else { rest }))
+    }
+
+    /// The nearest top that an absolute path starts with, and the rest of the path.
+    pub(in crate::vfs) fn top_of<'p>(&self, path: &'p [u8]) -> Option<(&Arc<Mount>, &'p [u8])> {
+        self.tops_of(path).into_iter().min_by_key(|(_, rest)| rest.len())
+    }
+
+    /// Every such top, for one may lie inside another. The root comes first.
+    pub(in crate::vfs) fn tops_of<'p>(
+        &self,
+        path: &'p [u8],
+    ) -> SmallVec<[(&Arc<Mount>, &'p [u8]); 2]> {
+        let mut found =
+            SmallVec::<[_; 2]>::from_iter(self.root.strip(path).map(|rest| (&self.root, rest)));
+        let (mut names, mut prefix) = (path::names(path), Vec::new());
+        while !self.tops.is_empty() && prefix.len() <= self.longest {
+            let locations = self.tops.get(&prefix).into_iter().flatten();
+            for top in locations.filter_map(|location| self.others.get(location)) {
+                if !found.iter().any(|(known, _)| Arc::ptr_eq(known, top)) {
+                    found.extend(top.strip(path).map(|rest| (top, rest)));
+                }
+            }
+            let Some(name) = names.next() else { break };
+            prefix.push(b'/');
+            prefix.extend_from_slice(name);
+        }
+        found
+    }
+}

@@ -1,0 +1,47 @@
+//! Names for the temporary files of atomic writes, and the set of those that this process is using.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::policy::fold_case;
+
+/// Fixed, so that the name fits wherever the longest does.
+const LEN: usize = ".beneath-0123456789abcdef.tmp".len();
+
+fn in_use() -> MutexGuard<'static, BTreeSet<Vec<u8>>> {
+    static IN_USE: Mutex<BTreeSet<Vec<u8>>> = Mutex::new(BTreeSet::new());
+    IN_USE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A random name, which is in use until this is dropped.
+#[derive(Debug)]
+pub(super) struct TempName(Vec<u8>);
+
+impl TempName {
+    pub(super) fn new() -> Self {
+        let random = RandomState::new().hash_one(std::process::id());
+        let name = format!(".beneath-{random:016x}.tmp").into_bytes();
+        in_use().insert(name.clone());
+        Self(name)
+    }
+
+    pub(super) fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// Whether `name` is a spelling of one that is in use.
+    #[inline]
+    pub(super) fn is_in_use(name: &[u8]) -> bool {
+        name.len() >= LEN && {
+            let name = fold_case(name);
+            name.starts_with(b".beneath-") && in_use().contains(&name)
+        }
+    }
+}
+
+impl Drop for TempName {
+    fn drop(&mut self) {
+        in_use().remove(&self.0);
+    }
+}
