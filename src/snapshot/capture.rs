@@ -151,6 +151,7 @@ impl<'a> Capture<'a> {
         room: u64,
     ) -> Result<Ino, Cause> {
         let (at, file_type) = (dentry.into(), seen.file_type);
+        scope::check_readable(dentry, file_type)?;
         let file = file_type.is_file().then(|| self.cx.open_reader(at)).transpose()?;
         let found = file.as_ref().map_or(Ok(seen), |file| file.metadata())?;
         if found.file_type != file_type {

@@ -11,13 +11,16 @@ pub(crate) struct PolicyFlags {
     /// Obey this TOML policy file; if it is inside the root, it cannot be changed
     #[arg(long, value_name = "FILE")]
     policy: Vec<PathBuf>,
-    /// Bar reading, changing and listing what matches this gitignore pattern
+    /// Refuse reading, changing and listing what matches this gitignore pattern
     #[arg(long, value_name = "GLOB")]
     deny: Vec<String>,
-    /// Bar changing what matches this gitignore pattern
+    /// Refuse changing what matches this gitignore pattern
     #[arg(long, value_name = "GLOB")]
     protect: Vec<String>,
-    /// Bar every change
+    /// Show what matches this gitignore pattern as empty, and refuse changing it
+    #[arg(long, value_name = "GLOB")]
+    mask: Vec<String>,
+    /// Refuse every change
     #[arg(long)]
     read_only: bool,
     /// Append refusals, changes and commands to this JSON Lines file
@@ -32,6 +35,7 @@ impl PolicyFlags {
             sandbox = sandbox.restrict(Policy::from_file(file)?)?;
         }
         let flags = self.deny.iter().fold(Policy::new(), Policy::deny);
+        let flags = self.mask.iter().fold(flags, Policy::mask);
         sandbox = sandbox.restrict(self.protect.iter().fold(flags, Policy::protect))?;
         if self.read_only {
             sandbox = sandbox.read_only();

@@ -47,7 +47,7 @@ pub(super) fn find_matches(
     launch: SystemTime,
 ) -> Result<Vec<RuleMatch>, Cause> {
     let state = mount.restrictions.root_state();
-    let mut root = Node { effect: state.matched().map(|(effect, _)| effect), ..Node::default() };
+    let mut root = Node { effect: effect(state), ..Node::default() };
     if state.can_match_beneath() && root.effect != Some(Effect::Deny) {
         let mut scan = Scan {
             vfs,
@@ -326,9 +326,13 @@ impl Scan<'_> {
     }
 }
 
+/// A mask hides the contents no less if it is applied as a denial.
+fn effect(state: &MatchState) -> Option<Effect> {
+    state.matched().map(|(effect, _)| if effect == Effect::Mask { Effect::Deny } else { effect })
+}
+
 /// The effect on an entry, if it is more than that on its folder.
 fn added(entry: &MatchState, folder: &MatchState) -> Option<Effect> {
-    let effect = |state: &MatchState| state.matched().map(|(effect, _)| effect);
     effect(entry).filter(|_| effect(entry) > effect(folder))
 }
 

@@ -58,6 +58,10 @@ impl Context<'_> {
     pub(crate) fn copy(&self, from: At<'_>, to: At<'_>) -> Result<u64, Cause> {
         self.begin_change();
         let source = self.resolve(from, Last::Follow, Reach::Path, |dentry| {
+            if dentry.is_masked() {
+                // A copy of its emptiness could be taken for a backup, or replace real data.
+                dentry.check(Access::Read, FileType::File)?;
+            }
             let source = open_for_reading(dentry)?;
             if source.file_type.is_dir() {
                 let why = "the source is a directory, not a regular file";

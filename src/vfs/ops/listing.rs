@@ -3,7 +3,7 @@
 use std::io;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 
-use crate::error::Cause;
+use crate::error::{Cause, OsError};
 use crate::vfs::resolve::{Dentry, Descent, Last, MountTable, Order, Reach, Visit, WeakDir};
 use crate::vfs::{At, Context, Entry};
 use crate::{Access, FileType};
@@ -31,9 +31,9 @@ pub(crate) enum Listed {
 impl Context<'_> {
     pub(crate) fn read_dir(&self, at: At<'_>) -> Result<Listing, Cause> {
         let descent = self.resolve(at, Last::Follow, Reach::Path, |dentry| {
-            if dentry.restrictions().has_rules() {
-                // Whatever is not a directory must be refused as what it is.
-                dentry.stat_target(Access::Read)?;
+            // Whatever is not a directory must be refused as what it is.
+            if dentry.restrictions().has_rules() && !dentry.stat_target(Access::Read)?.is_dir() {
+                return Err(OsError::NotDir.into());
             }
             dentry.check(Access::Read, FileType::Dir)?;
             Descent::new(self.mounts(), dentry)

@@ -1,6 +1,7 @@
 //! Opening the file that a path has been resolved to.
 
 use crate::error::{Cause, OsError};
+use crate::vfs::backend::memory::{MemoryDir, NAME_COST};
 use crate::vfs::backend::{self, Create, Open};
 use crate::vfs::policy::Meter;
 use crate::vfs::resolve::{Authorized, Dentry, Ending, Last};
@@ -24,10 +25,33 @@ pub(super) struct Opened {
     pub(super) len: Option<u64>,
 }
 
+/// Gives an empty file for a masked one.
 #[inline(always)]
 pub(super) fn open_for_reading(dentry: &Dentry<'_>) -> Result<Opened, Cause> {
+    if dentry.is_masked() { open_masked(dentry) } else { open_as(dentry, FileType::File) }
+}
+
+#[cold]
+fn open_masked(dentry: &Dentry<'_>) -> Result<Opened, Cause> {
+    match dentry.stat_target(Access::Inspect)?.file_type {
+        FileType::File => {
+            let how = Open { create: Create::New, ..Open::READ };
+            let file = backend::Dir::open_file(&MemoryDir::empty(NAME_COST), b"empty", how)?;
+            Ok(Opened { file, file_type: FileType::File, len: Some(0) })
+        }
+        FileType::Dir => match open_as(dentry, FileType::Dir)? {
+            opened if opened.file_type.is_dir() => Ok(opened),
+            _ => Err(Cause::ResolveAgain),
+        },
+        special => Err(special_file(special)),
+    }
+}
+
+/// Opens the entry itself, once it has been checked as an `expected`.
+#[inline(always)]
+fn open_as(dentry: &Dentry<'_>, expected: FileType) -> Result<Opened, Cause> {
     let file = dentry
-        .authorize(Access::Read, FileType::File)?
+        .authorize(Access::Read, expected)?
         .apply(|dir, name| dir.open_file(name, Open::READ))
         .map_err(|cause| explain(dentry, cause))?;
     if file.is_known_regular() {

@@ -7,9 +7,10 @@ use super::remove_tree::check_tree;
 use crate::error::{Cause, OsError};
 use crate::vfs::backend::{self, Replace};
 use crate::vfs::context::both;
-use crate::vfs::resolve::{Dentry, Ending, MountTable};
+use crate::vfs::lock::RenameGuard;
+use crate::vfs::resolve::{Authorized, Dentry, Ending, MountTable};
 use crate::vfs::{At, Context, path};
-use crate::{Access, FileType};
+use crate::{Access, FileType, Metadata};
 
 impl Context<'_> {
     pub(crate) fn rename(&self, from: At<'_>, to: At<'_>, how: Replace) -> Result<(), Cause> {
@@ -27,30 +28,17 @@ fn rename(
     to: &Dentry<'_>,
     how: Replace,
 ) -> Result<(), Cause> {
-    let is_restricted =
-        |end: &Dentry<'_>| end.restrictions().read_only || end.restrictions().has_rules();
-    let needs_type = is_restricted(from) || is_restricted(to);
-    let found = needs_type.then(|| from.stat(Access::Remove)).transpose()?;
-    let file_type = found.as_ref().map_or(FileType::File, |found| found.file_type);
-
-    // At its new name an entry might be read and changed, so that must be allowed at the old one.
-    from.check(Access::Read, file_type)?;
-    let source = from.authorize(Access::Write, file_type)?;
-    let destination = to.authorize_destination(file_type)?;
+    let checked = Move::check(mounts, from, to)?;
     // A closure may allow making an entry, and not the removal of one that appears meanwhile.
     let mut allowed = how;
     if to.restrictions().has_closures() {
         match to.peek() {
-            Ok(_) => to.check(Access::Remove, file_type)?,
+            Ok(replaced) => to.check(Access::Remove, replaced.file_type)?,
             Err(_) => allowed = Replace::No,
         }
     }
-    let moves_tree = file_type.is_dir() && from.is_entry() && from.shares_mount_with(to);
-    let _tree = moves_tree.then(|| lock_and_check_tree(mounts, from, to)).transpose()?;
     check_endings(mounts, from, to, how)?;
-
-    source.apply_with(&destination, |from_dir, to_dir| {
-        found.iter().try_for_each(|found| expect_same_type(from, found))?;
+    checked.apply(|from_dir, to_dir| {
         let renamed = match from_dir.rename(from.name(), to_dir, to.name(), allowed) {
             Err(error) if allowed == Replace::No && lacks_noreplace(&error, from, to) => {
                 emulate_noreplace(from, from_dir, to, to_dir)
@@ -64,12 +52,58 @@ fn rename(
     })
 }
 
+/// The move of one entry, which the policy has allowed.
+pub(super) struct Move<'a> {
+    source: Authorized<'a>,
+    destination: Authorized<'a>,
+    /// The entry as it was checked, if its type mattered.
+    found: Option<Metadata>,
+    _tree: Option<RenameGuard<'a>>,
+}
+
+impl<'a> Move<'a> {
+    pub(super) fn check(
+        mounts: &MountTable,
+        from: &Dentry<'a>,
+        to: &Dentry<'a>,
+    ) -> Result<Self, Cause> {
+        let is_restricted =
+            |end: &Dentry<'_>| end.restrictions().read_only || end.restrictions().has_rules();
+        let needs_type = is_restricted(from) || is_restricted(to);
+        let found = needs_type.then(|| from.stat(Access::Remove)).transpose()?;
+        let file_type = found.as_ref().map_or(FileType::File, |found| found.file_type);
+        // At its new name an entry might be read and changed, so that must be allowed at the old one.
+        from.check(Access::Read, file_type)?;
+        let source = from.authorize(Access::Write, file_type)?;
+        let destination = to.authorize_destination(file_type)?;
+        let moves_tree = file_type.is_dir() && from.is_entry() && from.shares_mount_with(to);
+        let _tree = moves_tree.then(|| lock_and_check_tree(mounts, from, to)).transpose()?;
+        Ok(Self { source, destination, found, _tree })
+    }
+
+    /// Has the resolver start again if the entry is no longer what was checked.
+    pub(super) fn expect_unchanged(&self) -> Result<(), Cause> {
+        self.found.iter().try_for_each(|found| expect_same_type(self.source.dentry(), found))
+    }
+
+    /// Calls `rename` on the two directories, with both names locked.
+    pub(super) fn apply(
+        &self,
+        rename: impl FnOnce(&dyn backend::Dir, &dyn backend::Dir) -> Result<(), Cause>,
+    ) -> Result<(), Cause> {
+        self.source.apply_with(&self.destination, |from_dir, to_dir| {
+            self.expect_unchanged()?;
+            rename(from_dir, to_dir)
+        })
+    }
+}
+
 /// A directory moves only if all that it holds may, and only to where the same patterns apply.
 fn lock_and_check_tree<'a>(
     mounts: &MountTable,
     from: &Dentry<'a>,
     to: &Dentry<'_>,
-) -> Result<impl Sized + use<'a>, Cause> {
+) -> Result<RenameGuard<'a>, Cause> {
     // Looking at the contents is not enough: a handle from `subdir` would go on making entries in
     // the directory, checked as at its old place.
     let restrictions = from.restrictions();
@@ -91,7 +125,7 @@ fn lock_and_check_tree<'a>(
 }
 
 /// The kernel's objections to what it does not get to see: the endings, and the sandbox's mounts.
-fn check_endings(
+pub(super) fn check_endings(
     mounts: &MountTable,
     from: &Dentry<'_>,
     to: &Dentry<'_>,

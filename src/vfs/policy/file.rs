@@ -124,6 +124,7 @@ fn read_table(text: &str) -> Result<Policy, SyntaxError> {
             },
             "deny" => policy.deny = patterns(value)?,
             "protect" => policy.protect = patterns(value)?,
+            "mask" => policy.mask = patterns(value)?,
             "read_only" => {
                 let flag = value.get_ref().as_bool();
                 policy.read_only = flag.ok_or_else(|| expected("true or false", value))?;
@@ -133,7 +134,7 @@ fn read_table(text: &str) -> Result<Policy, SyntaxError> {
             "max_file_size" => policy.limits.file_size = Some(number(value)?),
             unknown => {
                 let why = format!(
-                    "unknown key {unknown:?}; the keys are version, deny, protect, read_only, \
+                    "unknown key {unknown:?}; the keys are version, deny, protect, mask, read_only, \
                      max_bytes_written, max_entries_created and max_file_size"
                 );
                 return Err(SyntaxError(key.span().start, why));

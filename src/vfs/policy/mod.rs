@@ -38,6 +38,7 @@ pub(crate) use self::restrictions::{Layer, Restrictions};
 pub struct Policy {
     deny: Vec<String>,
     protect: Vec<String>,
+    mask: Vec<String>,
     rules: Vec<Rule>,
     read_only: bool,
     limits: quota::Limits,
@@ -65,6 +66,26 @@ impl Policy {
     /// A leading `!` makes an exception to this policy's earlier `protect` patterns.
     pub fn protect(mut self, pattern: impl Into<String>) -> Self {
         self.protect.push(pattern.into());
+        self
+    }
+
+    /// Makes each file that matches, or lies beneath a match, open as empty and refuse every change.
+    /// This suits programs that crash on a `.env` that they cannot read.
+    ///
+    /// Its name still shows, with a length of 0. So that its emptiness never takes the place of real
+    /// data, it cannot be copied, and snapshots leave it out. A leading `!` makes an exception to
+    /// this policy's earlier `mask` patterns.
+    ///
+    /// ```
+    /// let owner = beneath::Sandbox::temp()?;
+    /// owner.write(".env", "TOKEN=1")?;
+    /// let agent = owner.restrict(beneath::Policy::new().mask(".env"))?;
+    /// assert_eq!(agent.read(".env")?, b"");
+    /// assert!(agent.write(".env", "").is_err());
+    /// # Ok::<(), beneath::Error>(())
+    /// ```
+    pub fn mask(mut self, pattern: impl Into<String>) -> Self {
+        self.mask.push(pattern.into());
         self
     }
 

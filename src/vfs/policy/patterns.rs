@@ -9,9 +9,11 @@ use smallvec::SmallVec;
 
 use super::glob::{self, Name, Pattern, Segment};
 
+/// From the weakest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Effect {
     Protect,
+    Mask,
     Deny,
 }
 
@@ -157,6 +159,10 @@ impl Patterns {
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    pub(super) fn has_masks(&self) -> bool {
+        self.0.iter().any(|list| list.effect == Effect::Mask)
     }
 
     fn words(&self) -> impl Iterator<Item = &Word> {

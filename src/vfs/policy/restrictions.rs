@@ -37,7 +37,11 @@ impl Layer {
             })
         };
         let mut lists = Vec::new();
-        for (effect, texts) in [(Effect::Deny, &policy.deny), (Effect::Protect, &policy.protect)] {
+        for (effect, texts) in [
+            (Effect::Deny, &policy.deny),
+            (Effect::Mask, &policy.mask),
+            (Effect::Protect, &policy.protect),
+        ] {
             lists.extend(List::new(
                 effect,
                 texts.iter().map(compile).collect::<Result<_, Cause>>()?,
@@ -130,6 +134,7 @@ pub(crate) struct Restrictions {
     pub(crate) no_symlinks: bool,
     pub(crate) no_hard_link_writes: bool,
     has_patterns: bool,
+    has_masks: bool,
     has_closures: bool,
     /// The newest first. Handles share them, so that one more layer costs the same at any depth.
     layers: ListSync<Rules>,
@@ -154,6 +159,7 @@ impl Restrictions {
 
     fn push(&mut self, rules: Rules) {
         self.has_patterns |= !rules.patterns.is_empty();
+        self.has_masks |= rules.patterns.has_masks();
         self.has_closures |= !rules.closures.is_empty();
         self.layers.push_front_mut(rules);
         self.merged.take();
@@ -214,6 +220,11 @@ impl Restrictions {
     }
 
     #[inline(always)]
+    pub(crate) fn has_masks(&self) -> bool {
+        self.has_masks
+    }
+
+    #[inline(always)]
     pub(crate) fn has_closures(&self) -> bool {
         self.has_closures
     }
@@ -239,6 +250,9 @@ impl Restrictions {
     ) -> Result<(), Cause> {
         match state.matched() {
             Some((Effect::Deny, name)) => return Err(Cause::rule("it is denied by", name)),
+            Some((Effect::Mask, name)) if access.changes() => {
+                return Err(Cause::rule("it is masked by", name));
+            }
             Some((Effect::Protect, name)) if access.changes() => {
                 return Err(Cause::rule("it is protected by", name));
             }

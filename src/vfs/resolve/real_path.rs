@@ -80,7 +80,21 @@ impl<'a> RealPath<'a> {
         if !restrictions.has_patterns() {
             return restrictions.check(access, self.parent.state, || self.path_in_mount());
         }
-        restrictions.check(access, &self.state_as(file_type), || self.path_in_mount())
+        let state = self.state_as(file_type);
+        if let Some((Effect::Mask, name)) = state.matched()
+            && access == Access::Read
+            && !matches!(file_type, FileType::Dir | FileType::Symlink)
+        {
+            return Err(Cause::rule("it is masked by", name));
+        }
+        restrictions.check(access, &state, || self.path_in_mount())
+    }
+
+    /// Whether a file here is to appear empty. So is a link, lest a read and a write go to different files.
+    #[inline]
+    pub(in crate::vfs) fn is_masked(&self) -> bool {
+        self.restrictions().has_masks()
+            && matches!(self.state_as(FileType::File).matched(), Some((Effect::Mask, _)))
     }
 
     /// Whether a path may pass through an entry of this type here. Gives the entry's state.

@@ -309,7 +309,8 @@ fn finish<T>(
     if matches!(dentry.ending, Ending::Dot | Ending::Slash) {
         dentry.expect_searchable()?;
     }
-    let follows = last.follows(dentry.ending);
+    let follows =
+        last.follows(dentry.ending) && !(dentry.ending == Ending::Name && dentry.is_masked());
     // A closure is asked about real locations only, so it must not meet the link first.
     if follows
         && (dentry.ending == Ending::Slash || dentry.restrictions().has_closures())
