@@ -62,30 +62,51 @@ impl Child {
 
     /// A handle by which another thread can signal or kill the command while this one waits.
     pub fn signaller(&self) -> Signaller {
-        Signaller(self.process.remote())
+        Signaller(self.process.signal_sender())
     }
 
     /// Kills the whole tree, and waits until it is gone. It is no error if it had ended.
+    ///
+    /// # Errors
+    ///
+    /// As for [`wait`](Self::wait).
     pub fn kill(&mut self) -> Result<()> {
         self.signaller().send(Signal::Kill);
         self.wait().map(drop)
     }
 
     /// Closes a piped standard input, then waits until the whole tree is gone.
+    ///
+    /// # Errors
+    ///
+    /// [`Other`](crate::ErrorKind::Other) if the process that supervises the command was killed from
+    /// outside, or if this is a fork of the process that started the command. A command that fails,
+    /// is killed or times out is no error.
     pub fn wait(&mut self) -> Result<ExitStatus> {
         self.stdin = None;
         let end = self.process.wait().map_err(|error| self.error(error))?;
         Ok(ExitStatus { end, enforcement: self.enforcement.clone() })
     }
 
-    /// The status, if the command has ended. It does not block.
+    /// The status, if the whole tree is gone. It never blocks.
+    ///
+    /// # Errors
+    ///
+    /// As for [`wait`](Self::wait).
     pub fn try_wait(&mut self) -> Result<Option<ExitStatus>> {
-        let ended = self.process.has_ended().map_err(|error| self.error(error))?;
-        ended.then(|| self.wait()).transpose()
+        let end = self.process.try_wait().map_err(|error| self.error(error))?;
+        Ok(end.map(|end| {
+            self.stdin = None;
+            ExitStatus { end, enforcement: self.enforcement.clone() }
+        }))
     }
 
     /// Like [`wait`](Self::wait), and captures the piped streams that were not taken, each up to
     /// [`max_output`](super::Command::max_output).
+    ///
+    /// # Errors
+    ///
+    /// As for [`wait`](Self::wait), or the system's error if a pipe cannot be read.
     pub fn wait_with_output(mut self) -> Result<Output> {
         self.stdin = None;
         let pipes = [self.stdout.take(), self.stderr.take()];
@@ -153,10 +174,10 @@ impl Signal {
 
 /// Signals a command from any thread. See [`Child::signaller`].
 #[derive(Clone, Debug)]
-pub struct Signaller(os::Remote);
+pub struct Signaller(os::SignalSender);
 
 impl Signaller {
-    /// Sends `signal` to the process group of the command's first process, as a terminal would.
+    /// Sends `signal` to the process group of the command's main process, as a terminal would.
     ///
     /// It does not block. Once the command has ended it does nothing, so it never hits a process
     /// that has since been given the same id.

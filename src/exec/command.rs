@@ -3,9 +3,10 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
-use super::guarantee::Stance;
-use super::plan::{Access, Grant, Origin, Plan, Request};
+use super::guarantee::Requirement;
+use super::plan::{AccessMode, Grant, Origin, Plan, Request};
 use super::stdio::Streams;
 use super::{Child, ExitStatus, Guarantee, Output, Stdio, Tier, Toolchain, os};
 use crate::audit::CommandRecord;
@@ -25,7 +26,7 @@ const CAPTURE_LIMIT: usize = 1 << 20;
 /// - gets a fixed `PATH`, and of this process's variables only the locale, `TERM` and `TZ`;
 /// - has an empty standard input and no network.
 ///
-/// When its first process exits, every other one is killed.
+/// When its main process exits, every other one is killed.
 ///
 /// ```
 /// # if cfg!(not(target_os = "linux")) { return Ok(()); }
@@ -48,12 +49,15 @@ const CAPTURE_LIMIT: usize = 1 << 20;
 ///
 /// | Kind | Meaning |
 /// |---|---|
-/// | [`NotEnforceable`](ErrorKind::NotEnforceable) | a required guarantee or the chosen tier is not to be had |
+/// | [`NotEnforceable`](ErrorKind::NotEnforceable) | a required guarantee or the chosen tier is unavailable |
 /// | [`NotFound`](ErrorKind::NotFound) | there is no such program |
 /// | [`PermissionDenied`](ErrorKind::PermissionDenied) | the program is not executable, or lies outside the grants |
 /// | [`InvalidInput`](ErrorKind::InvalidInput) | a grant, an argument, a variable or the working directory is unusable |
 /// | [`PolicyDenied`](ErrorKind::PolicyDenied), [`ReadOnly`](ErrorKind::ReadOnly) | a grant or the working directory goes against the sandbox's rules |
 /// | [`Unsupported`](ErrorKind::Unsupported) | the sandbox is in memory |
+/// | any other | the system failed, as when it is out of processes, memory or descriptors |
+///
+/// [`Error::is_refusal`] tells whether the sandbox refused the command or the system failed to start it.
 ///
 /// With [`AuditFailed`](ErrorKind::AuditFailed), the command started and was killed at once.
 #[derive(Clone, Debug)]
@@ -111,7 +115,7 @@ impl Command {
         variables.into_iter().fold(self, |command, (name, value)| command.env(name, value))
     }
 
-    /// Removes a variable, be it a default one.
+    /// Removes a variable, even a default one.
     pub fn env_remove(&mut self, name: impl AsRef<OsStr>) -> &mut Self {
         self.request.environment.change(name.as_ref(), None);
         self
@@ -163,12 +167,12 @@ impl Command {
     /// The path must exist at launch. No grant undoes a rule of the sandbox, and none follows a
     /// symlink from inside the sandbox to the outside.
     pub fn allow_read(&mut self, path: impl AsRef<Path>) -> &mut Self {
-        self.grant(path.as_ref().to_owned(), Access::Read, Origin::Caller)
+        self.grant(path.as_ref().to_owned(), AccessMode::Read, Origin::Caller)
     }
 
     /// Like [`allow_read`](Self::allow_read), and lets the command change it too.
     pub fn allow_write(&mut self, path: impl AsRef<Path>) -> &mut Self {
-        self.grant(path.as_ref().to_owned(), Access::Write, Origin::Caller)
+        self.grant(path.as_ref().to_owned(), AccessMode::Write, Origin::Caller)
     }
 
     /// Passes one of this process's variables on, if it is set.
@@ -192,26 +196,26 @@ impl Command {
         self.request.environment.extra.extend(installation.variables);
         self.request.environment.extra_path.extend(installation.programs);
         let paths = installation.readable.into_iter();
-        paths.fold(self, |command, path| command.grant(path, Access::Read, Origin::Optional))
+        paths.fold(self, |command, path| command.grant(path, AccessMode::Read, Origin::Optional))
     }
 
-    fn grant(&mut self, path: PathBuf, access: Access, origin: Origin) -> &mut Self {
+    fn grant(&mut self, path: PathBuf, access: AccessMode, origin: Origin) -> &mut Self {
         self.request.grants.push(Grant { path, access, origin });
         self
     }
 
     /// Refuses to run unless `guarantee` holds.
     pub fn require(&mut self, guarantee: Guarantee) -> &mut Self {
-        self.request.requirements.set(guarantee, Stance::Required);
+        self.request.requirements.set(guarantee, Requirement::Required);
         self
     }
 
     /// Runs even if `guarantee` cannot hold. Where it can, it is still enforced.
     ///
-    /// The exception is [`Guarantee::OutsideSockets`]. Before Linux 7.1 it can take barring Unix
-    /// sockets altogether, and waiving it lifts that bar.
+    /// The exception is [`Guarantee::OutsideSockets`]. Before Linux 7.1 enforcing it can mean denying
+    /// Unix sockets altogether, and waiving it allows them.
     pub fn waive(&mut self, guarantee: Guarantee) -> &mut Self {
-        self.request.requirements.set(guarantee, Stance::Waived);
+        self.request.requirements.set(guarantee, Requirement::Waived);
         self
     }
 
@@ -256,7 +260,7 @@ impl Command {
         self
     }
 
-    /// Limits the memory of the whole tree, and bars swap. This takes a [`cgroup_parent`](Self::cgroup_parent).
+    /// Limits the memory of the whole tree, and disables swap. This takes a [`cgroup_parent`](Self::cgroup_parent).
     pub fn max_memory(&mut self, bytes: u64) -> &mut Self {
         self.request.limits.memory = Some(bytes);
         self
@@ -280,16 +284,28 @@ impl Command {
 
     /// Runs the command to its end and captures its output, within a [`timeout`](Self::timeout) and
     /// [`max_output`](Self::max_output).
+    ///
+    /// # Errors
+    ///
+    /// Those [of starting](Self#errors), and those of [`Child::wait_with_output`].
     pub fn output(&mut self) -> Result<Output> {
         self.start(&Stdio::piped(), Some(CAPTURE_TIMEOUT))?.wait_with_output()
     }
 
     /// Runs the command to its end. Output that was set to be piped is discarded.
+    ///
+    /// # Errors
+    ///
+    /// Those [of starting](Self#errors), and those of [`Child::wait_with_output`].
     pub fn status(&mut self) -> Result<ExitStatus> {
         Ok(self.spawn()?.wait_with_output()?.status)
     }
 
     /// Starts the command.
+    ///
+    /// # Errors
+    ///
+    /// Those [of starting](Self#errors).
     pub fn spawn(&mut self) -> Result<Child> {
         self.start(&Stdio::inherit(), None)
     }
@@ -347,21 +363,37 @@ impl Command {
 
     fn start_folder(&self) -> Result<PathBuf, Cause> {
         let Some(path) = &self.current_dir else { return Ok(PathBuf::new()) };
-        let unusable = |error: Error| {
-            let message = format!("cannot start in {path:?}: {}", error.cause());
-            match error.cause() {
-                Cause::Os(_) => invalid(message),
-                _ => Cause::new(error.kind(), message),
+        let unusable = |error: Error| match error.cause() {
+            cause @ Cause::Os(_) => {
+                invalid_because(format_args!("cannot start in {path:?}"), cause)
             }
+            cause => Cause::new(error.kind(), format!("cannot start in {path:?}: {cause}")),
         };
         if !self.sandbox.metadata(path).map_err(unusable)?.is_dir() {
-            return Err(invalid(format!("cannot start in {path:?}: it is not a directory")));
+            let message = format!("cannot start in {path:?}: it is not a directory");
+            return Err(system_failure(io::ErrorKind::InvalidInput, message));
         }
         let real = self.sandbox.validate_path(path).map_err(unusable)?;
         Ok(real.strip_prefix(self.sandbox.root()).unwrap_or(&real).to_owned())
     }
 }
 
+/// A refusal of unusable input.
 pub(super) fn invalid(message: String) -> Cause {
     Cause::new(ErrorKind::InvalidInput, message)
+}
+
+/// A launch that the system failed and the sandbox did not refuse, so that it is audited as `failed`.
+pub(super) fn system_failure(kind: io::ErrorKind, message: impl Into<String>) -> Cause {
+    Cause::Os(io::Error::new(kind, message.into()))
+}
+
+/// Input that `cause` makes unusable. It is a refusal only if `cause` is one.
+pub(super) fn invalid_because(context: fmt::Arguments<'_>, cause: &Cause) -> Cause {
+    let message = format!("{context}: {cause}");
+    if cause.is_refusal() {
+        invalid(message)
+    } else {
+        system_failure(io::ErrorKind::InvalidInput, message)
+    }
 }

@@ -1,4 +1,4 @@
-//! The names of what confinement promises, and the verdict on each for one command.
+//! The names of what confinement promises, and whether each holds for one command.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -74,7 +74,7 @@ named! {
         /// granted.
         Network => "network",
         /// the Unix sockets of other processes are out of reach, unless they lie in a writable
-        /// place.
+        /// folder.
         OutsideSockets => "outside-sockets",
         /// other processes cannot be signalled, limited or slowed, and their command lines and
         /// System V objects are out of reach.
@@ -87,7 +87,7 @@ named! {
         /// each mounted sandbox appears where the file API has it.
         Mounts => "mounts",
         /// closures, `no_symlinks`, `no_hard_link_writes` and `no_mount_crossing` hold. Only the
-        /// file API can judge those, so this must be waived.
+        /// file API can check those, so this must be waived.
         CustomRules => "custom-rules",
         /// a policy's quotas count the command's writes. None does, so this must be waived.
         Quotas => "quotas",
@@ -102,7 +102,7 @@ named! {
         /// Landlock and seccomp inside user, mount, pid, ipc and network namespaces, with a root
         /// that holds only what was granted. Linux.
         Namespaces => "namespaces",
-        /// Landlock and seccomp alone, for hosts that bar user namespaces. Linux.
+        /// Landlock and seccomp alone, for hosts that block user namespaces. Linux.
         Landlock => "landlock",
         /// a generated `sandbox-exec` profile. macOS; type-checked, never run.
         Seatbelt => "seatbelt",
@@ -120,7 +120,7 @@ impl UnknownNameError {
     }
 }
 
-/// Why a guarantee or a tier is not to be had, and how to get it.
+/// Why a guarantee or a tier is unavailable, and how to get it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Obstacle {
     cause: Cow<'static, str>,
@@ -142,7 +142,7 @@ impl Obstacle {
         self.remedy
     }
 
-    /// The refusal to run anything for want of `what`.
+    /// The refusal to run anything because `what` is unavailable.
     pub(super) fn refusal(&self, what: impl fmt::Display) -> Cause {
         Cause::new(ErrorKind::NotEnforceable, format!("cannot enforce {what}: {self}"))
     }
@@ -155,7 +155,7 @@ impl fmt::Display for Obstacle {
 }
 
 /// `Ok` if a guarantee holds.
-pub(super) type Verdict = Result<(), Obstacle>;
+pub(super) type Availability = Result<(), Obstacle>;
 
 /// Which guarantees held for one command, and which did not.
 ///
@@ -164,18 +164,18 @@ pub(super) type Verdict = Result<(), Obstacle>;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Enforcement {
     tier: Tier,
-    verdicts: Vec<(Guarantee, Verdict)>,
+    guarantees: Vec<(Guarantee, Availability)>,
 }
 
 impl Enforcement {
-    pub(super) fn new(tier: Tier, mut verdicts: Vec<(Guarantee, Verdict)>) -> Self {
-        verdicts.sort_by_key(|(name, _)| *name);
-        Self { tier, verdicts }
+    pub(super) fn new(tier: Tier, mut guarantees: Vec<(Guarantee, Availability)>) -> Self {
+        guarantees.sort_by_key(|(name, _)| *name);
+        Self { tier, guarantees }
     }
 
-    pub(super) fn with(mut self, guarantee: Guarantee, verdict: Verdict) -> Self {
-        self.verdicts.push((guarantee, verdict));
-        Self::new(self.tier, self.verdicts)
+    pub(super) fn with(mut self, guarantee: Guarantee, availability: Availability) -> Self {
+        self.guarantees.push((guarantee, availability));
+        Self::new(self.tier, self.guarantees)
     }
 
     /// The tier that confined the command.
@@ -190,42 +190,47 @@ impl Enforcement {
 
     /// The guarantees that were enforced.
     pub fn enforced(&self) -> impl Iterator<Item = Guarantee> {
-        self.verdicts.iter().filter(|(_, verdict)| verdict.is_ok()).map(|(name, _)| *name)
+        self.guarantees
+            .iter()
+            .filter(|(_, availability)| availability.is_ok())
+            .map(|(name, _)| *name)
     }
 
     /// The guarantees that were not enforced, each with the reason.
     pub fn not_enforced(&self) -> impl Iterator<Item = (Guarantee, &Obstacle)> {
-        self.verdicts.iter().filter_map(|(name, verdict)| Some((*name, verdict.as_ref().err()?)))
+        self.guarantees
+            .iter()
+            .filter_map(|(name, availability)| Some((*name, availability.as_ref().err()?)))
     }
 }
 
-/// The caller's departures from the default requirements. The last word on a guarantee counts.
+/// The caller's departures from the default requirements. The last one for a guarantee wins.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Requirements(Vec<(Guarantee, Stance)>);
+pub(super) struct Requirements(Vec<(Guarantee, Requirement)>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stance {
+pub(super) enum Requirement {
     Required,
     Waived,
 }
 
 impl Requirements {
-    pub(super) fn set(&mut self, guarantee: Guarantee, stance: Stance) {
+    pub(super) fn set(&mut self, guarantee: Guarantee, requirement: Requirement) {
         self.0.retain(|(name, _)| *name != guarantee);
-        self.0.push((guarantee, stance));
+        self.0.push((guarantee, requirement));
     }
 
-    pub(super) fn is(&self, guarantee: Guarantee, stance: Stance) -> bool {
-        self.0.contains(&(guarantee, stance))
+    pub(super) fn is(&self, guarantee: Guarantee, requirement: Requirement) -> bool {
+        self.0.contains(&(guarantee, requirement))
     }
 
     fn requires(&self, guarantee: Guarantee) -> bool {
         use Guarantee::{FileMetadata, OutsideProcesses, OutsideSockets};
         match guarantee {
             FileMetadata | OutsideSockets | OutsideProcesses => {
-                self.is(guarantee, Stance::Required)
+                self.is(guarantee, Requirement::Required)
             }
-            _ => !self.is(guarantee, Stance::Waived),
+            _ => !self.is(guarantee, Requirement::Waived),
         }
     }
 

@@ -4,7 +4,8 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::places::{Places, follow};
+use super::allowed::{AllowedPaths, follow};
+use super::command::system_failure;
 use super::plan::Request;
 use crate::ErrorKind;
 use crate::error::Cause;
@@ -18,7 +19,7 @@ pub(super) fn candidates(program: &OsStr, search_path: &OsStr) -> Vec<PathBuf> {
 }
 
 /// Explains the `error` of `execve`, with a hint at the missing grant if that is the cause.
-pub(super) fn explain(error: io::Error, request: &Request, places: &Places<'_>) -> Cause {
+pub(super) fn explain(error: io::Error, request: &Request, paths: &AllowedPaths<'_>) -> Cause {
     use io::ErrorKind::{NotFound, PermissionDenied};
     if !matches!(error.kind(), NotFound | PermissionDenied) {
         return error.into();
@@ -28,11 +29,11 @@ pub(super) fn explain(error: io::Error, request: &Request, places: &Places<'_>) 
     // What lies in the sandbox is not looked up: a link there could ask about any host path.
     let found = own.iter().chain(&hosts).find(|path| {
         path.is_absolute()
-            && !places.mounts().any(|mount| path.starts_with(&mount.at))
+            && !paths.mounts().any(|mount| path.starts_with(&mount.at))
             && rustix::fs::access(*path, rustix::fs::Access::EXEC_OK).is_ok()
     });
     let is_granted = |path: &Path| {
-        follow(path).is_ok_and(|(real, _)| places.list.iter().any(|p| real.starts_with(&p.host)))
+        follow(path).is_ok_and(|(real, _)| paths.list.iter().any(|p| real.starts_with(&p.host)))
     };
     match found {
         Some(path) if !is_granted(path) => Cause::new(
@@ -41,12 +42,12 @@ pub(super) fn explain(error: io::Error, request: &Request, places: &Places<'_>) 
                 "{path:?} is not granted; grant its toolchain, or reading where it is installed"
             ),
         ),
-        Some(path) if !own.contains(path) => Cause::new(
-            ErrorKind::NotFound,
+        Some(path) if !own.contains(path) => system_failure(
+            NotFound,
             format!("{path:?} is not on the command's PATH; name it in full, or pass PATH on"),
         ),
-        _ if error.kind() == NotFound => Cause::new(
-            ErrorKind::NotFound,
+        _ if error.kind() == NotFound => system_failure(
+            NotFound,
             "there is no such program among what is granted, or its interpreter is missing",
         ),
         _ => Cause::Os(error),

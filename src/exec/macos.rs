@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Resource, Rlimit, WaitId, WaitIdOptions};
 
+use super::allowed::{AllowedPaths, Protection, join};
 use super::capture::{self, Captured};
-use super::guarantee::Verdict;
-use super::places::{Cut, Places, join};
-use super::plan::{Access, End, Limits, Plan};
+use super::guarantee::Availability;
+use super::plan::{AccessMode, End, Limits, Plan};
 use super::sbpl::Profile;
 use super::stdio::Streams;
 use super::{Allowance, Enforcement, Guarantee, Obstacle, Signal, Support, Tier, lookup};
@@ -29,16 +29,16 @@ pub(super) fn supported() -> Result<(), Cause> {
     Ok(())
 }
 
-fn lacking(cause: &'static str) -> Verdict {
+fn unavailable(cause: &'static str) -> Availability {
     Err(Obstacle::new(cause, "use Linux"))
 }
 
-fn fixed_verdicts() -> [(Guarantee, Verdict); 4] {
+fn fixed_guarantees() -> [(Guarantee, Availability); 4] {
     [
         (Guarantee::FileContents, Ok(())),
-        (Guarantee::FileMetadata, lacking("the profile has to let any file be seen by stat")),
+        (Guarantee::FileMetadata, unavailable("the profile has to let any file be seen by stat")),
         (Guarantee::OutsideProcesses, Ok(())),
-        (Guarantee::TreeKill, lacking("macOS cannot follow a process out of its group")),
+        (Guarantee::TreeKill, unavailable("macOS cannot follow a process out of its group")),
     ]
 }
 
@@ -54,23 +54,23 @@ pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Result<(Process, Enf
     if streams.terminal.is_some() {
         return Err(Cause::new(ErrorKind::Unsupported, "a controlling terminal needs Linux"));
     }
-    let places = Places::new(&plan.mount_plan, &request.grants)?;
-    let enforcement = assess(plan, &places);
+    let paths = AllowedPaths::new(&plan.mount_plan, &request.grants)?;
+    let enforcement = assess(plan, &paths);
     request.requirements.check(&enforcement)?;
-    trial().map_err(|obstacle| obstacle.refusal(Guarantee::FileContents))?;
+    dry_run().map_err(|obstacle| obstacle.refusal(Guarantee::FileContents))?;
 
     let temp = Sandbox::temp().map_err(io::Error::from)?;
-    let root = places.mounts().next().map_or(Path::new("/"), |root| &root.host);
+    let root = paths.mounts().next().map_or(Path::new("/"), |root| &root.host);
     let start = join(root, &plan.start);
     let is_program = |path: &PathBuf| rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok();
     let candidates = lookup::candidates(&request.program, &request.environment.search_path());
     let Some(program) = candidates.iter().map(|path| start.join(path)).find(is_program) else {
-        return Err(lookup::explain(io::ErrorKind::NotFound.into(), request, &places));
+        return Err(lookup::explain(io::ErrorKind::NotFound.into(), request, &paths));
     };
     let [stdin, stdout, stderr] = &streams.standard;
     let mut command = std::process::Command::new(SANDBOX_EXEC);
     command
-        .args(["-p", &profile(&places, temp.root(), request.network), "--"])
+        .args(["-p", &profile(&paths, temp.root(), request.network), "--"])
         .arg(program)
         .args(&request.arguments)
         .env_clear()
@@ -79,53 +79,56 @@ pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Result<(Process, Enf
         .stdin(stdin.try_clone()?)
         .stdout(stdout.try_clone()?)
         .stderr(stderr.try_clone()?);
-    set_apart(&mut command, &request.limits);
+    isolate(&mut command, &request.limits);
     Ok((Process::start(command, plan.time_left(), temp)?, enforcement))
 }
 
-fn assess(plan: &Plan<'_>, places: &Places<'_>) -> Enforcement {
-    let mut verdicts = plan.common_verdicts();
-    verdicts.extend(fixed_verdicts());
-    let sockets = lacking("granting the network grants Unix sockets");
-    verdicts.push((Guarantee::OutsideSockets, if plan.request.network { sockets } else { Ok(()) }));
+fn assess(plan: &Plan<'_>, paths: &AllowedPaths<'_>) -> Enforcement {
+    let mut guarantees = plan.common_guarantees();
+    guarantees.extend(fixed_guarantees());
+    let sockets = unavailable("granting the network grants Unix sockets");
+    guarantees
+        .push((Guarantee::OutsideSockets, if plan.request.network { sockets } else { Ok(()) }));
     if plan.mount_plan.mounts.iter().any(|mount| mount.has_patterns) {
-        verdicts.push((Guarantee::PathRules, Ok(())));
+        guarantees.push((Guarantee::PathRules, Ok(())));
     }
-    if places.mounts().count() > 1 {
-        let in_place = places.mounts().skip(1).all(|mount| mount.at == mount.host);
-        verdicts.push((Guarantee::Mounts, if in_place { Ok(()) } else { lacking(NO_MOUNTS) }));
+    if paths.mounts().count() > 1 {
+        let in_place = paths.mounts().skip(1).all(|mount| mount.at == mount.host);
+        guarantees
+            .push((Guarantee::Mounts, if in_place { Ok(()) } else { unavailable(NO_MOUNTS) }));
     }
     if plan.request.limits.need_cgroup() {
-        verdicts.push((Guarantee::ResourceLimits, lacking(NO_CGROUPS)));
+        guarantees.push((Guarantee::ResourceLimits, unavailable(NO_CGROUPS)));
     }
-    Enforcement::new(Tier::Seatbelt, verdicts)
+    Enforcement::new(Tier::Seatbelt, guarantees)
 }
 
-fn profile(places: &Places<'_>, temp: &Path, network: bool) -> String {
-    let with = |access| places.list.iter().filter(move |place| place.access == access);
-    let read: Vec<_> = with(Access::Read).map(|place| place.host.clone()).collect();
-    let write = with(Access::Write).map(|place| place.host.clone()).chain([temp.to_owned()]);
+fn profile(paths: &AllowedPaths<'_>, temp: &Path, network: bool) -> String {
+    let with = |access| paths.list.iter().filter(move |allowed| allowed.access == access);
+    let read: Vec<_> = with(AccessMode::Read).map(|allowed| allowed.host.clone()).collect();
+    let write =
+        with(AccessMode::Write).map(|allowed| allowed.host.clone()).chain([temp.to_owned()]);
     let write: Vec<_> = write.collect();
     let mut profile = Profile::new(Allowance { read: Some(&read), write: &write, network });
-    for mount in places.mounts().filter(|mount| mount.access == Access::Read) {
-        profile.freeze(&mount.host);
+    for mount in paths.mounts().filter(|mount| mount.access == AccessMode::Read) {
+        profile.make_read_only(&mount.host);
     }
-    for place in &places.list {
-        for carve in &place.carves {
-            let path = join(&place.host, &carve.path);
-            match carve.cut {
-                Cut::Hide => profile.hide(&path),
-                Cut::Freeze | Cut::Pin => profile.freeze(&path),
+    for allowed in &paths.list {
+        for rule in &allowed.subpath_rules {
+            let path = join(&allowed.host, &rule.path);
+            match rule.protection {
+                Protection::Mask => profile.mask(&path),
+                Protection::ReadOnly | Protection::NoRename => profile.make_read_only(&path),
             }
             // Rules go by path, so no folder above may take another name.
-            path.ancestors().skip(1).for_each(|ancestor| profile.pin(ancestor));
+            path.ancestors().skip(1).for_each(|ancestor| profile.forbid_rename(ancestor));
         }
     }
     profile.into_text()
 }
 
 /// Gives the command a session of its own, its limits, and no descriptor but the standard three.
-fn set_apart(command: &mut std::process::Command, limits: &Limits) {
+fn isolate(command: &mut std::process::Command, limits: &Limits) {
     let limits = [
         (Resource::Cpu, limits.cpu_seconds),
         (Resource::Fsize, limits.file_size),
@@ -149,8 +152,8 @@ fn set_apart(command: &mut std::process::Command, limits: &Limits) {
 }
 
 /// `sandbox-exec` reports its own failure only as an exit code, so it is tried first.
-fn trial() -> Verdict {
-    static VERDICT: std::sync::OnceLock<Verdict> = std::sync::OnceLock::new();
+fn dry_run() -> Availability {
+    static AVAILABILITY: std::sync::OnceLock<Availability> = std::sync::OnceLock::new();
     let attempt = || {
         let profile = Profile::new(Allowance { read: Some(&[]), write: &[], network: false });
         let mut command = std::process::Command::new(SANDBOX_EXEC);
@@ -164,21 +167,21 @@ fn trial() -> Verdict {
             "run outside any other sandbox",
         ))
     };
-    VERDICT.get_or_init(attempt).clone()
+    AVAILABILITY.get_or_init(attempt).clone()
 }
 
 pub(super) fn probe() -> Support {
-    let verdict = trial();
+    let availability = dry_run();
     let rest = [
         (Guarantee::Network, Ok(())),
         (Guarantee::OutsideSockets, Ok(())),
         (Guarantee::PathRules, Ok(())),
-        (Guarantee::Mounts, lacking(NO_MOUNTS)),
-        (Guarantee::ResourceLimits, lacking(NO_CGROUPS)),
+        (Guarantee::Mounts, unavailable(NO_MOUNTS)),
+        (Guarantee::ResourceLimits, unavailable(NO_CGROUPS)),
     ];
-    let verdicts = fixed_verdicts().into_iter().chain(rest).collect();
-    let enforcement = verdict.is_ok().then(|| Enforcement::new(Tier::Seatbelt, verdicts));
-    Support { tiers: vec![(Tier::Seatbelt, verdict)], enforcement, landlock_abi: None }
+    let guarantees = fixed_guarantees().into_iter().chain(rest).collect();
+    let enforcement = availability.is_ok().then(|| Enforcement::new(Tier::Seatbelt, guarantees));
+    Support { tiers: vec![(Tier::Seatbelt, availability)], enforcement, landlock_abi: None }
 }
 
 pub(crate) fn confine_std(_: &mut std::process::Command, _: Allowance<'_>) -> Result<(), Cause> {
@@ -187,7 +190,7 @@ pub(crate) fn confine_std(_: &mut std::process::Command, _: Allowance<'_>) -> Re
 
 #[derive(Debug)]
 pub(super) struct Process {
-    remote: Remote,
+    signal_sender: SignalSender,
     /// Reaches its end when the command has.
     ended: PipeReader,
     watcher: Option<JoinHandle<io::Result<End>>>,
@@ -195,9 +198,9 @@ pub(super) struct Process {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Remote(mpsc::Sender<Signal>);
+pub(super) struct SignalSender(mpsc::Sender<Signal>);
 
-impl Remote {
+impl SignalSender {
     pub(super) fn send(&self, signal: Signal) {
         let _ = self.0.send(signal);
     }
@@ -214,23 +217,25 @@ impl Process {
         let (hand_over, started) = mpsc::channel();
         // The thread comes first, so that no command is ever left without one.
         let watcher = std::thread::Builder::new().spawn(move || {
-            let _held = (running, temp);
+            // Dropped in this order, so that `try_wait` does not wait for the folder's removal.
+            let _held = (temp, running);
             watch(started.recv().map_err(io::Error::other)?, &signals, timeout)
         })?;
         let _ = hand_over.send(command.spawn()?);
-        Ok(Self { remote: Remote(sender), ended, watcher: Some(watcher), end: None })
+        Ok(Self { signal_sender: SignalSender(sender), ended, watcher: Some(watcher), end: None })
     }
 
-    pub(super) fn remote(&self) -> Remote {
-        self.remote.clone()
+    pub(super) fn signal_sender(&self) -> SignalSender {
+        self.signal_sender.clone()
     }
 
     pub(super) fn ended(&self) -> std::os::fd::BorrowedFd<'_> {
         self.ended.as_fd()
     }
 
-    pub(super) fn has_ended(&self) -> io::Result<bool> {
-        Ok(capture::readable([self.ended.as_fd()], Some(&Default::default()))? == [true])
+    pub(super) fn try_wait(&mut self) -> io::Result<Option<End>> {
+        let [ended] = capture::readable([self.ended.as_fd()], Some(&Default::default()))?;
+        ended.then(|| self.wait()).transpose()
     }
 
     pub(super) fn capture(
@@ -251,7 +256,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.remote.send(Signal::Kill);
+        self.signal_sender.send(Signal::Kill);
         let _ = self.wait();
     }
 }

@@ -39,11 +39,11 @@ mod support;
 mod toolchain;
 
 #[cfg(unix)]
+mod allowed;
+#[cfg(unix)]
 mod capture;
 #[cfg(unix)]
 mod lookup;
-#[cfg(unix)]
-mod places;
 
 cfg_select! {
     all(

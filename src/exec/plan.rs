@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::environment::Environment;
-use super::guarantee::{Guarantee, Obstacle, Requirements, Stance, Tier, Verdict};
+use super::guarantee::{Availability, Guarantee, Obstacle, Requirement, Requirements, Tier};
 use crate::exec::rules::MountPlan;
 
 /// What the caller asked for.
@@ -34,22 +34,22 @@ pub(super) struct Plan<'a> {
 #[derive(Clone, Debug)]
 pub(super) struct Grant {
     pub(super) path: PathBuf,
-    pub(super) access: Access,
+    pub(super) access: AccessMode,
     pub(super) origin: Origin,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Access {
+pub(super) enum AccessMode {
     Read,
     Write,
 }
 
-/// Why a command may reach a place.
+/// Why a command may reach a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Origin {
     Sandbox,
     Caller,
-    /// A grant, such as a toolchain's, that is skipped if it is absent or barred.
+    /// A grant, such as a toolchain's, that is skipped if it is absent or denied.
     Optional,
     System,
 }
@@ -70,7 +70,7 @@ impl Limits {
     }
 }
 
-/// How a command's first process ended.
+/// How a command's main process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum End {
     Exited(i32),
@@ -83,23 +83,23 @@ impl Plan<'_> {
         self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 
-    /// The verdicts that no tier can change.
-    pub(super) fn common_verdicts(&self) -> Vec<(Guarantee, Verdict)> {
-        let mut verdicts = Vec::new();
-        let mut add = |name, verdict| verdicts.push((name, verdict));
+    /// The guarantees that no tier can change.
+    pub(super) fn common_guarantees(&self) -> Vec<(Guarantee, Availability)> {
+        let mut guarantees = Vec::new();
+        let mut add = |name, availability| guarantees.push((name, availability));
         if !self.request.network {
             add(Guarantee::Network, Ok(()));
-        } else if self.request.requirements.is(Guarantee::Network, Stance::Required) {
+        } else if self.request.requirements.is(Guarantee::Network, Requirement::Required) {
             add(Guarantee::Network, Err(Obstacle::new("it was granted", "drop the grant")));
         }
         if self.mount_plan.mounts.iter().any(|mount| mount.has_custom_rules) {
-            let cause = "only the file API can judge closures, and rules on links and host mounts";
+            let cause = "only the file API can check closures, and rules on links and host mounts";
             add(Guarantee::CustomRules, Err(Obstacle::new(cause, "use patterns")));
         }
         if self.mount_plan.mounts.iter().any(|mount| mount.has_quotas) {
             let cause = "a command's writes do not pass through the handle";
             add(Guarantee::Quotas, Err(Obstacle::new(cause, "use a handle without quotas")));
         }
-        verdicts
+        guarantees
     }
 }

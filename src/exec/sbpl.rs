@@ -69,18 +69,18 @@ impl Profile {
         profile
     }
 
-    /// Bars reading and changing `path` and all beneath it.
-    pub(super) fn hide(&mut self, path: &Path) {
+    /// Denies reading and changing `path` and all beneath it.
+    pub(super) fn mask(&mut self, path: &Path) {
         self.rule("deny file-read* file-write* file-link", "subpath", path);
     }
 
-    /// Bars changing `path` and all beneath it.
-    pub(super) fn freeze(&mut self, path: &Path) {
+    /// Denies changing `path` and all beneath it.
+    pub(super) fn make_read_only(&mut self, path: &Path) {
         self.rule("deny file-write* file-link", "subpath", path);
     }
 
-    /// Bars renaming and removing `path` itself.
-    pub(super) fn pin(&mut self, path: &Path) {
+    /// Denies renaming and removing `path` itself.
+    pub(super) fn forbid_rename(&mut self, path: &Path) {
         self.rule("deny file-write-unlink", "literal", path);
     }
 
@@ -88,8 +88,8 @@ impl Profile {
         self.0
     }
 
-    fn rule(&mut self, verdict: &str, filter: &str, path: &Path) {
-        let _ = writeln!(self.0, "({verdict} ({filter} \"{}\"))", escaped(path));
+    fn rule(&mut self, action: &str, filter: &str, path: &Path) {
+        let _ = writeln!(self.0, "({action} ({filter} \"{}\"))", escaped(path));
     }
 }
 
@@ -154,9 +154,9 @@ mod tests {
         let paths = [PathBuf::from(path)];
         let mut profile =
             Profile::new(Allowance { read: Some(&paths), write: &paths, network: false });
-        profile.hide(&paths[0]);
-        profile.freeze(&paths[0]);
-        profile.pin(&paths[0]);
+        profile.mask(&paths[0]);
+        profile.make_read_only(&paths[0]);
+        profile.forbid_rename(&paths[0]);
         profile.into_text()
     }
 

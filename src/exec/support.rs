@@ -1,6 +1,6 @@
 //! What this host can enforce.
 
-use super::guarantee::Verdict;
+use super::guarantee::Availability;
 use super::{Enforcement, Obstacle, Tier, os};
 
 /// What this host can enforce, found by setting each tier up in full.
@@ -17,7 +17,7 @@ use super::{Enforcement, Obstacle, Tier, os};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Support {
-    pub(super) tiers: Vec<(Tier, Verdict)>,
+    pub(super) tiers: Vec<(Tier, Availability)>,
     pub(super) enforcement: Option<Enforcement>,
     pub(super) landlock_abi: Option<u32>,
 }
@@ -30,7 +30,7 @@ impl Support {
 
     /// The tiers of this platform, the strongest first, and whether each works.
     pub fn tiers(&self) -> impl Iterator<Item = (Tier, Result<(), &Obstacle>)> {
-        self.tiers.iter().map(|(tier, verdict)| (*tier, verdict.as_ref().copied()))
+        self.tiers.iter().map(|(tier, availability)| (*tier, availability.as_ref().copied()))
     }
 
     /// What the strongest tier that works gives to a command with path rules, mounts and resource

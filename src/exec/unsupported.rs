@@ -31,13 +31,13 @@ pub(crate) fn confine_std(_: &mut std::process::Command, _: Allowance<'_>) -> Re
 
 /// Never made. It is not an empty enum, so that its users do not become unreachable code.
 #[derive(Debug)]
-pub(super) struct Process(Remote);
+pub(super) struct Process(SignalSender);
 
 #[derive(Clone, Debug)]
-pub(super) struct Remote(std::convert::Infallible);
+pub(super) struct SignalSender(std::convert::Infallible);
 
 impl Process {
-    pub(super) fn remote(&self) -> Remote {
+    pub(super) fn signal_sender(&self) -> SignalSender {
         match self.0.0 {}
     }
 
@@ -46,7 +46,7 @@ impl Process {
         match self.0.0 {}
     }
 
-    pub(super) fn has_ended(&self) -> io::Result<bool> {
+    pub(super) fn try_wait(&mut self) -> io::Result<Option<End>> {
         match self.0.0 {}
     }
 
@@ -63,7 +63,7 @@ impl Process {
     }
 }
 
-impl Remote {
+impl SignalSender {
     pub(super) fn send(&self, _: Signal) {
         match self.0 {}
     }

@@ -29,7 +29,7 @@ fn row(name: &'static str, guarantee: Guarantee) -> Row {
     Row { name, guarantee, network: false }
 }
 
-/// Actions that a kernel or a filesystem may lack or bar, confined or not.
+/// Actions that a kernel or a filesystem may lack or block, confined or not.
 const OPTIONAL: &[&str] =
     &["setxattr", "set-flags", "mptcp", "io_uring", "vsock", "keyring", "bpf", "parent-memory"];
 
@@ -329,7 +329,7 @@ fn root_can_use_no_device_in_the_sandbox_and_change_nothing_of_the_system() {
 }
 
 #[test]
-fn side_doors() {
+fn kernel_interfaces_that_bypass_confinement() {
     let row = row("io_uring, vsock, keyrings, bpf or a new user namespace", FileContents);
     for action in ["io_uring", "vsock", "keyring", "bpf"] {
         row.tries_plain(action, "");
@@ -344,7 +344,7 @@ fn typing_into_a_terminal() {
     row("type into a terminal", OutsideProcesses);
     let (_driver, terminal) = pty();
     if !probe::unconfined("type").stdin(terminal).output().unwrap().status.success() {
-        return say_not_run("this kernel bars TIOCSTI itself");
+        return say_not_run("this kernel blocks TIOCSTI itself");
     }
     for tier in tiers() {
         let (scene, (_driver, terminal)) = (Scene::new(), pty());

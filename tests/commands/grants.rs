@@ -213,7 +213,7 @@ fn a_socket_that_is_granted_for_reading_cannot_be_connected_to() {
 }
 
 #[test]
-fn nor_can_a_socket_in_a_toolchain() {
+fn a_socket_in_a_toolchain_cannot_be_connected_to() {
     let home = Scene::new();
     let prepare = |host: &mut std::process::Command| {
         host.env("PYENV_ROOT", &home.outside).env("HOME", &home.root).env_remove("PYTHONUSERBASE");

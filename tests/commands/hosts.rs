@@ -1,4 +1,4 @@
-//! Hosts that lack something. Each is staged in a process, or a namespace, of the test's own.
+//! Hosts that lack something. Each is simulated in a process, or a namespace, of the test's own.
 
 use std::ffi::CStr;
 use std::os::unix::fs::PermissionsExt;
@@ -12,7 +12,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_
 use crate::support::*;
 
 /// Makes the process root in new user and mount namespaces, where it can change what it likes.
-fn in_own_namespaces(host: &mut process::Command) {
+fn enter_namespaces(host: &mut process::Command) {
     fn write(file: &CStr, text: &str) -> io::Result<()> {
         let file = rustix::fs::open(file, rustix::fs::OFlags::WRONLY, rustix::fs::Mode::empty())?;
         Ok(rustix::io::write(file, text.as_bytes()).map(drop)?)
@@ -34,9 +34,9 @@ fn in_own_namespaces(host: &mut process::Command) {
 }
 
 /// Runs `test` where mounts and the limits on namespaces are its own.
-fn staged(test: impl FnOnce()) {
+fn in_private_namespaces(test: impl FnOnce()) {
     if role().is_some() || has(Tier::Namespaces) {
-        alone(in_own_namespaces, || {
+        alone(enter_namespaces, || {
             let map = get("/proc/self/uid_map");
             assert!(map.trim().ends_with(" 1"), "this must not be the host's namespace: {map}");
             test();
@@ -44,7 +44,7 @@ fn staged(test: impl FnOnce()) {
     }
 }
 
-fn cover(folder: impl AsRef<std::path::Path>) {
+fn mount_tmpfs(folder: impl AsRef<std::path::Path>) {
     mount("none", folder.as_ref(), "tmpfs", MountFlags::empty(), None).unwrap();
 }
 
@@ -87,7 +87,7 @@ fn the_strongest_tier_is_the_default() {
 
 #[test]
 fn no_user_namespaces() {
-    staged(|| {
+    in_private_namespaces(|| {
         fs::write("/proc/sys/user/max_user_namespaces", "0").unwrap();
         falls_back_to_landlock("user.max_user_namespaces");
     });
@@ -95,7 +95,7 @@ fn no_user_namespaces() {
 
 #[test]
 fn a_masked_proc() {
-    staged(|| {
+    in_private_namespaces(|| {
         mount_bind("/dev/null", "/proc/uptime").unwrap();
         falls_back_to_landlock("unmask /proc");
     });
@@ -103,7 +103,7 @@ fn a_masked_proc() {
 
 #[test]
 fn namespaces_in_which_nothing_may_be_mounted() {
-    staged(|| {
+    in_private_namespaces(|| {
         fail_call(libc::SYS_mount, libc::EACCES);
         falls_back_to_landlock("AppArmor");
     });
@@ -111,8 +111,8 @@ fn namespaces_in_which_nothing_may_be_mounted() {
 
 #[test]
 fn no_proc_at_all() {
-    staged(|| {
-        cover("/proc");
+    in_private_namespaces(|| {
+        mount_tmpfs("/proc");
         let scene = Scene::new();
         let mut touch = scene.sandbox.shell("touch ran");
         assert!(touch.is_refused(ErrorKind::NotEnforceable).contains("tree-kill"));
@@ -123,7 +123,7 @@ fn no_proc_at_all() {
 
 #[test]
 fn a_tier_that_has_worked_is_never_given_up() {
-    staged(|| {
+    in_private_namespaces(|| {
         let scene = Scene::new();
         scene.sandbox.shell("true").succeeds();
         fs::write("/proc/sys/user/max_user_namespaces", "0").unwrap();
@@ -160,21 +160,21 @@ fn a_missing_mechanism_means_that_nothing_runs() {
 
 #[test]
 fn the_hosts_mounts_in_a_read_only_root_are_read_only_or_absent() {
-    staged(|| {
+    in_private_namespaces(|| {
         let scene = Scene::new();
-        cover(&scene.root);
+        mount_tmpfs(&scene.root);
         mount_change(&scene.root, MountPropagationFlags::SHARED).unwrap();
         for folder in ["early", "late"] {
             fs::create_dir(scene.root.join(folder)).unwrap();
         }
-        cover(scene.root.join("early"));
+        mount_tmpfs(scene.root.join("early"));
         put(scene.root.join("early/file"), "text");
         let reader = beneath::Sandbox::new(&scene.root).unwrap().read_only();
         let script = "cat; cat early/file; chmod 700 early || chmod 700 late";
         let mut command = shell(&reader, Tier::Namespaces, script);
         let child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
-        cover(scene.root.join("late"));
+        mount_tmpfs(scene.root.join("late"));
         let output = child.unwrap().wait_with_output().unwrap();
         assert_eq!((output.status.code(), &*output.stdout), (Some(1), &b"text"[..]));
         assert!(unconfined(&scene.root, script, &[]));

@@ -52,7 +52,7 @@ fn each_leased(test: impl Fn(Tier, &Scene, Lease)) {
 }
 
 #[test]
-fn the_timeout_ends_a_launch_that_is_held_up() {
+fn the_timeout_ends_a_blocked_launch() {
     each_leased(|tier, scene, lease| {
         let status = tool(scene, tier).timeout(Duration::from_millis(300)).status().unwrap();
         assert!(status.timed_out(), "{status}");
@@ -64,7 +64,7 @@ fn the_timeout_ends_a_launch_that_is_held_up() {
 }
 
 #[test]
-fn also_under_limits() {
+fn the_timeout_ends_a_blocked_launch_in_a_cgroup() {
     let Some(_) = crate::limits::delegated() else { return };
     each_leased(|tier, scene, _lease| {
         let mut limited = tool(scene, tier);
@@ -152,7 +152,7 @@ fn a_host_that_is_not_dumpable_is_told_so() {
 }
 
 #[test]
-fn the_folders_in_memory_have_a_size() {
+fn tmp_and_dev_shm_have_a_size_limit() {
     if !has(Tier::Namespaces) {
         return;
     }

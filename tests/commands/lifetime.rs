@@ -127,7 +127,7 @@ fn the_command_cannot_get_rid_of_its_keeper() {
 }
 
 #[test]
-fn a_keeper_ignores_what_it_can_and_takes_the_command_with_it_otherwise() {
+fn the_keeper_ignores_sigterm_and_its_death_kills_the_command() {
     use rustix::process::{self, Pid, kill_process};
     if !has(Tier::Landlock) {
         return;
@@ -215,7 +215,7 @@ fn a_running_command_holds_none_of_the_hosts_descriptors() {
 }
 
 #[test]
-fn a_host_with_odd_habits_gets_its_results() {
+fn a_host_that_ignores_sigchld_and_has_no_stdin_gets_its_results() {
     alone(
         |_| {},
         || {
@@ -242,7 +242,7 @@ fn launches_from_many_threads_leak_nothing() {
         |host| _ = host.env("TMPDIR", &temp.root),
         || {
             let (scene, tiers) = (Scene::new(), tiers().collect::<Vec<_>>());
-            let census = || {
+            let resources = || {
                 let stacks = get("/proc/self/maps").matches("---p").count();
                 let folders = names(std::env::temp_dir());
                 (names("/proc/self/fd").len(), names("/proc/self/task").len(), folders, stacks)
@@ -263,9 +263,9 @@ fn launches_from_many_threads_leak_nothing() {
                 });
                 eventually("the threads are gone", || names("/proc/self/task").len() == threads);
             };
-            let before = census();
+            let before = resources();
             crowd(if tiers.is_empty() { 0 } else { 18 });
-            let after = census();
+            let after = resources();
             assert_eq!((before.0, before.1, before.2), (after.0, after.1, after.2));
             // Each thread leaves a cached stack and a heap, and a launch that leaked would add two.
             assert!(after.3 <= before.3 + 24, "{} guard pages became {}", before.3, after.3);

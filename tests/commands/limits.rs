@@ -95,13 +95,13 @@ fn memory() {
     assert!(HOST.enforcement().unwrap().is_enforced(Guarantee::ResourceLimits));
     for tier in tiers() {
         let scene = Scene::new();
-        let mut glutton = probe::confined(&scene.sandbox, tier, "use-memory 48");
-        assert!(glutton.max_memory(200 << 20).status().unwrap().success());
-        let status = glutton.cgroup_parent(&cgroup).max_memory(16 << 20).status().unwrap();
+        let mut allocator = probe::confined(&scene.sandbox, tier, "use-memory 48");
+        assert!(allocator.max_memory(200 << 20).status().unwrap().success());
+        let status = allocator.cgroup_parent(&cgroup).max_memory(16 << 20).status().unwrap();
         assert_eq!(status.signal(), Some(libc::SIGKILL));
         assert!(status.enforcement().is_enforced(Guarantee::ResourceLimits));
         // Too little to start in: whatever is killed for it, it is not this process.
-        assert!(!glutton.max_memory(0).status().is_ok_and(|status| status.success()));
+        assert!(!allocator.max_memory(0).status().is_ok_and(|status| status.success()));
     }
 }
 
@@ -123,9 +123,9 @@ fn processes() {
     let Some(_) = delegated() else { return };
     for tier in tiers() {
         let scene = Scene::new();
-        let mut crowd = probe::confined(&scene.sandbox, tier, "threads 10");
-        crowd.max_processes(11).succeeds();
-        crowd.max_processes(10).fails();
+        let mut threads = probe::confined(&scene.sandbox, tier, "threads 10");
+        threads.max_processes(11).succeeds();
+        threads.max_processes(10).fails();
     }
 }
 

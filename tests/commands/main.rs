@@ -6,6 +6,7 @@
 #![cfg(all(feature = "exec", target_os = "linux"))]
 #![allow(unsafe_code, reason = "the probes make system calls that std has no name for")]
 
+mod audit;
 mod builder;
 #[path = "../support/churn.rs"]
 mod churn;
@@ -14,6 +15,7 @@ mod grants;
 #[path = "../support/host.rs"]
 mod host;
 mod hosts;
+mod keeper;
 mod launch;
 mod lifetime;
 mod limits;

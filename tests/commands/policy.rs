@@ -117,7 +117,7 @@ fn a_search_finds_nothing_of_a_denied_file() {
 }
 
 #[test]
-fn a_command_cannot_prepare_the_way_for_the_next_one() {
+fn a_command_cannot_weaken_the_rules_for_the_next_one() {
     if !has(Tier::Namespaces) {
         return;
     }
@@ -152,7 +152,7 @@ fn links_and_files_where_folders_are_expected_do_not_stop_a_command() {
 }
 
 #[test]
-fn a_mount_that_is_denied_whole_is_closed() {
+fn a_mount_that_is_denied_whole_is_masked() {
     for tier in tiers() {
         let scene = Scene::new();
         let both = scene.sandbox.mount("extra", Sandbox::new(&scene.outside).unwrap()).unwrap();
@@ -171,13 +171,13 @@ fn what_a_tier_cannot_enforce_is_refused_by_name_unless_waived() {
     let scene = project();
     let with = |policy| scene.sandbox.restrict(policy).unwrap();
     let docs = Sandbox::new(scene.top.join("docs")).unwrap();
-    let frozen_part = scene.sandbox.subdir("src").unwrap().read_only();
+    let read_only_part = scene.sandbox.subdir("src").unwrap().read_only();
     let both = [Tier::Namespaces, Tier::Landlock];
     let cases = [
         (with(Policy::new().deny(".env")), Guarantee::PathRules, &both[1..]),
         (with(Policy::new().deny(".env")).read_only(), Guarantee::PathRules, &both[1..]),
         (with(Policy::new().protect("absent")), Guarantee::PathRules, &both[1..]),
-        (scene.sandbox.mount("src", frozen_part).unwrap(), Guarantee::PathRules, &both[1..]),
+        (scene.sandbox.mount("src", read_only_part).unwrap(), Guarantee::PathRules, &both[1..]),
         (scene.sandbox.mount("docs", docs).unwrap(), Guarantee::Mounts, &both[1..]),
         (with(Policy::new().rule("any", |_, _| true)), Guarantee::CustomRules, &both),
         (scene.sandbox.no_symlinks(), Guarantee::CustomRules, &both),

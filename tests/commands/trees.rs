@@ -1,9 +1,11 @@
 //! Rules hold, and commands start, in trees that are changing, deep or crowded.
 
 use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use beneath::exec::Tier;
+use beneath::exec::{Command, Tier};
 use beneath::{ErrorKind, Policy, Sandbox};
 
 use crate::churn::during;
@@ -13,35 +15,71 @@ fn guarded(scene: &Scene) -> Sandbox {
     scene.sandbox.restrict(Policy::new().deny("*.env").protect("*.lock")).unwrap()
 }
 
-fn run(sandbox: &Sandbox, script: &str) -> beneath::exec::Command {
+fn run(sandbox: &Sandbox, script: &str) -> Command {
     shell(sandbox, Tier::Namespaces, script)
 }
 
-/// Folders that take a while to search, so that a change has time to fall inside the search.
+/// Folders that take a while to scan, so that a change has time to fall inside the scan.
 fn pad(scene: &Scene) {
     (0..100).for_each(|n| fs::create_dir_all(scene.root.join(format!("m/{n}"))).unwrap());
 }
 
-/// Renames without end may get a launch refused, but may not make it leak.
+const STEAL: &str = "for n in 1 2 3 4; do cat a/.env b/.env z/a/.env; done; echo ran";
+
+/// Constant renames may make a launch fail, but may not make it leak.
 fn never_leaks(scene: &Scene, churn: impl Fn() + Sync) {
-    let steal = "for n in 1 2 3 4; do cat a/.env b/.env z/a/.env; done";
-    let agent = guarded(scene);
-    during(churn, || {
-        let control = || text(&run(&scene.sandbox, steal).output().unwrap().stdout);
+    runs_without_leaking(scene, &mut run(&guarded(scene), STEAL), churn);
+}
+
+/// A launch that fails proves nothing, so `churn` is slowed down until one runs.
+fn runs_without_leaking(scene: &Scene, thief: &mut Command, churn: impl Fn() + Sync) {
+    let pause_ms = AtomicU64::new(0);
+    let paced = || {
+        churn();
+        std::thread::sleep(Duration::from_millis(pause_ms.load(Relaxed)));
+    };
+    during(paced, || {
+        let control = || text(&run(&scene.sandbox, STEAL).output().unwrap().stdout);
         eventually("the control reads it", || control().contains("SECRET"));
-        // A refusal may take seconds, so a slow host makes fewer tries.
-        let began = Instant::now();
-        for _ in (0..80).take_while(|_| began.elapsed().as_secs() < 5) {
-            match run(&agent, steal).output() {
-                Ok(output) => assert!(!text(&output.stdout).contains("SECRET")),
-                Err(error) => assert!(error.to_string().contains("moved"), "{error}"),
+        let mut runs = || match thief.output() {
+            Ok(output) => {
+                let stdout = text(&output.stdout);
+                assert!(!stdout.contains("SECRET") && stdout.ends_with("ran"), "{output:?}");
+                true
             }
-        }
+            Err(error) => {
+                assert!(error.to_string().contains("moved"), "{error}");
+                false
+            }
+        };
+        // A failure may take seconds, so a slow host makes fewer tries.
+        let began = Instant::now();
+        let tries = (0..80).take_while(|_| began.elapsed().as_secs() < 5);
+        let ran = tries.filter(|_| runs()).count() > 0
+            || [1, 4, 16, 64, 256, 1024].into_iter().any(|pause| {
+                pause_ms.store(pause, Relaxed);
+                runs()
+            });
+        assert!(ran, "every launch was refused");
     });
 }
 
 #[test]
-fn a_folder_that_the_host_renames_during_the_launch_stays_covered() {
+fn the_leak_check_fails_if_every_launch_is_refused() {
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    let scene = Scene::new();
+    put(scene.root.join("a/.env"), "SECRET");
+    // Its error has the word that the check looks for in a lost race.
+    let mut thief = run(&guarded(&scene), STEAL).current_dir("moved").clone();
+    let check = || runs_without_leaking(&scene, &mut thief, std::thread::yield_now);
+    let panic = catch_unwind(AssertUnwindSafe(check)).unwrap_err();
+    assert_eq!(panic.downcast_ref(), Some(&"every launch was refused"));
+}
+
+#[test]
+fn a_folder_that_the_host_renames_during_the_launch_stays_masked() {
     if !has(Tier::Namespaces) {
         return;
     }
@@ -52,7 +90,7 @@ fn a_folder_that_the_host_renames_during_the_launch_stays_covered() {
 }
 
 #[test]
-fn so_does_one_that_is_moved_to_where_the_search_has_been() {
+fn a_folder_moved_to_where_the_scan_has_been_stays_masked() {
     if !has(Tier::Namespaces) {
         return;
     }
@@ -77,7 +115,7 @@ fn so_does_one_that_is_moved_to_where_the_search_has_been() {
 }
 
 #[test]
-fn and_one_that_is_moved_to_and_fro_between_two_folders() {
+fn a_folder_moved_back_and_forth_between_two_parents_stays_masked() {
     if !has(Tier::Namespaces) {
         return;
     }
@@ -88,7 +126,7 @@ fn and_one_that_is_moved_to_and_fro_between_two_folders() {
 }
 
 #[test]
-fn and_a_denied_file_that_is_moved_so() {
+fn a_denied_file_moved_back_and_forth_stays_masked() {
     if !has(Tier::Namespaces) {
         return;
     }
@@ -100,7 +138,7 @@ fn and_a_denied_file_that_is_moved_so() {
 }
 
 #[test]
-fn a_cover_does_not_land_on_a_decoy() {
+fn a_mask_does_not_land_on_a_decoy() {
     use rustix::fs::{CWD, RenameFlags, renameat_with};
     if !has(Tier::Namespaces) {
         return;
@@ -109,7 +147,7 @@ fn a_cover_does_not_land_on_a_decoy() {
     let (a, b) = (scene.root.join("a"), scene.root.join("b"));
     put(a.join(".env"), "SECRET");
     put(b.join(".env"), "decoy");
-    // Swapped between the two mounts, one of them would get both covers.
+    // Swapped between the two mounts, one of them would get both masks.
     never_leaks(&scene, || renameat_with(CWD, &a, CWD, &b, RenameFlags::EXCHANGE).unwrap());
 }
 
@@ -136,7 +174,7 @@ fn a_busy_tree_launches_and_is_not_hidden() {
 }
 
 #[test]
-fn what_lies_too_deep_to_cover_is_hidden_with_a_folder_above_it() {
+fn a_match_too_deep_to_mount_on_is_masked_with_an_ancestor() {
     if !has(Tier::Namespaces) {
         return;
     }
@@ -160,7 +198,7 @@ fn what_lies_too_deep_to_cover_is_hidden_with_a_folder_above_it() {
 }
 
 #[test]
-fn a_folder_crowded_with_matches_is_covered_whole() {
+fn a_folder_with_too_many_matches_is_restricted_whole() {
     if !has(Tier::Namespaces) {
         return;
     }
@@ -170,20 +208,20 @@ fn a_folder_crowded_with_matches_is_covered_whole() {
         ("src/many", "lock", "touch src/new; cat src/many/plain", "touch src/many/plain"),
         (".", "lock", "cat plain", "touch 7.lock || touch plain"),
     ];
-    for (folder, kind, works, barred) in cases {
+    for (folder, kind, works, denied) in cases {
         let scene = Scene::new();
         let folder = scene.root.join(folder);
         put(scene.root.join("src/.env"), "SECRET");
         put(folder.join("plain"), "");
         (0..2100).for_each(|n| fs::write(folder.join(format!("{n}.{kind}")), "").unwrap());
         run(&guarded(&scene), works).succeeds();
-        run(&guarded(&scene), &format!("{barred} || cat src/.env")).fails();
-        run(&scene.sandbox, barred).succeeds();
+        run(&guarded(&scene), &format!("{denied} || cat src/.env")).fails();
+        run(&scene.sandbox, denied).succeeds();
     }
 }
 
 #[test]
-fn a_root_crowded_with_denied_names_is_refused() {
+fn a_root_with_too_many_denied_names_is_refused() {
     if !has(Tier::Namespaces) {
         return;
     }

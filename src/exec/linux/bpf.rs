@@ -1,16 +1,28 @@
-//! Compiles a table of refusals into a seccomp program. See seccomp(2).
+//! Compiles a table of rules into a seccomp program. See seccomp(2).
 
-use std::ffi::c_int;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::ffi::{c_int, c_long};
 
-use super::raw::{self, syscall};
+use super::child::confine::{Filter, Instruction, Value};
 
-/// Fails `call` with `errno` if every test is true.
+/// Gives `call` the `action` if every test is true. Of a call's rules, the first match decides.
 #[derive(Debug)]
 pub(super) struct Rule {
-    pub(super) call: u32,
-    pub(super) errno: c_int,
-    pub(super) when: Vec<Test>,
+    call: u32,
+    action: Action,
+    when: Vec<Test>,
+}
+
+impl Rule {
+    pub(super) fn new(call: c_long, action: Action, when: impl IntoIterator<Item = Test>) -> Self {
+        Self { call: call as u32, action, when: when.into_iter().collect() }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Action {
+    Allow,
+    /// Fails the call with this `errno`.
+    Fail(c_int),
 }
 
 /// Compares the low half of an argument. Every tested argument is an `int` to the kernel, or has
@@ -21,25 +33,6 @@ pub(super) struct Test {
     pub(super) mask: u32,
     pub(super) value: Value,
     pub(super) equal: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Value {
-    Fixed(u32),
-    /// The keeper's process id, which is known only when the filter is installed.
-    Keeper,
-    /// Its negative.
-    KeeperGroup,
-}
-
-/// `struct sock_filter`.
-#[derive(Debug)]
-#[repr(C)]
-struct Instruction {
-    code: u16,
-    if_true: u8,
-    if_false: u8,
-    operand: AtomicU32,
 }
 
 const LOAD: u16 = 0x20;
@@ -57,29 +50,38 @@ const ARGUMENTS: u32 = 16;
 /// `AUDIT_ARCH_X86_64` or `AUDIT_ARCH_AARCH64`.
 const NATIVE: u32 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_00b7 };
 
-/// The first call that came after this filter was written. From here on all seem absent, and that
-/// takes in the x32 numbers.
+/// The first call that is newer than this filter. It and all above it, the x32 numbers included,
+/// fail with `ENOSYS`.
 const FIRST_UNKNOWN: u32 = 470;
 
-#[derive(Debug)]
-pub(super) struct Filter {
-    program: Vec<Instruction>,
-    /// The instructions whose operand is filled in at installation.
-    blanks: Vec<(usize, Value)>,
+/// A call that no rule matches gets `default`.
+pub(super) fn compile(mut rules: Vec<Rule>, default: Action) -> Filter {
+    rules.sort_by_key(|rule| rule.call);
+    let mut compiler =
+        Compiler { program: Vec::with_capacity(256), placeholders: Vec::new(), default };
+    compiler.push(LOAD, ARCHITECTURE);
+    compiler.branch(IF_EQUAL, NATIVE, 1, 0);
+    compiler.push(RETURN, libc::SECCOMP_RET_KILL_PROCESS);
+    compiler.push(LOAD, NUMBER);
+    compiler.branch(IF_AT_LEAST, FIRST_UNKNOWN, 0, 1);
+    compiler.finish_with(Action::Fail(libc::ENOSYS));
+    compiler.search(&rules.chunk_by(|a, b| a.call == b.call).collect::<Vec<_>>());
+    Filter { program: compiler.program.into(), placeholders: compiler.placeholders.into() }
 }
 
-impl Filter {
-    pub(super) fn compile(mut rules: Vec<Rule>) -> Self {
-        rules.sort_by_key(|rule| rule.call);
-        let mut filter = Self { program: Vec::with_capacity(256), blanks: Vec::new() };
-        filter.push(LOAD, ARCHITECTURE);
-        filter.branch(IF_EQUAL, NATIVE, 1, 0);
-        filter.push(RETURN, libc::SECCOMP_RET_KILL_PROCESS);
-        filter.push(LOAD, NUMBER);
-        filter.branch(IF_AT_LEAST, FIRST_UNKNOWN, 0, 1);
-        filter.push(RETURN, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32);
-        filter.search(&rules.chunk_by(|a, b| a.call == b.call).collect::<Vec<_>>());
-        filter
+struct Compiler {
+    program: Vec<Instruction>,
+    placeholders: Vec<(usize, Value)>,
+    default: Action,
+}
+
+impl Compiler {
+    fn finish_with(&mut self, action: Action) {
+        let operand = match action {
+            Action::Allow => libc::SECCOMP_RET_ALLOW,
+            Action::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno as u32,
+        };
+        self.push(RETURN, operand);
     }
 
     /// A binary search, because installing a filter runs it once for every call number.
@@ -96,11 +98,11 @@ impl Filter {
             let check = self.push(IF_EQUAL, rules[0].call);
             rules.iter().for_each(|rule| self.rule(rule));
             if rules.iter().all(|rule| !rule.when.is_empty()) {
-                self.push(RETURN, libc::SECCOMP_RET_ALLOW);
+                self.finish_with(self.default);
             }
             self.program[check].if_false = self.short_distance_from(check);
         }
-        self.push(RETURN, libc::SECCOMP_RET_ALLOW);
+        self.finish_with(self.default);
     }
 
     fn rule(&mut self, rule: &Rule) {
@@ -113,11 +115,11 @@ impl Filter {
             let comparison = self.push(IF_EQUAL, 0);
             match test.value {
                 Value::Fixed(value) => self.program[comparison].operand = value.into(),
-                blank => self.blanks.push((comparison, blank)),
+                placeholder => self.placeholders.push((comparison, placeholder)),
             }
             exits.push((comparison, test.equal));
         }
-        self.push(RETURN, libc::SECCOMP_RET_ERRNO | rule.errno as u32);
+        self.finish_with(rule.action);
         for (comparison, equal) in exits {
             let past = self.short_distance_from(comparison);
             let comparison = &mut self.program[comparison];
@@ -142,30 +144,12 @@ impl Filter {
     fn short_distance_from(&self, index: usize) -> u8 {
         self.distance_from(index).try_into().expect("the fixed tables have few rules for one call")
     }
-
-    pub(super) fn set_keeper(&self, keeper: c_int) {
-        for (index, value) in &self.blanks {
-            let pid = if *value == Value::Keeper { keeper } else { keeper.wrapping_neg() };
-            if let Some(instruction) = self.program.get(*index) {
-                instruction.operand.store(pid as u32, Relaxed);
-            }
-        }
-    }
-
-    /// Filters the calling thread, which must have set `no_new_privs`.
-    pub(super) fn enforce(&self) -> raw::Result {
-        let program = libc::sock_fprog {
-            len: self.program.len() as u16,
-            filter: self.program.as_ptr().cast_mut().cast(),
-        };
-        // SAFETY: `Instruction` is laid out as `struct sock_filter`, and the kernel only reads.
-        unsafe { syscall!(SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const program) }
-            .map(drop)
-    }
 }
 
 #[cfg(test)]
 pub(super) mod tests {
+    use std::sync::atomic::Ordering::Relaxed;
+
     use super::*;
 
     pub(in crate::exec::linux) const KEEPER: c_int = 4242;
@@ -197,7 +181,7 @@ pub(super) mod tests {
     }
 
     /// The error that the call gets, or 0.
-    pub(in crate::exec::linux) fn verdict(
+    pub(in crate::exec::linux) fn errno_of(
         filter: &Filter,
         call: u32,
         arguments: &[c_int],
@@ -212,10 +196,10 @@ pub(super) mod tests {
     fn the_search_finds_every_call_and_no_other() {
         let refused = |call: u32| call % 5 == 3;
         let rules = (0..FIRST_UNKNOWN).rev().filter(|call| refused(*call));
-        let rules = rules.map(|call| Rule { call, errno: call as c_int, when: Vec::new() });
-        let filter = Filter::compile(rules.collect());
+        let rules = rules.map(|call| Rule::new(call.into(), Action::Fail(call as c_int), []));
+        let filter = compile(rules.collect(), Action::Allow);
         for call in 0..FIRST_UNKNOWN {
-            assert_eq!(verdict(&filter, call, &[]), if refused(call) { call as c_int } else { 0 });
+            assert_eq!(errno_of(&filter, call, &[]), if refused(call) { call as c_int } else { 0 });
         }
     }
 
@@ -223,9 +207,9 @@ pub(super) mod tests {
     fn foreign_and_unknown_numbers_do_not_pass() {
         const I386: u32 = 0x4000_0003;
         const X32_SOCKET: u32 = 0x4000_0000 + 41;
-        let filter = Filter::compile(Vec::new());
+        let filter = compile(Vec::new(), Action::Allow);
         assert_eq!(run(&filter, I386, 1, &[]), libc::SECCOMP_RET_KILL_PROCESS);
-        assert_eq!(verdict(&filter, X32_SOCKET, &[]), libc::ENOSYS);
-        assert_eq!(verdict(&filter, FIRST_UNKNOWN, &[]), libc::ENOSYS);
+        assert_eq!(errno_of(&filter, X32_SOCKET, &[]), libc::ENOSYS);
+        assert_eq!(errno_of(&filter, FIRST_UNKNOWN, &[]), libc::ENOSYS);
     }
 }

@@ -12,7 +12,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 
-use super::leftovers::{Kind, Leftovers};
+use super::child::cleanup::DirKind;
+use super::temp_dirs::TempDirs;
 use crate::exec::Obstacle;
 use crate::exec::plan::Limits;
 
@@ -20,12 +21,12 @@ const REMEDY: &str = "name a delegated cgroup v2 whose cgroup.subtree_control ha
                       or start the host with `systemd-run --user --scope`";
 
 /// Makes a cgroup with `limits`, and opens the file by which to join it.
-pub(super) fn create(limits: &Limits, leftovers: &mut Leftovers) -> Result<OwnedFd, Obstacle> {
+pub(super) fn create(limits: &Limits, temp_dirs: &mut TempDirs) -> Result<OwnedFd, Obstacle> {
     let obstacle = |cause: String| Obstacle::new(cause, REMEDY);
     let mut settings = [("memory", limits.memory), ("pids", limits.processes)];
     let wanted = settings.iter().filter(|(_, limit)| limit.is_some()).map(|(name, _)| *name);
     let wanted: Vec<_> = wanted.collect();
-    let serves = |folder: &Path| {
+    let has_controllers = |folder: &Path| {
         let offered = std::fs::read_to_string(folder.join("cgroup.subtree_control"));
         let offered: Vec<_> = offered.as_deref().unwrap_or("").split_whitespace().collect();
         wanted.iter().all(|name| offered.contains(name))
@@ -36,7 +37,7 @@ pub(super) fn create(limits: &Limits, leftovers: &mut Leftovers) -> Result<Owned
         (None, Some(own)) => own.ancestors().take(2).collect(),
         (None, None) => return Err(obstacle("no cgroup v2 is mounted".into())),
     };
-    let Some(&parent) = candidates.iter().find(|folder| serves(folder)) else {
+    let Some(&parent) = candidates.iter().find(|folder| has_controllers(folder)) else {
         let wanted = wanted.join(" and ");
         return Err(obstacle(format!("the cgroup {:?} cannot limit {wanted}", candidates[0])));
     };
@@ -50,7 +51,7 @@ pub(super) fn create(limits: &Limits, leftovers: &mut Leftovers) -> Result<Owned
     let mut make = || {
         // Joining takes this, which a delegation gives, and it would fail only once it is too late.
         rustix::fs::access(parent.join("cgroup.procs"), rustix::fs::Access::WRITE_OK)?;
-        let (_, group) = leftovers.add(parent, Kind::Cgroup)?;
+        let (_, group) = temp_dirs.add(parent, DirKind::Cgroup)?;
         for (name, limit) in settings {
             limit.map(|limit| set(group, &format!("{name}.max"), limit)).transpose()?;
         }

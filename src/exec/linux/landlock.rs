@@ -1,14 +1,15 @@
 //! Landlock rulesets. See landlock(7).
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use rustix::fs::{FileType, OFlags};
 
-use super::raw::{self, Errno, Fd, syscall};
+use super::child::confine::{AccessFs, Ruleset};
+use super::child::sys::{self, Fd, RawErrno, syscall};
 use crate::exec::Obstacle;
-use crate::exec::places::{Place, Shape};
-use crate::exec::plan::{Access, Origin};
+use crate::exec::allowed::{AllowedPath, NodeType};
+use crate::exec::plan::{AccessMode, Origin};
 
 /// The version of the kernel's Landlock interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +21,7 @@ impl Abi {
         // SAFETY: with this flag the call takes no attributes.
         match unsafe { syscall!(SYS_landlock_create_ruleset, 0, 0, VERSION) } {
             Ok(version) => Ok(Self(version as u32)),
-            Err(Errno(libc::EOPNOTSUPP)) => Err(Obstacle::new(
+            Err(RawErrno(libc::EOPNOTSUPP)) => Err(Obstacle::new(
                 "Landlock is turned off in this kernel",
                 "add landlock to the lsm= boot parameter",
             )),
@@ -29,6 +30,11 @@ impl Abi {
                 "use Linux 5.19 or later, and let the container's seccomp profile pass Landlock",
             )),
         }
+    }
+
+    /// Whether any rule can allow a rename between directories.
+    pub(super) fn allows_reparenting(self) -> bool {
+        self.0 >= 2
     }
 
     pub(super) fn governs_truncation(self) -> bool {
@@ -61,57 +67,62 @@ impl Abi {
     }
 }
 
-/// A set of `LANDLOCK_ACCESS_FS_*` bits.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Rights(u64);
-
 const EXECUTE: u64 = 1 << 0;
 const WRITE_FILE: u64 = 1 << 1;
 const READ_FILE: u64 = 1 << 2;
 const READ_DIR: u64 = 1 << 3;
+const REMOVE_DIR: u64 = 1 << 4;
+const REMOVE_FILE: u64 = 1 << 5;
+const MAKE_DIR: u64 = 1 << 7;
 /// Removing, and making folders, files, sockets, FIFOs and symlinks. Never making devices.
-const CHANGE_ENTRIES: u64 = 1 << 4 | 1 << 5 | 1 << 7 | 1 << 8 | 1 << 9 | 1 << 10 | 1 << 12;
+const CHANGE_ENTRIES: u64 =
+    REMOVE_DIR | REMOVE_FILE | MAKE_DIR | 1 << 8 | 1 << 9 | 1 << 10 | 1 << 12;
 const REFER: u64 = 1 << 13;
 const TRUNCATE: u64 = 1 << 14;
 const IOCTL_DEV: u64 = 1 << 15;
 const RESOLVE_UNIX: u64 = 1 << 16;
 
-impl Rights {
+impl AccessFs {
     pub(super) const READ: Self = Self(EXECUTE | READ_FILE | READ_DIR);
     /// For a private folder. The command's own sockets need no right.
     pub(super) const SCRATCH: Self =
         Self(Self::READ.0 | WRITE_FILE | TRUNCATE | CHANGE_ENTRIES | REFER);
     pub(super) const DEVICE: Self = Self(READ_FILE | WRITE_FILE | IOCTL_DEV);
     pub(super) const WRITE: Self = Self(Self::SCRATCH.0 | RESOLVE_UNIX);
+    /// For the keeper, in a directory that it must empty: it moves subdirectories up as it goes.
+    pub(super) const EMPTY_DIR: Self = Self(READ_DIR | REMOVE_DIR | REMOVE_FILE | MAKE_DIR | REFER);
+    pub(super) const RMDIR: Self = Self(REMOVE_DIR);
 
-    pub(super) fn of(place: &Place<'_>) -> Self {
-        let rights = match (place.access, place.origin) {
-            (Access::Read, _) => Self::READ,
-            (Access::Write, Origin::Sandbox) => Self::WRITE,
-            (Access::Write, Origin::System) => Self::DEVICE,
-            (Access::Write, _) => Self(Self::WRITE.0 | IOCTL_DEV),
+    pub(super) fn of(allowed: &AllowedPath<'_>) -> Self {
+        let rights = match (allowed.access, allowed.origin) {
+            (AccessMode::Read, _) => Self::READ,
+            (AccessMode::Write, Origin::Sandbox) => Self::WRITE,
+            (AccessMode::Write, Origin::System) => Self::DEVICE,
+            (AccessMode::Write, _) => Self(Self::WRITE.0 | IOCTL_DEV),
         };
-        match place.shape {
-            Shape::Folder => rights,
+        match allowed.node_type {
+            NodeType::Dir => rights,
             // The kernel rejects a folder's rights on anything else.
-            Shape::File => Self(rights.0 & !(READ_DIR | CHANGE_ENTRIES | REFER)),
+            NodeType::File => Self(rights.0 & !(READ_DIR | CHANGE_ENTRIES | REFER)),
         }
     }
-}
-
-#[derive(Debug)]
-pub(super) struct Ruleset {
-    fd: Fd,
-    handled: u64,
 }
 
 impl Ruleset {
     /// A ruleset that denies all that `abi` can deny to files, and confines signals and abstract
     /// sockets if it can.
-    pub(super) fn new(abi: Abi) -> raw::Result<Self> {
+    pub(super) fn new(abi: Abi) -> sys::Result<Self> {
         const ABSTRACT_SOCKETS: u64 = 1 << 0;
         const SIGNALS: u64 = 1 << 1;
-        let scopes = if abi.has_scopes() { SIGNALS | ABSTRACT_SOCKETS } else { 0 };
+        Self::with_scopes(abi, if abi.has_scopes() { SIGNALS | ABSTRACT_SOCKETS } else { 0 })
+    }
+
+    /// Like [`new`](Self::new), but leaves signals and sockets alone.
+    pub(super) fn for_files(abi: Abi) -> sys::Result<Self> {
+        Self::with_scopes(abi, 0)
+    }
+
+    fn with_scopes(abi: Abi, scopes: u64) -> sys::Result<Self> {
         let handled = abi.handled();
         let attributes = [handled, 0, scopes];
         // SAFETY: `attributes` is laid out as `struct landlock_ruleset_attr`. An older kernel
@@ -122,27 +133,12 @@ impl Ruleset {
         Ok(Self { fd: Fd::adopt(fd), handled })
     }
 
-    pub(super) fn raw(&self) -> RawFd {
-        self.fd.raw()
-    }
-
-    /// Gives `rights` on `file` and all beneath it.
-    pub(super) fn allow(&self, file: RawFd, rights: Rights) -> raw::Result {
-        const PATH_BENEATH: u32 = 1;
-        #[repr(C, packed)]
-        struct Rule(u64, RawFd);
-        let rule = Rule(rights.0 & self.handled, file);
-        // SAFETY: `rule` is laid out as `struct landlock_path_beneath_attr`.
-        unsafe { syscall!(SYS_landlock_add_rule, self.raw(), PATH_BENEATH, &raw const rule, 0) }
-            .map(drop)
-    }
-
-    pub(super) fn allow_place(&self, place: &Place<'_>) -> io::Result<()> {
-        let rights = Rights::of(place);
-        if let Some(handle) = &place.handle {
+    pub(super) fn allow_path(&self, allowed: &AllowedPath<'_>) -> io::Result<()> {
+        let rights = AccessFs::of(allowed);
+        if let Some(handle) = &allowed.handle {
             return Ok(self.allow(handle.as_fd().as_raw_fd(), rights)?);
         }
-        match rustix::fs::open(&place.host, OFlags::PATH | OFlags::CLOEXEC, 0.into()) {
+        match rustix::fs::open(&allowed.host, OFlags::PATH | OFlags::CLOEXEC, 0.into()) {
             Ok(file) => Ok(self.allow(file.as_raw_fd(), rights)?),
             // A system file that has just been removed.
             Err(rustix::io::Errno::NOENT) => Ok(()),
@@ -168,16 +164,10 @@ impl Ruleset {
             OFlags::RDWR => READ_FILE | WRITE_FILE | TRUNCATE,
             _ => return Ok(()),
         };
-        match self.allow(stream.as_raw_fd(), Rights(rights | extra)) {
+        match self.allow(stream.as_raw_fd(), AccessFs(rights | extra)) {
             // A pipe or a memfd, which Landlock does not govern.
-            Ok(()) | Err(Errno(libc::EBADFD)) => Ok(()),
+            Ok(()) | Err(RawErrno(libc::EBADFD)) => Ok(()),
             Err(errno) => Err(errno.into()),
         }
-    }
-
-    /// Confines the calling thread, which must have set `no_new_privs`.
-    pub(super) fn enforce(&self) -> raw::Result {
-        // SAFETY: takes no pointer.
-        unsafe { syscall!(SYS_landlock_restrict_self, self.raw(), 0) }.map(drop)
     }
 }

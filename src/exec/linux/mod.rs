@@ -1,32 +1,29 @@
 //! Linux: the choice between the two tiers.
 //!
 //! ```text
-//! host thread   assess → prepare (view, landlock, seccomp, cgroup) → process
+//! host thread   assess → prepare (layout, landlock, seccomp, cgroup) → process
 //!   keeper      enters the namespaces, builds the root, then watches and kills the tree
-//!     first     drops its authority and becomes the command
+//!     child     confines itself and becomes the command
 //! ```
+//!
+//! The last two run only the code in [`child`].
 
 #![allow(unsafe_code, reason = "the launcher makes raw system calls")]
 
 mod assess;
 mod bpf;
 mod cgroup;
-mod first;
-mod keeper;
+mod child;
+mod convert;
+mod keeper_confinement;
 mod landlock;
-mod leftovers;
-mod midwife;
-mod mounts;
-mod network;
+mod layout;
 mod prepare;
 mod process;
-mod raw;
-mod reopen;
-mod report;
 mod seccomp;
 mod streams;
 mod system;
-mod view;
+mod temp_dirs;
 mod wrap;
 
 use std::ffi::{CString, OsStr};
@@ -34,22 +31,26 @@ use std::io;
 use std::sync::OnceLock;
 
 use self::assess::Assessment;
+use self::child::keeper;
 use self::landlock::Abi;
 use self::prepare::{LaunchError, Purpose};
-pub(super) use self::process::{Process, Remote};
+pub(super) use self::process::{Process, SignalSender};
 pub(crate) use self::wrap::confine_std;
-use super::command::invalid;
-use super::guarantee::Verdict;
-use super::places::Places;
+use super::allowed::AllowedPaths;
+use super::command::{invalid, system_failure};
+use super::guarantee::Availability;
 use super::plan::{Limits, Plan, Request};
 use super::stdio::Streams;
 use super::{Enforcement, Guarantee, Obstacle, Stdio, Support, Tier};
-use crate::ErrorKind;
 use crate::error::Cause;
+
+/// Memory that the host allocates and frees, and that [`child`] only reads. `.ci/no-std` builds that
+/// module against a type that has nothing but `Deref`.
+type HostBox<T> = Box<T>;
 
 /// Whether the `namespaces` tier works here. It is settled once, so that a command cannot win the
 /// weaker tier for the next one by making its set-up fail.
-static NAMESPACES: OnceLock<Verdict> = OnceLock::new();
+static NAMESPACES: OnceLock<Availability> = OnceLock::new();
 
 pub(super) fn supported() -> Result<(), Cause> {
     Ok(())
@@ -57,8 +58,8 @@ pub(super) fn supported() -> Result<(), Cause> {
 
 pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Result<(Process, Enforcement), Cause> {
     let abi = Abi::detect().map_err(|obstacle| obstacle.refusal(Guarantee::FileContents))?;
-    let mut places = Places::new(&plan.mount_plan, &plan.request.grants)?;
-    system::add_to(&mut places, plan.request.network);
+    let mut paths = AllowedPaths::new(&plan.mount_plan, &plan.request.grants)?;
+    system::add_to(&mut paths, plan.request.network);
     let mut tier = match (plan.request.tier, NAMESPACES.get()) {
         (Some(Tier::Seatbelt), _) => {
             let obstacle = Obstacle::new("it is a part of macOS", "choose another tier");
@@ -69,7 +70,7 @@ pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Result<(Process, Enf
         (None, _) => Tier::Namespaces,
     };
     loop {
-        let assessment = Assessment { tier, abi, plan, places: &places };
+        let assessment = Assessment { tier, abi, plan, paths: &paths };
         let (step, error) = match prepare::start(&assessment, streams, Purpose::Run) {
             Ok(started) => {
                 if tier == Tier::Namespaces {
@@ -80,16 +81,16 @@ pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Result<(Process, Enf
             Err(LaunchError::Other(cause)) => return Err(cause),
             Err(LaunchError::SetUp { step, error }) => (step, error),
         };
-        // Only a trial tells a host that bars the tier from a fault of this one command.
-        let verdict = match (tier, NAMESPACES.get()) {
+        // Only a dry run tells a host that blocks the tier from a fault of this one command.
+        let availability = match (tier, NAMESPACES.get()) {
             (Tier::Namespaces, Some(settled)) => settled.clone(),
             (Tier::Namespaces, None) => {
-                let verdict = trial(tier, abi, Limits::default())?.map(drop);
-                NAMESPACES.get_or_init(|| verdict).clone()
+                let availability = dry_run(tier, abi, Limits::default())?.map(drop);
+                NAMESPACES.get_or_init(|| availability).clone()
             }
-            _ => trial(tier, abi, Limits::default())?.map(drop),
+            _ => dry_run(tier, abi, Limits::default())?.map(drop),
         };
-        match verdict {
+        match availability {
             Ok(()) => return Err(failed(&step, &error)),
             Err(_) if tier == Tier::Namespaces && plan.request.tier.is_none() => {
                 tier = Tier::Landlock;
@@ -107,11 +108,11 @@ fn failed(step: &str, error: &io::Error) -> Cause {
         Some(obstacle) => obstacle.to_string(),
         None => format!("cannot {step}: {error}"),
     };
-    Cause::new(ErrorKind::Other, message)
+    system_failure(io::ErrorKind::Other, message)
 }
 
 /// The id maps of a process that is not dumpable belong to root. The flag goes with the memory, so
-/// the keeper cannot set its own without laying the host open to debuggers.
+/// the keeper cannot set its own without exposing the host to debuggers.
 fn undumpable(step: &str, error: &io::Error) -> Option<Obstacle> {
     use rustix::process::{DumpableBehavior, dumpable_behavior};
     let is_cause = step == keeper::MAP_IDS
@@ -126,7 +127,7 @@ fn undumpable(step: &str, error: &io::Error) -> Option<Obstacle> {
 }
 
 /// Sets a tier up in full for a command with no sandbox. An `Err` says nothing of the tier.
-fn trial(tier: Tier, abi: Abi, limits: Limits) -> Result<Result<Enforcement, Obstacle>, Cause> {
+fn dry_run(tier: Tier, abi: Abi, limits: Limits) -> Result<Result<Enforcement, Obstacle>, Cause> {
     let request = Request { limits, ..Request::default() };
     let plan = Plan {
         request: &request,
@@ -134,12 +135,12 @@ fn trial(tier: Tier, abi: Abi, limits: Limits) -> Result<Result<Enforcement, Obs
         start: "/".into(),
         deadline: None,
     };
-    let mut places = Places::default();
-    system::add_to(&mut places, false);
+    let mut paths = AllowedPaths::default();
+    system::add_to(&mut paths, false);
     let null = Stdio::null();
     let (streams, _) = Streams::open([&null; 3], None)?;
-    let assessment = Assessment { tier, abi, plan: &plan, places: &places };
-    let (step, error) = match prepare::start(&assessment, &streams, Purpose::Trial) {
+    let assessment = Assessment { tier, abi, plan: &plan, paths: &paths };
+    let (step, error) = match prepare::start(&assessment, &streams, Purpose::DryRun) {
         Ok((_, enforcement)) => return Ok(Ok(enforcement)),
         Err(LaunchError::Other(cause)) => return Err(cause),
         Err(LaunchError::SetUp { step, error }) => (step, error),
@@ -166,21 +167,21 @@ fn trial(tier: Tier, abi: Abi, limits: Limits) -> Result<Result<Enforcement, Obs
 
 pub(super) fn probe() -> Support {
     let abi = Abi::detect();
-    let trials = [Tier::Namespaces, Tier::Landlock].map(|tier| {
-        let roomy = Limits { memory: Some(1 << 30), processes: Some(64), ..Limits::default() };
-        let unsure =
-            |cause: Cause| Err(Obstacle::new(cause.to_string(), "mend that and try again"));
-        let attempt = |limits| trial(tier, abi.clone()?, limits).unwrap_or_else(unsure);
+    let dry_runs = [Tier::Namespaces, Tier::Landlock].map(|tier| {
+        let generous = Limits { memory: Some(1 << 30), processes: Some(64), ..Limits::default() };
+        let inconclusive =
+            |cause: Cause| Err(Obstacle::new(cause.to_string(), "fix that and try again"));
+        let attempt = |limits| dry_run(tier, abi.clone()?, limits).unwrap_or_else(inconclusive);
         // A cgroup that cannot be joined is no fault of the tier.
-        let outcome = attempt(roomy).or_else(|obstacle| {
+        let outcome = attempt(generous).or_else(|obstacle| {
             Ok(attempt(Limits::default())?.with(Guarantee::ResourceLimits, Err(obstacle)))
         });
         (tier, outcome)
     });
-    let best = trials.iter().find_map(|(_, outcome)| outcome.clone().ok());
+    let best = dry_runs.iter().find_map(|(_, outcome)| outcome.clone().ok());
     Support {
         enforcement: best.map(assess::with_rules_and_mounts),
-        tiers: trials.into_iter().map(|(tier, outcome)| (tier, outcome.map(drop))).collect(),
+        tiers: dry_runs.into_iter().map(|(tier, outcome)| (tier, outcome.map(drop))).collect(),
         landlock_abi: abi.ok().map(|abi| abi.0),
     }
 }

@@ -1,4 +1,4 @@
-//! Turns a plan into a keeper's orders for one tier, and starts it.
+//! Turns a plan into a keeper's configuration for one tier, and starts it.
 
 use std::ffi::OsString;
 use std::io;
@@ -8,21 +8,21 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FileType;
 
 use super::assess::Assessment;
-use super::first::{Confinement, First, Program};
-use super::keeper::{Namespaces, Orders};
-use super::landlock::{Rights, Ruleset};
-use super::leftovers::{Kind, Leftovers};
+use super::child::cleanup::DirKind;
+use super::child::confine::{AccessFs, Confinement, Ruleset};
+use super::child::exec::{ExecConfig, Program};
+use super::child::keeper::{KeeperConfig, Namespaces};
+use super::child::report::{Failure, Stage};
+use super::child::sys;
 use super::process::{Process, StartError};
-use super::raw::{self, Strings};
-use super::report::{Failure, Stage};
-use super::seccomp::{self, Company, Needs};
+use super::seccomp::{self, FilterOptions, VisiblePids};
 use super::streams::Connections;
-use super::{c_string, cgroup, view};
-use crate::ErrorKind;
+use super::temp_dirs::TempDirs;
+use super::{HostBox, c_string, cgroup, keeper_confinement, layout};
 use crate::error::Cause;
-use crate::exec::command::invalid;
-use crate::exec::places::{Cut, Place, join};
-use crate::exec::plan::{Access, Limits, Request};
+use crate::exec::allowed::{AllowedPath, Protection, join};
+use crate::exec::command::{invalid, system_failure};
+use crate::exec::plan::{AccessMode, Limits, Request};
 use crate::exec::stdio::Streams;
 use crate::exec::{Enforcement, Guarantee, Tier, lookup};
 
@@ -46,7 +46,7 @@ impl<E: Into<Cause>> From<E> for LaunchError {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
     Run,
-    Trial,
+    DryRun,
 }
 
 pub(super) fn start(
@@ -57,126 +57,141 @@ pub(super) fn start(
     start_with(assessment, streams, purpose, [false; 3])
 }
 
-/// `stuck` says which streams have turned out to be bound to the host's mounts.
+/// `reopen_failed` says which streams have turned out to be bound to the host's mounts.
 fn start_with(
     assessment: &Assessment<'_>,
     streams: &Streams,
     purpose: Purpose,
-    mut stuck: [bool; 3],
+    mut reopen_failed: [bool; 3],
 ) -> Result<(Process, Enforcement), LaunchError> {
-    let Assessment { tier, plan, places, .. } = *assessment;
+    let Assessment { tier, plan, paths, .. } = *assessment;
     let request = plan.request;
-    let mut leftovers = Leftovers::default();
+    let mut temp_dirs = TempDirs::default();
 
-    let mut connections = Connections::new(streams, assessment, stuck)?;
-    let mut verdicts = assessment.verdicts();
-    connections.amend(&mut verdicts);
+    let mut connections = Connections::new(streams, assessment, reopen_failed)?;
+    let mut guarantees = assessment.guarantees();
+    connections.amend(&mut guarantees);
     let cgroup =
-        request.limits.need_cgroup().then(|| cgroup::create(&request.limits, &mut leftovers));
+        request.limits.need_cgroup().then(|| cgroup::create(&request.limits, &mut temp_dirs));
     if let Some(made) = &cgroup {
-        verdicts.push((Guarantee::ResourceLimits, made.as_ref().map(drop).map_err(Clone::clone)));
+        guarantees.push((Guarantee::ResourceLimits, made.as_ref().map(drop).map_err(Clone::clone)));
     }
-    let enforcement = Enforcement::new(tier, verdicts);
+    let enforcement = Enforcement::new(tier, guarantees);
     if purpose == Purpose::Run {
         request.requirements.check(&enforcement)?;
     }
 
     let confinement = confinement(assessment, &connections)?;
-    let root = places.mounts().next();
+    let root = paths.mounts().next();
     let (namespaces, temp, start) = if tier == Tier::Namespaces {
         let own_network = assessment.own_network();
-        let view = view::lay_out(places, own_network, &mut leftovers)?;
+        let layout = layout::lay_out(paths, own_network, &mut temp_dirs)?;
         let namespaces = Namespaces {
-            user_map: format!("{0} {0} 1", rustix::process::geteuid().as_raw()),
-            group_map: format!("{0} {0} 1", rustix::process::getegid().as_raw()),
+            user_map: format!("{0} {0} 1", rustix::process::geteuid().as_raw()).into(),
+            group_map: format!("{0} {0} 1", rustix::process::getegid().as_raw()).into(),
             network: own_network.then(Default::default),
-            streams: std::mem::take(&mut connections.read_only),
-            steps: view.steps,
+            streams: std::mem::take(&mut connections.read_only).into(),
+            steps: layout.steps.into(),
         };
-        (Some(namespaces), view.temp, root.map_or(Path::new("/"), |root| &root.at))
+        (Some(namespaces), layout.temp, root.map_or(Path::new("/"), |root| &root.at))
     } else {
-        (None, host_temp(&confinement.ruleset, &mut leftovers)?, Path::new("."))
+        (None, host_temp(&confinement.ruleset, &mut temp_dirs)?, Path::new("."))
     };
-    let first = First {
+    let child = ExecConfig {
         confinement,
         streams: connections.descriptors(),
         terminal: streams.terminal.as_ref().map(AsRawFd::as_raw_fd),
         cgroup: cgroup.as_ref().and_then(|made| Some(made.as_ref().ok()?.as_raw_fd())),
         limits: resource_limits(&request.limits),
-        start: c_string(join(start, &plan.start))?,
+        start: c_string(join(start, &plan.start))?.into(),
         program: (purpose == Purpose::Run).then(|| program(request, &temp)).transpose()?,
     };
     let root = root.and_then(|root| Some(root.handle.as_ref()?.as_fd().as_raw_fd()));
-    let now = raw::now().map_err(io::Error::from)?;
-    let deadline = plan.time_left().map(|left| now.saturating_add(left));
-    match Process::start(Orders { namespaces, root, first, deadline, leftovers }) {
+    let now = sys::clock_monotonic().map_err(io::Error::from)?;
+    let nanoseconds = plan.time_left().map(|left| left.as_nanos().try_into().unwrap_or(u64::MAX));
+    let deadline = nanoseconds.map(|left| now.saturating_add(left));
+    let temp_dirs: HostBox<[_]> = temp_dirs.0.into();
+    let confinement = (namespaces.is_none())
+        .then(|| keeper_confinement::build(assessment.abi, &temp_dirs))
+        .transpose()?;
+    let config = KeeperConfig { namespaces, confinement, root, child, deadline, temp_dirs };
+    match Process::start(config) {
         Ok(process) => Ok((process, enforcement)),
         Err(StartError::Host(error)) => Err(error.into()),
         Err(StartError::Keeper(Failure { stage, errno }, path)) => {
             let error = io::Error::from(errno);
             Err(match stage {
                 Stage::Named(step) => LaunchError::SetUp { step: step.into(), error },
-                Stage::View(_) => {
+                Stage::Mount(_) => {
                     let step = format!("mount {:?}", path.unwrap_or_default());
                     LaunchError::SetUp { step, error }
                 }
                 // Nothing has run, and the next try reports the stream's gaps or is refused for them.
                 Stage::Stream(index) => {
-                    stuck[index] = true;
-                    return start_with(assessment, streams, purpose, stuck);
+                    reopen_failed[index] = true;
+                    return start_with(assessment, streams, purpose, reopen_failed);
                 }
                 Stage::WorkingDirectory => {
-                    invalid(format!("cannot enter the working directory: {error}")).into()
+                    let message = format!("cannot enter the working directory: {error}");
+                    system_failure(io::ErrorKind::InvalidInput, message).into()
                 }
-                Stage::Execute => lookup::explain(error, request, places).into(),
+                Stage::Execute => lookup::explain(error, request, paths).into(),
             })
         }
     }
 }
 
-fn confinement(assessment: &Assessment<'_>, streams: &Connections<'_>) -> io::Result<Confinement> {
-    let Assessment { tier, abi, plan, places } = *assessment;
-    let apart = tier == Tier::Namespaces;
-    let ruleset = Ruleset::new(abi)?;
-    let is_hidden = |place: &Place<'_>| {
-        place.carves.first().is_some_and(|all| all.cut == Cut::Hide && all.path == Path::new(""))
+fn confinement(
+    assessment: &Assessment<'_>,
+    streams: &Connections<'_>,
+) -> Result<Confinement, Cause> {
+    let Assessment { tier, abi, plan, paths } = *assessment;
+    let in_namespaces = tier == Tier::Namespaces;
+    let ruleset = Ruleset::new(abi).map_err(io::Error::from)?;
+    let is_masked = |allowed: &AllowedPath<'_>| {
+        allowed
+            .subpath_rules
+            .first()
+            .is_some_and(|all| all.protection == Protection::Mask && all.path == Path::new(""))
     };
     // In a new root, one rule lets everything be read.
-    let needs_rule = |place: &&Place<'_>| !apart || place.access == Access::Write;
-    for place in places.list.iter().filter(needs_rule).filter(|place| !is_hidden(place)) {
-        ruleset.allow_place(place)?;
+    let needs_rule =
+        |allowed: &&AllowedPath<'_>| !in_namespaces || allowed.access == AccessMode::Write;
+    for allowed in paths.list.iter().filter(needs_rule).filter(|allowed| !is_masked(allowed)) {
+        ruleset.allow_path(allowed)?;
     }
-    let mut host_mounts = !apart;
+    let mut host_mounts = !in_namespaces;
     for stream in &streams.handles {
-        let file_type = FileType::from_raw_mode(rustix::fs::fstat(stream)?.st_mode);
+        let file_type =
+            FileType::from_raw_mode(rustix::fs::fstat(stream).map_err(io::Error::from)?.st_mode);
         if file_type.is_dir() {
             let why = "a folder as a standard stream would lead past the sandbox's mounts";
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+            return Err(invalid(why.into()));
         }
         host_mounts |= file_type.is_file();
         ruleset.allow_reopening(stream.as_fd(), file_type)?;
     }
-    let filter = seccomp::filter(Needs {
+    let filter = seccomp::filter(FilterOptions {
         abi,
-        company: if apart { Company::Keeper } else { Company::HostAndKeeper },
+        visible_pids: if in_namespaces { VisiblePids::Keeper } else { VisiblePids::HostAndKeeper },
         host_mounts,
-        ip_sockets: apart || plan.request.network,
+        ip_sockets: in_namespaces || plan.request.network,
         unix_sockets: assessment.unix_sockets(),
     });
     Ok(Confinement { ruleset, filter })
 }
 
-fn host_temp(ruleset: &Ruleset, leftovers: &mut Leftovers) -> Result<PathBuf, Cause> {
+fn host_temp(ruleset: &Ruleset, temp_dirs: &mut TempDirs) -> Result<PathBuf, Cause> {
     let parent = std::env::temp_dir();
-    let (path, folder) = leftovers.add(&parent, Kind::Temp).map_err(|error| {
-        Cause::new(ErrorKind::Other, format!("cannot make a folder in {parent:?}: {error}"))
+    let (path, folder) = temp_dirs.add(&parent, DirKind::Temp).map_err(|error| {
+        system_failure(io::ErrorKind::Other, format!("cannot make a folder in {parent:?}: {error}"))
     })?;
-    ruleset.allow(folder.as_raw_fd(), Rights::SCRATCH).map_err(io::Error::from)?;
+    ruleset.allow(folder.as_raw_fd(), AccessFs::SCRATCH).map_err(io::Error::from)?;
     Ok(path)
 }
 
 #[allow(clippy::unnecessary_cast, reason = "the C libraries differ in the type of a resource")]
-fn resource_limits(limits: &Limits) -> Vec<(u32, u64, u64)> {
+fn resource_limits(limits: &Limits) -> HostBox<[(u32, u64, u64)]> {
     [
         // A second's grace after `SIGXCPU`, so that the status tells the cause.
         limits.cpu_seconds.map(|time| (libc::RLIMIT_CPU as u32, time, time.saturating_add(1))),
@@ -198,8 +213,11 @@ fn program(request: &Request, temp: &Path) -> Result<Program, Cause> {
     };
     let variables = request.environment.variables(temp).into_iter().map(assignment);
     Ok(Program {
-        candidates: candidates.iter().map(c_string).collect::<Result<_, Cause>>()?,
-        arguments: Strings::new(arguments.map(c_string).collect::<Result<_, Cause>>()?),
-        environment: Strings::new(variables.collect::<Result<_, Cause>>()?),
+        candidates: candidates
+            .iter()
+            .map(|path| Ok(c_string(path)?.into()))
+            .collect::<Result<_, Cause>>()?,
+        arguments: arguments.map(c_string).collect::<Result<_, Cause>>()?,
+        environment: variables.collect::<Result<_, Cause>>()?,
     })
 }

@@ -11,9 +11,10 @@ use std::sync::{Arc, Weak};
 use rustix::event::Timespec;
 use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions};
 
-use super::keeper::{self, Keeper, Orders};
-use super::raw::{self, Errno, syscall};
-use super::report::{At, Failure, Report, Stage};
+use super::HostBox;
+use super::child::keeper::{self, Keeper, KeeperConfig};
+use super::child::report::{At, Failure, Report, Stage};
+use super::child::sys::{self, RawErrno, syscall};
 use crate::exec::Signal;
 use crate::exec::capture::{self, Captured};
 use crate::exec::plan::End;
@@ -57,15 +58,15 @@ impl From<Failure> for StartError {
 }
 
 impl Process {
-    /// Returns once the program is running, or its time is up. The descriptors in `orders` must be
+    /// Returns once the program is running, or its time is up. The descriptors in `config` must be
     /// open until then.
-    pub(super) fn start(orders: Orders) -> Result<Self, StartError> {
+    pub(super) fn start(config: KeeperConfig) -> Result<Self, StartError> {
         let (ours, theirs) = UnixStream::pair()?;
         let owner = rustix::process::getpid();
         let host =
             rustix::process::pidfd_open(owner, PidfdFlags::empty()).map_err(io::Error::from)?;
         let stacks = Stacks::new().map_err(io::Error::from)?;
-        let (flags, stage) = match &orders.namespaces {
+        let (flags, stage) = match &config.namespaces {
             None => (0, "start a process"),
             Some(_) => (
                 libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWIPC,
@@ -73,30 +74,24 @@ impl Process {
             ),
         };
         let keeper = Arc::new(Keeper {
-            kept: kept(&orders, [theirs.as_raw_fd(), host.as_raw_fd()]),
-            orders,
+            kept: kept(&config, [theirs.as_raw_fd(), host.as_raw_fd()]),
+            config,
             control: theirs.as_raw_fd(),
             host: host.as_raw_fd(),
-            first_stack: stacks.top(0),
-            midwife_stack: stacks.top(2),
+            child_stack: stacks.top(0),
+            helper_stack: stacks.top(2),
             report: Report::default(),
         });
 
         // With no exit signal, the keeper escapes a host that ignores `SIGCHLD` or calls `wait`.
         let (flags, mut pidfd): (_, c_int) = (flags | libc::CLONE_PIDFD, -1);
-        let blocked = raw::block_signals(!0).at("block signals")?;
+        let blocked = sys::sigprocmask(!0).at("block signals")?;
         // SAFETY: signals are blocked, and `Process` frees `keeper` and `stacks` only after the
         // keeper's end. This thread waits below while the keeper might use its `errno`.
         let started = unsafe {
-            keeper::share_memory(
-                keeper::main,
-                Arc::as_ptr(&keeper),
-                stacks.top(1),
-                flags,
-                &mut pidfd,
-            )
+            sys::clone_vm(keeper::main, Arc::as_ptr(&keeper), stacks.top(1), flags, &mut pidfd)
         };
-        let _ = raw::block_signals(blocked);
+        let _ = sys::sigprocmask(blocked);
         started.at(stage)?;
         let mut process = Self {
             // SAFETY: `clone` has just opened it.
@@ -108,33 +103,31 @@ impl Process {
         };
 
         // `theirs` stays open meanwhile, so the socket is readable only if the keeper wrote.
-        let [spoke, _] = capture::readable([process.control.as_fd(), process.pidfd.as_fd()], None)?;
-        if spoke && keeper.report.failure.get().is_none() {
+        let [started_up, _] =
+            capture::readable([process.control.as_fd(), process.pidfd.as_fd()], None)?;
+        if started_up && keeper.report.failure.get().is_none() {
             return Ok(process);
         }
+        let reaped = process.reap(Wait::Block);
         let memory = process.memory.take();
-        process.reap()?;
+        reaped?;
         if let (Some(failure), Some(())) =
             (keeper.report.failure.get(), keeper.report.finished.get())
         {
             drop(memory.map(ManuallyDrop::into_inner));
-            return Err(StartError::Keeper(*failure, step_path(&keeper.orders, failure)));
+            return Err(StartError::Keeper(failure, step_path(&keeper.config, &failure)));
         }
-        // The first process may yet be running on that memory, so it is never freed.
-        keeper.orders.leftovers.remove();
+        // The child may still be running on that memory, so it is never freed.
+        keeper.config.temp_dirs.iter().for_each(|dir| _ = dir.remove());
         Err(keeper_killed().into())
     }
 
-    pub(in crate::exec) fn remote(&self) -> Remote {
-        Remote(Arc::downgrade(&self.control))
+    pub(in crate::exec) fn signal_sender(&self) -> SignalSender {
+        SignalSender(Arc::downgrade(&self.control))
     }
 
     pub(in crate::exec) fn ended(&self) -> std::os::fd::BorrowedFd<'_> {
         self.pidfd.as_fd()
-    }
-
-    pub(in crate::exec) fn has_ended(&self) -> io::Result<bool> {
-        Ok(capture::readable([self.pidfd.as_fd()], Some(&Timespec::default()))? == [true])
     }
 
     pub(in crate::exec) fn capture(
@@ -146,40 +139,68 @@ impl Process {
     }
 
     pub(in crate::exec) fn wait(&mut self) -> io::Result<End> {
-        if self.memory.is_some() {
-            if self.is_in_a_fork() {
-                return Err(io::Error::other("only the process that started a command can wait"));
-            }
-            self.reap()?;
-        }
-        if let Some(memory) = self.memory.take().map(ManuallyDrop::into_inner) {
-            self.end = memory.keeper.report.end.get().copied();
-        }
+        self.reap(Wait::Block)?;
+        self.release();
         self.end.ok_or_else(keeper_killed)
+    }
+
+    /// Never blocks. Clean-up that the keeper did not finish is left to `wait` or the drop.
+    pub(in crate::exec) fn try_wait(&mut self) -> io::Result<Option<End>> {
+        if !self.has_exited(Wait::Poll)? || !self.reap(Wait::Poll)? {
+            return Ok(None);
+        }
+        if self.memory.as_ref().is_some_and(|held| held.keeper.report.cleaned_up.get().is_some()) {
+            self.release();
+        }
+        self.end.map(Some).ok_or_else(keeper_killed)
+    }
+
+    /// Frees the memory of a keeper that has been reaped, and removes the directories that remain.
+    fn release(&mut self) {
+        drop(self.memory.take().map(ManuallyDrop::into_inner));
     }
 
     fn is_in_a_fork(&self) -> bool {
         rustix::process::getpid() != self.owner
     }
 
-    fn reap(&self) -> io::Result<()> {
-        let options = WaitIdOptions::EXITED | WaitIdOptions::from_bits_retain(libc::__WALL as u32);
-        let wait = || rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options);
-        match rustix::io::retry_on_intr(wait) {
-            Ok(_) => Ok(()),
-            // Other code has reaped it.
-            Err(rustix::io::Errno::CHILD) => {
-                capture::readable([self.pidfd.as_fd()], None).map(drop)
-            }
-            Err(errno) => Err(errno.into()),
-        }
+    fn has_exited(&self, wait: Wait) -> io::Result<bool> {
+        let timeout = (wait == Wait::Poll).then(Timespec::default);
+        Ok(capture::readable([self.pidfd.as_fd()], timeout.as_ref())? == [true])
     }
+
+    /// Reaps the keeper and reads its report. Says whether it is gone. A debugger can delay that
+    /// past its exit.
+    fn reap(&mut self, wait: Wait) -> io::Result<bool> {
+        let Some(memory) = &self.memory else { return Ok(true) };
+        if self.is_in_a_fork() {
+            return Err(io::Error::other("only the process that started a command can wait"));
+        }
+        let mut options =
+            WaitIdOptions::EXITED | WaitIdOptions::from_bits_retain(libc::__WALL as u32);
+        options.set(WaitIdOptions::NOHANG, wait == Wait::Poll);
+        let waitid = || rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options);
+        let is_gone = match rustix::io::retry_on_intr(waitid) {
+            Ok(status) => status.is_some(),
+            // An earlier call, or other code, has reaped it.
+            Err(rustix::io::Errno::CHILD) => self.has_exited(wait)?,
+            Err(errno) => return Err(errno.into()),
+        };
+        self.end = memory.keeper.report.exit.get().map(End::from);
+        Ok(is_gone)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wait {
+    Block,
+    Poll,
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
         if self.memory.is_some() && !self.is_in_a_fork() {
-            self.remote().send(Signal::Kill);
+            self.signal_sender().send(Signal::Kill);
             let _ = self.wait();
         }
     }
@@ -189,34 +210,42 @@ fn keeper_killed() -> io::Error {
     io::Error::other("the process that supervises the command was killed from outside")
 }
 
-fn step_path(orders: &Orders, failure: &Failure) -> Option<PathBuf> {
-    let Stage::View(index) = failure.stage else { return None };
-    let path = orders.namespaces.as_ref()?.steps.get(index)?.path.to_bytes();
+fn step_path(config: &KeeperConfig, failure: &Failure) -> Option<PathBuf> {
+    let Stage::Mount(index) = failure.stage else { return None };
+    let path = config.namespaces.as_ref()?.steps.get(index)?.path.to_bytes();
     Some(Path::new("/").join(crate::vfs::path::to_os(path)))
 }
 
 /// The descriptors that the keeper needs until the command has started, and after.
-fn kept(orders: &Orders, own: [c_int; 2]) -> [Vec<c_int>; 2] {
-    let after: Vec<_> = orders.leftovers.descriptors().chain(own).collect();
-    let first = &orders.first;
-    let passing =
-        [orders.root, first.terminal, first.cgroup, Some(first.confinement.ruleset.raw())];
-    let before = passing.into_iter().chain(first.streams).flatten().chain(after.clone()).collect();
+fn kept(config: &KeeperConfig, own: [c_int; 2]) -> [HostBox<[c_int]>; 2] {
+    let dirs = config.temp_dirs.iter().flat_map(|temp| [temp.parent.raw(), temp.dir.raw()]);
+    let after: Vec<_> = dirs.chain(own).collect();
+    let child = &config.child;
+    let own_ruleset = config.confinement.as_ref().and_then(|own| Some(own.ruleset.as_ref()?.raw()));
+    let for_launch = [
+        config.root,
+        own_ruleset,
+        child.terminal,
+        child.cgroup,
+        Some(child.confinement.ruleset.raw()),
+    ];
+    let before =
+        for_launch.into_iter().chain(child.streams).flatten().chain(after.clone()).collect();
     [before, after].map(|mut list: Vec<_>| {
         list.sort_unstable();
         list.dedup();
-        list
+        list.into()
     })
 }
 
 #[derive(Clone, Debug)]
-pub(in crate::exec) struct Remote(Weak<OwnedFd>);
+pub(in crate::exec) struct SignalSender(Weak<OwnedFd>);
 
-impl Remote {
+impl SignalSender {
     pub(in crate::exec) fn send(&self, signal: Signal) {
         let Some(control) = self.0.upgrade() else { return };
         // An error means that the keeper is gone, or is far behind with its signals.
-        let _ = raw::send(control.as_raw_fd(), signal.number() as u8);
+        let _ = sys::send_byte(control.as_raw_fd(), signal.number() as u8);
         if signal == Signal::Kill {
             // The end of the stream says the same, and gets through even then.
             // SAFETY: takes no pointer.
@@ -225,7 +254,7 @@ impl Remote {
     }
 }
 
-/// The stacks of the first process, the keeper and the midwife, each above a guard.
+/// The stacks of the child, the keeper and the `vfork` helper, each above a guard.
 #[derive(Debug)]
 struct Stacks(usize);
 
@@ -236,7 +265,7 @@ impl Stacks {
     const COUNT: usize = 3;
     const ALL: usize = Self::COUNT * Self::EACH;
 
-    fn new() -> Result<Self, Errno> {
+    fn new() -> Result<Self, RawErrno> {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_STACK;
         // SAFETY: a new mapping, wherever the kernel likes.
         let base =

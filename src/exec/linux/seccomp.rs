@@ -1,17 +1,20 @@
-//! The system calls that a command is refused: those that Landlock and the namespaces leave open.
+//! The seccomp filters: a command's deny-list, of what Landlock and the namespaces leave open, and
+//! the keeper's allow-list.
 
 use std::ffi::{c_int, c_long};
 
 use libc::{EACCES, EAFNOSUPPORT, ENOSYS, EPERM};
 
-use super::bpf::{Filter, Rule, Test, Value};
+use super::bpf::{self, Action, Rule, Test};
+use super::child::cleanup;
+use super::child::confine::{Filter, Value};
 use super::landlock::Abi;
 
-/// What the filter has to make up for.
+/// What decides the contents of a command's filter.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Needs {
+pub(super) struct FilterOptions {
     pub(super) abi: Abi,
-    pub(super) company: Company,
+    pub(super) visible_pids: VisiblePids,
     /// Whether any file is in reach on the host's own mounts, which are not read-only.
     pub(super) host_mounts: bool,
     /// Whether IP sockets may be made: the network is granted, or the command has its own.
@@ -21,7 +24,7 @@ pub(super) struct Needs {
 
 /// Which other processes the command can name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Company {
+pub(super) enum VisiblePids {
     /// It is in namespaces, so only its keeper.
     Keeper,
     /// All of the host's, its keeper among them.
@@ -30,26 +33,60 @@ pub(super) enum Company {
     Host,
 }
 
-pub(super) fn filter(needs: Needs) -> Filter {
+pub(super) fn filter(options: FilterOptions) -> Filter {
     let mut rules = Rules(Vec::with_capacity(64));
     rules.everywhere();
-    rules.sockets(needs);
-    if needs.company == Company::Keeper {
+    rules.sockets(options);
+    if options.visible_pids == VisiblePids::Keeper {
         rules.refuse(libc::SYS_prlimit64, EPERM, [is(0, 1)]);
     } else {
         rules.outside_processes();
     }
-    if needs.host_mounts {
-        rules.ungoverned_files(needs.abi);
+    if options.host_mounts {
+        rules.old_landlock_gaps(options.abi);
     }
-    if needs.company == Company::HostAndKeeper {
+    if options.visible_pids == VisiblePids::HostAndKeeper {
         // A tracer can hold its dying parent back, and so never become the keeper's child.
         rules.refuse(libc::SYS_ptrace, EPERM, []);
-        if !needs.abi.has_scopes() {
+        if !options.abi.has_scopes() {
             rules.signals_to_keeper();
         }
     }
-    Filter::compile(rules.0)
+    bpf::compile(rules.0, Action::Allow)
+}
+
+/// Allows only what the keeper needs to wait, kill and clean up.
+///
+/// Any other call fails rather than kills: `SIGSYS` would dump the host's memory, and leave the
+/// command's tree running.
+pub(super) fn keeper_filter() -> Filter {
+    let unconditional = [
+        // Waiting, and talking to the host.
+        libc::SYS_clock_gettime,
+        libc::SYS_close,
+        libc::SYS_exit,
+        libc::SYS_lseek,
+        libc::SYS_ppoll,
+        libc::SYS_read,
+        libc::SYS_restart_syscall,
+        libc::SYS_sendto,
+        libc::SYS_wait4,
+        libc::SYS_waitid,
+        // Cleaning up.
+        libc::SYS_getdents64,
+        libc::SYS_renameat2,
+        libc::SYS_unlinkat,
+    ];
+    let conditional = [
+        (libc::SYS_kill, not(is(0, -1))),
+        (libc::SYS_openat, is(2, cleanup::OPEN_FLAGS | libc::O_CLOEXEC)),
+        (libc::SYS_fchmod, is(1, cleanup::OWNER_ONLY as c_int)),
+        (libc::SYS_fchmodat, is(2, cleanup::OWNER_ONLY as c_int)),
+    ];
+    let rules = (unconditional.into_iter().map(|call| (call, None)))
+        .chain(conditional.map(|(call, test)| (call, Some(test))))
+        .map(|(call, test)| Rule::new(call, Action::Allow, test));
+    bpf::compile(rules.collect(), Action::Fail(EPERM))
 }
 
 fn is(argument: u8, value: c_int) -> Test {
@@ -68,7 +105,7 @@ struct Rules(Vec<Rule>);
 
 impl Rules {
     fn refuse(&mut self, call: c_long, errno: c_int, when: impl IntoIterator<Item = Test>) {
-        self.0.push(Rule { call: call as u32, errno, when: when.into_iter().collect() });
+        self.0.push(Rule::new(call, Action::Fail(errno), when));
     }
 
     fn refuse_all(&mut self, errno: c_int, calls: &[c_long]) {
@@ -76,8 +113,8 @@ impl Rules {
     }
 
     fn everywhere(&mut self) {
-        // As if absent, so that runtimes fall back. io_uring makes sockets behind the filter's
-        // back, and `clone3` keeps its flags where the filter cannot read them.
+        // As if absent, so that runtimes fall back. io_uring makes sockets without a call that the
+        // filter sees, and `clone3` keeps its flags where the filter cannot read them.
         self.refuse_all(
             ENOSYS,
             &[
@@ -111,17 +148,17 @@ impl Rules {
     }
 
     /// Only the making of sockets is filtered: runtimes send on pairs to wake themselves.
-    fn sockets(&mut self, needs: Needs) {
+    fn sockets(&mut self, options: FilterOptions) {
         use libc::{AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, SYS_socket, SYS_socketpair};
         let known = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK];
         self.refuse(SYS_socket, EAFNOSUPPORT, known.map(|family| not(is(0, family))));
         self.refuse(SYS_socketpair, EAFNOSUPPORT, [not(is(0, AF_UNIX))]);
-        if needs.ip_sockets {
+        if options.ip_sockets {
             self.refuse(SYS_socket, EACCES, [is(0, AF_NETLINK), not(is(2, libc::NETLINK_ROUTE))]);
         } else {
             self.refuse(SYS_socket, EACCES, [not(is(0, AF_UNIX))]);
         }
-        if !needs.unix_sockets {
+        if !options.unix_sockets {
             self.refuse(SYS_socket, EACCES, [is(0, AF_UNIX)]);
             // One of a datagram pair can still send to any address.
             let connected = [libc::SOCK_STREAM, libc::SOCK_SEQPACKET];
@@ -169,7 +206,7 @@ impl Rules {
     }
 
     /// Closes the ways to truncate a file or drive a device that an older Landlock does not see.
-    fn ungoverned_files(&mut self, abi: Abi) {
+    fn old_landlock_gaps(&mut self, abi: Abi) {
         const OPENS: &[(c_long, u8)] = &[
             #[cfg(target_arch = "x86_64")]
             (libc::SYS_open, 1),
@@ -219,24 +256,28 @@ impl Rules {
 mod tests {
     use libc::*;
 
-    use super::{Abi, Company, Needs, filter};
-    use crate::exec::linux::bpf::tests::{KEEPER, verdict};
+    use super::{Abi, FilterOptions, VisiblePids, filter};
+    use crate::exec::linux::bpf::tests::{KEEPER, errno_of};
 
-    const OLD: Needs = Needs {
+    const OLD: FilterOptions = FilterOptions {
         abi: Abi(2),
-        company: Company::HostAndKeeper,
+        visible_pids: VisiblePids::HostAndKeeper,
         host_mounts: true,
         ip_sockets: false,
         unix_sockets: false,
     };
-    const NEW: Needs = Needs { abi: Abi(9), unix_sockets: true, ..OLD };
-    const APART: Needs =
-        Needs { company: Company::Keeper, host_mounts: false, ip_sockets: true, ..NEW };
+    const NEW: FilterOptions = FilterOptions { abi: Abi(9), unix_sockets: true, ..OLD };
+    const IN_NAMESPACES: FilterOptions = FilterOptions {
+        visible_pids: VisiblePids::Keeper,
+        host_mounts: false,
+        ip_sockets: true,
+        ..NEW
+    };
 
     #[test]
-    fn each_call_gets_its_verdict() {
+    fn each_call_gets_its_decision() {
         let sticky = TIOCSTI as c_int;
-        // The error under `OLD`, `NEW` and `APART`; 0 lets the call through.
+        // The error under `OLD`, `NEW` and `IN_NAMESPACES`; 0 lets the call through.
         let table: &[(c_long, &[c_int], [c_int; 3])] = &[
             (SYS_read, &[], [0, 0, 0]),
             (SYS_sendto, &[], [0, 0, 0]),
@@ -290,9 +331,9 @@ mod tests {
             (SYS_fcntl, &[0, 10, SIGSTOP], [EPERM, 0, 0]),
             (SYS_fcntl, &[0, F_SETFD, SIGKILL], [0, 0, 0]),
         ];
-        let filters = [OLD, NEW, APART].map(filter);
+        let filters = [OLD, NEW, IN_NAMESPACES].map(filter);
         for (call, arguments, expected) in table {
-            let got = filters.each_ref().map(|filter| verdict(filter, *call as u32, arguments));
+            let got = filters.each_ref().map(|filter| errno_of(filter, *call as u32, arguments));
             assert_eq!(got, *expected, "call {call} with {arguments:?}");
         }
     }

@@ -1,6 +1,6 @@
 //! Keeps a stream from giving more than it was handed over for.
 //!
-//! A descriptor stays on the host's mount, where nothing is covered or read-only, and `/dev/stdin`
+//! A descriptor stays on the host's mount, where nothing is masked or read-only, and `/dev/stdin`
 //! and its like lead there. So a stream is swapped for a narrower one, or its gap is reported.
 
 use std::io;
@@ -11,11 +11,11 @@ use rustix::fs::{FileType, Mode, OFlags, Stat};
 
 use super::assess::Assessment;
 use super::c_string;
-use super::reopen::ReadOnly;
+use super::child::reopen::ReadOnlyStream;
 use crate::error::Cause;
-use crate::exec::guarantee::Verdict;
-use crate::exec::places::{Cut, Handle, Place, Places, join};
-use crate::exec::plan::Access;
+use crate::exec::allowed::{AllowedPath, AllowedPaths, Handle, Protection, join};
+use crate::exec::guarantee::Availability;
+use crate::exec::plan::AccessMode;
 use crate::exec::stdio::Streams;
 use crate::exec::{Guarantee, Obstacle, Tier};
 
@@ -24,19 +24,19 @@ const NAMES: [&str; 3] = ["standard input", "standard output", "standard error"]
 /// The streams as one tier connects them.
 pub(super) struct Connections<'a> {
     pub(super) handles: [Handle<'a>; 3],
-    /// Which of them give way to the new root's null device.
+    /// Which of them are replaced by the new root's null device.
     null: [bool; 3],
-    /// Those that the keeper is to open anew.
-    pub(super) read_only: Vec<ReadOnly>,
+    /// Those that the keeper is to reopen.
+    pub(super) read_only: Vec<ReadOnlyStream>,
     gaps: Vec<(Guarantee, Obstacle)>,
 }
 
 impl<'a> Connections<'a> {
-    /// `stuck` says which streams the keeper has failed to open anew.
+    /// `reopen_failed` says which streams the keeper has failed to reopen.
     pub(super) fn new(
         streams: &'a Streams,
         assessment: &Assessment<'_>,
-        stuck: [bool; 3],
+        reopen_failed: [bool; 3],
     ) -> Result<Self, Cause> {
         let mut connections = Self {
             handles: streams.standard.each_ref().map(|stream| Handle::Borrowed(stream.as_fd())),
@@ -46,12 +46,16 @@ impl<'a> Connections<'a> {
         };
         for (index, fd) in streams.standard.iter().enumerate() {
             let stream = Stream::examine(index, fd.as_fd())?;
-            if stream.is_terminal && stream.reads && !stream.is_for_typing(streams)? {
-                connections.deafen(&stream);
+            if stream.is_terminal && stream.reads && !stream.is_input_terminal(streams)? {
+                connections.make_write_only(&stream);
             }
             // Without a root of its own, no guarantee that a stream could break is claimed.
             if assessment.tier == Tier::Namespaces {
-                connections.keep_off_host_mounts(&stream, assessment.places, stuck[index])?;
+                connections.keep_off_host_mounts(
+                    &stream,
+                    assessment.paths,
+                    reopen_failed[index],
+                )?;
             }
         }
         Ok(connections)
@@ -62,11 +66,13 @@ impl<'a> Connections<'a> {
         [0, 1, 2].map(|index| (!self.null[index]).then(|| self.handles[index].as_fd().as_raw_fd()))
     }
 
-    /// Takes back the guarantees that a stream breaks.
-    pub(super) fn amend(&self, verdicts: &mut [(Guarantee, Verdict)]) {
-        for (name, verdict) in verdicts.iter_mut().filter(|(_, verdict)| verdict.is_ok()) {
+    /// Marks the guarantees that a stream breaks as not enforced.
+    pub(super) fn amend(&self, guarantees: &mut [(Guarantee, Availability)]) {
+        for (name, availability) in
+            guarantees.iter_mut().filter(|(_, availability)| availability.is_ok())
+        {
             if let Some((_, obstacle)) = self.gaps.iter().find(|(broken, _)| broken == name) {
-                *verdict = Err(obstacle.clone());
+                *availability = Err(obstacle.clone());
             }
         }
     }
@@ -77,7 +83,7 @@ impl<'a> Connections<'a> {
     }
 
     /// Shells open a terminal for both directions, so an output could read what the user types.
-    fn deafen(&mut self, stream: &Stream<'_>) {
+    fn make_write_only(&mut self, stream: &Stream<'_>) {
         match stream.terminal_for_writing() {
             Some(narrower) => self.handles[stream.index] = Handle::Owned(narrower),
             None => {
@@ -90,8 +96,8 @@ impl<'a> Connections<'a> {
     fn keep_off_host_mounts(
         &mut self,
         stream: &Stream<'_>,
-        places: &Places<'_>,
-        stuck: bool,
+        paths: &AllowedPaths<'_>,
+        reopen_failed: bool,
     ) -> Result<(), Cause> {
         if stream.is_null() {
             self.null[stream.index] = true;
@@ -103,23 +109,23 @@ impl<'a> Connections<'a> {
         let path = stream.path();
         let is_file = stream.file_type == FileType::RegularFile;
         if let Some(path) =
-            path.as_ref().filter(|_| is_file && stream.reads && !stream.writes && !stuck)
+            path.as_ref().filter(|_| is_file && stream.reads && !stream.writes && !reopen_failed)
         {
-            self.read_only.push(ReadOnly {
+            self.read_only.push(ReadOnlyStream {
                 index: stream.index,
                 fd: stream.fd.as_raw_fd(),
-                link: c_string(stream.link())?,
-                path: c_string(path)?,
+                link: c_string(stream.link())?.into(),
+                path: c_string(path)?.into(),
                 identity: (stream.stat.st_dev, stream.stat.st_ino),
             });
             return Ok(());
         }
         // To hand one of these over for writing is to make it writable, mode and all.
-        let is_given_up = is_file || stream.is_terminal || stream.file_type == FileType::Fifo;
-        if !(stream.writes && is_given_up) {
+        let is_fully_granted = is_file || stream.is_terminal || stream.file_type == FileType::Fifo;
+        if !(stream.writes && is_fully_granted) {
             self.report(Guarantee::FileMetadata, stream, "stays on a mount of the host");
         }
-        if path.is_none_or(|path| stream.gets_round_a_rule(&path, places)) {
+        if path.is_none_or(|path| stream.bypasses_a_rule(&path, paths)) {
             self.report(Guarantee::PathRules, stream, "could be reopened against a rule");
         }
         Ok(())
@@ -170,7 +176,7 @@ impl<'a> Stream<'a> {
     }
 
     /// Whether the command is meant to read this terminal.
-    fn is_for_typing(&self, streams: &Streams) -> io::Result<bool> {
+    fn is_input_terminal(&self, streams: &Streams) -> io::Result<bool> {
         for input in [&streams.standard[0]].into_iter().chain(&streams.terminal) {
             let stat = rustix::fs::fstat(input)?;
             if (stat.st_dev, stat.st_ino) == (self.stat.st_dev, self.stat.st_ino) {
@@ -204,21 +210,25 @@ impl<'a> Stream<'a> {
         Some(crate::vfs::path::to_os(path.as_bytes()).into())
     }
 
-    /// Landlock gives a file the rights of every place above it, and knows nothing of carves.
-    fn gets_round_a_rule(&self, path: &Path, places: &Places<'_>) -> bool {
-        let above = || places.list.iter().filter(|place| path.starts_with(&place.host));
-        let is_cut = |cut| {
-            let cuts = |place: &Place<'_>| {
-                let mut carves = place.carves.iter().filter(|carve| carve.cut == cut);
-                carves.any(|carve| path.starts_with(join(&place.host, &carve.path)))
+    /// Landlock gives a file the rights of every allowed path above it, and ignores subpath rules.
+    fn bypasses_a_rule(&self, path: &Path, paths: &AllowedPaths<'_>) -> bool {
+        let above = || paths.list.iter().filter(|allowed| path.starts_with(&allowed.host));
+        let has_rule = |protection| {
+            let applies = |allowed: &AllowedPath<'_>| {
+                let mut subpath_rules =
+                    allowed.subpath_rules.iter().filter(|rule| rule.protection == protection);
+                subpath_rules.any(|rule| path.starts_with(join(&allowed.host, &rule.path)))
             };
-            above().any(cuts)
+            above().any(applies)
         };
-        let is_read_only =
-            |mount: &Place<'_>| mount.access == Access::Read && path.starts_with(&mount.host);
-        let is_frozen =
-            is_cut(Cut::Hide) || is_cut(Cut::Freeze) || places.mounts().any(is_read_only);
-        let opens_for_writing = above().any(|place| place.access == Access::Write);
-        (!self.reads && is_cut(Cut::Hide)) || (!self.writes && is_frozen && opens_for_writing)
+        let is_read_only = |mount: &AllowedPath<'_>| {
+            mount.access == AccessMode::Read && path.starts_with(&mount.host)
+        };
+        let is_protected = has_rule(Protection::Mask)
+            || has_rule(Protection::ReadOnly)
+            || paths.mounts().any(is_read_only);
+        let opens_for_writing = above().any(|allowed| allowed.access == AccessMode::Write);
+        (!self.reads && has_rule(Protection::Mask))
+            || (!self.writes && is_protected && opens_for_writing)
     }
 }

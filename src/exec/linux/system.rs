@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 
 use rustix::fs::FileType;
 
-use crate::exec::places::{Link, Place, Places, Shape, follow};
-use crate::exec::plan::{Access, Origin};
+use crate::exec::allowed::{AllowedPath, AllowedPaths, Link, NodeType, follow};
+use crate::exec::plan::{AccessMode, Origin};
 
 /// Not all of `/usr`: containers keep projects in `/usr/src`, and settings in `/usr/local/etc`.
 const OF_USR: &[&str] = &[
@@ -81,31 +81,41 @@ static VERSIONED: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
     entries.filter(|entry| wanted(entry.file_name().as_encoded_bytes())).map(|e| e.path()).collect()
 });
 
-/// Adds those of the system's places that this host has.
+/// Adds those of the system's paths that this host has.
 #[allow(clippy::disallowed_methods, reason = "the system's folders are host paths")]
-pub(super) fn add_to(places: &mut Places<'_>, network: bool) {
+pub(super) fn add_to(paths: &mut AllowedPaths<'_>, network: bool) {
     let networked = if network { FOR_NETWORK } else { &[] };
     let fixed = [OF_USR, READABLE, networked, OF_PROC].into_iter().flatten().map(Path::new);
     let readable = fixed.chain(VERSIONED.iter().map(PathBuf::as_path));
-    let devices = DEVICES.iter().map(|path| (Path::new(path), Access::Write));
+    let devices = DEVICES.iter().map(|path| (Path::new(path), AccessMode::Write));
     // Rules are matched against link-free paths, and some systems keep `/usr/local` elsewhere.
     let moved = ["/usr", "/usr/local"].into_iter().find(|top| Path::new(top).is_symlink());
-    for (path, access) in readable.map(|path| (path, Access::Read)).chain(devices) {
-        add(places, path, access, moved.is_some_and(|top| path.starts_with(top)));
+    for (path, access) in readable.map(|path| (path, AccessMode::Read)).chain(devices) {
+        add(paths, path, access, moved.is_some_and(|top| path.starts_with(top)));
     }
 }
 
-fn add(places: &mut Places<'_>, at: &Path, access: Access, is_moved: bool) -> Option<()> {
+fn add(paths: &mut AllowedPaths<'_>, at: &Path, access: AccessMode, is_moved: bool) -> Option<()> {
     let (mut host, mut stat) = (at.to_owned(), rustix::fs::lstat(at).ok()?);
     if is_moved || FileType::from_raw_mode(stat.st_mode).is_symlink() {
         host = follow(at).ok()?.0;
         if OF_USR.iter().any(|shown| host.starts_with(shown)) {
-            places.links.push(Link { at: at.to_owned(), target: host });
+            paths.links.push(Link { at: at.to_owned(), target: host });
             return Some(());
         }
-        // Such as `/etc/resolv.conf`, a link into `/run`: the target is shown in its stead.
+        // Such as `/etc/resolv.conf`, a link into `/run`: the target is mounted instead.
         stat = rustix::fs::stat(&host).ok()?;
     }
-    let (at, shape, origin) = (at.to_owned(), Shape::of(&stat), Origin::System);
-    places.add(Place { at, host, handle: None, shape, access, origin, carves: Vec::new() }).ok()
+    let (at, node_type, origin) = (at.to_owned(), NodeType::of(&stat), Origin::System);
+    paths
+        .add(AllowedPath {
+            at,
+            host,
+            handle: None,
+            node_type,
+            access,
+            origin,
+            subpath_rules: Vec::new(),
+        })
+        .ok()
 }

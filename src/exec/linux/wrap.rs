@@ -4,13 +4,14 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 
-use super::first::Confinement;
-use super::landlock::{Abi, Ruleset};
-use super::seccomp::{self, Company, Needs};
-use super::{raw, system};
+use super::child::confine::{Confinement, Ruleset};
+use super::child::sys;
+use super::landlock::Abi;
+use super::seccomp::{self, FilterOptions, VisiblePids};
+use super::system;
 use crate::error::Cause;
-use crate::exec::places::Places;
-use crate::exec::plan::{Access, Grant, Origin};
+use crate::exec::allowed::AllowedPaths;
+use crate::exec::plan::{AccessMode, Grant, Origin};
 use crate::exec::rules::MountPlan;
 use crate::exec::{Allowance, Guarantee};
 
@@ -26,22 +27,22 @@ pub(crate) fn confine_std(
 ) -> Result<(), Cause> {
     let abi = Abi::detect().map_err(|obstacle| obstacle.refusal(Guarantee::FileContents))?;
     let everywhere = [PathBuf::from("/")];
-    let read = allowance.read.unwrap_or(&everywhere).iter().map(|path| (path, Access::Read));
-    let write = allowance.write.iter().map(|path| (path, Access::Write));
+    let read = allowance.read.unwrap_or(&everywhere).iter().map(|path| (path, AccessMode::Read));
+    let write = allowance.write.iter().map(|path| (path, AccessMode::Write));
     let grant = |(path, access): (&PathBuf, _)| Grant {
         path: path.clone(),
         access,
         origin: Origin::Optional,
     };
     let grants: Vec<_> = read.chain(write).map(grant).collect();
-    let mut places = Places::new(&MountPlan::default(), &grants)?;
-    system::add_to(&mut places, allowance.network);
+    let mut paths = AllowedPaths::new(&MountPlan::default(), &grants)?;
+    system::add_to(&mut paths, allowance.network);
 
     let ruleset = Ruleset::new(abi).map_err(io::Error::from)?;
-    places.list.iter().try_for_each(|place| ruleset.allow_place(place))?;
-    let filter = seccomp::filter(Needs {
+    paths.list.iter().try_for_each(|allowed| ruleset.allow_path(allowed))?;
+    let filter = seccomp::filter(FilterOptions {
         abi,
-        company: Company::Host,
+        visible_pids: VisiblePids::Host,
         host_mounts: true,
         ip_sockets: allowance.network,
         unix_sockets: abi.governs_socket_paths(),
@@ -50,7 +51,7 @@ pub(crate) fn confine_std(
     let confine = move || {
         confinement.apply().map_err(|failure| failure.errno)?;
         // Not closed yet, since the standard library reports a failed `execve` through one.
-        Ok(raw::close_others_on_exec()?)
+        Ok(sys::close_others_on_exec()?)
     };
     // SAFETY: `confine` makes only raw system calls, which is safe after `fork`.
     unsafe { command.pre_exec(confine) };

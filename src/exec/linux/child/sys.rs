@@ -1,28 +1,22 @@
-//! System calls for code that shares the host's memory without being one of its threads.
-//!
-//! Such code must not allocate, lock, panic or touch thread-local storage, which belongs to a
-//! thread that may be gone. That rules out the C library, whose wrappers write `errno`.
+//! Raw system calls, which leave the C library's `errno` alone.
 
-use std::arch::asm;
-use std::ffi::{CStr, c_char, c_int, c_long};
-use std::os::fd::RawFd;
-use std::time::Duration;
+use core::arch::asm;
+use core::ffi::{CStr, c_char, c_int, c_long, c_void};
+use core::time::Duration;
+
+use crate::exec::linux::HostBox;
+
+pub(crate) type RawFd = c_int;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Errno(pub(super) c_int);
+pub(crate) struct RawErrno(pub(crate) c_int);
 
-pub(super) type Result<T = ()> = std::result::Result<T, Errno>;
-
-impl From<Errno> for std::io::Error {
-    fn from(errno: Errno) -> Self {
-        Self::from_raw_os_error(errno.0)
-    }
-}
+pub(crate) type Result<T = ()> = core::result::Result<T, RawErrno>;
 
 /// # Safety
 ///
 /// The arguments must be valid for the call, and the call must leave Rust's memory intact.
-pub(super) unsafe fn enter(number: c_long, arguments: &[usize]) -> Result<usize> {
+pub(crate) unsafe fn raw_syscall(number: c_long, arguments: &[usize]) -> Result<usize> {
     let at = |index| arguments.get(index).copied().unwrap_or(0);
     let result: isize;
     // SAFETY: this is the kernel's calling convention; the caller vouches for the call.
@@ -48,28 +42,31 @@ pub(super) unsafe fn enter(number: c_long, arguments: &[usize]) -> Result<usize>
             options(nostack),
         );
     }
-    if (-4095..0).contains(&result) { Err(Errno(-result as c_int)) } else { Ok(result as usize) }
+    match result {
+        -4095..0 => Err(RawErrno(result.wrapping_neg() as c_int)),
+        _ => Ok(result as usize),
+    }
 }
 
-/// Makes the system call `libc::$name`. Unsafe, as [`enter`] is.
+/// Makes the system call `libc::$name`. Unsafe, as [`raw_syscall`] is.
 macro_rules! syscall {
     ($name:ident $(, $argument:expr)* $(,)?) => {
-        $crate::exec::linux::raw::enter(libc::$name, &[$($argument as usize),*])
+        $crate::exec::linux::child::sys::raw_syscall(libc::$name, &[$($argument as usize),*])
     };
 }
-pub(super) use syscall;
+pub(crate) use syscall;
 
 /// Like `OwnedFd`, but closed without the C library.
 #[derive(Debug)]
-pub(super) struct Fd(RawFd);
+pub(crate) struct Fd(RawFd);
 
 impl Fd {
     /// Takes over the result of a call that opens a descriptor.
-    pub(super) fn adopt(number: usize) -> Self {
+    pub(crate) fn adopt(number: usize) -> Self {
         Self(number as RawFd)
     }
 
-    pub(super) fn raw(&self) -> RawFd {
+    pub(crate) fn raw(&self) -> RawFd {
         self.0
     }
 }
@@ -80,19 +77,19 @@ impl Drop for Fd {
     }
 }
 
-pub(super) fn close(fd: RawFd) {
+pub(crate) fn close(fd: RawFd) {
     // SAFETY: takes no pointer. Callers close only what they own, or what is in their own copy of
     // the descriptor table.
     let _ = unsafe { syscall!(SYS_close, fd) };
 }
 
 /// Closes every descriptor but `kept`, which is sorted. For a process with a table of its own.
-pub(super) fn close_all_but(kept: &[RawFd]) -> Result {
+pub(crate) fn close_all_but(kept: &[RawFd]) -> Result {
     let mut first = 0;
     for next in kept.iter().map(|fd| *fd as u32).chain([u32::MAX]) {
         if first < next {
             // SAFETY: takes no pointer, and no owner of these descriptors runs in this process.
-            unsafe { syscall!(SYS_close_range, first, next - 1, 0) }?;
+            unsafe { syscall!(SYS_close_range, first, next.wrapping_sub(1), 0) }?;
         }
         first = next.wrapping_add(1);
     }
@@ -100,38 +97,38 @@ pub(super) fn close_all_but(kept: &[RawFd]) -> Result {
 }
 
 /// Marks every descriptor above the standard three to be closed by `execve`.
-pub(super) fn close_others_on_exec() -> Result {
+pub(crate) fn close_others_on_exec() -> Result {
     // SAFETY: takes no pointer.
     unsafe { syscall!(SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }.map(drop)
 }
 
-pub(super) fn duplicate(fd: RawFd, onto: RawFd) -> Result {
+pub(crate) fn dup3(fd: RawFd, onto: RawFd) -> Result {
     // SAFETY: takes no pointer, and is used only in a process with a table of its own.
     unsafe { syscall!(SYS_dup3, fd, onto, 0) }.map(drop)
 }
 
-/// A copy that `execve` closes, and that no standard stream can take the place of.
-pub(super) fn set_aside(fd: RawFd) -> Result<Fd> {
+/// A close-on-exec copy, numbered above the standard streams.
+pub(crate) fn dup_cloexec(fd: RawFd) -> Result<Fd> {
     // SAFETY: this command takes an integer.
     unsafe { syscall!(SYS_fcntl, fd, libc::F_DUPFD_CLOEXEC, 3) }.map(Fd::adopt)
 }
 
-/// The reading end and the writing end.
-pub(super) fn pipe() -> Result<[Fd; 2]> {
-    let mut ends: [RawFd; 2] = [-1; 2];
+/// A connected pair of Unix stream sockets.
+pub(crate) fn socketpair() -> Result<[Fd; 2]> {
+    let (mut ends, kind) = ([-1 as RawFd; 2], libc::SOCK_STREAM | libc::SOCK_CLOEXEC);
     // SAFETY: the kernel writes two integers.
-    unsafe { syscall!(SYS_pipe2, ends.as_mut_ptr(), libc::O_CLOEXEC) }?;
+    unsafe { syscall!(SYS_socketpair, libc::AF_UNIX, kind, 0, ends.as_mut_ptr()) }?;
     Ok(ends.map(Fd))
 }
 
-pub(super) fn open(dir: RawFd, path: &CStr, flags: c_int, mode: u32) -> Result<Fd> {
+pub(crate) fn openat(dir: RawFd, path: &CStr, flags: c_int, mode: u32) -> Result<Fd> {
     // SAFETY: `path` is a C string.
     unsafe { syscall!(SYS_openat, dir, path.as_ptr(), flags | libc::O_CLOEXEC, mode) }
         .map(Fd::adopt)
 }
 
 /// An `O_PATH` descriptor for `path` beneath `dir`. No link is followed, not even a last one.
-pub(super) fn locate(dir: RawFd, path: &CStr) -> Result<Fd> {
+pub(crate) fn openat2_beneath(dir: RawFd, path: &CStr) -> Result<Fd> {
     let flags = (libc::O_PATH | libc::O_NOFOLLOW | libc::O_CLOEXEC) as u64;
     let how = [flags, 0, libc::RESOLVE_BENEATH | libc::RESOLVE_NO_SYMLINKS];
     // SAFETY: `path` is a C string, and `how` is laid out as `struct open_how`.
@@ -139,124 +136,124 @@ pub(super) fn locate(dir: RawFd, path: &CStr) -> Result<Fd> {
         .map(Fd::adopt)
 }
 
-pub(super) fn stat(fd: RawFd) -> Result<libc::stat> {
+pub(crate) fn fstat(fd: RawFd) -> Result<libc::stat> {
     // SAFETY: `stat` is plain integers, and on both supported processors has the kernel's layout.
     unsafe {
-        let mut stat: libc::stat = std::mem::zeroed();
+        let mut stat: libc::stat = core::mem::zeroed();
         syscall!(SYS_fstat, fd, &raw mut stat).map(|_| stat)
     }
 }
 
-pub(super) fn read(fd: RawFd, buffer: &mut [u8]) -> Result<&[u8]> {
+pub(crate) fn read(fd: RawFd, buffer: &mut [u8]) -> Result<&[u8]> {
     // SAFETY: the kernel writes at most `buffer.len()` bytes.
     let length = unsafe { syscall!(SYS_read, fd, buffer.as_mut_ptr(), buffer.len()) }?;
     Ok(buffer.get(..length).unwrap_or_default())
 }
 
 /// Fills `buffer` with `linux_dirent64` records.
-pub(super) fn read_entries(dir: RawFd, buffer: &mut [u8]) -> Result<&[u8]> {
+pub(crate) fn getdents64(dir: RawFd, buffer: &mut [u8]) -> Result<&[u8]> {
     // SAFETY: the kernel writes at most `buffer.len()` bytes.
     let length = unsafe { syscall!(SYS_getdents64, dir, buffer.as_mut_ptr(), buffer.len()) }?;
     Ok(buffer.get(..length).unwrap_or_default())
 }
 
-pub(super) fn rewind(fd: RawFd) -> Result {
-    seek(fd, 0)
+pub(crate) fn rewind(fd: RawFd) -> Result {
+    lseek(fd, 0)
 }
 
-pub(super) fn seek(fd: RawFd, position: usize) -> Result {
+pub(crate) fn lseek(fd: RawFd, position: usize) -> Result {
     // SAFETY: takes no pointer.
     unsafe { syscall!(SYS_lseek, fd, position, libc::SEEK_SET) }.map(drop)
 }
 
-pub(super) fn position(fd: RawFd) -> Result<usize> {
+pub(crate) fn tell(fd: RawFd) -> Result<usize> {
     // SAFETY: takes no pointer.
     unsafe { syscall!(SYS_lseek, fd, 0, libc::SEEK_CUR) }
 }
 
 /// Writes all of `bytes` in one call.
-pub(super) fn write(fd: RawFd, bytes: &[u8]) -> Result {
+pub(crate) fn write(fd: RawFd, bytes: &[u8]) -> Result {
     // SAFETY: the kernel reads at most `bytes.len()` bytes.
     let length = unsafe { syscall!(SYS_write, fd, bytes.as_ptr(), bytes.len()) }?;
-    if length == bytes.len() { Ok(()) } else { Err(Errno(libc::EIO)) }
+    if length == bytes.len() { Ok(()) } else { Err(RawErrno(libc::EIO)) }
 }
 
 /// Sends one byte, with no blocking and no `SIGPIPE`.
-pub(super) fn send(socket: RawFd, byte: u8) -> Result {
+pub(crate) fn send_byte(socket: RawFd, byte: u8) -> Result {
     let flags = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
     // SAFETY: the kernel reads the one byte, and there is no address.
     unsafe { syscall!(SYS_sendto, socket, &raw const byte, 1, flags, 0, 0) }.map(drop)
 }
 
-pub(super) fn make_dir(dir: RawFd, name: &CStr, mode: u32) -> Result {
+pub(crate) fn mkdirat(dir: RawFd, name: &CStr, mode: u32) -> Result {
     // SAFETY: `name` is a C string.
     unsafe { syscall!(SYS_mkdirat, dir, name.as_ptr(), mode) }.map(drop)
 }
 
-pub(super) fn make_file(dir: RawFd, name: &CStr, mode: u32) -> Result {
+pub(crate) fn mknodat(dir: RawFd, name: &CStr, mode: u32) -> Result {
     // SAFETY: `name` is a C string.
     unsafe { syscall!(SYS_mknodat, dir, name.as_ptr(), libc::S_IFREG | mode, 0) }.map(drop)
 }
 
-pub(super) fn make_link(target: &CStr, dir: RawFd, name: &CStr) -> Result {
+pub(crate) fn symlinkat(target: &CStr, dir: RawFd, name: &CStr) -> Result {
     // SAFETY: both are C strings.
     unsafe { syscall!(SYS_symlinkat, target.as_ptr(), dir, name.as_ptr()) }.map(drop)
 }
 
-pub(super) fn unlink(dir: RawFd, name: &CStr, flags: c_int) -> Result {
+pub(crate) fn unlinkat(dir: RawFd, name: &CStr, flags: c_int) -> Result {
     // SAFETY: `name` is a C string.
     unsafe { syscall!(SYS_unlinkat, dir, name.as_ptr(), flags) }.map(drop)
 }
 
-pub(super) fn rename(dir: RawFd, name: &CStr, to_dir: RawFd, to_name: &CStr) -> Result {
+pub(crate) fn renameat(dir: RawFd, name: &CStr, to_dir: RawFd, to_name: &CStr) -> Result {
     // SAFETY: both are C strings.
     unsafe { syscall!(SYS_renameat2, dir, name.as_ptr(), to_dir, to_name.as_ptr(), 0) }.map(drop)
 }
 
-pub(super) fn set_mode(dir: RawFd, name: &CStr, mode: u32) -> Result {
+pub(crate) fn fchmodat(dir: RawFd, name: &CStr, mode: u32) -> Result {
     // SAFETY: `name` is a C string.
     unsafe { syscall!(SYS_fchmodat, dir, name.as_ptr(), mode) }.map(drop)
 }
 
-pub(super) fn set_mode_of(fd: RawFd, mode: u32) -> Result {
+pub(crate) fn fchmod(fd: RawFd, mode: u32) -> Result {
     // SAFETY: takes no pointer.
     unsafe { syscall!(SYS_fchmod, fd, mode) }.map(drop)
 }
 
-pub(super) fn lock(fd: RawFd, operation: c_int) -> Result {
+pub(crate) fn flock(fd: RawFd, operation: c_int) -> Result {
     // SAFETY: takes no pointer.
     unsafe { syscall!(SYS_flock, fd, operation) }.map(drop)
 }
 
-pub(super) fn enter_dir(dir: RawFd) -> Result {
+pub(crate) fn fchdir(dir: RawFd) -> Result {
     // SAFETY: takes no pointer.
     unsafe { syscall!(SYS_fchdir, dir) }.map(drop)
 }
 
-pub(super) fn enter_path(path: &CStr) -> Result {
+pub(crate) fn chdir(path: &CStr) -> Result {
     // SAFETY: `path` is a C string.
     unsafe { syscall!(SYS_chdir, path.as_ptr()) }.map(drop)
 }
 
-pub(super) fn new_session() -> Result {
+pub(crate) fn setsid() -> Result {
     // SAFETY: takes no argument.
     unsafe { syscall!(SYS_setsid) }.map(drop)
 }
 
-pub(super) fn take_terminal(fd: RawFd) -> Result {
+pub(crate) fn set_controlling_terminal(fd: RawFd) -> Result {
     // SAFETY: this request takes an integer; 0 means not to steal it from another session.
     unsafe { syscall!(SYS_ioctl, fd, libc::TIOCSCTTY, 0) }.map(drop)
 }
 
 /// A setting of the process that `prctl` takes as a plain integer.
 #[derive(Clone, Copy)]
-pub(super) enum Setting {
+pub(crate) enum Setting {
     NoNewPrivileges,
     Subreaper,
     DieWithParent,
 }
 
-pub(super) fn turn_on(setting: Setting) -> Result {
+pub(crate) fn prctl(setting: Setting) -> Result {
     let (option, value) = match setting {
         Setting::NoNewPrivileges => (libc::PR_SET_NO_NEW_PRIVS, 1),
         Setting::Subreaper => (libc::PR_SET_CHILD_SUBREAPER, 1),
@@ -266,21 +263,37 @@ pub(super) fn turn_on(setting: Setting) -> Result {
     unsafe { syscall!(SYS_prctl, option, value) }.map(drop)
 }
 
-pub(super) fn set_name(name: &CStr) -> Result {
+pub(crate) fn set_name(name: &CStr) -> Result {
     // SAFETY: `name` is a C string.
     unsafe { syscall!(SYS_prctl, libc::PR_SET_NAME, name.as_ptr()) }.map(drop)
 }
 
-/// Empties the effective, permitted and inheritable sets, and with them the ambient one.
-pub(super) fn drop_capabilities() -> Result {
-    const VERSION_3: u32 = 0x2008_0522;
-    let (mut header, sets) = ([VERSION_3, 0], [0_u32; 6]);
+/// Checks access with the effective ids and capabilities.
+pub(crate) fn faccessat(dir: RawFd, path: &CStr, mode: c_int) -> Result {
+    // SAFETY: `path` is a C string.
+    unsafe { syscall!(SYS_faccessat2, dir, path.as_ptr(), mode, libc::AT_EACCESS) }.map(drop)
+}
+
+const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
+
+/// The first 32 bits of the effective set.
+pub(crate) fn capget() -> Result<u32> {
+    let (mut header, mut sets) = ([CAPABILITY_VERSION_3, 0], [0_u32; 6]);
+    // SAFETY: version 3 takes a header of two words and two sets of three.
+    unsafe { syscall!(SYS_capget, header.as_mut_ptr(), sets.as_mut_ptr()) }?;
+    let [effective, ..] = sets;
+    Ok(effective)
+}
+
+/// Drops every other capability, and empties the inheritable and ambient sets.
+pub(crate) fn capset(effective: u32, permitted: u32) -> Result {
+    let (mut header, sets) = ([CAPABILITY_VERSION_3, 0], [effective, permitted, 0, 0, 0, 0]);
     // SAFETY: version 3 takes a header of two words and two sets of three.
     unsafe { syscall!(SYS_capset, header.as_mut_ptr(), sets.as_ptr()) }.map(drop)
 }
 
 /// Sets a resource limit, but never above the hard limit that is in force.
-pub(super) fn lower_limit(resource: u32, soft: u64, hard: u64) -> Result {
+pub(crate) fn lower_limit(resource: u32, soft: u64, hard: u64) -> Result {
     let mut old = [0_u64; 2];
     // SAFETY: `old` is laid out as `struct rlimit64`.
     unsafe { syscall!(SYS_prlimit64, 0, resource, 0, old.as_mut_ptr()) }?;
@@ -291,18 +304,18 @@ pub(super) fn lower_limit(resource: u32, soft: u64, hard: u64) -> Result {
 }
 
 /// Sets the calling thread's blocked signals, and returns those that were blocked.
-pub(super) fn block_signals(set: u64) -> Result<u64> {
+pub(crate) fn sigprocmask(set: u64) -> Result<u64> {
     let mut old = 0_u64;
     // SAFETY: the kernel's signal set is 8 bytes.
     unsafe { syscall!(SYS_rt_sigprocmask, libc::SIG_SETMASK, &raw const set, &raw mut old, 8) }?;
     Ok(old)
 }
 
-/// Gives every signal its default action, but has those that would dump core kill outright.
-/// `execve` then gives them theirs. For a process with handlers of its own.
+/// Resets every signal to its default action, except that those which would dump core get a handler
+/// that raises `SIGKILL`, until `execve` resets it. For a process with its own handler table.
 ///
 /// The core would be the host's memory, and `RLIMIT_CORE` does not keep it from a crash collector.
-pub(super) fn reset_signals() -> Result {
+pub(crate) fn reset_signals() -> Result {
     use libc::{
         SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGQUIT, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU, SIGXFSZ,
     };
@@ -312,60 +325,60 @@ pub(super) fn reset_signals() -> Result {
     const SA_RESTORER: usize = 0x0400_0000;
     extern "C" fn die(_: c_int) -> ! {
         loop {
-            let _ = kill(Target::Process(own_id()), libc::SIGKILL);
+            let _ = kill(KillTarget::Process(getpid()), libc::SIGKILL);
             // SAFETY: takes no pointer.
             let _ = unsafe { syscall!(SYS_exit, 1) };
         }
     }
     let die = die as *const () as usize;
-    let (default, deadly) = ([0; 4], [die, SA_RESTORER, die, !0]);
+    let (default, fatal) = ([0; 4], [die, SA_RESTORER, die, !0]);
     for signal in (1..=64).filter(|signal| ![libc::SIGKILL, libc::SIGSTOP].contains(signal)) {
-        let action = if DUMPING.contains(&signal) { &deadly } else { &default };
+        let action = if DUMPING.contains(&signal) { &fatal } else { &default };
         // SAFETY: the kernel's `struct sigaction` is four words: handler, flags, restorer and mask.
-        // All zero means `SIG_DFL`, and `die` keeps to this module's rules.
+        // All zero means `SIG_DFL`, and `die` makes only raw system calls.
         unsafe { syscall!(SYS_rt_sigaction, signal, action.as_ptr(), 0, 8) }?;
     }
     Ok(())
 }
 
 /// A descriptor that is readable while the blocked `signal` is pending.
-pub(super) fn watch_signal(signal: c_int) -> Result<Fd> {
-    let set = 1_u64 << (signal - 1);
+pub(crate) fn signalfd(signal: c_int) -> Result<Fd> {
+    let set = 1_u64.wrapping_shl(signal.wrapping_sub(1) as u32);
     let flags = libc::SFD_CLOEXEC | libc::SFD_NONBLOCK;
     // SAFETY: the kernel's signal set is 8 bytes.
     unsafe { syscall!(SYS_signalfd4, -1_isize, &raw const set, 8, flags) }.map(Fd::adopt)
 }
 
-/// Whom to signal. Neither can stand for "every process".
+/// What to signal. Neither variant can become pid -1, which means every process.
 #[derive(Clone, Copy)]
-pub(super) enum Target {
+pub(crate) enum KillTarget {
     Process(c_int),
     Group(c_int),
 }
 
-pub(super) fn kill(target: Target, signal: c_int) -> Result {
+pub(crate) fn kill(target: KillTarget, signal: c_int) -> Result {
     let pid = match target {
-        Target::Process(pid @ 2..) => pid,
-        Target::Group(leader @ 2..) => -leader,
-        _ => return Err(Errno(libc::EINVAL)),
+        KillTarget::Process(pid @ 2..) => pid,
+        KillTarget::Group(leader @ 2..) => leader.wrapping_neg(),
+        _ => return Err(RawErrno(libc::EINVAL)),
     };
     // SAFETY: takes no pointer.
     unsafe { syscall!(SYS_kill, pid, signal) }.map(drop)
 }
 
-pub(super) fn own_id() -> c_int {
+pub(crate) fn getpid() -> c_int {
     // SAFETY: takes no argument.
     unsafe { syscall!(SYS_getpid) }.map_or(0, |pid| pid as c_int)
 }
 
-pub(super) fn parent_id() -> c_int {
+pub(crate) fn getppid() -> c_int {
     // SAFETY: takes no argument.
     unsafe { syscall!(SYS_getppid) }.map_or(0, |pid| pid as c_int)
 }
 
 /// Reaps the child `pid`, or any for -1, and gives its id and wait status. `None` means that
 /// `WNOHANG` was given and none has ended.
-pub(super) fn reap(pid: c_int, flags: c_int) -> Result<Option<(c_int, c_int)>> {
+pub(crate) fn wait4(pid: c_int, flags: c_int) -> Result<Option<(c_int, c_int)>> {
     let mut status: c_int = 0;
     // SAFETY: the kernel writes one integer, and no usage is asked for.
     let pid = unsafe { syscall!(SYS_wait4, pid, &raw mut status, flags | libc::__WALL, 0) }?;
@@ -373,72 +386,97 @@ pub(super) fn reap(pid: c_int, flags: c_int) -> Result<Option<(c_int, c_int)>> {
 }
 
 /// Whether `pid` is an unreaped child of the caller, whose id therefore cannot be reused.
-pub(super) fn is_child(pid: c_int) -> bool {
-    peek(pid).is_ok()
+pub(crate) fn is_child(pid: c_int) -> bool {
+    waitid_nowait(pid).is_ok()
 }
 
 /// Whether the child `pid` has ended. It is not reaped.
-pub(super) fn has_ended(pid: c_int) -> bool {
-    peek(pid) != Ok(0)
+pub(crate) fn has_ended(pid: c_int) -> bool {
+    waitid_nowait(pid) != Ok(0)
 }
 
 /// `SIGCHLD` if the child `pid` has ended, and otherwise zero.
-fn peek(pid: c_int) -> Result<c_int> {
+fn waitid_nowait(pid: c_int) -> Result<c_int> {
     let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
     // SAFETY: all zeros is a valid `siginfo_t`. The kernel writes one, and no usage is asked for.
     unsafe {
-        let mut info = std::mem::zeroed::<libc::siginfo_t>();
+        let mut info = core::mem::zeroed::<libc::siginfo_t>();
         syscall!(SYS_waitid, libc::P_PID, pid, &raw mut info, flags, 0).map(|_| info.si_signo)
     }
 }
 
 /// Waits until one of `fds` is readable or the time is up, and says which are.
-pub(super) fn poll<const N: usize>(fds: [RawFd; N], wait: Option<Duration>) -> Result<[bool; N]> {
+pub(crate) fn ppoll<const N: usize>(fds: [RawFd; N], wait: Option<Duration>) -> Result<[bool; N]> {
     let mut polled = fds.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
     let mut wait = wait.map(|wait| [wait.as_secs().min(1 << 30), wait.subsec_nanos().into()]);
-    let wait = wait.as_mut().map_or(std::ptr::null_mut(), |wait| wait.as_mut_ptr());
+    let wait = wait.as_mut().map_or(core::ptr::null_mut(), |wait| wait.as_mut_ptr());
     // SAFETY: `polled` has `N` entries, and `wait` is null or laid out as `struct timespec`.
     match unsafe { syscall!(SYS_ppoll, polled.as_mut_ptr(), N, wait, 0, 0) } {
-        Ok(_) | Err(Errno(libc::EINTR)) => Ok(polled.map(|fd| fd.revents != 0)),
+        Ok(_) | Err(RawErrno(libc::EINTR)) => Ok(polled.map(|fd| fd.revents != 0)),
         Err(errno) => Err(errno),
     }
 }
 
-/// The monotonic clock.
-pub(super) fn now() -> Result<Duration> {
+/// In nanoseconds, since arithmetic on a `Duration` has a path to a panic.
+pub(crate) fn clock_monotonic() -> Result<u64> {
     let mut time = [0_u64; 2];
     // SAFETY: `time` is laid out as `struct timespec`.
     unsafe { syscall!(SYS_clock_gettime, libc::CLOCK_MONOTONIC, time.as_mut_ptr()) }?;
     let [seconds, nanoseconds] = time;
-    Ok(Duration::from_secs(seconds).saturating_add(Duration::from_nanos(nanoseconds)))
+    Ok(seconds.saturating_mul(1_000_000_000).saturating_add(nanoseconds))
 }
 
 /// A null-terminated array of C strings, as `execve` takes it.
 #[derive(Debug)]
-pub(super) struct Strings {
+pub(crate) struct CStringArray {
     /// Addresses rather than pointers, so that the array can be sent between threads.
-    addresses: Vec<usize>,
-    _strings: Vec<std::ffi::CString>,
+    pub(crate) addresses: HostBox<[usize]>,
+    /// What they point to.
+    pub(crate) _strings: HostBox<[HostBox<CStr>]>,
 }
 
-impl Strings {
-    pub(super) fn new(strings: Vec<std::ffi::CString>) -> Self {
-        let addresses = strings.iter().map(|string| string.as_ptr().expose_provenance());
-        Self { addresses: addresses.chain([0]).collect(), _strings: strings }
-    }
-
+impl CStringArray {
     fn as_ptr(&self) -> *const *const c_char {
         self.addresses.as_ptr().cast()
     }
 }
 
+/// Starts a process that shares this one's memory and runs `main`.
+///
+/// # Safety
+///
+/// All signals must be blocked. The stack, and whatever `argument` points to, must stay valid until
+/// that process has ended or called `execve`. `main` must be code of [`child`](super). With
+/// `CLONE_PIDFD` or `CLONE_PARENT_SETTID`, `id` must be writable. The host thread that started the
+/// launch must still be waiting for it, since a failure writes that thread's `errno`.
+pub(crate) unsafe fn clone_vm<T>(
+    main: extern "C" fn(*mut c_void) -> c_int,
+    argument: *const T,
+    stack_top: usize,
+    flags: c_int,
+    id: *mut c_int,
+) -> Result<c_int> {
+    let stack = core::ptr::with_exposed_provenance_mut(stack_top);
+    // SAFETY: the caller's promises are those that `clone` needs.
+    unsafe {
+        match libc::clone(main, stack, libc::CLONE_VM | flags, argument.cast_mut().cast(), id) {
+            -1 => Err(RawErrno(*libc::__errno_location())),
+            pid => Ok(pid),
+        }
+    }
+}
+
 /// Returns only if it fails.
-pub(super) fn execute(program: &CStr, arguments: &Strings, environment: &Strings) -> Errno {
-    // SAFETY: `Strings` owns what it points to. On success this process leaves the shared memory
+pub(crate) fn execve(
+    program: &CStr,
+    arguments: &CStringArray,
+    environment: &CStringArray,
+) -> RawErrno {
+    // SAFETY: `CStringArray` owns what it points to. On success this process leaves the shared memory
     // as it is.
     unsafe { syscall!(SYS_execve, program.as_ptr(), arguments.as_ptr(), environment.as_ptr()) }
         .err()
-        .unwrap_or(Errno(libc::EINVAL))
+        .unwrap_or(RawErrno(libc::EINVAL))
 }
 
 #[cfg(test)]
@@ -453,10 +491,11 @@ mod tests {
         scratch.create_dir_all("real/inner").unwrap();
         scratch.symlink("real", "link").unwrap();
         let top = std::fs::File::open(scratch.root()).unwrap();
-        let kind = |path| Ok(stat(locate(top.as_raw_fd(), path)?.raw())?.st_mode & libc::S_IFMT);
+        let kind =
+            |path| Ok(fstat(openat2_beneath(top.as_raw_fd(), path)?.raw())?.st_mode & libc::S_IFMT);
         assert_eq!(kind(c"real/inner"), Ok(libc::S_IFDIR));
         assert_eq!(kind(c"link"), Ok(libc::S_IFLNK));
-        assert_eq!(kind(c"link/inner"), Err(Errno(libc::ELOOP)));
-        assert_eq!(kind(c".."), Err(Errno(libc::EXDEV)));
+        assert_eq!(kind(c"link/inner"), Err(RawErrno(libc::ELOOP)));
+        assert_eq!(kind(c".."), Err(RawErrno(libc::EXDEV)));
     }
 }

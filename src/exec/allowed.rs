@@ -6,8 +6,8 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{FileType, Mode, OFlags};
 
-use super::command::invalid;
-use super::plan::{Access, Grant, Origin};
+use super::command::{invalid, system_failure};
+use super::plan::{AccessMode, Grant, Origin};
 use crate::ErrorKind;
 use crate::error::Cause;
 use crate::exec::rules::{ExpectedInode, MountPlan, PlannedMount, RuleMatch};
@@ -15,18 +15,18 @@ use crate::vfs::policy::Effect;
 
 /// A file or a tree that the command can reach.
 #[derive(Debug)]
-pub(super) struct Place<'a> {
+pub(super) struct AllowedPath<'a> {
     /// Where the command should find it.
     pub(super) at: PathBuf,
     /// Where it is on the host.
     pub(super) host: PathBuf,
-    /// What it is, whatever `host` leads to by now. The system's own places are trusted by path.
+    /// What it is, whatever `host` leads to by now. The system's own paths are trusted by path.
     pub(super) handle: Option<Handle<'a>>,
-    pub(super) shape: Shape,
-    pub(super) access: Access,
+    pub(super) node_type: NodeType,
+    pub(super) access: AccessMode,
     pub(super) origin: Origin,
-    /// Parents first, and relative to the place.
-    pub(super) carves: Vec<Carve>,
+    /// Parents first, and relative to this path.
+    pub(super) subpath_rules: Vec<SubpathRule>,
 }
 
 #[derive(Debug)]
@@ -45,36 +45,37 @@ impl AsFd for Handle<'_> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Shape {
-    Folder,
+pub(super) enum NodeType {
+    Dir,
     /// Anything else.
     File,
 }
 
-impl Shape {
+impl NodeType {
     pub(super) fn of(stat: &rustix::fs::Stat) -> Self {
-        if FileType::from_raw_mode(stat.st_mode).is_dir() { Self::Folder } else { Self::File }
+        if FileType::from_raw_mode(stat.st_mode).is_dir() { Self::Dir } else { Self::File }
     }
 }
 
-/// A part of a place to which there is less access than to the rest.
+/// A part of an allowed path to which there is less access than to the rest.
 #[derive(Clone, Debug)]
-pub(super) struct Carve {
+pub(super) struct SubpathRule {
     pub(super) path: PathBuf,
-    pub(super) cut: Cut,
-    pub(super) shape: Shape,
+    pub(super) protection: Protection,
+    pub(super) node_type: NodeType,
     pub(super) expected_inode: Option<ExpectedInode>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Cut {
-    Hide,
-    Freeze,
-    /// It cannot be renamed or removed, which is all that freezing means for a symlink.
-    Pin,
+pub(super) enum Protection {
+    /// It is replaced by an empty entry that cannot be opened.
+    Mask,
+    ReadOnly,
+    /// It cannot be renamed or removed, which is all that read-only means for a symlink.
+    NoRename,
 }
 
-/// A symlink of the host by which a place is known.
+/// A symlink of the host on the way to an allowed path.
 #[derive(Debug)]
 pub(super) struct Link {
     pub(super) at: PathBuf,
@@ -82,123 +83,130 @@ pub(super) struct Link {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Places<'a> {
+pub(super) struct AllowedPaths<'a> {
     /// The sandbox's root first, if there is a sandbox.
-    pub(super) list: Vec<Place<'a>>,
+    pub(super) list: Vec<AllowedPath<'a>>,
     pub(super) links: Vec<Link>,
-    /// What the sandbox bars, by host path.
-    matches: Vec<Carve>,
+    /// What the sandbox denies or protects, by host path.
+    matches: Vec<SubpathRule>,
 }
 
-impl<'a> Places<'a> {
+impl<'a> AllowedPaths<'a> {
     pub(super) fn new(mount_plan: &MountPlan<'a>, grants: &[Grant]) -> Result<Self, Cause> {
-        let mut places = Self::default();
-        mount_plan.mounts.iter().for_each(|mount| places.add_mount(mount));
+        let mut paths = Self::default();
+        mount_plan.mounts.iter().for_each(|mount| paths.add_mount(mount));
         for path in mount_plan.guarded {
             let Ok(stat) = rustix::fs::lstat(path) else { continue };
-            let cut = match FileType::from_raw_mode(stat.st_mode) {
-                FileType::Symlink => Cut::Pin,
-                FileType::RegularFile => Cut::Freeze,
+            let protection = match FileType::from_raw_mode(stat.st_mode) {
+                FileType::Symlink => Protection::NoRename,
+                FileType::RegularFile => Protection::ReadOnly,
                 // A terminal or a pipe keeps nothing that could be altered.
                 _ => continue,
             };
-            places.matches.push(Carve {
+            paths.matches.push(SubpathRule {
                 path: path.clone(),
-                cut,
-                shape: Shape::File,
+                protection,
+                node_type: NodeType::File,
                 expected_inode: None,
             });
         }
-        // Widest first, so that a grant which adds nothing is seen to.
+        // Widest first, so that a redundant grant can be dropped.
         let mut granted = Vec::new();
-        let writable = grants.iter().filter(|grant| grant.access == Access::Write);
+        let writable = grants.iter().filter(|grant| grant.access == AccessMode::Write);
         let writable: Vec<_> =
             writable.filter_map(|grant| Some(follow(&grant.path).ok()?.0)).collect();
         for grant in grants {
-            match places.open(grant, &writable) {
-                Ok(place) => granted.push((grant, place)),
+            match paths.open(grant, &writable) {
+                Ok(allowed) => granted.push((grant, allowed)),
                 Err(_) if grant.origin == Origin::Optional => {}
                 Err(error) => {
-                    return Err(invalid(format!("cannot grant {:?}: {error}", grant.path)));
+                    let message = format!("cannot grant {:?}: {error}", grant.path);
+                    return Err(match error.raw_os_error() {
+                        Some(_) => system_failure(io::ErrorKind::InvalidInput, message),
+                        None => invalid(message),
+                    });
                 }
             }
         }
         granted.sort_by(|(_, a), (_, b)| a.host.cmp(&b.host).then(b.access.cmp(&a.access)));
-        for (grant, place) in granted {
-            match places.add(place) {
+        for (grant, allowed) in granted {
+            match paths.add(allowed) {
                 Err((kind, why)) if grant.origin == Origin::Caller => {
                     return Err(Cause::new(kind, format!("cannot grant {:?}: {why}", grant.path)));
                 }
                 _ => {}
             }
         }
-        Ok(places)
+        Ok(paths)
     }
 
-    pub(super) fn mounts(&self) -> impl Iterator<Item = &Place<'a>> {
-        self.list.iter().filter(|place| place.origin == Origin::Sandbox)
+    pub(super) fn mounts(&self) -> impl Iterator<Item = &AllowedPath<'a>> {
+        self.list.iter().filter(|allowed| allowed.origin == Origin::Sandbox)
     }
 
     fn add_mount(&mut self, mount: &PlannedMount<'a>) {
-        let access = if mount.read_only { Access::Read } else { Access::Write };
-        let mut carves: Vec<_> = mount.matches.iter().map(Carve::from).collect();
-        let whole = Carve {
+        let access = if mount.read_only { AccessMode::Read } else { AccessMode::Write };
+        let mut subpath_rules: Vec<_> = mount.matches.iter().map(SubpathRule::from).collect();
+        let whole = SubpathRule {
             path: PathBuf::new(),
-            cut: Cut::Freeze,
-            shape: Shape::Folder,
+            protection: Protection::ReadOnly,
+            node_type: NodeType::Dir,
             expected_inode: None,
         };
-        for carve in carves.iter().chain(mount.read_only.then_some(&whole)) {
-            self.matches.push(Carve { path: join(&mount.host, &carve.path), ..*carve });
+        for rule in subpath_rules.iter().chain(mount.read_only.then_some(&whole)) {
+            self.matches.push(SubpathRule { path: join(&mount.host, &rule.path), ..*rule });
         }
-        carves.retain(|carve| carve.matters_with(access));
-        carves.sort_by(Carve::order);
+        subpath_rules.retain(|rule| rule.matters_with(access));
+        subpath_rules.sort_by(SubpathRule::order);
         let alias = mount.alias.clone().map(|at| Link { at, target: mount.location.clone() });
         self.links.extend(alias);
-        self.list.push(Place {
+        self.list.push(AllowedPath {
             at: mount.location.clone(),
             host: mount.host.clone(),
             handle: Some(Handle::Borrowed(mount.dir.as_fd())),
-            shape: Shape::Folder,
+            node_type: NodeType::Dir,
             access,
             origin: Origin::Sandbox,
-            carves,
+            subpath_rules,
         });
     }
 
-    /// Adds a place from outside the sandbox, less whatever the sandbox bars in it.
-    pub(super) fn add(&mut self, mut place: Place<'a>) -> Result<(), (ErrorKind, &'static str)> {
-        let device = place.origin == Origin::System && place.access == Access::Write;
-        for carve in self.matches.iter().filter(|carve| carve.matters_with(place.access)) {
-            if place.host.starts_with(&carve.path) && !device {
-                return Err(match carve.cut {
-                    Cut::Hide => (ErrorKind::PolicyDenied, "the sandbox denies it"),
+    /// Adds a path from outside the sandbox, with the rules of the sandbox that apply in it.
+    pub(super) fn add(
+        &mut self,
+        mut allowed: AllowedPath<'a>,
+    ) -> Result<(), (ErrorKind, &'static str)> {
+        let device = allowed.origin == Origin::System && allowed.access == AccessMode::Write;
+        for rule in self.matches.iter().filter(|rule| rule.matters_with(allowed.access)) {
+            if allowed.host.starts_with(&rule.path) && !device {
+                return Err(match rule.protection {
+                    Protection::Mask => (ErrorKind::PolicyDenied, "the sandbox denies it"),
                     _ => (ErrorKind::ReadOnly, "the sandbox may not change it"),
                 });
             }
-            if let (Ok(within), false) = (carve.path.strip_prefix(&place.host), device) {
-                place.carves.push(Carve { path: within.to_owned(), ..*carve });
+            if let (Ok(within), false) = (rule.path.strip_prefix(&allowed.host), device) {
+                allowed.subpath_rules.push(SubpathRule { path: within.to_owned(), ..*rule });
             }
         }
-        place.carves.sort_by(Carve::order);
-        if place.origin != Origin::System {
-            let covering = self.list.iter().filter(|other| place.at.starts_with(&other.at));
-            let nearest = covering
+        allowed.subpath_rules.sort_by(SubpathRule::order);
+        if allowed.origin != Origin::System {
+            let enclosing = self.list.iter().filter(|other| allowed.at.starts_with(&other.at));
+            let nearest = enclosing
                 .max_by_key(|other| (other.origin == Origin::Sandbox, other.at.as_os_str().len()));
             match nearest {
                 Some(other) if other.at != other.host => {
-                    return Err((ErrorKind::InvalidInput, "a mount of the sandbox covers it"));
+                    return Err((ErrorKind::InvalidInput, "a mount of the sandbox hides it"));
                 }
-                Some(other) if other.access >= place.access => return Ok(()),
+                Some(other) if other.access >= allowed.access => return Ok(()),
                 _ => {}
             }
         }
-        self.list.push(place);
+        self.list.push(allowed);
         Ok(())
     }
 
     /// `writable` is where the command's write grants lead.
-    fn open(&mut self, grant: &Grant, writable: &[PathBuf]) -> io::Result<Place<'a>> {
+    fn open(&mut self, grant: &Grant, writable: &[PathBuf]) -> io::Result<AllowedPath<'a>> {
         let (host, links) = follow(&grant.path)?;
         // An earlier command may have made that link, to choose what the next one is granted.
         let leads_out = |tree: &PathBuf| {
@@ -212,38 +220,43 @@ impl<'a> Places<'a> {
         }
         self.links.extend(links);
         let handle = open_without_links(&host)?;
-        Ok(Place {
+        Ok(AllowedPath {
             at: host.clone(),
             host,
-            shape: Shape::of(&rustix::fs::fstat(&handle)?),
+            node_type: NodeType::of(&rustix::fs::fstat(&handle)?),
             handle: Some(Handle::Owned(handle)),
             access: grant.access,
             origin: grant.origin,
-            carves: Vec::new(),
+            subpath_rules: Vec::new(),
         })
     }
 }
 
-impl Carve {
-    /// Parents first, and at one path the deepest cut.
+impl SubpathRule {
+    /// Parents first, and at one path the strictest protection.
     fn order(&self, other: &Self) -> std::cmp::Ordering {
-        (&self.path, self.cut).cmp(&(&other.path, other.cut))
+        (&self.path, self.protection).cmp(&(&other.path, other.protection))
     }
 
-    fn matters_with(&self, access: Access) -> bool {
-        self.cut == Cut::Hide || access == Access::Write
+    fn matters_with(&self, access: AccessMode) -> bool {
+        self.protection == Protection::Mask || access == AccessMode::Write
     }
 }
 
-impl From<&RuleMatch> for Carve {
+impl From<&RuleMatch> for SubpathRule {
     fn from(matched: &RuleMatch) -> Self {
-        let cut = match matched.effect {
-            Effect::Deny => Cut::Hide,
-            Effect::Protect if matched.file_type.is_symlink() => Cut::Pin,
-            Effect::Protect => Cut::Freeze,
+        let protection = match matched.effect {
+            Effect::Deny => Protection::Mask,
+            Effect::Protect if matched.file_type.is_symlink() => Protection::NoRename,
+            Effect::Protect => Protection::ReadOnly,
         };
-        let shape = if matched.file_type.is_dir() { Shape::Folder } else { Shape::File };
-        Self { path: matched.path.clone(), cut, shape, expected_inode: matched.expected_inode }
+        let node_type = if matched.file_type.is_dir() { NodeType::Dir } else { NodeType::File };
+        Self {
+            path: matched.path.clone(),
+            protection,
+            node_type,
+            expected_inode: matched.expected_inode,
+        }
     }
 }
 

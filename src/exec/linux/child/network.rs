@@ -1,40 +1,39 @@
-//! A network namespace with only a loopback. The rules of [`raw`] apply.
+//! A network namespace with only a loopback.
 //!
-//! Making one takes the kernel about as long as building the new root takes the keeper, so a
-//! short-lived process does it meanwhile.
+//! Creating one takes about as long as building the new root, so a short-lived helper process does
+//! it in parallel.
 
-use std::ffi::{c_int, c_void};
-use std::sync::OnceLock;
+use core::ffi::{c_int, c_void};
 
-use super::keeper::share_memory;
-use super::raw::{self, Errno, Fd, syscall};
+use super::report::SetOnce;
+use super::sys::{self, Fd, RawErrno, clone_vm, syscall};
 
-/// Where that process leaves the number of a socket in the new namespace.
+/// Where the helper leaves the number of a socket in the new namespace.
 #[derive(Debug, Default)]
-pub(super) struct OwnNetwork(OnceLock<raw::Result<usize>>);
+pub(crate) struct NetworkNamespace(SetOnce<sys::Result<usize>>);
 
-impl OwnNetwork {
+impl NetworkNamespace {
     /// Starts making the namespace, and gives the id of the process that does.
     ///
     /// # Safety
     ///
     /// The caller is a keeper that is pid 1, so that its exit ends that process, and the host's
     /// thread is waiting for it. Nothing else uses the stack until [`join`](Self::join) returns.
-    pub(super) unsafe fn begin(&self, stack_top: usize) -> raw::Result<c_int> {
+    pub(crate) unsafe fn begin(&self, stack_top: usize) -> sys::Result<c_int> {
         extern "C" fn main(network: *mut c_void) -> c_int {
-            // SAFETY: it is a part of the keeper's orders, which outlive this process.
-            let _ = unsafe { &*network.cast::<OwnNetwork>() }.0.set(make());
+            // SAFETY: it is a part of the keeper's configuration, which outlives this process.
+            unsafe { &*network.cast::<NetworkNamespace>() }.0.set(make());
             0
         }
         // SAFETY: a keeper has all signals blocked, and the caller vouches for the rest.
-        unsafe { share_memory(main, self, stack_top, libc::CLONE_FILES, std::ptr::null_mut()) }
+        unsafe { clone_vm(main, self, stack_top, libc::CLONE_FILES, core::ptr::null_mut()) }
     }
 
-    /// Waits for `maker`, and enters the namespace.
-    pub(super) fn join(&self, maker: c_int) -> raw::Result {
+    /// Waits for `helper`, and enters the namespace.
+    pub(crate) fn join(&self, helper: c_int) -> sys::Result {
         const SIOCGSKNS: u32 = 0x894c;
-        raw::reap(maker, 0)?;
-        let socket = Fd::adopt((*self.0.get().ok_or(Errno(libc::EINTR))?)?);
+        sys::wait4(helper, 0)?;
+        let socket = Fd::adopt(self.0.get().ok_or(RawErrno(libc::EINTR))??);
         // SAFETY: neither call takes a pointer.
         unsafe {
             let namespace = Fd::adopt(syscall!(SYS_ioctl, socket.raw(), SIOCGSKNS)?);
@@ -43,7 +42,7 @@ impl OwnNetwork {
     }
 }
 
-fn make() -> raw::Result<usize> {
+fn make() -> sys::Result<usize> {
     /// `struct ifreq`.
     #[repr(C, align(8))]
     struct Request([u8; 16], u16, [u8; 22]);

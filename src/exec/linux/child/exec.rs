@@ -1,0 +1,104 @@
+//! The keeper's child: it confines itself, and becomes the command by `execve`.
+
+use core::convert::Infallible;
+use core::ffi::{CStr, c_int};
+use core::mem::ManuallyDrop;
+
+use super::confine::Confinement;
+use super::report::{At, Failure, Stage};
+use super::sys::{self, CStringArray, RawErrno, RawFd, Setting};
+use crate::exec::linux::HostBox;
+
+/// All that the child does, prepared by the host.
+#[derive(Debug)]
+pub(crate) struct ExecConfig {
+    pub(crate) confinement: Confinement,
+    /// `None` is the new root's null device. The host's lies on a writable mount, through which a
+    /// command that runs as root could change its mode.
+    pub(crate) streams: [Option<RawFd>; 3],
+    pub(crate) terminal: Option<RawFd>,
+    /// The `cgroup.procs` to join.
+    pub(crate) cgroup: Option<RawFd>,
+    /// Resource, soft limit and hard limit.
+    pub(crate) limits: HostBox<[(u32, u64, u64)]>,
+    /// Relative to the keeper's working directory.
+    pub(crate) start: HostBox<CStr>,
+    /// A dry run has none.
+    pub(crate) program: Option<Program>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Program {
+    pub(crate) candidates: HostBox<[HostBox<CStr>]>,
+    pub(crate) arguments: CStringArray,
+    pub(crate) environment: CStringArray,
+}
+
+impl ExecConfig {
+    /// Returns only if it fails, or at the end of a dry run.
+    ///
+    /// The keeper sends a byte on the socket `sync` when the program may start. It is held open for as
+    /// long as this process runs on the host's memory.
+    pub(crate) fn run(&self, keeper: c_int, sync: RawFd) -> Result<(), Failure> {
+        sys::prctl(Setting::DieWithParent).at("ask to die with the keeper")?;
+        // The kernel sends nothing for a parent that had died already.
+        if sys::getppid() != keeper {
+            return Err(RawErrno(libc::ESRCH)).at("find the keeper");
+        }
+        let sync = ManuallyDrop::new(sys::dup_cloexec(sync).at("keep a descriptor")?);
+        if let Some(members) = self.cgroup {
+            sys::write(members, b"0").at("join the cgroup")?;
+        }
+        sys::setsid().at("start a session")?;
+        if let Some(terminal) = self.terminal {
+            sys::set_controlling_terminal(terminal).at("take the terminal")?;
+        }
+        self.confinement.filter.set_keeper(keeper);
+        self.confinement.apply()?;
+        self.connect_streams().at("connect the standard streams")?;
+        // Before any path of the sandbox is followed: a link to `/proc/self/fd` would otherwise
+        // lead onto the host's mounts, where nothing is masked or read-only.
+        sys::close_all_but(&[0, 1, 2, sync.raw()]).at("close inherited descriptors")?;
+        sys::chdir(&self.start).at(Stage::WorkingDirectory)?;
+        for &(resource, soft, hard) in self.limits.iter() {
+            sys::lower_limit(resource, soft, hard).at("set a resource limit")?;
+        }
+        if sys::read(sync.raw(), &mut [0]).at("wait for the keeper")?.is_empty() {
+            return Err(RawErrno(libc::ESRCH)).at("find the keeper");
+        }
+        let Some(program) = &self.program else { return Ok(()) };
+        sys::sigprocmask(0).at("unblock signals")?;
+        match program.execute().at(Stage::Execute)? {}
+    }
+
+    fn connect_streams(&self) -> sys::Result {
+        // With all three in place first, a newly opened descriptor cannot be one of them.
+        let placeholder = self.confinement.ruleset.raw();
+        for (number, stream) in [0, 1, 2].into_iter().zip(self.streams) {
+            if stream.is_some() || placeholder != number {
+                sys::dup3(stream.unwrap_or(placeholder), number)?;
+            }
+        }
+        for (number, _) in
+            [0, 1, 2].into_iter().zip(self.streams).filter(|(_, stream)| stream.is_none())
+        {
+            let null = sys::openat(libc::AT_FDCWD, c"/dev/null", libc::O_RDWR, 0)?;
+            sys::dup3(null.raw(), number)?;
+        }
+        Ok(())
+    }
+}
+
+impl Program {
+    fn execute(&self) -> sys::Result<Infallible> {
+        let mut error = RawErrno(libc::ENOENT);
+        for candidate in self.candidates.iter() {
+            match sys::execve(candidate, &self.arguments, &self.environment) {
+                RawErrno(libc::ENOENT | libc::ENOTDIR) => {}
+                RawErrno(libc::EACCES) => error = RawErrno(libc::EACCES),
+                other => return Err(other),
+            }
+        }
+        Err(error)
+    }
+}

@@ -1,0 +1,319 @@
+//! The keeper: the supervisor between the host and a command, which kills the whole process tree
+//! and cleans up. It is pid 1 in the `namespaces` tier and a subreaper in the `landlock` tier.
+//!
+//! It shares the host's memory, so starting it costs the same however large the host is, and needs
+//! no helper program. It stays outside the command's Landlock domain, which is what keeps the
+//! command from that memory.
+
+use core::ffi::{CStr, c_int, c_void};
+use core::time::Duration;
+
+use super::cleanup::{DirKind, TempDir};
+use super::confine::{self, DROP_CAPABILITIES, Filter, Ruleset};
+use super::exec::ExecConfig;
+use super::mounts::{self, Step};
+use super::network::NetworkNamespace;
+use super::reopen::{ReadOnlyStream, Reopened};
+use super::report::{At, Exit, Failure, Report, Stage};
+use super::sys::{self, KillTarget, RawErrno, RawFd, Setting};
+use super::tree::ProcessTree;
+use super::vfork::VforkRequest;
+use crate::exec::linux::HostBox;
+
+pub(crate) const MAP_IDS: &str = "map the user into a user namespace";
+const MAKE_NETWORK: &str = "make a network namespace";
+const START_PROCESS: &str = "start a process";
+
+/// All that the keeper does, prepared by the host.
+#[derive(Debug)]
+pub(crate) struct KeeperConfig {
+    pub(crate) namespaces: Option<Namespaces>,
+    /// For a keeper without namespaces, which would otherwise have all of the host's authority.
+    pub(crate) confinement: Option<KeeperConfinement>,
+    /// The sandbox's root.
+    pub(crate) root: Option<RawFd>,
+    pub(crate) child: ExecConfig,
+    /// By [`sys::clock_monotonic`].
+    pub(crate) deadline: Option<u64>,
+    pub(crate) temp_dirs: HostBox<[TempDir]>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Namespaces {
+    pub(crate) user_map: HostBox<str>,
+    pub(crate) group_map: HostBox<str>,
+    pub(crate) network: Option<NetworkNamespace>,
+    pub(crate) streams: HostBox<[ReadOnlyStream]>,
+    pub(crate) steps: HostBox<[Step]>,
+}
+
+/// Limits the keeper to waiting, killing and cleaning up.
+#[derive(Debug)]
+pub(crate) struct KeeperConfinement {
+    pub(crate) ruleset: Option<Ruleset>,
+    pub(crate) filter: Filter,
+}
+
+/// What the host and the keeper both refer to.
+#[derive(Debug)]
+pub(crate) struct Keeper {
+    pub(crate) config: KeeperConfig,
+    /// Carries a byte to the host once the command has started, and signal numbers from it.
+    pub(crate) control: RawFd,
+    /// A pidfd. A fork of the host may hold the control socket open after the host has died.
+    pub(crate) host: RawFd,
+    /// The descriptors to keep until the command has started, and after. Both are sorted.
+    pub(crate) kept: [HostBox<[RawFd]>; 2],
+    /// The tops of the stacks of the child and of the `vfork` helper.
+    pub(crate) child_stack: usize,
+    pub(crate) helper_stack: usize,
+    pub(crate) report: Report,
+}
+
+pub(crate) extern "C" fn main(keeper: *mut c_void) -> c_int {
+    // SAFETY: the host keeps the `Keeper` until it has reaped this process, or for good if it dies.
+    let keeper = unsafe { &*keeper.cast::<Keeper>() };
+    if let Err(failure) = keeper.prepare().and_then(|tree| keeper.supervise(&tree)) {
+        keeper.report.failure.set(failure);
+    }
+    keeper.clean_up();
+    keeper.report.finished.set(());
+    0
+}
+
+extern "C" fn child_main(argument: *mut c_void) -> c_int {
+    // SAFETY: it is on the stack of the keeper, which stays in `spawn` until `execve` or exit.
+    let (keeper, keeper_id, sync) = unsafe { *argument.cast::<(&Keeper, c_int, RawFd)>() };
+    if let Err(failure) = keeper.config.child.run(keeper_id, sync) {
+        keeper.report.failure.set(failure);
+    }
+    0
+}
+
+impl Keeper {
+    fn prepare(&self) -> Result<ProcessTree, Failure> {
+        let [kept, _] = &self.kept;
+        // At once, because the copies hold other threads' pipes and files open.
+        sys::close_all_but(kept).at("close inherited descriptors")?;
+        // So that a signal sent to the host by process group or by name misses the keeper.
+        sys::setsid().at("start a session")?;
+        sys::set_name(c"command-keeper").at("name the keeper")?;
+        // A core would be the host's memory, in the sandbox. The command inherits the limit.
+        sys::lower_limit(libc::RLIMIT_CORE as _, 0, u64::MAX).at("turn core dumps off")?;
+        let network = self.config.namespaces.as_ref().and_then(|wanted| wanted.network.as_ref());
+        // SAFETY: in namespaces the keeper is pid 1, and the child comes only afterwards.
+        let helper = network.map(|network| unsafe { network.begin(self.child_stack) });
+        let helper = helper.transpose().at(MAKE_NETWORK)?;
+        sys::reset_signals().at("reset the signal handlers")?;
+        if let Some(namespaces) = &self.config.namespaces {
+            namespaces.map_ids().at(MAP_IDS)?;
+        }
+        if let Some(root) = self.config.root {
+            sys::fchdir(root).at("enter the sandbox's root")?;
+        }
+        let list = || sys::openat(libc::AT_FDCWD, c"/proc/thread-self/children", libc::O_RDONLY, 0);
+        let mut streams = [None, None, None];
+        let children = match &self.config.namespaces {
+            Some(namespaces) => {
+                streams = self.build_root(namespaces)?;
+                network
+                    .zip(helper)
+                    .map(|(own, helper)| own.join(helper))
+                    .transpose()
+                    .at(MAKE_NETWORK)?;
+                self.config.temp_dirs.first().and_then(|_| list().ok())
+            }
+            None => {
+                sys::prctl(Setting::Subreaper).at("become a subreaper")?;
+                match list() {
+                    // The host has seen this too, and `tree-kill` has been waived.
+                    Err(RawErrno(libc::ENOENT | libc::EACCES)) => None,
+                    list => Some(list.at("open the list of children")?),
+                }
+            }
+        };
+        let sigchld = sys::signalfd(libc::SIGCHLD).at("watch for SIGCHLD")?;
+        Ok(ProcessTree { sigchld, children, _streams: streams })
+    }
+
+    fn build_root(&self, namespaces: &Namespaces) -> Result<[Option<Reopened>; 3], Failure> {
+        mounts::unshare()?;
+        let mut reopened = [None, None, None];
+        for (slot, stream) in reopened.iter_mut().zip(namespaces.streams.iter()) {
+            *slot = Some(stream.reopen().at(Stage::Stream(stream.index))?);
+        }
+        mounts::build_and_pivot(&namespaces.steps, &self.config.child.confinement.ruleset)?;
+        Ok(reopened)
+    }
+
+    /// Starts the child, and waits until it has left the host's memory. Gives its id, and the reason
+    /// if it had to be killed on the way.
+    ///
+    /// `CLONE_VFORK` would wait with no limit, and a lease on the program or a `SIGSTOP` can hold
+    /// `execve` up. So a socket is watched, which `execve` and exit close after leaving the memory.
+    fn spawn(&self) -> Result<(c_int, Option<Exit>), Failure> {
+        let [sync, childs_end] = sys::socketpair().at(START_PROCESS)?;
+        let argument = (self, sys::getpid(), childs_end.raw());
+        let (main, stack_top) = (child_main, self.child_stack);
+        let argument = (&raw const argument).cast();
+        let request = VforkRequest { main, argument, stack_top, result: 0.into() };
+        // SAFETY: signals have been blocked since before this process began, and the host's thread
+        // is waiting to hear of the start. `argument` stays, since nothing below returns while the
+        // child uses it, and `request` is dropped after the helper.
+        let (child, _helper) = unsafe {
+            if self.config.child.cgroup.is_some() {
+                request.spawn(self.helper_stack).map(|(child, helper)| (child, Some(helper)))
+            } else {
+                sys::clone_vm(main, argument, stack_top, libc::SIGCHLD, core::ptr::null_mut())
+                    .map(|child| (child, None))
+            }
+        }
+        .at(START_PROCESS)?;
+        drop(childs_end);
+
+        // Only after `clone`, or the child would inherit it. The child waits for the byte, so no
+        // program runs under an unconfined keeper.
+        let confinement = self.config.confinement.as_ref();
+        let confined = confinement.map_or(Ok(()), |own| own.apply(&self.config.temp_dirs));
+        let exit = match confined {
+            Ok(()) => self.wait_for_exec(sync.raw()),
+            Err(_) => Some(Exit::Killed),
+        };
+        if exit.is_some() {
+            let _ = sys::kill(KillTarget::Process(child), libc::SIGKILL);
+            while sys::ppoll([sync.raw()], None) != Ok([true]) {}
+        }
+        if confined.is_err() {
+            let _ = sys::wait4(child, 0);
+        }
+        confined.map(|()| (child, exit))
+    }
+
+    /// Lets the child call `execve`, and waits until it has, or must be killed for the given reason.
+    fn wait_for_exec(&self, sync: RawFd) -> Option<Exit> {
+        // `EPIPE` means that the child has failed already, which the loop finds out.
+        if !matches!(sys::send_byte(sync, 0), Ok(()) | Err(RawErrno(libc::EPIPE))) {
+            return Some(Exit::Killed);
+        }
+        loop {
+            let left = self.time_left();
+            match sys::ppoll([sync, self.control, self.host], left) {
+                Ok([true, ..]) => return None,
+                Ok([_, false, false]) if left == Some(Duration::ZERO) => {
+                    return Some(Exit::TimedOut);
+                }
+                Ok([_, false, false]) => {}
+                // The host has no handle yet to send a signal with, so it has died.
+                _ => return Some(Exit::Killed),
+            }
+        }
+    }
+
+    /// A clock that cannot be read leaves no time.
+    fn time_left(&self) -> Option<Duration> {
+        let deadline = self.config.deadline?;
+        let left = sys::clock_monotonic().map_or(0, |now| deadline.saturating_sub(now));
+        Some(Duration::from_nanos(left))
+    }
+
+    /// Runs the command, and returns when its whole tree is gone.
+    fn supervise(&self, tree: &ProcessTree) -> Result<(), Failure> {
+        let (child, early_exit) = self.spawn()?;
+        if self.report.failure.get().is_none() {
+            let [before, after] = &self.kept;
+            before.iter().filter(|fd| !after.contains(fd)).for_each(|fd| sys::close(*fd));
+            let _ = sys::send_byte(self.control, 0);
+            let exit = early_exit.map_or_else(|| self.wait_for_exit(child, tree), Ok);
+            self.report.exit.set(exit.unwrap_or(Exit::Killed));
+        }
+        // Once it has been reaped, its id may be another process's.
+        if sys::is_child(child) {
+            let _ = sys::kill(KillTarget::Process(child), libc::SIGKILL);
+            let _ = sys::kill(KillTarget::Group(child), libc::SIGKILL);
+            if self.report.failure.get().is_some() {
+                let _ = sys::wait4(child, 0);
+            }
+        }
+        tree.kill();
+        Ok(())
+    }
+
+    /// Waits until the child ends or has to be killed, and forwards the host's signals to it.
+    fn wait_for_exit(&self, child: c_int, tree: &ProcessTree) -> sys::Result<Exit> {
+        let mut must_kill = false;
+        loop {
+            // One child an iteration, so that a flood of orphans cannot delay the timeout.
+            let reaped = sys::wait4(-1, libc::WNOHANG)?;
+            match reaped {
+                Some((pid, status)) if pid == child => return Ok(Exit::Status(status)),
+                _ if must_kill => return Ok(Exit::Killed),
+                _ => {}
+            }
+            let left = self.time_left();
+            if left == Some(Duration::ZERO) {
+                return Ok(Exit::TimedOut);
+            }
+            let wait = if reaped.is_some() { Some(Duration::ZERO) } else { left };
+            let [got_sigchld, got_message, host_died] =
+                sys::ppoll([tree.sigchld.raw(), self.control, self.host], wait)?;
+            if got_sigchld {
+                tree.drain_sigchld();
+            }
+            must_kill = host_died;
+            if got_message {
+                match *sys::read(self.control, &mut [0])? {
+                    [signal] if c_int::from(signal) != libc::SIGKILL => {
+                        let _ = sys::kill(KillTarget::Group(child), signal.into());
+                    }
+                    _ => must_kill = true,
+                }
+            }
+        }
+    }
+
+    /// Done here because it can take long, and the host may be dead or polling with `try_wait`.
+    fn clean_up(&self) {
+        let dirs = |mount_points| {
+            let all = self.config.temp_dirs.iter();
+            all.filter(move |dir| (dir.kind == DirKind::MountPoint) == mount_points)
+        };
+        if dirs(false).fold(true, |all_gone, dir| dir.remove() & all_gone) {
+            self.report.cleaned_up.set(());
+        }
+        // A live host removes the mount points, once this mount namespace is gone.
+        if self.host_is_gone() {
+            dirs(true).for_each(|dir| _ = dir.remove());
+        }
+    }
+
+    fn host_is_gone(&self) -> bool {
+        // The host never closes its end of the socket while the keeper lives, but `execve` does.
+        sys::send_byte(self.control, 0) == Err(RawErrno(libc::EPIPE))
+            || sys::ppoll([self.host], Some(Duration::ZERO)) == Ok([true])
+    }
+}
+
+impl KeeperConfinement {
+    /// Killing takes no capability, since the command has the keeper's user ids. Removing
+    /// `temp_dirs` takes `CAP_DAC_OVERRIDE` if the host needed that to make them.
+    pub(crate) fn apply(&self, temp_dirs: &[TempDir]) -> Result<(), Failure> {
+        const CAP_DAC_OVERRIDE: u32 = 1 << 1;
+        let held = sys::capget().at(DROP_CAPABILITIES)? & CAP_DAC_OVERRIDE;
+        sys::capset(0, held).at(DROP_CAPABILITIES)?;
+        let can_remove =
+            |dir: &TempDir| sys::faccessat(dir.parent.raw(), c".", libc::W_OK | libc::X_OK).is_ok();
+        let kept = if held == 0 || temp_dirs.iter().all(can_remove) { 0 } else { held };
+        confine::restrict_self(kept, self.ruleset.as_ref(), &self.filter)
+    }
+}
+
+impl Namespaces {
+    fn map_ids(&self) -> sys::Result {
+        let write = |file: &CStr, text: &str| {
+            sys::write(sys::openat(libc::AT_FDCWD, file, libc::O_WRONLY, 0)?.raw(), text.as_bytes())
+        };
+        write(c"/proc/self/setgroups", "deny")?;
+        write(c"/proc/self/uid_map", &self.user_map)?;
+        write(c"/proc/self/gid_map", &self.group_map)
+    }
+}

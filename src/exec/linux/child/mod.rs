@@ -1,0 +1,38 @@
+//! The code that runs between `clone` and `execve`, and the keeper.
+//!
+//! These processes share the host's memory without being its threads. So they must not allocate,
+//! lock, panic or use thread-local storage, which belongs to a thread that may be gone. That rules
+//! out `std`, `alloc` and the C library, whose wrappers write `errno`; [`sys::clone_vm`] is the one
+//! exception. The host prepares all the data beforehand, and it is read through [`HostBox`].
+//!
+//! `.ci/no-std` enforces this: it builds the module alone, with `core` and `libc`'s definitions, and
+//! checks that the machine code can reach no panic and no other library function.
+//!
+//! [`HostBox`]: super::HostBox
+
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::arithmetic_side_effects,
+        clippy::expect_used,
+        clippy::indexing_slicing,
+        clippy::panic,
+        clippy::string_slice,
+        clippy::todo,
+        clippy::unimplemented,
+        clippy::unreachable,
+        clippy::unwrap_used,
+    )
+)]
+
+pub(super) mod cleanup;
+pub(super) mod confine;
+pub(super) mod exec;
+pub(super) mod keeper;
+pub(super) mod mounts;
+pub(super) mod network;
+pub(super) mod reopen;
+pub(super) mod report;
+pub(super) mod sys;
+mod tree;
+mod vfork;

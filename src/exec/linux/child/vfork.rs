@@ -1,0 +1,74 @@
+//! Starts a child that is to join a cgroup, through a helper that calls `vfork`.
+//!
+//! The OOM killer kills every process that shares its victim's memory, and until `execve` the host
+//! is one of them. But it never picks a child of `vfork`. The keeper cannot block in `vfork`, as it
+//! must enforce the timeout, so a short-lived helper blocks instead.
+//!
+//! See `oom_badness` and `__oom_kill_process` in the kernel's `mm/oom_kill.c`.
+
+use core::ffi::{c_int, c_void};
+use core::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use core::time::Duration;
+
+use super::sys::{self, KillTarget, RawErrno, clone_vm};
+
+/// A process to be started.
+pub(crate) struct VforkRequest {
+    pub(crate) main: extern "C" fn(*mut c_void) -> c_int,
+    pub(crate) argument: *const c_void,
+    pub(crate) stack_top: usize,
+    /// Zero at first, and then its id or a negated error.
+    pub(crate) result: AtomicI32,
+}
+
+/// The process that blocks in `vfork`. Dropping this ends it, which must wait until the child has left the
+/// host's memory.
+pub(crate) struct VforkHelper(c_int);
+
+impl VforkRequest {
+    /// Starts the process as a child of the caller, and gives its id.
+    ///
+    /// # Safety
+    ///
+    /// As for [`clone_vm`], for both stacks. `self` must stay until the [`VforkHelper`] is dropped.
+    pub(crate) unsafe fn spawn(&self, own_stack_top: usize) -> sys::Result<(c_int, VforkHelper)> {
+        // With no descriptors of its own, it holds nothing open if it is stopped.
+        let (flags, no_id) = (libc::CLONE_FILES | libc::SIGCHLD, core::ptr::null_mut());
+        // SAFETY: the caller vouches for all of it.
+        let helper = VforkHelper(unsafe { clone_vm(main, self, own_stack_top, flags, no_id) }?);
+        loop {
+            let is_gone = sys::has_ended(helper.0);
+            match self.result.load(SeqCst) {
+                0 if is_gone => return Err(RawErrno(libc::EINTR)),
+                0 => {
+                    let _ = sys::ppoll([], Some(Duration::from_micros(50)));
+                    // Nothing watches the clock or the host meanwhile, so it must not stay stopped.
+                    let _ = sys::kill(KillTarget::Process(helper.0), libc::SIGCONT);
+                }
+                id @ 1.. => return Ok((id, helper)),
+                error => return Err(RawErrno(error.wrapping_neg())),
+            }
+        }
+    }
+}
+
+extern "C" fn main(request: *mut c_void) -> c_int {
+    // SAFETY: the keeper keeps it until it has reaped this process.
+    let request = unsafe { &*request.cast::<VforkRequest>() };
+    // The child gets this process's exit signal, and the kernel stores its id before it runs.
+    let flags = libc::CLONE_VFORK | libc::CLONE_PARENT | libc::CLONE_PARENT_SETTID;
+    let id = request.result.as_ptr();
+    // SAFETY: `id` is writable, and the caller of `spawn` has vouched for the rest.
+    let started = unsafe { clone_vm(request.main, request.argument, request.stack_top, flags, id) };
+    if let Err(RawErrno(errno)) = started {
+        request.result.store(errno.wrapping_neg(), SeqCst);
+    }
+    0
+}
+
+impl Drop for VforkHelper {
+    fn drop(&mut self) {
+        let _ = sys::kill(KillTarget::Process(self.0), libc::SIGKILL);
+        let _ = sys::wait4(self.0, 0);
+    }
+}

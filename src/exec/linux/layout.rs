@@ -1,0 +1,470 @@
+//! Lays out the root of the `namespaces` tier as a list of steps, which the keeper then runs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{CStr, CString, OsStr, OsString};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, FileType, Mode, OFlags};
+use rustix::io::Errno;
+
+use super::child::confine::AccessFs;
+use super::child::mounts::{Action, Attributes, Expected, Filesystem, Source, Step};
+use super::temp_dirs::{self, TempDirs};
+use super::{HostBox, c_string};
+use crate::error::Cause;
+use crate::exec::allowed::{AllowedPath, AllowedPaths, NodeType, Protection, join};
+use crate::exec::command::{invalid, invalid_because};
+use crate::exec::plan::{AccessMode, Origin};
+
+/// Masks and helper mounts are made here, and hidden at the end by mounting the real `/proc` on top.
+const STAGING_DIR: &str = "/proc";
+
+/// Something to put into the new root.
+enum Item<'a> {
+    Allowed(usize),
+    /// An empty directory on a tmpfs, even inside an allowed path.
+    Skeleton,
+    Scratch,
+    Devpts,
+    Link(&'a Path),
+    Text(String),
+}
+
+/// What the new root holds at a path, and beneath it until another region starts.
+#[derive(Clone)]
+enum Region {
+    /// A directory on our own tmpfs, in which mount points can be made.
+    Tmpfs { mode: u32 },
+    /// The directory `within` the allowed path with this index.
+    Host { allowed: usize, within: PathBuf },
+    /// Nothing can be put beneath it.
+    Leaf,
+}
+
+const SKELETON: Region = Region::Tmpfs { mode: 0o755 };
+
+pub(super) struct RootLayout {
+    pub(super) steps: Vec<Step>,
+    /// The command's private folder.
+    pub(super) temp: PathBuf,
+}
+
+pub(super) fn lay_out(
+    paths: &AllowedPaths<'_>,
+    own_network: bool,
+    temp_dirs: &mut TempDirs,
+) -> Result<RootLayout, Cause> {
+    let mut planner = Planner {
+        paths,
+        temp_dirs,
+        steps: Vec::with_capacity(128),
+        regions: BTreeMap::new(),
+        skeletons: Vec::new(),
+        scratch: Vec::new(),
+        no_rename: BTreeMap::new(),
+        staged: 0,
+    };
+    for (at, item) in items(paths, own_network) {
+        debug_assert_eq!(at.as_os_str(), at.components().collect::<PathBuf>());
+        if !at.starts_with(STAGING_DIR) {
+            planner.add(at, item)?;
+        } else if matches!(item, Item::Allowed(index) if paths.list[index].origin == Origin::Sandbox)
+        {
+            return Err(invalid(format!("a command has its own /proc, which hides {at:?}")));
+        }
+    }
+    planner.finish()
+}
+
+/// Parents first. Of several at one path, the first wins.
+fn items<'a>(paths: &'a AllowedPaths<'_>, own_network: bool) -> Vec<(&'a Path, Item<'a>)> {
+    let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let own = [
+        ("/", Item::Skeleton),
+        ("/dev", Item::Skeleton),
+        ("/dev/fd", Item::Link("/proc/self/fd".as_ref())),
+        ("/dev/ptmx", Item::Link("pts/ptmx".as_ref())),
+        ("/dev/pts", Item::Devpts),
+        ("/dev/shm", Item::Scratch),
+        ("/dev/stderr", Item::Link("fd/2".as_ref())),
+        ("/dev/stdin", Item::Link("fd/0".as_ref())),
+        ("/dev/stdout", Item::Link("fd/1".as_ref())),
+        ("/etc/group", Item::Text(format!("sandbox:x:{group}:\n"))),
+        ("/etc/passwd", Item::Text(format!("sandbox:x:{user}:{group}::/tmp:/bin/sh\n"))),
+        ("/tmp", Item::Scratch),
+    ];
+    let hosts = || ("/etc/hosts", Item::Text("127.0.0.1 localhost\n::1 localhost\n".into()));
+    let own = own.into_iter().chain(own_network.then(hosts));
+    let mut items: Vec<_> = (paths.list.iter().enumerate())
+        .map(|(index, allowed)| (allowed.at.as_path(), Item::Allowed(index)))
+        .chain(own.map(|(at, item)| (Path::new(at), item)))
+        .chain(paths.links.iter().map(|link| (link.at.as_path(), Item::Link(&link.target))))
+        .collect();
+    // A link that leads through an allowed path must not replace it, so links come last.
+    items.sort_by_key(|(at, item)| (matches!(item, Item::Link(_)), at.as_os_str()));
+    items
+}
+
+struct Planner<'a> {
+    paths: &'a AllowedPaths<'a>,
+    temp_dirs: &'a mut TempDirs,
+    steps: Vec<Step>,
+    /// By the bytes of paths, which are normalized, and compare far faster as bytes.
+    regions: BTreeMap<OsString, Region>,
+    /// Our own mounts that become read-only at the end.
+    skeletons: Vec<PathBuf>,
+    scratch: Vec<PathBuf>,
+    /// For each allowed path, the entries that must keep their names.
+    no_rename: BTreeMap<usize, BTreeMap<PathBuf, (NodeType, Expected)>>,
+    /// How many mounts are in the staging directory.
+    staged: usize,
+}
+
+impl Planner<'_> {
+    fn add(&mut self, at: &Path, item: Item<'_>) -> Result<(), Cause> {
+        let region = self.region_of(at);
+        let taken = self.regions.contains_key(at.as_os_str());
+        let free = !taken && matches!(region, Some((_, Region::Tmpfs { .. })));
+        match item {
+            Item::Allowed(index) => {
+                let closed = matches!(region, Some((_, Region::Leaf)));
+                if free || !(closed || self.paths.list[index].origin == Origin::System) {
+                    self.add_allowed(index)?;
+                }
+            }
+            Item::Skeleton if taken => {}
+            Item::Skeleton if free => self.ensure_mount_point(at, NodeType::Dir)?,
+            Item::Skeleton => self.add_skeleton(at)?,
+            _ if !free => {}
+            Item::Scratch => {
+                self.ensure_mount_point(at, NodeType::Dir)?;
+                self.step(at, Action::Mount(Filesystem::Scratch))?;
+                self.step(at, Action::Allow(AccessFs::SCRATCH))?;
+                // Folders that only lead to an allowed path are not writable, so that a write beside the
+                // root fails as it does through the file API.
+                self.regions.insert(at.into(), Region::Tmpfs { mode: 0o555 });
+                self.scratch.push(at.to_owned());
+            }
+            Item::Devpts => {
+                self.ensure_mount_point(at, NodeType::Dir)?;
+                self.step(at, Action::Mount(Filesystem::Devpts))?;
+                self.step(at, Action::Allow(AccessFs::DEVICE))?;
+                self.regions.insert(at.into(), Region::Leaf);
+            }
+            Item::Link(target) => self.add_leaf(at, Action::Link(c_string(target)?.into()))?,
+            Item::Text(text) => {
+                self.add_leaf(at, Action::File { mode: 0o444, text: text.into() })?
+            }
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, at: &Path, action: Action) -> Result<(), Cause> {
+        let path = relative(at)?;
+        let mut parts = path.to_bytes().rsplitn(2, |byte| *byte == b'/');
+        let mut next = || CString::new(parts.next().unwrap_or(b".")).unwrap_or_default().into();
+        let (name, parent) = (next(), next());
+        self.steps.push(Step { path, parent, name, action });
+        Ok(())
+    }
+
+    fn region_of<'p>(&self, at: &'p Path) -> Option<(&'p Path, Region)> {
+        at.ancestors().find_map(|top| Some((top, self.regions.get(top.as_os_str())?.clone())))
+    }
+
+    fn add_skeleton(&mut self, at: &Path) -> Result<(), Cause> {
+        self.step(at, Action::Mount(Filesystem::Skeleton))?;
+        self.regions.insert(at.into(), SKELETON);
+        self.skeletons.push(at.to_owned());
+        Ok(())
+    }
+
+    fn add_leaf(&mut self, at: &Path, action: Action) -> Result<(), Cause> {
+        self.ensure_mount_point(at.parent().unwrap_or(at), NodeType::Dir)?;
+        self.regions.insert(at.into(), Region::Leaf);
+        self.step(at, action)
+    }
+
+    fn add_allowed(&mut self, index: usize) -> Result<(), Cause> {
+        let allowed = &self.paths.list[index];
+        self.ensure_mount_point(&allowed.at, allowed.node_type)?;
+        let attributes = Attributes {
+            // A device can be written on a read-only mount, but its mode cannot be changed.
+            writable: allowed.access == AccessMode::Write && allowed.origin != Origin::System,
+            devices: allowed.origin != Origin::Sandbox && allowed.host.starts_with("/dev"),
+        };
+        self.step(&allowed.at, Action::Bind(self.source(index)?, attributes))?;
+        if allowed.origin != Origin::System {
+            self.regions.retain(|taken, _| !Path::new(taken).starts_with(&allowed.at));
+        }
+        let region = Region::Host { allowed: index, within: PathBuf::new() };
+        self.regions.insert(allowed.at.clone().into(), region);
+        for rule in &allowed.subpath_rules {
+            let at = join(&allowed.at, &rule.path);
+            if matches!(self.region_of(&at), Some((_, Region::Leaf))) {
+                continue;
+            }
+            if at.as_os_str().len() >= libc::PATH_MAX as usize {
+                return Err(invalid(
+                    "a rule matches an entry that lies too deep to mount on".into(),
+                ));
+            }
+            let expected = match rule.expected_inode {
+                Some(seen) if seen.is_new => Expected::Optional,
+                Some(seen) => Expected::Inode(seen.id.dev, seen.id.ino),
+                None => Expected::Present,
+            };
+            self.forbid_renaming_ancestors(index, &rule.path, expected.min(Expected::Present));
+            match rule.protection {
+                Protection::Mask => {
+                    self.mask(&at, rule.node_type, expected)?;
+                    self.regions.insert(at.into(), Region::Leaf);
+                }
+                Protection::ReadOnly => {
+                    self.step(&at, Action::BindReadOnly { mask: None, expected })?
+                }
+                Protection::NoRename => {
+                    self.forbid_rename(index, &rule.path, rule.node_type, expected)
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn source(&self, index: usize) -> Result<Source, Cause> {
+        let allowed = &self.paths.list[index];
+        Ok(match &allowed.handle {
+            Some(_) if index == 0 && allowed.origin == Origin::Sandbox => Source::WorkingDirectory,
+            Some(handle) => {
+                let stat = rustix::fs::fstat(handle).map_err(io::Error::from)?;
+                Source::Host(c_string(&allowed.host)?.into(), Some((stat.st_dev, stat.st_ino)))
+            }
+            None => Source::Host(c_string(&allowed.host)?.into(), None),
+        })
+    }
+
+    fn copy(&mut self, from: &Path, to: &Path, attributes: Attributes) -> Result<(), Cause> {
+        self.step(to, Action::Bind(Source::NewRoot(relative(from)?), attributes))
+    }
+
+    /// Masks `at` with something empty that nobody without capabilities can open.
+    fn mask(&mut self, at: &Path, node_type: NodeType, expected: Expected) -> Result<(), Cause> {
+        let name = if node_type == NodeType::Dir { "folder" } else { "file" };
+        let mask = Some(relative(&self.staging_dir()?.join(name))?);
+        self.step(at, Action::BindReadOnly { mask, expected })
+    }
+
+    fn staging_dir(&mut self) -> Result<&'static Path, Cause> {
+        let staging_dir = Path::new(STAGING_DIR);
+        if self.staged == 0 {
+            self.staged = 1;
+            self.ensure_mount_point(staging_dir, NodeType::Dir)?;
+            self.step(staging_dir, Action::Mount(Filesystem::Skeleton))?;
+            self.step(&staging_dir.join("folder"), Action::Dir { mode: 0 })?;
+            self.step(&staging_dir.join("file"), Action::File { mode: 0, text: "".into() })?;
+        }
+        Ok(staging_dir)
+    }
+
+    /// Mounts `source` where the command cannot see it.
+    fn stage(&mut self, source: Source) -> Result<PathBuf, Cause> {
+        let at = self.staging_dir()?.join(self.staged.to_string());
+        self.staged += 1;
+        self.step(&at, Action::Dir { mode: 0o700 })?;
+        self.step(&at, Action::Bind(source, Attributes::UNCHANGED))?;
+        Ok(at)
+    }
+
+    fn forbid_rename(
+        &mut self,
+        allowed: usize,
+        path: &Path,
+        node_type: NodeType,
+        expected: Expected,
+    ) {
+        if self.paths.list[allowed].access == AccessMode::Write {
+            let no_rename = self.no_rename.entry(allowed).or_default();
+            let (_, strictest) = no_rename.entry(path.to_owned()).or_insert((node_type, expected));
+            *strictest = expected.max(*strictest);
+        }
+    }
+
+    /// Otherwise `mv .git old` would take `.git/hooks` out from under its rule.
+    fn forbid_renaming_ancestors(&mut self, allowed: usize, path: &Path, expected: Expected) {
+        for ancestor in path.ancestors().skip(1).filter(|path| !path.as_os_str().is_empty()) {
+            self.forbid_rename(allowed, ancestor, NodeType::Dir, expected);
+        }
+    }
+
+    /// Ensures that there is something of this type at `at` to mount on.
+    fn ensure_mount_point(&mut self, at: &Path, node_type: NodeType) -> Result<(), Cause> {
+        let Some((top, region)) = self.region_of(at) else { return Ok(()) };
+        let rest = at.strip_prefix(top).unwrap_or(at);
+        match region {
+            _ if top == at => Ok(()),
+            Region::Tmpfs { mode } => {
+                let mut path = top.to_owned();
+                for name in rest {
+                    path.push(name);
+                    if path == at && node_type == NodeType::File {
+                        return self.step(at, Action::File { mode: 0, text: "".into() });
+                    }
+                    self.step(&path, Action::Dir { mode })?;
+                    self.regions.insert(path.clone().into(), region.clone());
+                }
+                Ok(())
+            }
+            Region::Host { allowed, within } => {
+                self.ensure_mount_point_within(allowed, top, &within, rest).map_err(|cause| {
+                    invalid_because(format_args!("cannot mount at {at:?}"), &cause)
+                })?;
+                match self.region_of(at) {
+                    Some((_, Region::Tmpfs { .. })) => self.ensure_mount_point(at, node_type),
+                    _ => Ok(()),
+                }
+            }
+            Region::Leaf => Ok(()),
+        }
+    }
+
+    /// `top` is where the folder `within` the allowed path appears, and `rest` leads on from there.
+    fn ensure_mount_point_within(
+        &mut self,
+        index: usize,
+        top: &Path,
+        within: &Path,
+        rest: &Path,
+    ) -> Result<(), Cause> {
+        let allowed = &self.paths.list[index];
+        let mut folder = within.iter().try_fold(open_top(allowed)?, open_folder)?;
+        let (mut at, mut within) = (top.to_owned(), within.to_owned());
+        let mut names = rest.iter().peekable();
+        while let Some(name) = names.next() {
+            let is_last = names.peek().is_none();
+            let is_missing = match rustix::fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+                Ok(stat) => temp_dirs::is_mount_point(&stat),
+                Err(Errno::NOENT) => true,
+                Err(errno) => return Err(io::Error::from(errno).into()),
+            };
+            if is_missing || is_last {
+                self.forbid_renaming_ancestors(index, &within.join(name), Expected::Present);
+            }
+            if is_missing {
+                let read_only =
+                    allowed.subpath_rules.iter().any(|rule| within.starts_with(&rule.path));
+                if allowed.access == AccessMode::Read || read_only {
+                    return self.mirror(index, &at, &within, &folder, name);
+                }
+                self.temp_dirs.add_mount_point(folder, name)?;
+                return if is_last { Ok(()) } else { self.add_skeleton(&at.join(name)) };
+            }
+            if !is_last {
+                folder = open_folder(folder, name)?;
+                at.push(name);
+                within.push(name);
+            }
+        }
+        Ok(())
+    }
+
+    /// Swaps a folder that must not be changed for one of our own with the same entries, all but
+    /// `left_out`.
+    fn mirror(
+        &mut self,
+        allowed: usize,
+        at: &Path,
+        within: &Path,
+        folder: &OwnedFd,
+        left_out: &OsStr,
+    ) -> Result<(), Cause> {
+        if at.parent().is_none() {
+            return Err(invalid("all of / is granted, and has no such folder".into()));
+        }
+        let original = self.stage(Source::NewRoot(relative(at)?))?;
+        self.add_skeleton(at)?;
+        for (name, file_type) in entries(folder)? {
+            let name = OsStr::from_bytes(name.as_bytes());
+            let path = at.join(name);
+            if name == left_out {
+                continue;
+            }
+            let taken = self.regions.contains_key(path.as_os_str());
+            let action = match file_type {
+                FileType::Symlink if !taken => {
+                    let target =
+                        rustix::fs::readlinkat(folder, name, []).map_err(io::Error::from)?;
+                    self.add_leaf(&path, Action::Link(target.into()))?;
+                    continue;
+                }
+                FileType::Directory => Action::Dir { mode: 0 },
+                _ => Action::File { mode: 0, text: "".into() },
+            };
+            self.step(&path, action)?;
+            self.copy(&original.join(name), &path, Attributes::UNCHANGED)?;
+            self.regions
+                .entry(path.into())
+                .or_insert(Region::Host { allowed, within: within.join(name) });
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<RootLayout, Cause> {
+        // The kernel will not rename what is a mount point anywhere in the namespace. Mounting
+        // in a hidden copy leaves the visible tree one mount, so renames within it still work.
+        for (allowed, no_rename) in std::mem::take(&mut self.no_rename) {
+            let copy = self.stage(self.source(allowed)?)?;
+            for (path, (node_type, expected)) in no_rename.iter().rev() {
+                self.mask(&copy.join(path), *node_type, *expected)?;
+            }
+        }
+        self.ensure_mount_point(STAGING_DIR.as_ref(), NodeType::Dir)?;
+        self.step(STAGING_DIR.as_ref(), Action::Mount(Filesystem::Proc))?;
+        for at in BTreeSet::from_iter(std::mem::take(&mut self.skeletons)) {
+            self.step(&at, Action::RemountReadOnly)?;
+        }
+        // Whatever is in this root was granted.
+        self.step("/".as_ref(), Action::Allow(AccessFs::READ))?;
+        // `/dev/shm` stands in where the host's own `/tmp` is granted.
+        Ok(RootLayout {
+            steps: self.steps,
+            temp: self.scratch.pop().unwrap_or_else(|| "/tmp".into()),
+        })
+    }
+}
+
+fn relative(at: &Path) -> Result<HostBox<CStr>, Cause> {
+    match at.as_os_str().as_bytes() {
+        b"/" => Ok(c".".into()),
+        absolute => {
+            c_string(OsStr::from_bytes(absolute.get(1..).unwrap_or_default())).map(Into::into)
+        }
+    }
+}
+
+fn open_top(allowed: &AllowedPath<'_>) -> io::Result<OwnedFd> {
+    match &allowed.handle {
+        Some(handle) => handle.as_fd().try_clone_to_owned(),
+        None => Ok(rustix::fs::open(&allowed.host, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?),
+    }
+}
+
+fn open_folder(parent: OwnedFd, name: &OsStr) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat(parent, name, flags, Mode::empty())?)
+}
+
+fn entries(folder: &OwnedFd) -> io::Result<Vec<(CString, FileType)>> {
+    let listed = rustix::fs::openat(folder, c".", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let mut entries = Vec::new();
+    for entry in rustix::fs::Dir::new(listed)? {
+        let name = entry?.file_name().to_owned();
+        if !matches!(name.to_bytes(), b"." | b"..") {
+            let stat = rustix::fs::statat(folder, &name, AtFlags::SYMLINK_NOFOLLOW)?;
+            entries.push((name, FileType::from_raw_mode(stat.st_mode)));
+        }
+    }
+    Ok(entries)
+}

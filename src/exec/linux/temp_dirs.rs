@@ -1,0 +1,85 @@
+//! Makes the directories that one command needs on the host. [`cleanup`] removes them.
+//!
+//! [`cleanup`]: super::child::cleanup
+
+use std::ffi::{CStr, CString, OsStr};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::{FlockOperation, Mode, OFlags, Stat};
+
+use super::child::cleanup::{DirKind, TempDir};
+
+/// Sticky and not writable, which no folder in use is. It tells a mount point of ours from a
+/// folder of the user's, also in another process or after a crash.
+const MOUNT_POINT: Mode = Mode::SVTX.union(Mode::RUSR).union(Mode::XUSR);
+
+pub(super) fn is_mount_point(stat: &Stat) -> bool {
+    // A new folder inherits setgid from its parent.
+    stat.st_mode & !libc::S_ISGID == libc::S_IFDIR | MOUNT_POINT.bits()
+}
+
+#[derive(Debug, Default)]
+pub(super) struct TempDirs(pub(super) Vec<TempDir>);
+
+impl TempDirs {
+    /// Makes a private folder with a new name in `parent`.
+    pub(super) fn add(
+        &mut self,
+        parent: &Path,
+        kind: DirKind,
+    ) -> io::Result<(PathBuf, BorrowedFd<'_>)> {
+        let name = format!("beneath-{:016x}", RandomState::new().hash_one(std::process::id()));
+        let path = std::path::absolute(parent.join(&name))?;
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let (parent, name) = (rustix::fs::open(parent, flags, Mode::empty())?, CString::new(name)?);
+        rustix::fs::mkdirat(&parent, &name, Mode::RWXU)?;
+        let folder = open_folder(&parent, &name).inspect_err(|_| {
+            let _ = rustix::fs::unlinkat(&parent, &name, rustix::fs::AtFlags::REMOVEDIR);
+        })?;
+        Ok((path, self.push(parent, name, folder, kind).dir.as_fd()))
+    }
+
+    /// Makes an empty folder to mount on, or joins the commands that already use it.
+    pub(super) fn add_mount_point(&mut self, parent: OwnedFd, name: &OsStr) -> io::Result<()> {
+        use rustix::io::Errno;
+        let name = CString::new(name.as_bytes())?;
+        let claim = || {
+            match rustix::fs::mkdirat(&parent, &name, MOUNT_POINT) {
+                Ok(()) | Err(Errno::EXIST) => {}
+                Err(errno) => return Err(errno),
+            }
+            let folder = open_folder(&parent, &name)?;
+            rustix::fs::flock(&folder, FlockOperation::NonBlockingLockShared)?;
+            let stat = rustix::fs::fstat(&folder)?;
+            if stat.st_nlink == 0 { Err(Errno::NOENT) } else { Ok((folder, stat)) }
+        };
+        for _ in 0..1000 {
+            match claim() {
+                // The last user is removing it just now.
+                Err(Errno::NOENT | Errno::AGAIN) => std::thread::sleep(Duration::from_millis(1)),
+                Err(errno) => return Err(errno.into()),
+                Ok((folder, stat)) => {
+                    if is_mount_point(&stat) {
+                        self.push(parent, name, folder, DirKind::MountPoint);
+                    }
+                    return Ok(());
+                }
+            }
+        }
+        Err(Errno::BUSY.into())
+    }
+
+    fn push(&mut self, parent: OwnedFd, name: CString, dir: OwnedFd, kind: DirKind) -> &TempDir {
+        self.0.push_mut(TempDir { parent: parent.into(), name: name.into(), dir: dir.into(), kind })
+    }
+}
+
+fn open_folder(parent: &OwnedFd, name: &CStr) -> rustix::io::Result<OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    rustix::fs::openat(parent, name, flags, Mode::empty())
+}
