@@ -275,8 +275,9 @@ impl Command {
     /// Names the delegated cgroup v2 in which the command gets a group of its own for its memory
     /// and process limits.
     ///
-    /// The default is this process's cgroup, or else its parent. One whose
-    /// `cgroup.subtree_control` lacks the controllers is no use, and is never changed.
+    /// The default is this process's cgroup, or else its parent; under systemd, only within a unit
+    /// that has `Delegate=yes`. One whose `cgroup.subtree_control` lacks the controllers is no use,
+    /// and is never changed.
     pub fn cgroup_parent(&mut self, folder: impl AsRef<Path>) -> &mut Self {
         self.request.limits.cgroup = Some(folder.as_ref().to_owned());
         self

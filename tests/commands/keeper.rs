@@ -126,3 +126,25 @@ fn try_wait_leaves_a_killed_keepers_clean_up_to_the_drop() {
     drop(child);
     assert!(!temp.exists());
 }
+
+#[test]
+fn the_keeper_removes_a_mount_point_after_the_hosts_death() {
+    if role().is_some() {
+        let open = |path| beneath::Sandbox::new(path).unwrap();
+        let sandbox = open("root").mount("extra", open("outside")).unwrap();
+        let status = shell(&sandbox, Tier::Namespaces, "touch extra/up; sleep 150").status();
+        panic!("not killed: {status:?}");
+    }
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    let scene = Scene::new();
+    let mut host = rerun("host");
+    let mut host =
+        host.current_dir(&scene.top).stdout(std::process::Stdio::null()).spawn().unwrap();
+    eventually("the command runs", || scene.outside.join("up").exists());
+    assert_eq!(names(&scene.root), ["extra"]);
+    host.kill().unwrap();
+    host.wait().unwrap();
+    eventually("the mount point is gone", || names(&scene.root).is_empty());
+}

@@ -5,6 +5,7 @@
 
 #![allow(clippy::disallowed_methods, reason = "cgroups are host paths")]
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -18,7 +19,7 @@ use crate::exec::Obstacle;
 use crate::exec::plan::Limits;
 
 const REMEDY: &str = "name a delegated cgroup v2 whose cgroup.subtree_control has memory and pids, \
-                      or start the host with `systemd-run --user --scope`";
+                      or run the host in a subgroup of one, as in a systemd unit with Delegate=yes";
 
 /// Makes a cgroup with `limits`, and opens the file by which to join it.
 pub(super) fn create(limits: &Limits, temp_dirs: &mut TempDirs) -> Result<OwnedFd, Obstacle> {
@@ -34,12 +35,15 @@ pub(super) fn create(limits: &Limits, temp_dirs: &mut TempDirs) -> Result<OwnedF
     let own = own_cgroup();
     let candidates = match (&limits.cgroup, &own) {
         (Some(named), _) => vec![named.as_path()],
-        (None, Some(own)) => own.ancestors().take(2).collect(),
+        (None, Some(own)) => default_parents(own, has_delegate_mark),
         (None, None) => return Err(obstacle("no cgroup v2 is mounted".into())),
+    };
+    let Some(nearest) = candidates.first() else {
+        return Err(obstacle("systemd has not delegated this process's cgroup to it".into()));
     };
     let Some(&parent) = candidates.iter().find(|folder| has_controllers(folder)) else {
         let wanted = wanted.join(" and ");
-        return Err(obstacle(format!("the cgroup {:?} cannot limit {wanted}", candidates[0])));
+        return Err(obstacle(format!("the cgroup {nearest:?} cannot limit {wanted}")));
     };
     // Beside the host's own group, the command would otherwise be free of that group's limits.
     if let Some(own) = own.as_ref().filter(|own| !parent.starts_with(own)) {
@@ -64,6 +68,28 @@ pub(super) fn create(limits: &Limits, temp_dirs: &mut TempDirs) -> Result<OwnedF
     make().map_err(|error| obstacle(format!("cannot set a cgroup up in {parent:?}: {error}")))
 }
 
+/// The host's own cgroup and its parent, less those that belong to systemd. It owns every group but
+/// the subtree of a service or scope that it has delegated, and may reconfigure them at any time.
+fn default_parents(own: &Path, is_delegated: impl Fn(&Path) -> bool) -> Vec<&Path> {
+    let is_unit = |group: &&Path| {
+        let suffix = group.extension().and_then(OsStr::to_str);
+        matches!(suffix, Some("slice" | "scope" | "service" | "socket" | "mount" | "swap"))
+    };
+    // The nearest unit decides: `user@.service` is delegated, but to the user's own systemd.
+    let unit = own.ancestors().find(is_unit);
+    let is_ours =
+        |group: &&Path| unit.is_none_or(|unit| group.starts_with(unit) && is_delegated(unit));
+    own.ancestors().take(2).filter(is_ours).collect()
+}
+
+/// systemd sets `user.delegate` from version 251. Only root can read `trusted.delegate`.
+fn has_delegate_mark(unit: &Path) -> bool {
+    ["user.delegate", "trusted.delegate"].into_iter().any(|name| {
+        let mut value = [0];
+        rustix::fs::getxattr(unit, name, &mut value) == Ok(1) && value == *b"1"
+    })
+}
+
 fn open(group: BorrowedFd<'_>, file: &str) -> io::Result<OwnedFd> {
     Ok(rustix::fs::openat(group, file, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?)
 }
@@ -79,4 +105,43 @@ fn own_cgroup() -> Option<PathBuf> {
     let memberships = std::fs::read_to_string("/proc/self/cgroup").ok()?;
     let own = memberships.lines().find_map(|line| line.strip_prefix("0::/"))?;
     Some(Path::new(top).join(own))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_group_that_systemd_manages_is_a_default_parent() {
+        let is_delegated =
+            |unit: &Path| unit.ends_with("ours.service") || unit.ends_with("user@7.service");
+        // The host's cgroup, and how many of it and its parent may be used.
+        for (own, usable) in [
+            ("/cg/plain/host", 2),
+            ("/cg/init.scope", 0),
+            ("/cg/system.slice/other.service", 0),
+            ("/cg/system.slice/other.service/host", 0),
+            ("/cg/system.slice/ours.service", 1),
+            ("/cg/system.slice/ours.service/host", 2),
+            ("/cg/user.slice/user@7.service/app.slice/run-1.scope", 0),
+            ("/cg/user.slice/user@7.service/app.slice/ours.service/host", 2),
+        ] {
+            let expected: Vec<_> = Path::new(own).ancestors().take(usable).collect();
+            assert_eq!(default_parents(own.as_ref(), is_delegated), expected, "{own}");
+        }
+    }
+
+    #[test]
+    fn a_delegation_is_read_from_the_extended_attribute() {
+        let scratch = crate::Sandbox::temp().unwrap();
+        assert!(!has_delegate_mark(scratch.root()));
+        for (value, expected) in [(b"0", false), (b"1", true)] {
+            let flags = rustix::fs::XattrFlags::empty();
+            match rustix::fs::setxattr(scratch.root(), "user.delegate", value, flags) {
+                Err(rustix::io::Errno::NOTSUP) => return eprintln!("NOT RUN: no user attributes"),
+                result => result.unwrap(),
+            }
+            assert_eq!(has_delegate_mark(scratch.root()), expected);
+        }
+    }
 }

@@ -112,7 +112,7 @@ struct Planner<'a> {
     paths: &'a AllowedPaths<'a>,
     temp_dirs: &'a mut TempDirs,
     steps: Vec<Step>,
-    /// By the bytes of paths, which are normalized, and compare far faster as bytes.
+    /// Keyed by bytes, which compare far faster than paths. All the paths are normalized.
     regions: BTreeMap<OsString, Region>,
     /// Our own mounts that become read-only at the end.
     skeletons: Vec<PathBuf>,
@@ -130,8 +130,8 @@ impl Planner<'_> {
         let free = !taken && matches!(region, Some((_, Region::Tmpfs { .. })));
         match item {
             Item::Allowed(index) => {
-                let closed = matches!(region, Some((_, Region::Leaf)));
-                if free || !(closed || self.paths.list[index].origin == Origin::System) {
+                let is_leaf = matches!(region, Some((_, Region::Leaf)));
+                if free || !(is_leaf || self.paths.list[index].origin == Origin::System) {
                     self.add_allowed(index)?;
                 }
             }
@@ -143,8 +143,8 @@ impl Planner<'_> {
                 self.ensure_mount_point(at, NodeType::Dir)?;
                 self.step(at, Action::Mount(Filesystem::Scratch))?;
                 self.step(at, Action::Allow(AccessFs::SCRATCH))?;
-                // Folders that only lead to an allowed path are not writable, so that a write beside the
-                // root fails as it does through the file API.
+                // Folders that only lead to an allowed path are not writable, so that a write
+                // beside the root fails as it does through the file API.
                 self.regions.insert(at.into(), Region::Tmpfs { mode: 0o555 });
                 self.scratch.push(at.to_owned());
             }

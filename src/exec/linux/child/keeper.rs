@@ -71,7 +71,7 @@ pub(crate) struct Keeper {
 }
 
 pub(crate) extern "C" fn main(keeper: *mut c_void) -> c_int {
-    // SAFETY: the host keeps the `Keeper` until it has reaped this process, or for good if it dies.
+    // SAFETY: the host keeps the `Keeper` until it has reaped this process, or forever if it dies.
     let keeper = unsafe { &*keeper.cast::<Keeper>() };
     if let Err(failure) = keeper.prepare().and_then(|tree| keeper.supervise(&tree)) {
         keeper.report.failure.set(failure);
@@ -281,7 +281,10 @@ impl Keeper {
             self.report.cleaned_up.set(());
         }
         // A live host removes the mount points, once this mount namespace is gone.
-        if self.host_is_gone() {
+        if let Some(namespaces) = &self.config.namespaces
+            && self.host_is_gone()
+        {
+            mounts::unmount_all(&namespaces.steps);
             dirs(true).for_each(|dir| _ = dir.remove());
         }
     }

@@ -216,6 +216,18 @@ pub(crate) fn build_and_pivot(steps: &[Step], ruleset: &Ruleset) -> Result<(), F
     Ok(())
 }
 
+/// Detaches what `steps` have mounted in the new root, which is the working directory. The kernel
+/// will not remove a directory that is a mount point in the caller's own namespace.
+pub(crate) fn unmount_all(steps: &[Step]) {
+    let flags = libc::MNT_DETACH | libc::UMOUNT_NOFOLLOW;
+    for step in steps.iter().rev() {
+        if matches!(step.action, Action::Mount(_) | Action::Bind(..)) {
+            // SAFETY: the target is a C string.
+            let _ = unsafe { syscall!(SYS_umount2, step.path.as_ptr(), flags) };
+        }
+    }
+}
+
 impl Source {
     fn copy(&self, root: RawFd) -> sys::Result<Fd> {
         match self {
