@@ -246,7 +246,7 @@ impl SubpathRule {
 impl From<&RuleMatch> for SubpathRule {
     fn from(matched: &RuleMatch) -> Self {
         let protection = match matched.effect {
-            Effect::Deny => Protection::Mask,
+            Effect::Deny | Effect::Mask => Protection::Mask,
             Effect::Protect if matched.file_type.is_symlink() => Protection::NoRename,
             Effect::Protect => Protection::ReadOnly,
         };
