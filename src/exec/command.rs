@@ -57,7 +57,8 @@ const CAPTURE_LIMIT: usize = 1 << 20;
 /// | [`Unsupported`](ErrorKind::Unsupported) | the sandbox is in memory |
 /// | any other | the system failed, as when it is out of processes, memory or descriptors |
 ///
-/// [`Error::is_refusal`] tells whether the sandbox refused the command or the system failed to start it.
+/// [`Error::is_refusal`] tells whether the sandbox refused the command or the system
+/// failed to start it.
 ///
 /// With [`AuditFailed`](ErrorKind::AuditFailed), the command started and was killed at once.
 #[derive(Clone, Debug)]

@@ -21,7 +21,7 @@ struct Running {
 impl Running {
     fn start(scene: &Scene) -> Self {
         let script = "cd; mkdir -p a/b/c/d; touch a/b/c/f; chmod 0 a/b/c a/b a .
-                      echo $PPID; echo $HOME; exec cat";
+                      echo $PPID; echo $HOME; read _; exit 0";
         let mut command = scene.shell(Tier::Landlock, script);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);

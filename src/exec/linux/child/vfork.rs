@@ -21,8 +21,8 @@ pub(crate) struct VforkRequest {
     pub(crate) result: AtomicI32,
 }
 
-/// The process that blocks in `vfork`. Dropping this ends it, which must wait until the child has left the
-/// host's memory.
+/// The process that blocks in `vfork`. Dropping this ends it, which must wait until the child has
+/// left the host's memory.
 pub(crate) struct VforkHelper(c_int);
 
 impl VforkRequest {
