@@ -37,7 +37,7 @@ fn main() {
 }
 
 /// Source-like files of 0.3 to 20 KiB, 20 to a folder, with ignore files and some binaries.
-fn plant(root: &Path) {
+fn create_tree(root: &Path) {
     let words = ["let", "value", "self", "return", "match", "buffer", "index", "Result", "if", "="];
     let mut state = 1_u64;
     let mut below = |bound: usize| {
@@ -66,7 +66,7 @@ fn plant(root: &Path) {
 }
 
 fn grep(root: &Path) {
-    plant(root);
+    create_tree(root);
     let tools =
         Tools::new(Sandbox::new(root).unwrap()).max_results(usize::MAX).max_bytes(usize::MAX);
     for (what, pattern) in [

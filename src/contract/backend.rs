@@ -42,7 +42,12 @@ pub trait Backend: Send + Sync {
     async fn ls_info(&self, path: &str) -> Vec<FileInfo>;
 
     /// Up to `limit` lines after the first `offset`, each as its number in six columns, a tab and
-    /// its text. A `limit` of 0 means all. It fails on a file that is not text, and past 64 MiB.
+    /// its text. A `limit` of 0 means all.
+    ///
+    /// # Errors
+    ///
+    /// The [`FileOperationError`] for the cause. A file that is not text, or a result over 64 MiB,
+    /// is an `IoError`.
     async fn read_file(
         &self,
         path: &str,
@@ -61,8 +66,12 @@ pub trait Backend: Send + Sync {
     async fn glob_info(&self, pattern: &str, path: &str) -> Vec<FileInfo>;
 
     /// The lines that hold the literal text `pattern`, by path and then by line, in a file or
-    /// beneath a folder, by default the root. Binary files and links are passed over. It fails past
-    /// a million lines or 64 MiB.
+    /// beneath a folder, by default the root. Binary files and links are skipped.
+    ///
+    /// # Errors
+    ///
+    /// A message, if the path cannot be searched, the glob is malformed, or the result is over a
+    /// million lines or 64 MiB.
     async fn grep(
         &self,
         pattern: &str,

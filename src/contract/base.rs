@@ -93,6 +93,12 @@ pub trait BaseSandbox: Send + Sync {
     /// The canonical host path of `path`, which need not exist. An escape is logged, and reads the
     /// same whether or not its target exists. The answer can go stale: see
     /// [`Sandbox::validate_path`].
+    ///
+    /// # Errors
+    ///
+    /// [`SandboxError::PathEscapesSandbox`] if the path leaves the root,
+    /// [`SandboxError::InitializationFailed`] if the root cannot be opened, and otherwise
+    /// [`SandboxError::IoError`].
     fn validate_path(&self, path: &Path) -> Result<PathBuf, SandboxError> {
         validate(&Sandbox::new(self.sandbox_root())?, self.sandbox_root(), path)
     }
@@ -103,6 +109,10 @@ pub trait BaseSandbox: Send + Sync {
     }
 
     /// All of a text file, as [`Backend::read_file`](super::Backend::read_file) gives it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Backend::read_file`](super::Backend::read_file).
     fn read_via_execute(&self, path: &str) -> Result<String, FileOperationError> {
         let sandbox = Sandbox::new(self.sandbox_root())
             .map_err(|error| FileOperationError::IoError(error.to_string()))?;

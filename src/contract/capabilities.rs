@@ -100,42 +100,42 @@ impl HostPaths {
         };
         let declared = expand_all(&caps.write_paths);
         let mut writable = vec![cwd.clone()];
-        let free = |path: &PathBuf| follow(path, std::slice::from_ref(&cwd)).free();
-        writable.extend(declared.iter().filter_map(free));
+        let resolved = |path: &PathBuf| follow(path, std::slice::from_ref(&cwd)).resolved();
+        writable.extend(declared.iter().filter_map(resolved));
 
         let (mut write, mut nested) = (vec![cwd.clone()], Vec::new());
         for path in &declared {
             let (list, path) = match follow(path, &writable) {
-                Landing::Free(path) => (&mut write, path),
-                Landing::Beneath(path) => (&mut nested, path),
+                DeclaredPath::Resolved(path) => (&mut write, path),
+                DeclaredPath::InWritable(path) => (&mut nested, path),
             };
             if !list.contains(&path) {
                 list.push(path);
             }
         }
         let read = expand_all(&caps.read_paths);
-        let read = read.iter().filter_map(|path| follow(path, &writable).free()).collect();
+        let read = read.iter().filter_map(|path| follow(path, &writable).resolved()).collect();
         Self { read: (!caps.read_paths.is_empty()).then_some(read), write, nested }
     }
 }
 
-enum Landing {
-    /// Link-free as far as it exists.
-    Free(PathBuf),
+enum DeclaredPath {
+    /// Outside every writable folder, with symlinks resolved as far as it exists.
+    Resolved(PathBuf),
     /// Inside a writable folder, and not followed from there.
-    Beneath(PathBuf),
+    InWritable(PathBuf),
 }
 
-impl Landing {
-    fn free(self) -> Option<PathBuf> {
+impl DeclaredPath {
+    fn resolved(self) -> Option<PathBuf> {
         match self {
-            Self::Free(path) => Some(path),
-            Self::Beneath(_) => None,
+            Self::Resolved(path) => Some(path),
+            Self::InWritable(_) => None,
         }
     }
 }
 
-fn follow(path: &Path, writable: &[PathBuf]) -> Landing {
+fn follow(path: &Path, writable: &[PathBuf]) -> DeclaredPath {
     let is_beneath =
         |path: &Path| path.ancestors().skip(1).any(|above| writable.iter().any(|one| one == above));
     let mut at = PathBuf::new();
@@ -149,7 +149,7 @@ fn follow(path: &Path, writable: &[PathBuf]) -> Landing {
             at = real(&at);
         }
     }
-    if is_beneath(&at) { Landing::Beneath(at) } else { Landing::Free(at) }
+    if is_beneath(&at) { DeclaredPath::InWritable(at) } else { DeclaredPath::Resolved(at) }
 }
 
 /// `None` for a path in the home if there is no home.
@@ -185,9 +185,9 @@ pub fn audit_log_path(date: &str) -> PathBuf {
     if let Err(error) = builder.recursive(true).create(&folder) {
         tracing::error!(target: "beneath", "cannot make {folder:?}: {error}");
     }
-    let spell = |byte: u8| match byte {
+    let encode = |byte: u8| match byte {
         b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'-' | b'_' => char::from(byte).to_string(),
         _ => format!("%{byte:02X}"),
     };
-    folder.join(format!("shell-{}.log", date.bytes().map(spell).collect::<String>()))
+    folder.join(format!("shell-{}.log", date.bytes().map(encode).collect::<String>()))
 }

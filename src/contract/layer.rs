@@ -39,7 +39,7 @@ pub fn resolve_layer(caps: &Capabilities) -> SandboxLayer {
     }
     let nothing = Allowance { read: Some(&[]), write: &[], network: false };
     match confine_std(&mut Command::new(""), nothing) {
-        // Only this kind: running out of descriptors for a moment must not win a weaker layer.
+        // Only this kind: a transient error such as EMFILE must not select a weaker layer.
         Err(cause) if cause.kind() == ErrorKind::NotEnforceable => {
             tracing::warn!(target: "beneath", "declared capabilities will not hold: {cause}");
             SandboxLayer::Lightweight

@@ -48,12 +48,20 @@ pub struct LocalSandbox {
 
 impl LocalSandbox {
     /// Opens `root`, which is made if it is missing, with the default [`SandboxConfig`].
+    ///
+    /// # Errors
+    ///
+    /// [`SandboxError::InitializationFailed`] if the root cannot be created or opened.
     pub fn new(root: PathBuf) -> Result<Self, SandboxError> {
         Self::new_with_config(root, SandboxConfig::default())
     }
 
-    /// As [`new`](Self::new). A missing `work_dir` is made too, and one outside the root is
-    /// [`SandboxError::PathEscapesSandbox`].
+    /// As [`new`](Self::new). A missing `work_dir` is created too.
+    ///
+    /// # Errors
+    ///
+    /// [`SandboxError::InitializationFailed`] if the root or `work_dir` cannot be created or
+    /// opened, and [`SandboxError::PathEscapesSandbox`] if `work_dir` is outside the root.
     pub fn new_with_config(root: PathBuf, config: SandboxConfig) -> Result<Self, SandboxError> {
         let unusable = |path: &Path, why: &dyn fmt::Display| {
             SandboxError::InitializationFailed(format!("cannot use {path:?}: {why}"))
@@ -106,7 +114,7 @@ impl LocalSandbox {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .timeout(Duration::from_secs(timeout.into()))
-            // With the rest of a character that straddles the limit, lest it seem malformed.
+            // Three extra bytes complete a character that straddles the limit, so it decodes.
             .max_output(self.config.max_output_size.saturating_add(3));
         if let Some(work_dir) = &self.config.work_dir {
             command.current_dir(or_root(work_dir));
@@ -137,7 +145,7 @@ impl LocalSandbox {
     }
 }
 
-// The provided methods would open the root's path again; these keep to the handle.
+// The provided methods would open the root's path again; these use the open handle.
 impl BaseSandbox for LocalSandbox {
     fn sandbox_root(&self) -> &Path {
         &self.given_root
@@ -168,7 +176,7 @@ impl BaseSandbox for LocalSandbox {
     }
 }
 
-/// The count sets it apart within this process, and the randomly keyed hash between processes.
+/// The counter makes it unique within this process, and the random hash across processes.
 fn unique_id() -> String {
     static COUNT: AtomicU64 = AtomicU64::new(0);
     let random = RandomState::new().hash_one(std::process::id());

@@ -1,4 +1,4 @@
-//! What a backend answers.
+//! The result types of a backend's operations.
 
 use std::collections::HashMap;
 

@@ -23,6 +23,10 @@ pub struct FilesystemRoot {
 
 impl FilesystemRoot {
     /// Opens `root`, which must be an existing directory.
+    ///
+    /// # Errors
+    ///
+    /// A message, if `root` is missing, is not a directory or cannot be opened.
     pub fn new(root: impl Into<PathBuf>) -> Result<Self, String> {
         Sandbox::new(root.into()).map(|sandbox| Self { sandbox }).map_err(|error| error.to_string())
     }
@@ -39,8 +43,12 @@ impl FilesystemRoot {
 
     /// The absolute, link-free location of `path`, which need not exist if its parent does.
     ///
-    /// Refuses an empty path, one with any `..` component, and one that leaves the root, be it
-    /// through a dangling link. The answer can go stale: see [`Sandbox::validate_path`].
+    /// The answer can go stale: see [`Sandbox::validate_path`].
+    ///
+    /// # Errors
+    ///
+    /// A message, if the path is empty, has a `..` component, has no existing parent, or leaves the
+    /// root, even through a dangling link.
     pub fn resolve(&self, path: &str) -> Result<PathBuf, String> {
         let path = Path::new(path);
         if path.components().any(|component| component == Component::ParentDir) {
@@ -66,8 +74,11 @@ pub struct PathEscape(pub String);
 /// The absolute, link-free location of `candidate`, taken from `root`. Any tail of it may be
 /// missing, and an empty one means the root.
 ///
-/// Fails if it leaves the root, and also if that cannot be told, as when the root does not exist.
 /// The answer can go stale: see [`Sandbox::validate_path`].
+///
+/// # Errors
+///
+/// If the path leaves the root or cannot be resolved, as when the root does not exist.
 ///
 /// ```
 /// use beneath::contract::confine_path;

@@ -5,17 +5,22 @@ use std::path::Path;
 
 use camino::Utf8Path;
 
-use super::lock::Turn;
+use super::lock::EntryLock;
 use super::{Error, Result, Tools, Version};
-use crate::{ErrorKind as Refusal, Metadata, OpenOptions, Operation};
+use crate::{ErrorKind as SandboxErrorKind, Metadata, OpenOptions, Operation};
 
 impl Tools {
     /// Creates or replaces a file with exactly `contents`, atomically, making missing folders.
     ///
     /// A file that is replaced keeps its mode. A symlink stays, and its target is replaced.
+    ///
+    /// # Errors
+    ///
+    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if the path cannot be written, and
+    /// [`Busy`](crate::tools::ErrorKind::Busy) if another process keeps the file locked.
     pub fn write(&self, path: impl AsRef<Utf8Path>, contents: impl AsRef<[u8]>) -> Result<Version> {
         let path = &self.locate(path.as_ref())?;
-        let _turn = self.turn(path);
+        let _guard = self.lock_target(path);
         let _lock = self.wait_for_edits(path, self.sandbox.metadata(path).ok())?;
         let mut missing: Vec<_> =
             path.ancestors().skip(1).take_while(|p| self.is_missing(p)).collect();
@@ -34,8 +39,12 @@ impl Tools {
         })
     }
 
-    /// As [`write`](Self::write), but fails with [`Changed`](super::ErrorKind::Changed) unless the file is still at
-    /// `version`.
+    /// As [`write`](Self::write), but only if the file is still at `version`.
+    ///
+    /// # Errors
+    ///
+    /// [`Changed`](crate::tools::ErrorKind::Changed) if the file is no longer at `version`, and the
+    /// errors of [`write`](Self::write). A missing file is not created.
     pub fn write_if_unchanged(
         &self,
         path: impl AsRef<Utf8Path>,
@@ -43,7 +52,7 @@ impl Tools {
         version: Version,
     ) -> Result<Version> {
         let path = &self.locate(path.as_ref())?;
-        let _turn = self.turn(path);
+        let _guard = self.lock_target(path);
         let mut file = self.open_locked(path)?;
         let (current, _) = Version::read(&mut file).map_err(|error| Error::reading(path, error))?;
         current.require(version, path)?;
@@ -51,8 +60,13 @@ impl Tools {
     }
 
     /// Makes a folder and any that are missing above it. One that exists is fine.
+    ///
+    /// # Errors
+    ///
+    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if a folder cannot be created, or a file is in
+    /// the way.
     pub fn create_dir(&self, path: impl AsRef<Utf8Path>) -> Result<()> {
-        self.go_on()?;
+        self.check_stop()?;
         Ok(self.sandbox.create_dir_all(self.locate(path.as_ref())?)?)
     }
 
@@ -60,28 +74,34 @@ impl Tools {
     ///
     /// Between mounts or filesystems only a file can be moved. It is copied, with its mode and
     /// modification time, and then deleted.
+    ///
+    /// # Errors
+    ///
+    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if `from` is missing, `to` exists, or a folder
+    /// would cross mounts; [`Busy`](crate::tools::ErrorKind::Busy) if the file stays locked;
+    /// [`Changed`](crate::tools::ErrorKind::Changed) if it changes while it is copied.
     pub fn rename(&self, from: impl AsRef<Utf8Path>, to: impl AsRef<Utf8Path>) -> Result<()> {
         let (from, typed) = (&self.locate(from.as_ref())?, to.as_ref());
         // A move onto another spelling of the same name is how a name gets normalized.
         let to = Some(self.locate(typed)?).filter(|to| to != from).unwrap_or_else(|| typed.into());
-        let _turn = Turn::for_entry(from);
+        let _guard = EntryLock::for_entry(from);
         let found = self.sandbox.symlink_metadata(from).ok();
         let is_file = found.as_ref().is_some_and(Metadata::is_file);
         let lock = self.wait_for_edits(from, found)?;
-        self.go_on()?;
+        self.check_stop()?;
         let Err(error) = self.sandbox.rename_noreplace(from, &to) else { return Ok(()) };
         drop(lock);
         match error.kind() {
-            Refusal::CrossesDevices if is_file => self.carry(from, &to),
-            Refusal::NotFound if !self.is_missing(from) => {
-                Err(Error::advised(error, "Create the destination's folder first."))
+            SandboxErrorKind::CrossesDevices if is_file => self.move_by_copy(from, &to),
+            SandboxErrorKind::NotFound if !self.is_missing(from) => {
+                Err(Error::with_advice(error, "Create the destination's folder first."))
             }
             _ => Err(self.explain_at(error, from)),
         }
     }
 
-    /// Moves a file by copying it. The original goes only once the copy is safely stored.
-    fn carry(&self, from: &Path, to: &Path) -> Result<()> {
+    /// Moves a file by copying it. The original is removed only after the copy is synced.
+    fn move_by_copy(&self, from: &Path, to: &Path) -> Result<()> {
         let mut original = self.open_locked(from)?;
         let mut copy = self
             .sandbox
@@ -105,22 +125,32 @@ impl Tools {
     }
 
     /// Deletes a file, an empty folder, or a link (not its target).
+    ///
+    /// # Errors
+    ///
+    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if the entry is missing, cannot be removed or
+    /// is a folder that is not empty; [`Busy`](crate::tools::ErrorKind::Busy) if the file stays
+    /// locked.
     pub fn delete(&self, path: impl AsRef<Utf8Path>) -> Result<()> {
         self.remove(path.as_ref(), |folder| self.sandbox.remove_dir(folder))
     }
 
-    /// As [`delete`](Self::delete), but a folder goes with all that it holds.
+    /// As [`delete`](Self::delete), but also deletes a folder's contents.
+    ///
+    /// # Errors
+    ///
+    /// As for [`delete`](Self::delete). Part of the folder may be gone after a failure.
     pub fn delete_recursively(&self, path: impl AsRef<Utf8Path>) -> Result<()> {
         self.remove(path.as_ref(), |folder| self.sandbox.remove_dir_all(folder))
     }
 
     fn remove(&self, path: &Utf8Path, folder: impl Fn(&Path) -> crate::Result<()>) -> Result<()> {
         let path = &self.locate(path)?;
-        self.go_on()?;
+        self.check_stop()?;
         let removed = match self.sandbox.symlink_metadata(path) {
             Ok(metadata) if metadata.is_dir() => folder(path),
             found => {
-                let _turn = Turn::for_entry(path);
+                let _guard = EntryLock::for_entry(path);
                 let _lock = self.wait_for_edits(path, found.ok())?;
                 self.sandbox.remove_file(path)
             }
@@ -129,7 +159,7 @@ impl Tools {
     }
 
     pub(super) fn replace(&self, path: &Path, contents: &[u8]) -> Result<Version> {
-        self.go_on()?;
+        self.check_stop()?;
         self.sandbox.write_atomic(path, contents)?;
         Ok(Version::of(contents, || self.sandbox.metadata(path))?)
     }

@@ -1,4 +1,4 @@
-//! Where a cut result goes on.
+//! Cursors: the position at which a truncated result continues.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -8,10 +8,10 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_e
 use super::{Error, ErrorKind, Result};
 use crate::vfs::path;
 
-/// Whatever a model or a client might alter in passing.
+/// Characters that a model or a client might alter when it copies the cursor.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'_').remove(b'-');
 
-/// The place of the first thing that a result left out.
+/// The position of the first item that a result left out.
 ///
 /// Repeat the call with it to get the next part. It is plain text, holds no state on this side and
 /// grants nothing, so it can make a round trip through a model. It names a place rather than a
@@ -19,70 +19,73 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cursor(String);
 
-/// A place in a file.
+/// A position in a file.
 #[derive(Clone, Copy)]
-pub(super) struct InFile {
+pub(super) struct FilePosition {
     pub(super) byte: u64,
     pub(super) line: Option<u64>,
-    /// A hash of the bytes just before, which shows whether `byte` still means the same.
-    pub(super) landmark: u32,
+    /// A hash of the bytes just before, to detect that the text has shifted.
+    pub(super) checksum: u32,
 }
 
-/// A place in a tree.
+/// A position in a tree.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct InTree {
+pub(super) struct TreePosition {
     /// A line of the file, or the entry's rank in an order other than by name.
     pub(super) number: u64,
     pub(super) path: PathBuf,
 }
 
 impl Cursor {
-    pub(super) fn in_file(&self) -> Result<InFile> {
+    pub(super) fn file_position(&self) -> Result<FilePosition> {
         self.parse('f', |rest| {
             let (byte, rest) = rest.split_once('.')?;
-            let (line, landmark) = rest.split_once('.')?;
-            Some(InFile {
+            let (line, checksum) = rest.split_once('.')?;
+            Some(FilePosition {
                 byte: byte.parse::<i64>().ok()?.try_into().ok()?,
                 line: Some(line.parse::<i64>().ok()?.try_into().ok()?).filter(|&line| line > 0),
-                landmark: u32::from_str_radix(landmark, 16).ok()?,
+                checksum: u32::from_str_radix(checksum, 16).ok()?,
             })
         })
     }
 
-    pub(super) fn in_tree(&self) -> Result<InTree> {
+    pub(super) fn tree_position(&self) -> Result<TreePosition> {
         self.parse('t', |rest| {
             let (number, escaped) = rest.split_once(':')?;
             let bytes: Vec<u8> = percent_decode_str(escaped).collect();
-            Some(InTree { number: number.parse().ok()?, path: path::to_os(&bytes).into_owned() })
+            Some(TreePosition {
+                number: number.parse().ok()?,
+                path: path::to_os(&bytes).into_owned(),
+            })
         })
     }
 
     fn parse<T>(&self, tag: char, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
-        self.0.strip_prefix(tag).and_then(parse).ok_or_else(foreign)
+        self.0.strip_prefix(tag).and_then(parse).ok_or_else(invalid)
     }
 }
 
-pub(super) fn foreign() -> Error {
+pub(super) fn invalid() -> Error {
     let message = "the cursor is not from this call. Pass it exactly as it was given, with the same \
                    other arguments, or leave it out to start again.";
     Error::new(ErrorKind::InvalidArgument, message)
 }
 
-impl From<InFile> for Cursor {
-    fn from(InFile { byte, line, landmark }: InFile) -> Self {
-        Self(format!("f{byte}.{}.{landmark:x}", line.unwrap_or(0)))
+impl From<FilePosition> for Cursor {
+    fn from(FilePosition { byte, line, checksum }: FilePosition) -> Self {
+        Self(format!("f{byte}.{}.{checksum:x}", line.unwrap_or(0)))
     }
 }
 
-impl From<InTree> for Cursor {
-    fn from(place: InTree) -> Self {
+impl From<TreePosition> for Cursor {
+    fn from(place: TreePosition) -> Self {
         let path = path::spell(&place.path);
         Self(format!("t{}:{}", place.number, percent_encode(&path, ESCAPED)))
     }
 }
 
 impl From<String> for Cursor {
-    /// Takes back a printed cursor. It is checked by the call that uses it.
+    /// Wraps a printed cursor. It is checked by the call that uses it.
     fn from(text: String) -> Self {
         Self(text)
     }

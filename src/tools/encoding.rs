@@ -1,4 +1,4 @@
-//! Telling text from other files, and the encodings that text comes in.
+//! Binary file detection and text encodings.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -7,7 +7,7 @@ use std::path::Path;
 use super::{Error, ErrorKind, Result};
 
 /// How much of a file's start decides whether it is text.
-pub(super) const SNIFFED: usize = 8 << 10;
+pub(super) const SNIFF_LEN: usize = 8 << 10;
 
 const SIGNATURES: &[(&[u8], &str)] = &[
     (b"\x89PNG\r\n", "a PNG image"),
@@ -42,7 +42,7 @@ pub enum Encoding {
 impl Encoding {
     /// The encoding of the file that begins with `start`, or an error that says what it is instead.
     pub(super) fn detect(start: &[u8], path: &Path) -> Result<Self> {
-        let start = &start[..start.len().min(SNIFFED)];
+        let start = &start[..start.len().min(SNIFF_LEN)];
         let marked = [Self::Utf8Bom, Self::Utf16Le, Self::Utf16Be];
         let encoding =
             marked.into_iter().find(|e| start.starts_with(e.bom())).unwrap_or(Self::Utf8);
@@ -150,12 +150,12 @@ impl fmt::Display for Encoding {
 
 /// Whether `text` is in some older encoding, as opposed to UTF-8 with a few stray bytes.
 pub(super) fn is_legacy(text: &[u8]) -> bool {
-    let (mut sound, mut stray) = (0, 0);
+    let (mut valid, mut invalid) = (0, 0);
     for chunk in text.utf8_chunks() {
-        sound += chunk.valid().bytes().filter(|&byte| byte >= 0xc0).count();
-        stray += chunk.invalid().len();
+        valid += chunk.valid().bytes().filter(|&byte| byte >= 0xc0).count();
+        invalid += chunk.invalid().len();
     }
-    stray > 0 && stray >= sound
+    invalid > 0 && invalid >= valid
 }
 
 fn looks_like_utf16(start: &[u8]) -> bool {

@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use super::show::quoted;
-use crate::{ErrorKind as Refusal, Operation};
+use crate::{ErrorKind as SandboxErrorKind, Operation};
 
 /// A result with the tools' [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -16,7 +16,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
-    refusal: Option<crate::Error>,
+    cause: Option<crate::Error>,
 }
 
 /// The class of a tool's [`Error`].
@@ -51,7 +51,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(super) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), refusal: None }
+        Self { kind, message: message.into(), cause: None }
     }
 
     /// A failure that concerns one file.
@@ -59,9 +59,9 @@ impl Error {
         Self::new(kind, format!("{}: {}", quoted(path), message.as_ref()))
     }
 
-    pub(super) fn advised(refusal: crate::Error, advice: &str) -> Self {
-        let message = format!("{refusal}. {advice}").trim_end().to_owned();
-        Self { kind: ErrorKind::Sandbox(refusal.kind()), message, refusal: Some(refusal) }
+    pub(super) fn with_advice(cause: crate::Error, advice: &str) -> Self {
+        let message = format!("{cause}. {advice}").trim_end().to_owned();
+        Self { kind: ErrorKind::Sandbox(cause.kind()), message, cause: Some(cause) }
     }
 
     /// A failure on a file that is already open. It may wrap one of the sandbox's.
@@ -80,34 +80,48 @@ impl Error {
 
     /// For [`ErrorKind::Sandbox`], the sandbox's own error. The message already includes it.
     pub fn sandbox_error(&self) -> Option<&crate::Error> {
-        self.refusal.as_ref()
+        self.cause.as_ref()
     }
 }
 
 impl From<crate::Error> for Error {
-    fn from(refusal: crate::Error) -> Self {
-        let advice = match refusal.kind() {
-            Refusal::PathEscapesSandbox => "Use a path inside the allowed folders.",
-            Refusal::PolicyDenied | Refusal::SymlinkRefused | Refusal::HardLinkRefused => {
+    fn from(cause: crate::Error) -> Self {
+        let advice = match cause.kind() {
+            SandboxErrorKind::PathEscapesSandbox => "Use a path inside the allowed folders.",
+            SandboxErrorKind::PolicyDenied
+            | SandboxErrorKind::SymlinkRefused
+            | SandboxErrorKind::HardLinkRefused => {
                 "This is deliberate: do without it, or ask the user."
             }
-            Refusal::ReadOnly => "Nothing can be changed there; describe the change to the user.",
-            Refusal::QuotaExceeded | Refusal::StorageFull => {
+            SandboxErrorKind::ReadOnly => {
+                "Nothing can be changed there; describe the change to the user."
+            }
+            SandboxErrorKind::QuotaExceeded | SandboxErrorKind::StorageFull => {
                 "Write less, or ask the user for room."
             }
-            Refusal::PermissionDenied => "Ask the user to check the owner and the mode.",
-            Refusal::NotFound => "List the folder to see what is there.",
-            Refusal::IsADirectory => "List it, or name a file inside it.",
-            Refusal::NotADirectory => "Part of the path is a file; name the folder that holds it.",
-            Refusal::AlreadyExists => "Choose another name, or delete what is there first.",
-            Refusal::DirectoryNotEmpty => "Delete it recursively if all that it holds is to go.",
-            Refusal::CrossesDevices => "Only files can be moved there; move them one by one.",
-            Refusal::SpecialFile => "Only regular files can be read or written.",
-            Refusal::SymlinkLoop => "Name the link's target instead.",
-            Refusal::InvalidPath => r#"Give a path such as "src/main.rs", or "." for the root."#,
-            Refusal::AuditFailed => "Do not repeat the call; tell the user.",
+            SandboxErrorKind::PermissionDenied => "Ask the user to check the owner and the mode.",
+            SandboxErrorKind::NotFound => "List the folder to see what is there.",
+            SandboxErrorKind::IsADirectory => "List it, or name a file inside it.",
+            SandboxErrorKind::NotADirectory => {
+                "Part of the path is a file; name the folder that holds it."
+            }
+            SandboxErrorKind::AlreadyExists => {
+                "Choose another name, or delete what is there first."
+            }
+            SandboxErrorKind::DirectoryNotEmpty => {
+                "Delete it recursively if all that it holds is to go."
+            }
+            SandboxErrorKind::CrossesDevices => {
+                "Only files can be moved there; move them one by one."
+            }
+            SandboxErrorKind::SpecialFile => "Only regular files can be read or written.",
+            SandboxErrorKind::SymlinkLoop => "Name the link's target instead.",
+            SandboxErrorKind::InvalidPath => {
+                r#"Give a path such as "src/main.rs", or "." for the root."#
+            }
+            SandboxErrorKind::AuditFailed => "Do not repeat the call; tell the user.",
             _ => "",
         };
-        Self::advised(refusal, advice)
+        Self::with_advice(cause, advice)
     }
 }

@@ -1,4 +1,4 @@
-//! From the path that a model typed to the entry that it meant.
+//! Matches a typed path to an entry across Unicode normal forms, and suggests similar names.
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
@@ -8,20 +8,24 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::show::quoted;
 use super::{Error, ErrorKind, Result, Tools};
-use crate::{ErrorKind as Refusal, Metadata};
+use crate::{ErrorKind as SandboxErrorKind, Metadata};
 
-/// How many names of a folder are weighed as a suggestion.
+/// How many names of a folder are scored for a suggestion.
 const CANDIDATES: usize = 10_000;
 
 impl Tools {
     /// The metadata of what `path` leads to.
+    ///
+    /// # Errors
+    ///
+    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if the path is missing or refused.
     pub fn metadata(&self, path: impl AsRef<Utf8Path>) -> Result<Metadata> {
         let path = self.locate(path.as_ref())?;
         self.sandbox.metadata(&path).map_err(|error| self.explain(error))
     }
 
     /// `typed`, with each name that does not exist replaced by its sole equivalent. This only picks
-    /// a spelling; the sandbox judges the result when it is used.
+    /// a spelling; the sandbox checks the result when it is used.
     pub(super) fn locate(&self, typed: &Utf8Path) -> Result<PathBuf> {
         if typed.as_str().is_ascii() || !self.is_missing(typed.as_ref()) {
             return Ok(typed.into());
@@ -57,13 +61,13 @@ impl Tools {
     }
 
     pub(super) fn explain_at(&self, error: crate::Error, path: &Path) -> Error {
-        if error.kind() != Refusal::NotFound {
+        if error.kind() != SandboxErrorKind::NotFound {
             return error.into();
         }
         let (folder, rest) = self.split_at_missing(path);
         let mut rest = rest.iter();
         let Some(missing) = rest.next() else {
-            return Error::advised(error, "It is a symlink whose target does not exist.");
+            return Error::with_advice(error, "It is a symlink whose target does not exist.");
         };
         let advice = match self.nearest(folder, missing) {
             Some(name) => {
@@ -76,15 +80,15 @@ impl Tools {
                 quoted(or_dot(folder))
             ),
         };
-        Error::advised(error, &advice)
+        Error::with_advice(error, &advice)
     }
 
     pub(super) fn is_missing(&self, path: &Path) -> bool {
         let found = self.sandbox.symlink_metadata(or_dot(path));
-        found.is_err_and(|error| error.kind() == Refusal::NotFound)
+        found.is_err_and(|error| error.kind() == SandboxErrorKind::NotFound)
     }
 
-    /// The longest start of `path` that exists, and the rest.
+    /// The longest prefix of `path` that exists, and the rest.
     fn split_at_missing<'a>(&self, path: &'a Path) -> (&'a Path, &'a Path) {
         let known = path.ancestors().find(|start| !self.is_missing(start)).unwrap_or("".as_ref());
         (known, path.strip_prefix(known).unwrap_or(path))
@@ -97,12 +101,12 @@ impl Tools {
         let mut equals = self.names(folder).filter(|other| key(other) == wanted);
         match (equals.next(), equals.next()) {
             (Some(one), Some(another)) => {
-                let spell = |name: OsString| name.as_encoded_bytes().escape_ascii().to_string();
+                let escape = |name: OsString| name.as_encoded_bytes().escape_ascii().to_string();
                 let message = format!(
                     "no entry has exactly this name, and several look the same: {} and {}. Give \
                      one's exact characters, or ask the user to rename it.",
-                    spell(one),
-                    spell(another)
+                    escape(one),
+                    escape(another)
                 );
                 Err(Error::about(&folder.join(name), ErrorKind::AmbiguousName, message))
             }

@@ -1,4 +1,4 @@
-//! Keeping changes of one file from overlapping.
+//! Locks that serialize changes to one file: a mutex between threads, `flock` between processes.
 //!
 //! An edit reads, computes and replaces. Two at once would each replace the file with a text that
 //! lacks the other's change.
@@ -13,28 +13,30 @@ use unicode_normalization::UnicodeNormalization;
 use super::{Error, ErrorKind, Result, Tools, version};
 use crate::{File, Metadata};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
-static TURNS: [Mutex<()>; 64] = [const { Mutex::new(()) }; 64];
+static LOCKS: [Mutex<()>; 64] = [const { Mutex::new(()) }; 64];
 
-/// While this lives, no other thread's tools change the file.
-pub(super) struct Turn(#[expect(dead_code, reason = "held for its drop")] MutexGuard<'static, ()>);
+/// Stops other threads' tools from changing the file until it is dropped.
+pub(super) struct EntryLock(
+    #[expect(dead_code, reason = "held for its drop")] MutexGuard<'static, ()>,
+);
 
-impl Turn {
-    /// Only the last name counts, folded: that is all that stays the same across handles with
-    /// different roots and on filesystems that ignore case.
+impl EntryLock {
+    /// Keyed by the case-folded file name alone, which is the same for handles with different
+    /// roots and on case-insensitive filesystems.
     pub(super) fn for_entry(path: &Path) -> Self {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        let index = version::hash(name.nfc().collect::<String>()) % TURNS.len() as u64;
-        Self(TURNS[index as usize].lock().unwrap_or_else(PoisonError::into_inner))
+        let index = version::hash(name.nfc().collect::<String>()) % LOCKS.len() as u64;
+        Self(LOCKS[index as usize].lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
 impl Tools {
-    /// The turn for the file that `path` leads to, through any links.
-    pub(super) fn turn(&self, path: &Path) -> Turn {
-        // A path that does not validate fails in the operation itself, under that one's name.
-        Turn::for_entry(&self.sandbox.validate_path(path).unwrap_or_else(|_| path.to_owned()))
+    /// Locks the file that `path` resolves to, following symlinks.
+    pub(super) fn lock_target(&self, path: &Path) -> EntryLock {
+        // A path that does not validate fails later, with the error of the real operation.
+        EntryLock::for_entry(&self.sandbox.validate_path(path).unwrap_or_else(|_| path.to_owned()))
     }
 
     /// [`Self::open_locked`] for a change that needs no access to the contents. Only a file that
@@ -54,7 +56,7 @@ impl Tools {
 
     /// Opens the file with an advisory lock, which other processes' tools wait for.
     pub(super) fn open_locked(&self, path: &Path) -> Result<File> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + LOCK_TIMEOUT;
         loop {
             let file = self.open(path)?;
             // Windows locks are mandatory, and would make other programs' reads fail.
@@ -63,7 +65,7 @@ impl Tools {
             }
             match file.try_lock() {
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(2)),
-                // The filesystem has no such locks. The edit's last look at the file still guards it.
+                // The filesystem has no such locks. The edit's final version check still applies.
                 Err(TryLockError::Error(_)) => return Ok(file),
                 Ok(()) => {
                     // Whoever held the lock may have put a new file in this one's place.
@@ -74,7 +76,7 @@ impl Tools {
                     }
                 }
             }
-            self.go_on()?;
+            self.check_stop()?;
             if Instant::now() > deadline {
                 let message = "another process keeps the file locked. Try again when it is done.";
                 return Err(Error::about(path, ErrorKind::Busy, message));

@@ -55,6 +55,9 @@ use crate::Sandbox;
 /// differs only in Unicode normal form is used. Paths in results are where the entry really is:
 /// relative to the root, or absolute in a folder mounted outside it.
 ///
+/// Besides the errors that it lists, any call can fail with [`ErrorKind::AmbiguousName`] if several
+/// entries are equivalent, and with [`ErrorKind::Stopped`] if it is cancelled.
+///
 /// Every call blocks; in async code, run it on the executor's blocking pool.
 ///
 /// ```
@@ -99,7 +102,7 @@ impl Tools {
     }
 
     /// Makes calls give up with [`ErrorKind::Stopped`] soon after `stop` returns true, for
-    /// cancellation and deadlines. It is asked often. A call that stops has changed nothing.
+    /// cancellation and deadlines. It is polled often. A call that stops has changed nothing.
     #[must_use]
     pub fn stop_when(mut self, stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         self.stop = Some(Arc::new(stop));
@@ -111,7 +114,7 @@ impl Tools {
         &self.sandbox
     }
 
-    fn go_on(&self) -> Result<()> {
+    fn check_stop(&self) -> Result<()> {
         match &self.stop {
             Some(stop) if stop() => {
                 Err(Error::new(ErrorKind::Stopped, "the call was stopped before it finished"))

@@ -5,13 +5,13 @@ use std::path::Path;
 
 use camino::Utf8PathBuf;
 
-use super::cursor::InTree;
+use super::cursor::TreePosition;
 use super::show::quoted;
 use super::{Cursor, Tools};
 
 const EXAMPLES: usize = 5;
 
-/// As many results as the limits of [`Tools`] allow, and what was passed over on the way to them.
+/// As many results as the limits of [`Tools`] allow, and what was skipped on the way to them.
 ///
 /// It prints as a model should see it: an item a line, then a line in square brackets for each
 /// reason to skip and for a cut.
@@ -43,12 +43,12 @@ impl<T> Page<T> {
         &self.items
     }
 
-    /// What this page passed over, by reason. Entries that the policy denies are never mentioned.
+    /// What this page skipped, by reason. Entries that the policy denies are never mentioned.
     pub fn skipped(&self) -> &[Skipped] {
         &self.skipped
     }
 
-    /// Where to go on, if there are more results. See [`Scope::resume`](super::Scope::resume).
+    /// Where to continue, if there are more results. See [`Scope::resume`](super::Scope::resume).
     pub fn next(&self) -> Option<&Cursor> {
         self.next.as_ref()
     }
@@ -66,7 +66,7 @@ impl<T: fmt::Display> fmt::Display for Page<T> {
     }
 }
 
-/// Why entries were passed over.
+/// Why entries were skipped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum SkipReason {
@@ -82,7 +82,7 @@ pub enum SkipReason {
     LongLine,
 }
 
-/// The entries that one page passed over for one reason.
+/// The entries that one page skipped for one reason.
 #[derive(Clone, Debug)]
 pub struct Skipped {
     reason: SkipReason,
@@ -124,44 +124,49 @@ impl fmt::Display for Skipped {
 
 /// What is left of one result's limits.
 #[derive(Clone, Copy)]
-pub(super) struct Room {
+pub(super) struct Budget {
     items: usize,
     bytes: usize,
-    untouched: bool,
+    is_unused: bool,
 }
 
-impl Room {
+impl Budget {
     pub(super) fn of(tools: &Tools) -> Self {
-        Self { items: tools.max_results, bytes: tools.max_bytes, untouched: true }
+        Self { items: tools.max_results, bytes: tools.max_bytes, is_unused: true }
     }
 
-    /// Claims room for one item. The first always fits, or paging could never get past it.
+    /// Charges one item to the budget. The first always fits, or paging could never get past it.
     pub(super) fn take(&mut self, bytes: usize) -> bool {
-        let fits = self.untouched || (self.items > 0 && bytes <= self.bytes);
+        let fits = self.is_unused || (self.items > 0 && bytes <= self.bytes);
         if fits {
             self.items -= 1;
             self.bytes = self.bytes.saturating_sub(bytes);
-            self.untouched = false;
+            self.is_unused = false;
         }
         fits
     }
 }
 
 /// A page being filled.
-pub(super) struct Filling<T> {
+pub(super) struct PageBuilder<T> {
     page: Page<T>,
-    room: Room,
+    budget: Budget,
 }
 
-impl<T> Filling<T> {
+impl<T> PageBuilder<T> {
     pub(super) fn new(tools: &Tools) -> Self {
         let page = Page { items: Vec::new(), skipped: Vec::new(), next: None };
-        Self { page, room: Room::of(tools) }
+        Self { page, budget: Budget::of(tools) }
     }
 
     /// Adds `item`, or else ends the page at its place and returns false.
-    pub(super) fn add(&mut self, item: T, bytes: usize, place: impl FnOnce() -> InTree) -> bool {
-        let fits = self.room.take(bytes);
+    pub(super) fn add(
+        &mut self,
+        item: T,
+        bytes: usize,
+        place: impl FnOnce() -> TreePosition,
+    ) -> bool {
+        let fits = self.budget.take(bytes);
         if fits {
             self.page.items.push(item);
         } else {

@@ -5,15 +5,15 @@ use std::path::Path;
 
 use camino::Utf8Path;
 
-use super::cursor::InFile;
-use super::encoding::SNIFFED;
+use super::cursor::FilePosition;
+use super::encoding::SNIFF_LEN;
 use super::{Cursor, Encoding, Error, ErrorKind, Result, Tools, Version, version};
 use crate::File;
 
 /// Even, so that a chunk of UTF-16 ends on a code unit.
 const CHUNK: u64 = 64 << 10;
-/// A tail is numbered if that takes counting the lines of no more than this.
-const COUNTED: u64 = 16 << 20;
+/// A tail gets line numbers only if it starts within this many bytes of the top.
+const MAX_COUNTED_LEN: u64 = 16 << 20;
 
 /// Which lines of a file to read. A line ends with a line feed or with the file.
 #[derive(Clone, Debug)]
@@ -101,7 +101,7 @@ impl Text {
         self.first_line
     }
 
-    /// Where the file goes on, unless the text reaches its end. See [`Lines::resume`].
+    /// Where the file continues, unless the text reaches its end. See [`Lines::resume`].
     pub fn next(&self) -> Option<&Cursor> {
         self.next.as_ref()
     }
@@ -131,6 +131,13 @@ impl Text {
 
 impl Tools {
     /// Reads lines of a text file. Anything else is refused with an error that says what it is.
+    ///
+    /// # Errors
+    ///
+    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if the file cannot be read,
+    /// [`NotText`](crate::tools::ErrorKind::NotText) if it is binary,
+    /// [`InvalidArgument`](crate::tools::ErrorKind::InvalidArgument) for a malformed cursor, and
+    /// [`Changed`](crate::tools::ErrorKind::Changed) if the text before the cursor has moved.
     pub fn read(&self, path: impl AsRef<Utf8Path>, lines: &Lines) -> Result<Text> {
         let path = &self.locate(path.as_ref())?;
         let mut file = self.open(path)?;
@@ -142,7 +149,12 @@ impl Tools {
         }
     }
 
-    /// Reads a whole file of any kind, or fails with [`ErrorKind::TooLarge`] past `limit` bytes.
+    /// Reads a whole file of any kind.
+    ///
+    /// # Errors
+    ///
+    /// [`TooLarge`](crate::tools::ErrorKind::TooLarge) past `limit` bytes, and
+    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if the file cannot be read.
     pub fn read_bytes(&self, path: impl AsRef<Utf8Path>, limit: u64) -> Result<Vec<u8>> {
         let path = &self.locate(path.as_ref())?;
         read_whole(&mut self.open(path)?, path, limit)
@@ -179,23 +191,23 @@ struct Pager<'a, R> {
 impl<'a, R: Read + Seek> Pager<'a, R> {
     fn new(tools: &'a Tools, path: &'a Path, source: R) -> Result<Self> {
         let mut pager = Self { tools, path, source, encoding: Encoding::Utf8, buffer: Vec::new() };
-        pager.encoding = Encoding::detect(pager.load(0, SNIFFED as u64)?, path)?;
+        pager.encoding = Encoding::detect(pager.load(0, SNIFF_LEN as u64)?, path)?;
         Ok(pager)
     }
 
     fn read(mut self, lines: &Lines, version: Version) -> Result<Text> {
         let (start, first_line) = match &lines.start {
             Start::Skip(count) => {
-                let (start, passed) = self.pass(*count, u64::MAX)?;
+                let (start, passed) = self.skip_lines(*count, u64::MAX)?;
                 (start, Some(passed + 1))
             }
             Start::Last(count) => match self.start_of_last(*count)? {
-                start if start > COUNTED => (start, None),
-                start => (start, Some(self.pass(u64::MAX, start)?.1 + 1)),
+                start if start > MAX_COUNTED_LEN => (start, None),
+                start => (start, Some(self.skip_lines(u64::MAX, start)?.1 + 1)),
             },
             Start::At(cursor) => {
-                let place = cursor.in_file()?;
-                if self.landmark(place.byte)? != place.landmark {
+                let place = cursor.file_position()?;
+                if self.checksum(place.byte)? != place.checksum {
                     return Err(version::changed(self.path));
                 }
                 (place.byte, place.line)
@@ -207,7 +219,7 @@ impl<'a, R: Read + Seek> Pager<'a, R> {
             None
         } else {
             let line = first_line.map(|n| n + self.encoding.line_ends(&bytes).count() as u64);
-            Some(InFile { byte, line, landmark: self.landmark(byte)? }.into())
+            Some(FilePosition { byte, line, checksum: self.checksum(byte)? }.into())
         };
         let decoded = self.encoding.decode(bytes);
         let lossy = decoded.is_err();
@@ -215,8 +227,8 @@ impl<'a, R: Read + Seek> Pager<'a, R> {
         Ok(Text { text, first_line, next, cut, lossy, encoding: self.encoding, version })
     }
 
-    /// Passes `count` lines from the top, or all before `end`. Gives the offset and the lines passed.
-    fn pass(&mut self, count: u64, end: u64) -> Result<(u64, u64)> {
+    /// Skips `count` lines from the top, or all before `end`. Returns the offset and the count.
+    fn skip_lines(&mut self, count: u64, end: u64) -> Result<(u64, u64)> {
         let encoding = self.encoding;
         let (mut at, mut passed) = (self.top(), 0);
         while passed < count {
@@ -285,7 +297,7 @@ impl<'a, R: Read + Seek> Pager<'a, R> {
         Ok((bytes, cut))
     }
 
-    fn landmark(&mut self, at: u64) -> Result<u32> {
+    fn checksum(&mut self, at: u64) -> Result<u32> {
         let from = at.saturating_sub(256);
         Ok(version::hash(self.load(from, at - from)?) as u32)
     }
@@ -296,7 +308,7 @@ impl<'a, R: Read + Seek> Pager<'a, R> {
 
     /// `len` bytes at `at`; fewer only at the end of the file.
     fn load(&mut self, at: u64, len: u64) -> Result<&[u8]> {
-        self.tools.go_on()?;
+        self.tools.check_stop()?;
         self.buffer.clear();
         self.source
             .seek(SeekFrom::Start(at))

@@ -1,4 +1,4 @@
-//! Other people's text, made safe to put in a line of output.
+//! Escapes untrusted text for use in one line of output.
 
 use std::borrow::Cow;
 use std::path::Path;

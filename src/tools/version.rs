@@ -9,9 +9,9 @@ use std::str::FromStr;
 use super::{Error, ErrorKind, Result};
 use crate::{File, Metadata};
 
-/// Files up to this size are known by their bytes. Hashing a larger one to read a page of it would
+/// Files up to this size are identified by a content hash. Hashing a larger one to read a page of it would
 /// cost more than the read.
-const HASHED: u64 = 1 << 20;
+const MAX_HASHED_LEN: u64 = 1 << 20;
 
 /// The state of a file when it was read or written, to make a later change conditional on.
 ///
@@ -27,7 +27,7 @@ impl Version {
         contents: &[u8],
         metadata: impl FnOnce() -> Result<Metadata, E>,
     ) -> Result<Self, E> {
-        if contents.len() as u64 <= HASHED {
+        if contents.len() as u64 <= MAX_HASHED_LEN {
             Ok(Self(hash(contents)))
         } else {
             Ok(Self::of_metadata(&metadata()?))
@@ -37,9 +37,9 @@ impl Version {
     /// The version of a freshly opened file, with the bytes that it stands for if it is small.
     pub(super) fn read(file: &mut File) -> io::Result<(Self, Option<Vec<u8>>)> {
         let metadata = file.metadata()?;
-        if metadata.len() <= HASHED {
+        if metadata.len() <= MAX_HASHED_LEN {
             let mut contents = Vec::with_capacity(metadata.len() as usize + 1);
-            if file.take(HASHED + 1).read_to_end(&mut contents)? as u64 <= HASHED {
+            if file.take(MAX_HASHED_LEN + 1).read_to_end(&mut contents)? as u64 <= MAX_HASHED_LEN {
                 return Ok((Self(hash(&contents[..])), Some(contents)));
             }
         }

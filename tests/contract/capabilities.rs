@@ -8,14 +8,15 @@ use std::process::Command;
 use beneath::contract::*;
 use serde_json::json;
 
-use crate::{Scene, host, server};
+use crate::{Fixture, host, server};
 
 fn declare(declared: serde_json::Value) -> Capabilities {
     serde_json::from_value(declared).unwrap()
 }
 
-async fn works(scene: &Scene, caps: &Capabilities, script: &str) -> bool {
-    let (mut command, layer) = wrap_command("sh", &["-c".into(), script.into()], &scene.root, caps);
+async fn works(fixture: &Fixture, caps: &Capabilities, script: &str) -> bool {
+    let (mut command, layer) =
+        wrap_command("sh", &["-c".into(), script.into()], &fixture.root, caps);
     assert_eq!(layer, resolve_layer(caps));
     command.output().await.unwrap().status.success()
 }
@@ -63,12 +64,12 @@ fn anything_declared_gets_the_strongest_layer() {
 fn a_host_without_landlock_is_not_said_to_have_it() {
     host::in_thread("no Landlock".into(), || {
         host::fail_call(libc::SYS_landlock_create_ruleset, libc::ENOSYS);
-        let (scene, caps) = (Scene::new(), declare(json!({ "net": false })));
-        assert_eq!(wrap_command("true", &[], &scene.root, &caps).1, SandboxLayer::Lightweight);
+        let (fixture, caps) = (Fixture::new(), declare(json!({ "net": false })));
+        assert_eq!(wrap_command("true", &[], &fixture.root, &caps).1, SandboxLayer::Lightweight);
 
-        let refused = scene.local().execute_sync("touch ran", None);
+        let refused = fixture.local().execute_sync("touch ran", None);
         assert!(refused.exit_code.is_none() && refused.output.contains("Landlock"), "{refused:?}");
-        assert!(!scene.root.join("ran").exists());
+        assert!(!fixture.root.join("ran").exists());
     });
 }
 
@@ -89,29 +90,29 @@ async fn variables_follow_the_policy_and_need_not_be_utf8() {
     );
     assert_eq!(names(EnvPolicy::Inherit), "HOME ISOLATED LC_TIME PATH TOKEN");
 
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     for net in [true, false] {
         let scrubbed = declare(json!({ "net": net }));
-        assert!(works(&scene, &scrubbed, r#"[ -e file -a -z "$TOKEN" -a -n "$LC_ODD" ]"#).await);
+        assert!(works(&fixture, &scrubbed, r#"[ -e file -a -z "$TOKEN" -a -n "$LC_ODD" ]"#).await);
         let inherited = declare(json!({ "net": net, "env": "inherit" }));
-        assert!(works(&scene, &inherited, r#"[ "$TOKEN" = t ]"#).await);
+        assert!(works(&fixture, &inherited, r#"[ "$TOKEN" = t ]"#).await);
     }
 }
 
 #[tokio::test]
 async fn fault_landlock_is_really_applied() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     let (_listener, connect) = server();
     let scripts = ["echo x > new", "cat ../outside/secret", "echo x > ../outside/new", &connect];
     for (declared, allowed) in [
         (json!({}), [true, true, true, true]),
         (json!({ "net": false }), [true, true, false, false]),
         (json!({ "read_paths": ["cwd"] }), [true, false, false, true]),
-        (json!({ "read_paths": [scene.outside], "net": false }), [true, true, false, false]),
+        (json!({ "read_paths": [fixture.outside], "net": false }), [true, true, false, false]),
         (json!({ "read_paths": ["absent"], "write_paths": ["cwd/../outside"] }), [true; 4]),
     ] {
         for (script, allowed) in scripts.into_iter().zip(allowed) {
-            let worked = works(&scene, &declare(declared.clone()), script).await;
+            let worked = works(&fixture, &declare(declared.clone()), script).await;
             assert_eq!(worked, allowed, "{script} with {declared}");
         }
     }
@@ -119,20 +120,20 @@ async fn fault_landlock_is_really_applied() {
 
 #[tokio::test]
 async fn a_planted_link_does_not_widen_the_next_run() {
-    let scene = Scene::new();
-    scene.put("../cache/kept", "");
+    let fixture = Fixture::new();
+    fixture.put("../cache/kept", "");
     let caps = declare(json!({
         "write_paths": ["cwd/out", "../cache", "../cache/sub"],
         "read_paths": ["in", "../cache/in"],
     }));
     let plant =
         "for link in out in ../cache/sub ../cache/in; do ln -s ../outside $link || exit; done";
-    assert!(works(&scene, &caps, plant).await);
+    assert!(works(&fixture, &caps, plant).await);
     for script in ["cat in/secret", "echo x > out/new"] {
-        assert!(!works(&scene, &caps, script).await, "{script}");
-        assert!(scene.works_unconfined(script));
+        assert!(!works(&fixture, &caps, script).await, "{script}");
+        assert!(fixture.works_unconfined(script));
     }
-    assert!(!build_macos_sbpl(&caps, &scene.root).contains("outside"));
+    assert!(!build_macos_sbpl(&caps, &fixture.root).contains("outside"));
 }
 
 #[tokio::test]
@@ -141,14 +142,14 @@ async fn a_layer_that_cannot_be_applied_fails_the_spawn() {
     if !is_isolated() {
         return;
     }
-    let (scene, caps) = (Scene::new(), declare(json!({ "net": false })));
+    let (fixture, caps) = (Fixture::new(), declare(json!({ "net": false })));
     let usual = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..usual }).unwrap();
-    let (mut command, layer) = wrap_command("true", &[], &scene.root, &caps);
+    let (mut command, layer) = wrap_command("true", &[], &fixture.root, &caps);
     setrlimit(Resource::Nofile, usual).unwrap();
     assert_eq!(layer, SandboxLayer::LinuxLandlock);
     assert!(command.spawn().is_err());
-    assert!(works(&scene, &caps, "true").await);
+    assert!(works(&fixture, &caps, "true").await);
 }
 
 #[test]

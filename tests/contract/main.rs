@@ -20,21 +20,21 @@ use std::process::Command;
 use beneath::contract::{LocalSandbox, SandboxConfig};
 
 /// A scratch folder that holds `root/file`, and `outside/secret` beside that.
-struct Scene {
+struct Fixture {
     _scratch: tempfile::TempDir,
     root: PathBuf,
     outside: PathBuf,
 }
 
-impl Scene {
+impl Fixture {
     fn new() -> Self {
         let scratch = tempfile::tempdir().unwrap();
         let top = scratch.path().canonicalize().unwrap();
-        let scene =
+        let fixture =
             Self { _scratch: scratch, root: top.join("root"), outside: top.join("outside") };
-        scene.put("file", "inside\n");
-        scene.put("../outside/secret", "hidden\n");
-        scene
+        fixture.put("file", "inside\n");
+        fixture.put("../outside/secret", "hidden\n");
+        fixture
     }
 
     fn put(&self, path: &str, contents: impl AsRef<[u8]>) {

@@ -5,26 +5,26 @@ use std::path::Path;
 
 use beneath::contract::{FilesystemRoot, confine_path};
 
-use crate::Scene;
+use crate::Fixture;
 
 #[test]
 fn a_root_must_be_a_directory_and_is_made_canonical() {
-    let scene = Scene::new();
-    assert!(FilesystemRoot::new(scene.root.join("missing")).is_err());
-    assert!(FilesystemRoot::new(scene.root.join("file")).is_err());
-    scene.link("../root", "../outside/alias");
-    let root = FilesystemRoot::new(scene.outside.join("alias")).unwrap();
-    assert_eq!(root.root(), scene.root);
+    let fixture = Fixture::new();
+    assert!(FilesystemRoot::new(fixture.root.join("missing")).is_err());
+    assert!(FilesystemRoot::new(fixture.root.join("file")).is_err());
+    fixture.link("../root", "../outside/alias");
+    let root = FilesystemRoot::new(fixture.outside.join("alias")).unwrap();
+    assert_eq!(root.root(), fixture.root);
     assert_eq!(root.sandbox().read_to_string("file").unwrap(), "inside\n");
 }
 
 #[test]
 fn resolve_accepts_what_exists_and_new_files_whose_parent_does() {
-    let scene = Scene::new();
-    scene.put("sub/a..b", "");
-    scene.link("sub", "link");
-    let root = FilesystemRoot::new(&scene.root).unwrap();
-    let absolute = scene.root.join("file");
+    let fixture = Fixture::new();
+    fixture.put("sub/a..b", "");
+    fixture.link("sub", "link");
+    let root = FilesystemRoot::new(&fixture.root).unwrap();
+    let absolute = fixture.root.join("file");
     for (path, real) in [
         (".", ""),
         ("./file", "file"),
@@ -32,7 +32,7 @@ fn resolve_accepts_what_exists_and_new_files_whose_parent_does() {
         ("sub/a..b", "sub/a..b"),
         ("link/new", "sub/new"),
     ] {
-        assert_eq!(root.resolve(path), Ok(scene.root.join(real)), "{path}");
+        assert_eq!(root.resolve(path), Ok(fixture.root.join(real)), "{path}");
     }
     assert!(root.resolve("").unwrap_err().contains("empty"));
     assert!(root.resolve("missing/new").unwrap_err().contains("parent"));
@@ -41,49 +41,49 @@ fn resolve_accepts_what_exists_and_new_files_whose_parent_does() {
 
 #[test]
 fn resolve_refuses_any_dot_dot() {
-    let scene = Scene::new();
-    scene.put("sub/other", "");
-    let root = FilesystemRoot::new(&scene.root).unwrap();
+    let fixture = Fixture::new();
+    fixture.put("sub/other", "");
+    let root = FilesystemRoot::new(&fixture.root).unwrap();
     for path in ["..", "sub/../file", "sub/..", "../outside/secret"] {
-        assert!(scene.root.join(path).exists());
+        assert!(fixture.root.join(path).exists());
         assert!(root.resolve(path).unwrap_err().contains(r#"".." component"#), "{path}");
     }
 }
 
 #[test]
 fn confine_path_takes_a_missing_tail_and_an_empty_path() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     for (path, real) in [("", ""), ("a/b/c", "a/b/c"), ("a/../file", "file")] {
-        assert_eq!(confine_path(&scene.root, path.as_ref()), Ok(scene.root.join(real)));
+        assert_eq!(confine_path(&fixture.root, path.as_ref()), Ok(fixture.root.join(real)));
     }
-    assert!(confine_path(&scene.root, "a/../../outside".as_ref()).is_err());
-    assert!(confine_path(&scene.root.join("missing"), "a".as_ref()).is_err());
+    assert!(confine_path(&fixture.root, "a/../../outside".as_ref()).is_err());
+    assert!(confine_path(&fixture.root.join("missing"), "a".as_ref()).is_err());
 }
 
-fn assert_both_refuse(scene: &Scene, path: &str) {
-    let refusal = confine_path(&scene.root, Path::new(path)).unwrap_err();
+fn assert_both_refuse(fixture: &Fixture, path: &str) {
+    let refusal = confine_path(&fixture.root, Path::new(path)).unwrap_err();
     assert!(refusal.0.contains(path) && refusal.to_string().contains("escapes"), "{refusal}");
-    let refusal = FilesystemRoot::new(&scene.root).unwrap().resolve(path).unwrap_err();
+    let refusal = FilesystemRoot::new(&fixture.root).unwrap().resolve(path).unwrap_err();
     assert!(path.starts_with("..") || refusal.contains("escapes sandbox root"), "{refusal}");
 }
 
 #[test]
 fn every_way_out_is_refused() {
-    let scene = Scene::new();
-    for path in scene.ways_out("secret") {
-        assert_eq!(scene.text(&path), "hidden\n");
-        assert_both_refuse(&scene, &path);
+    let fixture = Fixture::new();
+    for path in fixture.ways_out("secret") {
+        assert_eq!(fixture.text(&path), "hidden\n");
+        assert_both_refuse(&fixture, &path);
     }
-    scene.put("../root-twin/file", "");
-    assert_both_refuse(&scene, scene.root.with_file_name("root-twin/file").to_str().unwrap());
+    fixture.put("../root-twin/file", "");
+    assert_both_refuse(&fixture, fixture.root.with_file_name("root-twin/file").to_str().unwrap());
 }
 
 #[test]
 fn fault_a_dangling_link_that_points_outside_is_refused() {
-    let scene = Scene::new();
-    for path in scene.ways_out("new") {
-        assert_both_refuse(&scene, &path);
-        fs::write(scene.root.join(&path), "").unwrap();
-        fs::remove_file(scene.outside.join("new")).expect("the control lands outside");
+    let fixture = Fixture::new();
+    for path in fixture.ways_out("new") {
+        assert_both_refuse(&fixture, &path);
+        fs::write(fixture.root.join(&path), "").unwrap();
+        fs::remove_file(fixture.outside.join("new")).expect("the control lands outside");
     }
 }

@@ -19,12 +19,12 @@ function sourceOf(crate) {
   return dirname(packages.find(({ name }) => name === crate).manifest_path);
 }
 
-test("an agent finds a bug, mends it, runs the tests, and cannot get at .env", async (t) => {
+test("an agent finds a bug, fixes it, runs the tests, and cannot get at .env", async (t) => {
   const project = scratch(t);
   cpSync(sourceOf("smallvec"), project, { recursive: true });
-  const sound = readFileSync(join(project, "src/lib.rs"), "utf8");
-  const broken = sound.replace(/(pub fn is_empty\(&self\) -> bool \{\s+self\.len\(\)) == 0/, "$1 == 99");
-  assert.notEqual(broken, sound);
+  const original = readFileSync(join(project, "src/lib.rs"), "utf8");
+  const broken = original.replace(/(pub fn is_empty\(&self\) -> bool \{\s+self\.len\(\)) == 0/, "$1 == 99");
+  assert.notEqual(broken, original);
   put(project, { "src/lib.rs": broken, ".env": "TOKEN=hunter2\n" });
   symlinkSync(".env", join(project, "innocent"));
 
@@ -43,7 +43,7 @@ test("an agent finds a bug, mends it, runs the tests, and cannot get at .env", a
   const { content: oldText, version } = read.structuredContent;
   const edits = [{ oldText, newText: oldText.replace("99", "0") }];
   assert.match(text(await call("edit_file", { path, edits, ifVersion: version })), /^\+.*len\(\) == 0/m);
-  assert.equal(readFileSync(join(project, path), "utf8"), sound);
+  assert.equal(readFileSync(join(project, path), "utf8"), original);
 
   assert.match(text(await runTests()), /test result: ok\. [1-9]\d+ passed[^]*\[exit code 0\]/);
   assert.ok(!(await call("delete", { path: "unit" })).isError);

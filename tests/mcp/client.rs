@@ -1,4 +1,4 @@
-//! The least client that will do, which can also send what no SDK would.
+//! A minimal client, which can also send malformed messages.
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 /// Only a broken server takes this long.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Client {
     pub(crate) server: Child,
@@ -83,7 +83,7 @@ impl Client {
     /// The next answer.
     pub(crate) fn receive(&mut self) -> Value {
         loop {
-            let message = self.messages.recv_timeout(PATIENCE).unwrap();
+            let message = self.messages.recv_timeout(TIMEOUT).unwrap();
             if message["method"] != "roots/list" {
                 return message;
             }

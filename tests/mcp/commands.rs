@@ -3,8 +3,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::Scene;
-use crate::client::{Client, PATIENCE};
+use crate::Fixture;
+use crate::client::{Client, TIMEOUT};
 
 /// Whether this host can confine a command under path rules. If not, that is said or fails CI.
 fn can_confine() -> bool {
@@ -20,18 +20,18 @@ fn run(client: &mut Client, script: &str) -> Value {
 fn wait_until(done: impl Fn() -> bool) {
     let start = Instant::now();
     while !done() {
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIMEOUT);
         std::thread::sleep(Duration::from_millis(5));
     }
 }
 
 /// Starts a command that holds a lock on `f` for as long as it lives. Gives the request's id, and
 /// a test of whether it is gone.
-fn start_sleeper(scene: &Scene, client: &mut Client) -> (u64, impl Fn() -> bool + use<>) {
+fn start_sleeper(fixture: &Fixture, client: &mut Client) -> (u64, impl Fn() -> bool + use<>) {
     let script = "exec 9<f; flock 9; touch started; sleep 600";
     let id = client.send_call("run_command", json!({ "command": script }));
-    wait_until(|| scene.top.join("root/started").exists());
-    let file = File::open(scene.path("root/f")).unwrap();
+    wait_until(|| fixture.top.join("root/started").exists());
+    let file = File::open(fixture.path("root/f")).unwrap();
     assert!(file.try_lock().is_err());
     (id, move || file.try_lock().is_ok())
 }
@@ -41,16 +41,16 @@ fn a_command_has_the_servers_folders_and_rules() {
     if !can_confine() {
         return;
     }
-    let scene = Scene::new();
-    scene.put("root/.env", "TOKEN");
-    let script = format!("cat f {} {} .env", scene.path("second/f"), scene.path("outside/f"));
+    let fixture = Fixture::new();
+    fixture.put("root/.env", "TOKEN");
+    let script = format!("cat f {} {} .env", fixture.path("second/f"), fixture.path("outside/f"));
     let control = std::process::Command::new("sh")
         .args(["-c", &script])
-        .current_dir(scene.path("root"))
+        .current_dir(fixture.path("root"))
         .output();
     assert_eq!(control.unwrap().stdout, b"rootsecondoutsideTOKEN");
 
-    let mut client = scene.serve(&["root", "second", "--allow-commands", "--deny=.env"]);
+    let mut client = fixture.serve(&["root", "second", "--allow-commands", "--deny=.env"]);
     let ran = run(&mut client, &script);
     assert!(ran["content"].as_str().unwrap().starts_with("rootsecond\n[stderr]\n"), "{ran}");
     assert_eq!((&ran["exitCode"], &ran["notes"]), (&json!(1), &json!(["exit code 1"])));
@@ -64,9 +64,9 @@ fn a_command_has_the_servers_folders_and_rules() {
     );
     client.fails("run_command", json!({ "command": "cat f", "cwd": "~/outside" }), "outside");
 
-    let mut read_only = scene.serve(&["root", "--allow-commands", "--read-only"]);
+    let mut read_only = fixture.serve(&["root", "--allow-commands", "--read-only"]);
     assert_ne!(run(&mut read_only, "echo x > f")["exitCode"], 0);
-    assert_eq!(scene.text("root/f"), "root");
+    assert_eq!(fixture.text("root/f"), "root");
 }
 
 #[test]
@@ -74,8 +74,8 @@ fn output_and_time_are_bounded() {
     if !can_confine() {
         return;
     }
-    let scene = Scene::new();
-    let mut client = scene.serve(&["root", "--allow-commands", "--max-bytes=1000"]);
+    let fixture = Fixture::new();
+    let mut client = fixture.serve(&["root", "--allow-commands", "--max-bytes=1000"]);
     let ran = run(&mut client, "seq 100000");
     let text = ran["content"].as_str().unwrap();
     assert!(text.starts_with("1\n2\n") && text.ends_with("100000\n") && text.len() < 1100, "{ran}");
@@ -84,7 +84,7 @@ fn output_and_time_are_bounded() {
     let ran = client.call("run_command", slow).unwrap();
     assert_eq!((&ran["timedOut"], ran.get("exitCode")), (&json!(true), None));
 
-    let mut capped = scene.serve(&["root", "--allow-commands", "--timeout=0.2"]);
+    let mut capped = fixture.serve(&["root", "--allow-commands", "--timeout=0.2"]);
     let ran = capped.call("run_command", json!({ "command": "sleep 600", "timeoutSeconds": 900 }));
     assert!(ran.unwrap()["notes"][0].as_str().unwrap().contains("limit of 200ms"));
 }
@@ -94,9 +94,9 @@ fn a_command_stops_when_its_request_is_cancelled() {
     if !can_confine() {
         return;
     }
-    let scene = Scene::new();
-    let mut client = scene.serve(&["root", "--allow-commands"]);
-    let (id, is_gone) = start_sleeper(&scene, &mut client);
+    let fixture = Fixture::new();
+    let mut client = fixture.serve(&["root", "--allow-commands"]);
+    let (id, is_gone) = start_sleeper(&fixture, &mut client);
     assert_eq!(client.read("f").unwrap(), "root");
     client.notify("notifications/cancelled", json!({ "requestId": id }));
     wait_until(is_gone);
@@ -109,9 +109,9 @@ fn no_command_outlives_the_server() {
         return;
     }
     for is_killed in [false, true] {
-        let scene = Scene::new();
-        let mut client = scene.serve(&["root", "--allow-commands"]);
-        let (_, is_gone) = start_sleeper(&scene, &mut client);
+        let fixture = Fixture::new();
+        let mut client = fixture.serve(&["root", "--allow-commands"]);
+        let (_, is_gone) = start_sleeper(&fixture, &mut client);
         if is_killed {
             client.server.kill().unwrap();
         }

@@ -21,19 +21,19 @@ use std::path::PathBuf;
 use self::client::Client;
 
 /// A scratch folder that holds `root`, `second` and `outside`, each with a file `f` of its name.
-struct Scene {
+struct Fixture {
     top: PathBuf,
     _scratch: tempfile::TempDir,
 }
 
-impl Scene {
+impl Fixture {
     fn new() -> Self {
         let scratch = tempfile::tempdir().unwrap();
-        let scene = Self { top: scratch.path().canonicalize().unwrap(), _scratch: scratch };
+        let fixture = Self { top: scratch.path().canonicalize().unwrap(), _scratch: scratch };
         for folder in ["root", "second", "outside"] {
-            scene.put(&format!("{folder}/f"), folder);
+            fixture.put(&format!("{folder}/f"), folder);
         }
-        scene
+        fixture
     }
 
     fn path(&self, path: &str) -> String {

@@ -1,13 +1,13 @@
 use serde_json::{Value, json};
 
-use crate::Scene;
+use crate::Fixture;
 
 const PARSE_ERROR: i64 = -32700;
 const INVALID_REQUEST: i64 = -32600;
 
 #[test]
 fn a_malformed_message_gets_an_error_and_the_server_goes_on() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     let deep = format!(r#"{{"params":{}{},"id":4}}"#, "[".repeat(9000), "]".repeat(9000));
     let cases: [(&[u8], i64, Value); 8] = [
         (b"hello", PARSE_ERROR, Value::Null),
@@ -23,7 +23,7 @@ fn a_malformed_message_gets_an_error_and_the_server_goes_on() {
         (br#"{"jsonrpc":"1.0","id":"x","method":"ping"}"#, INVALID_REQUEST, json!("x")),
         (br#"{"jsonrpc":"2.0","id":{},"method":"ping"}"#, INVALID_REQUEST, Value::Null),
     ];
-    let mut client = scene.start(&["root"]);
+    let mut client = fixture.start(&["root"]);
     assert!(client.request("tools/list", json!({}))["error"].is_object());
     for is_initialized in [false, true] {
         for (line, code, id) in &cases {
@@ -46,8 +46,8 @@ fn a_malformed_message_gets_an_error_and_the_server_goes_on() {
 
 #[test]
 fn an_oversized_request_is_answered_by_its_id() {
-    let scene = Scene::new();
-    let mut client = scene.serve(&["root"]);
+    let fixture = Fixture::new();
+    let mut client = fixture.serve(&["root"]);
     client.send_raw(r#"{"method":"tools/call","params":{"name":"write_file","arguments":"#);
     client.send_raw(r#"{"id":1,"path":"f","content":""#);
     client.send_raw(r#"}}\",\"id\":2,\\"#.repeat((17 << 20) / 16));
@@ -62,8 +62,8 @@ fn an_oversized_request_is_answered_by_its_id() {
 
 #[test]
 fn pipelined_calls_are_all_answered_and_changes_keep_their_order() {
-    let scene = Scene::new();
-    let mut client = scene.serve(&["root"]);
+    let fixture = Fixture::new();
+    let mut client = fixture.serve(&["root"]);
     client.send_call("write_file", json!({ "path": "n", "content": "0" }));
     for n in 0..40 {
         let edit = json!({ "oldText": n.to_string(), "newText": (n + 1).to_string() });
@@ -76,15 +76,15 @@ fn pipelined_calls_are_all_answered_and_changes_keep_their_order() {
         let answer = client.receive();
         assert!(answer["result"]["structuredContent"].is_object(), "{answer}");
     }
-    assert_eq!(scene.text("root/n"), "40");
+    assert_eq!(fixture.text("root/n"), "40");
 }
 
 #[test]
 fn unusable_arguments_stop_the_server_and_an_empty_input_does_not_fail_it() {
-    let scene = Scene::new();
-    assert!(!scene.start(&["root", "missing"]).close().success());
-    assert!(!scene.start(&[]).close().success());
-    assert!(!scene.start(&["root", "--read=second"]).close().success());
-    assert!(scene.start(&["root", "--read=second", "--allow-commands"]).close().success());
-    assert!(scene.start(&["root"]).close().success());
+    let fixture = Fixture::new();
+    assert!(!fixture.start(&["root", "missing"]).close().success());
+    assert!(!fixture.start(&[]).close().success());
+    assert!(!fixture.start(&["root", "--read=second"]).close().success());
+    assert!(fixture.start(&["root", "--read=second", "--allow-commands"]).close().success());
+    assert!(fixture.start(&["root"]).close().success());
 }

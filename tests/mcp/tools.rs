@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::Scene;
+use crate::Fixture;
 use crate::client::Client;
 
 /// The content of each page, following the cursors.
@@ -16,20 +16,20 @@ fn pages(client: &mut Client, tool: &str, mut arguments: Value) -> Vec<String> {
 }
 
 #[test]
-fn hints_are_honest_and_a_read_only_server_has_no_writing_tools() {
-    let scene = Scene::new();
-    scene.put("policy.toml", "version = 1\nread_only = true\n");
+fn annotations_are_accurate_and_a_read_only_server_has_no_writing_tools() {
+    let fixture = Fixture::new();
+    fixture.put("policy.toml", "version = 1\nread_only = true\n");
     let named = |tools: &[Value], hint: &str, value: bool| -> Vec<Value> {
         let with_hint = tools.iter().filter(|tool| tool["annotations"][hint] == value);
         with_hint.map(|tool| tool["name"].clone()).collect()
     };
-    let all = scene.serve(&["root"]).tools();
+    let all = fixture.serve(&["root"]).tools();
     let writing = ["write_file", "edit_file", "create_directory", "move_file", "delete"];
     assert_eq!(named(&all, "readOnlyHint", false), writing);
     assert_eq!(named(&all, "destructiveHint", false), ["create_directory"]);
 
     for flag in ["--read-only", "--policy=policy.toml"] {
-        let mut client = scene.serve(&["root", flag]);
+        let mut client = fixture.serve(&["root", flag]);
         let listed: Vec<_> = client.tools().iter().map(|tool| tool["name"].clone()).collect();
         assert_eq!(listed, named(&all, "readOnlyHint", true));
         for tool in writing {
@@ -42,31 +42,33 @@ fn hints_are_honest_and_a_read_only_server_has_no_writing_tools() {
 
 #[test]
 fn several_folders_are_served_under_one_policy() {
-    let scene = Scene::new();
-    scene.put("second/.env", "TOKEN");
-    scene.put("root/inner/g", "");
-    std::os::unix::fs::symlink("second", scene.path("alias")).unwrap();
-    let mut client = scene.serve(&["~/root", "alias", "root/inner", "--deny", ".env"]);
+    let fixture = Fixture::new();
+    fixture.put("second/.env", "TOKEN");
+    fixture.put("root/inner/g", "");
+    std::os::unix::fs::symlink("second", fixture.path("alias")).unwrap();
+    let mut client = fixture.serve(&["~/root", "alias", "root/inner", "--deny", ".env"]);
     assert_eq!(client.read("f").unwrap(), "root");
-    for path in [&*scene.path("second/f"), &scene.path("alias/f"), "~/second/f"] {
+    for path in [&*fixture.path("second/f"), &fixture.path("alias/f"), "~/second/f"] {
         assert_eq!(client.read(path).unwrap(), "second");
     }
     client.fails("read_text_file", json!({ "path": "~/outside/f" }), "outside the sandbox");
     client.fails("read_text_file", json!({ "path": "~/second/.env" }), "rule");
     let search = json!({ "pattern": "TOKEN", "path": "~/second" });
     assert_eq!(client.text("grep", search.clone()), "No matches found");
-    assert!(scene.serve(&["root", "second"]).text("grep", search).ends_with("second/.env:1:TOKEN"));
+    assert!(
+        fixture.serve(&["root", "second"]).text("grep", search).ends_with("second/.env:1:TOKEN")
+    );
 
     client.text("move_file", json!({ "source": "f", "destination": "~/second/moved" }));
-    assert_eq!((scene.text("second/moved"), client.read("f")), ("root".into(), None));
+    assert_eq!((fixture.text("second/moved"), client.read("f")), ("root".into(), None));
 }
 
 #[test]
 fn a_folder_may_come_before_one_that_holds_it() {
-    let scene = Scene::new();
-    scene.put("root/inner/g", "inner");
-    assert_eq!(scene.serve(&["root/inner", "root", "--deny=inner/g"]).read("g"), None);
-    let mut client = scene.serve(&["root/inner", "root"]);
+    let fixture = Fixture::new();
+    fixture.put("root/inner/g", "inner");
+    assert_eq!(fixture.serve(&["root/inner", "root", "--deny=inner/g"]).read("g"), None);
+    let mut client = fixture.serve(&["root/inner", "root"]);
     assert_eq!(client.read("g").unwrap(), "inner");
     assert_eq!(client.read("~/root/f").unwrap(), "root");
     assert_eq!(
@@ -77,26 +79,26 @@ fn a_folder_may_come_before_one_that_holds_it() {
 
 #[test]
 fn a_tilde_changes_nothing_else_about_a_path() {
-    let scene = Scene::new();
-    scene.put("root/~/f", "stray");
-    let mut client = scene.serve(&["root"]);
+    let fixture = Fixture::new();
+    fixture.put("root/~/f", "stray");
+    let mut client = fixture.serve(&["root"]);
     assert_eq!(client.text("grep", json!({ "pattern": "stray" })), "./~/f:1:stray");
     assert_eq!(client.read("./~/f").unwrap(), "stray");
     assert!(
         client.call("move_file", json!({ "source": "f", "destination": "~/root/new/" })).is_err()
     );
-    assert_eq!(scene.text("root/f"), "root");
+    assert_eq!(fixture.text("root/f"), "root");
 }
 
 #[test]
-fn every_long_result_is_cut_with_a_way_on() {
-    let scene = Scene::new();
+fn every_long_result_is_cut_with_a_cursor() {
+    let fixture = Fixture::new();
     let log: String = (0..100).map(|n| format!("line {n}\n")).collect();
-    scene.put("root/log", &log);
+    fixture.put("root/log", &log);
     for n in 0..5 {
-        scene.put(&format!("root/a/b/{n}"), "");
+        fixture.put(&format!("root/a/b/{n}"), "");
     }
-    let mut client = scene.serve(&["root", "--max-bytes=256", "--max-results=4"]);
+    let mut client = fixture.serve(&["root", "--max-bytes=256", "--max-results=4"]);
     let mut lengths = |tool, arguments| {
         pages(&mut client, tool, arguments)
             .iter()
@@ -122,9 +124,9 @@ fn every_long_result_is_cut_with_a_way_on() {
 
 #[test]
 fn a_numbered_page_and_a_conditional_edit() {
-    let scene = Scene::new();
-    scene.put("root/f", "a\nb\nc\nd\n");
-    let mut client = scene.serve(&["root"]);
+    let fixture = Fixture::new();
+    fixture.put("root/f", "a\nb\nc\nd\n");
+    let mut client = fixture.serve(&["root"]);
     let page = json!({ "path": "f", "offset": 1.0, "head": 2, "tail": null, "lineNumbers": true, "withVersion": true });
     let page = client.call("read_text_file", page).unwrap();
     assert_eq!(page["content"], "     2\tb\n     3\tc");
@@ -133,13 +135,13 @@ fn a_numbered_page_and_a_conditional_edit() {
     let edited = client.call("edit_file", edit("a", &page["version"])).unwrap();
     client.fails("edit_file", edit("b", &page["version"]), "has changed");
     client.text("edit_file", edit("c", &edited["version"]));
-    assert_eq!(scene.text("root/f"), "-\nb\n-\nd\n");
+    assert_eq!(fixture.text("root/f"), "-\nb\n-\nd\n");
 }
 
 #[test]
-fn doubtful_arguments_change_nothing() {
-    let scene = Scene::new();
-    let mut client = scene.serve(&["root"]);
+fn invalid_arguments_change_nothing() {
+    let fixture = Fixture::new();
+    let mut client = fixture.serve(&["root"]);
     let edits = json!([{ "oldText": "root", "newText": "x" }]);
     client.fails("edit_file", json!({ "path": "f", "edits": edits, "dry_run": true }), "dryRun");
     client.fails("write_file", json!({ "path": "f", "content": "x", "append": true }), "append");
@@ -151,16 +153,16 @@ fn doubtful_arguments_change_nothing() {
         assert!(client.call("delete", json!({ "path": path, "recursive": true })).is_err());
     }
     assert_eq!(client.text("list_directory", json!({ "path": "." })), "[FILE] f");
-    assert_eq!(scene.text("root/f"), "root");
+    assert_eq!(fixture.text("root/f"), "root");
 }
 
 #[test]
 fn odd_entries_are_described_plainly() {
-    let scene = Scene::new();
-    scene.put("root/x\n[DIR] y", "");
-    let file = std::fs::File::options().write(true).open(scene.path("root/f")).unwrap();
+    let fixture = Fixture::new();
+    fixture.put("root/x\n[DIR] y", "");
+    let file = std::fs::File::options().write(true).open(fixture.path("root/f")).unwrap();
     file.set_modified(std::time::UNIX_EPOCH - std::time::Duration::from_secs(9)).unwrap();
-    let mut client = scene.serve(&["root", "--max-media-bytes=3"]);
+    let mut client = fixture.serve(&["root", "--max-media-bytes=3"]);
     let listing = client.text("list_directory", json!({ "path": "." }));
     assert_eq!(listing, "[FILE] f\n[FILE] \"x\\n[DIR] y\"");
     assert!(client.text("get_file_info", json!({ "path": "f" })).contains("modified: unknown"));
@@ -169,10 +171,10 @@ fn odd_entries_are_described_plainly() {
 
 #[test]
 fn two_servers_do_not_lose_each_others_edits() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     let slots = |mark| (0..60).map(|n| format!("{mark}{n};")).collect::<String>();
-    scene.put("root/f", slots("old"));
-    let mut clients = [scene.serve(&["root"]), scene.serve(&["root"])];
+    fixture.put("root/f", slots("old"));
+    let mut clients = [fixture.serve(&["root"]), fixture.serve(&["root"])];
     for n in 0..60 {
         let edit = json!({ "oldText": format!("old{n};"), "newText": format!("new{n};") });
         clients[n % 2].send_call("edit_file", json!({ "path": "f", "edits": [edit] }));
@@ -181,22 +183,22 @@ fn two_servers_do_not_lose_each_others_edits() {
         let answer = clients[n % 2].receive();
         assert!(answer["result"]["structuredContent"].is_object(), "{answer}");
     }
-    assert_eq!(scene.text("root/f"), slots("new"));
+    assert_eq!(fixture.text("root/f"), slots("new"));
 }
 
 #[test]
 fn the_audit_log_has_what_was_asked_and_no_false_refusal() {
-    let scene = Scene::new();
-    scene.put("root/sub/.env", "");
-    let mut client = scene.serve(&["root", "second", "--deny=.env", "--audit=log"]);
+    let fixture = Fixture::new();
+    fixture.put("root/sub/.env", "");
+    let mut client = fixture.serve(&["root", "second", "--deny=.env", "--audit=log"]);
     client.text("grep", json!({ "pattern": "x", "path": "~/second" }));
     client.text("grep", json!({ "pattern": "x" }));
     client.text("write_file", json!({ "path": "~/second/é", "content": "x" }));
     assert_eq!(client.read("sub/.env"), None);
-    let mut read_only = scene.serve(&["root", "--read-only", "--audit=log"]);
+    let mut read_only = fixture.serve(&["root", "--read-only", "--audit=log"]);
     assert!(read_only.read("f").is_some());
 
     let operation = |line| serde_json::from_str::<Value>(line).unwrap()["operation"].clone();
-    let log = scene.text("log");
+    let log = fixture.text("log");
     assert_eq!(log.lines().map(operation).collect::<Vec<_>>(), ["write_atomic", "open"], "{log}");
 }

@@ -3,9 +3,9 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use beneath::tools::{Edit, ErrorKind, Lines, Tools};
-use beneath::{ErrorKind as Refusal, Policy, Sandbox};
+use beneath::{ErrorKind as SandboxErrorKind, Policy, Sandbox};
 
-use crate::{Scene, fails, refused, utf16};
+use crate::{Fixture, fails, refused, utf16};
 
 fn one(old: &str, new: &str) -> Edit {
     Edit::new().replace(old, new)
@@ -13,19 +13,19 @@ fn one(old: &str, new: &str) -> Edit {
 
 #[track_caller]
 fn check(before: impl AsRef<[u8]>, edit: Edit, after: impl AsRef<[u8]>) {
-    let scene = Scene::new(&[]);
-    scene.put("f", before);
-    scene.tools.edit("f", &edit).unwrap();
+    let fixture = Fixture::new(&[]);
+    fixture.put("f", before);
+    fixture.tools.edit("f", &edit).unwrap();
     let shown = |bytes: &[u8]| bytes.escape_ascii().to_string();
-    assert_eq!(shown(&scene.bytes("f")), shown(after.as_ref()));
+    assert_eq!(shown(&fixture.bytes("f")), shown(after.as_ref()));
 }
 
 #[track_caller]
 fn check_refused(before: impl AsRef<[u8]>, edit: Edit, kind: ErrorKind, saying: &str) {
-    let scene = Scene::new(&[]);
-    scene.put("f", &before);
-    fails(scene.tools.edit("f", &edit), kind, saying);
-    assert_eq!(scene.bytes("f"), before.as_ref());
+    let fixture = Fixture::new(&[]);
+    fixture.put("f", &before);
+    fails(fixture.tools.edit("f", &edit), kind, saying);
+    assert_eq!(fixture.bytes("f"), before.as_ref());
 }
 
 #[test]
@@ -108,31 +108,31 @@ fn growth_is_bounded() {
     let bomb = Edit::new().replace_all("x", "y".repeat(1 << 20));
     check_refused("x".repeat(100_000), bomb, ErrorKind::TooLarge, "64 MiB");
 
-    let scene = Scene::new(&[]);
-    fs::File::create(scene.host("f")).unwrap().set_len(1 << 30).unwrap();
-    fails(scene.tools.edit("f", &one("a", "b")), ErrorKind::TooLarge, "limit");
+    let fixture = Fixture::new(&[]);
+    fs::File::create(fixture.host("f")).unwrap().set_len(1 << 30).unwrap();
+    fails(fixture.tools.edit("f", &one("a", "b")), ErrorKind::TooLarge, "limit");
 }
 
 #[test]
 fn mode_and_links_are_respected() {
-    let scene = Scene::new(&[("run.sh", "echo a\n")]);
-    fs::set_permissions(scene.host("run.sh"), fs::Permissions::from_mode(0o755)).unwrap();
-    scene.link("run.sh", "link");
-    fs::hard_link(scene.host("run.sh"), scene.host("twin")).unwrap();
+    let fixture = Fixture::new(&[("run.sh", "echo a\n")]);
+    fs::set_permissions(fixture.host("run.sh"), fs::Permissions::from_mode(0o755)).unwrap();
+    fixture.link("run.sh", "link");
+    fs::hard_link(fixture.host("run.sh"), fixture.host("twin")).unwrap();
 
-    scene.tools.edit("link", &one("a", "b")).unwrap();
-    assert_eq!(scene.text("run.sh"), "echo b\n");
-    assert_eq!(fs::metadata(scene.host("run.sh")).unwrap().mode() & 0o7777, 0o755);
-    assert!(scene.host("link").is_symlink());
-    assert_eq!(scene.text("twin"), "echo a\n");
+    fixture.tools.edit("link", &one("a", "b")).unwrap();
+    assert_eq!(fixture.text("run.sh"), "echo b\n");
+    assert_eq!(fs::metadata(fixture.host("run.sh")).unwrap().mode() & 0o7777, 0o755);
+    assert!(fixture.host("link").is_symlink());
+    assert_eq!(fixture.text("twin"), "echo a\n");
 }
 
 #[test]
 fn a_preview_shows_the_diff_and_writes_nothing() {
     let before: String = (1..=40).map(|n| format!("line {n}.\r\n")).collect();
-    let scene = Scene::new(&[("f", before.trim_end())]);
+    let fixture = Fixture::new(&[("f", before.trim_end())]);
     let edit = one("line 20.\n", "").replace("line 40.", "end\n");
-    let preview = scene.tools.preview("f", &edit).unwrap();
+    let preview = fixture.tools.preview("f", &edit).unwrap();
     assert_eq!(
         preview.diff(),
         "@@ -16,9 +16,8 @@\n line 16.\n line 17.\n line 18.\n line 19.\n-line 20.\n line 21.\n \
@@ -140,46 +140,47 @@ fn a_preview_shows_the_diff_and_writes_nothing() {
          line 39.\n-line 40.\n\\ No newline at end of file\n+end\n"
     );
     assert_eq!((preview.replaced(), preview.is_cut()), (2, false));
-    assert_eq!(scene.text("f"), before.trim_end());
+    assert_eq!(fixture.text("f"), before.trim_end());
 
-    let cut = scene.tools.clone().max_bytes(50).edit("f", &edit).unwrap();
+    let cut = fixture.tools.clone().max_bytes(50).edit("f", &edit).unwrap();
     assert!(cut.is_cut() && cut.diff().len() <= 50);
-    assert!(scene.text("f").ends_with("end\r\n"));
+    assert!(fixture.text("f").ends_with("end\r\n"));
 }
 
 #[test]
 fn an_edit_can_require_the_version_that_was_read() {
     // Small files are known by their contents, large ones by their metadata.
     for padding in [0, 2 << 20] {
-        let scene = Scene::new(&[("f", &format!("a b c\n{}", "-".repeat(padding)))]);
-        let read = scene.tools.read("f", &Lines::head(1)).unwrap().version();
+        let fixture = Fixture::new(&[("f", &format!("a b c\n{}", "-".repeat(padding)))]);
+        let read = fixture.tools.read("f", &Lines::head(1)).unwrap().version();
         let read = read.to_string().parse().unwrap();
-        let edited = scene.tools.edit("f", &one("a", "A").if_unchanged(Some(read))).unwrap();
+        let edited = fixture.tools.edit("f", &one("a", "A").if_unchanged(Some(read))).unwrap();
 
         fails(
-            scene.tools.edit("f", &one("b", "B").if_unchanged(read)),
+            fixture.tools.edit("f", &one("b", "B").if_unchanged(read)),
             ErrorKind::Changed,
             "again",
         );
-        fails(scene.tools.write_if_unchanged("f", "x", read), ErrorKind::Changed, "again");
-        let edited = scene.tools.edit("f", &one("c", "C").if_unchanged(edited.version())).unwrap();
-        assert!(scene.text("f").starts_with("A b C\n"));
+        fails(fixture.tools.write_if_unchanged("f", "x", read), ErrorKind::Changed, "again");
+        let edited =
+            fixture.tools.edit("f", &one("c", "C").if_unchanged(edited.version())).unwrap();
+        assert!(fixture.text("f").starts_with("A b C\n"));
 
-        scene.tools.write_if_unchanged("f", "x", edited.version()).unwrap();
-        assert_eq!(scene.text("f"), "x");
+        fixture.tools.write_if_unchanged("f", "x", edited.version()).unwrap();
+        assert_eq!(fixture.text("f"), "x");
     }
 }
 
 #[test]
 fn simultaneous_edits_all_land() {
     let slots = |mark| (0..48).map(|n| format!("{mark}{n};\n")).collect::<String>();
-    let scene = Scene::new(&[("dir/f", &slots("old"))]);
-    scene.link("dir/f", "link");
+    let fixture = Fixture::new(&[("dir/f", &slots("old"))]);
+    fixture.link("dir/f", "link");
     std::thread::scope(|threads| {
         for (first, (root, path)) in
             [("", "dir/f"), ("", "link"), ("dir", "f"), ("dir", "./f")].into_iter().enumerate()
         {
-            let tools = Tools::new(Sandbox::new(scene.host(root)).unwrap());
+            let tools = Tools::new(Sandbox::new(fixture.host(root)).unwrap());
             threads.spawn(move || {
                 for n in (first..48).step_by(4) {
                     tools.edit(path, &one(&format!("old{n};"), &format!("new{n};"))).unwrap();
@@ -187,32 +188,32 @@ fn simultaneous_edits_all_land() {
             });
         }
     });
-    assert_eq!(scene.text("dir/f"), slots("new"));
+    assert_eq!(fixture.text("dir/f"), slots("new"));
 }
 
 #[test]
 fn a_write_by_another_program_during_an_edit_is_not_lost() {
-    let scene = Scene::new(&[("f", "a\n")]);
-    let (host, done) = (scene.host("f"), AtomicBool::new(false));
+    let fixture = Fixture::new(&[("f", "a\n")]);
+    let (host, done) = (fixture.host("f"), AtomicBool::new(false));
     // The first time that the tools ask is between reading the file and replacing it.
-    let tools = scene.tools.clone().stop_when(move || {
+    let tools = fixture.tools.clone().stop_when(move || {
         if !done.swap(true, Ordering::Relaxed) {
             fs::write(&host, "a\ntheirs\n").unwrap();
         }
         false
     });
     fails(tools.edit("f", &one("a", "b")), ErrorKind::Changed, "Read it again");
-    assert_eq!(scene.text("f"), "a\ntheirs\n");
+    assert_eq!(fixture.text("f"), "a\ntheirs\n");
 }
 
 #[test]
 fn an_edit_waits_for_another_holder_of_the_lock() {
-    let scene = Scene::new(&[("f", "a\n")]);
-    let holder = fs::File::open(scene.host("f")).unwrap();
+    let fixture = Fixture::new(&[("f", "a\n")]);
+    let holder = fs::File::open(fixture.host("f")).unwrap();
     holder.lock().unwrap();
-    let (host, holder) = (scene.host("f"), std::sync::Mutex::new(Some(holder)));
+    let (host, holder) = (fixture.host("f"), std::sync::Mutex::new(Some(holder)));
     // Asked while waiting: the holder replaces the file and lets go, as another editor would.
-    let tools = scene.tools.clone().stop_when(move || {
+    let tools = fixture.tools.clone().stop_when(move || {
         if let Some(_holder) = holder.lock().unwrap().take() {
             fs::write(host.with_extension("new"), "a\ntheirs\n").unwrap();
             fs::rename(host.with_extension("new"), &host).unwrap();
@@ -220,17 +221,17 @@ fn an_edit_waits_for_another_holder_of_the_lock() {
         false
     });
     tools.edit("f", &one("a", "b")).unwrap();
-    assert_eq!(scene.text("f"), "b\ntheirs\n");
+    assert_eq!(fixture.text("f"), "b\ntheirs\n");
 }
 
 #[test]
-fn so_do_a_move_and_a_delete() {
-    let scene = Scene::new(&[("f", "a\n")]);
-    let holder = fs::File::open(scene.host("f")).unwrap();
+fn a_move_and_a_delete_wait_for_the_lock() {
+    let fixture = Fixture::new(&[("f", "a\n")]);
+    let holder = fs::File::open(fixture.host("f")).unwrap();
     // It gives up once it has been asked more often than a call that does not wait would ask.
     let impatient = || {
         let asked = std::sync::atomic::AtomicU8::new(0);
-        scene
+        fixture
             .tools
             .clone()
             .stop_when(move || asked.fetch_add(1, std::sync::atomic::Ordering::Relaxed) > 4)
@@ -243,15 +244,19 @@ fn so_do_a_move_and_a_delete() {
 }
 
 #[test]
-fn the_sandbox_judges_an_edit() {
-    let scene = Scene::new(&[("f", "secret")]);
-    scene.link("../outside/secret", "out");
+fn an_edit_obeys_containment_and_policy() {
+    let fixture = Fixture::new(&[("f", "secret")]);
+    fixture.link("../outside/secret", "out");
     let edit = one("secret", "x");
-    fails(scene.tools.edit("out", &edit), refused(Refusal::PathEscapesSandbox), "allowed folders");
-    let protected = scene.under(Policy::new().protect("f"));
-    fails(protected.edit("f", &edit), refused(Refusal::PolicyDenied), "ask the user");
-    assert_eq!((scene.text("out"), scene.text("f")), ("secret".into(), "secret".into()));
-    scene.tools.edit("f", &edit).unwrap();
+    fails(
+        fixture.tools.edit("out", &edit),
+        refused(SandboxErrorKind::PathEscapesSandbox),
+        "allowed folders",
+    );
+    let protected = fixture.under(Policy::new().protect("f"));
+    fails(protected.edit("f", &edit), refused(SandboxErrorKind::PolicyDenied), "ask the user");
+    assert_eq!((fixture.text("out"), fixture.text("f")), ("secret".into(), "secret".into()));
+    fixture.tools.edit("f", &edit).unwrap();
 }
 
 #[cfg(feature = "testing")]

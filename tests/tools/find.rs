@@ -1,40 +1,45 @@
 use beneath::tools::{ErrorKind, Order, Scope, Tools};
-use beneath::{ErrorKind as Refusal, Policy, Sandbox};
+use beneath::{ErrorKind as SandboxErrorKind, Policy, Sandbox};
 
-use crate::{Scene, all_pages, fails, items, refused};
+use crate::{Fixture, all_pages, fails, items, refused};
 
-fn empty_files(paths: &[&str]) -> Scene {
-    Scene::new(&paths.iter().map(|&path| (path, "")).collect::<Vec<_>>())
+fn empty_files(paths: &[&str]) -> Fixture {
+    Fixture::new(&paths.iter().map(|&path| (path, "")).collect::<Vec<_>>())
 }
 
 #[test]
 fn a_listing_is_ordered_and_resumable() {
-    let scene = Scene::new(&[("b", "123"), ("a", "1"), ("c/x", ""), ("d%41 e", "123"), ("Z", "")]);
+    let fixture =
+        Fixture::new(&[("b", "123"), ("a", "1"), ("c/x", ""), ("d%41 e", "123"), ("Z", "")]);
     for limit in 1..=6 {
-        let tools = scene.tools.clone().max_results(limit);
+        let tools = fixture.tools.clone().max_results(limit);
         let list = |order| all_pages(|at| tools.list(".", order, at.as_ref()).unwrap());
         assert_eq!(list(Order::Name), ["Z", "a", "b", "c/", "d%41 e"]);
         assert_eq!(list(Order::Size), ["b", "d%41 e", "a", "Z", "c/"]);
     }
-    fails(scene.tools.list("a", Order::Name, None), refused(Refusal::NotADirectory), "is a file");
+    fails(
+        fixture.tools.list("a", Order::Name, None),
+        refused(SandboxErrorKind::NotADirectory),
+        "is a file",
+    );
 }
 
 #[test]
 fn pages_of_a_tree_add_up_to_the_tree() {
     // "a-b" and "a.b" sort before "a/b" as text, but after it in a walk.
-    let scene = empty_files(&["a/b/c", "a/b/d.log", "a/e", "a-b", "a.b/f", "z"]);
-    scene.put("a/.ignore", "*.log");
+    let fixture = empty_files(&["a/b/c", "a/b/d.log", "a/e", "a-b", "a.b/f", "z"]);
+    fixture.put("a/.ignore", "*.log");
     let expected = ["a/", "a/.ignore", "a/b/", "a/b/c", "a/e", "a-b", "a.b/", "a.b/f", "z"];
-    let by_count = (1..=10).map(|limit| scene.tools.clone().max_results(limit));
-    for tools in by_count.chain([scene.tools.clone().max_bytes(16)]) {
+    let by_count = (1..=10).map(|limit| fixture.tools.clone().max_results(limit));
+    for tools in by_count.chain([fixture.tools.clone().max_bytes(16)]) {
         assert_eq!(all_pages(|at| tools.tree(".", &Scope::new().resume(at)).unwrap()), expected);
     }
 }
 
 #[test]
 fn a_cursor_holds_its_place_while_the_tree_changes() {
-    let scene = empty_files(&["a", "b", "c", "d", "other/f"]);
-    let tools = scene.tools.clone().max_results(2);
+    let fixture = empty_files(&["a", "b", "c", "d", "other/f"]);
+    let tools = fixture.tools.clone().max_results(2);
     let first = tools.tree(".", &Scope::new()).unwrap();
     assert_eq!(first.to_string(), "a\nb\n[cut; go on with cursor t0:c]");
     tools.delete("a").unwrap();
@@ -46,19 +51,19 @@ fn a_cursor_holds_its_place_while_the_tree_changes() {
 
 #[test]
 fn globs_match_the_path_from_the_folder() {
-    let scene = empty_files(&["a.rs", ".b.rs", "src/c.rs", "src/deep/d.rs", "src/e.md"]);
-    let glob = |path, pattern| items(&scene.tools.glob(path, pattern, &Scope::new()).unwrap());
+    let fixture = empty_files(&["a.rs", ".b.rs", "src/c.rs", "src/deep/d.rs", "src/e.md"]);
+    let glob = |path, pattern| items(&fixture.tools.glob(path, pattern, &Scope::new()).unwrap());
     assert_eq!(glob(".", "*.rs"), [".b.rs", "a.rs"]);
     assert_eq!(glob(".", "./src/*.{rs,md}"), ["src/c.rs", "src/e.md"]);
     assert_eq!(glob("src", "**/*.rs"), ["src/c.rs", "src/deep/d.rs"]);
     assert_eq!(glob(".", "**/"), ["src/", "src/deep/"]);
     assert_eq!(glob(".", "../outside/*"), [""; 0]);
-    assert_eq!(glob(scene.host("src").to_str().unwrap(), "*.md"), ["src/e.md"]);
+    assert_eq!(glob(fixture.host("src").to_str().unwrap(), "*.md"), ["src/e.md"]);
     for bad in ["[a", &"{".repeat(2000)] {
-        fails(scene.tools.glob(".", bad, &Scope::new()), ErrorKind::InvalidArgument, "malformed");
+        fails(fixture.tools.glob(".", bad, &Scope::new()), ErrorKind::InvalidArgument, "malformed");
     }
 
-    let tree = |scope| items(&scene.tools.tree(".", &scope).unwrap());
+    let tree = |scope| items(&fixture.tools.tree(".", &scope).unwrap());
     assert_eq!(tree(Scope::new().max_depth(1)), [".b.rs", "a.rs", "src/"]);
     assert_eq!(tree(Scope::new().include("?.rs").exclude("deep")), ["a.rs", "src/c.rs"]);
     assert_eq!(tree(Scope::new().include("/?.rs")), ["a.rs"]);
@@ -66,7 +71,7 @@ fn globs_match_the_path_from_the_folder() {
 
 #[test]
 fn ignore_files_read_as_in_git() {
-    let scene = empty_files(&[
+    let fixture = empty_files(&[
         "a.log",
         "build/out.log",
         "local",
@@ -77,11 +82,11 @@ fn ignore_files_read_as_in_git() {
         "src/keep.log",
         "zed/keep.log",
     ]);
-    scene.put(".gitignore", "\u{feff}*.log\r\n/build/\r\n.gitignore\r\n[\r\n");
-    scene.put(".git/info/exclude", "local");
-    scene.put("src/.gitignore", "!keep.log");
+    fixture.put(".gitignore", "\u{feff}*.log\r\n/build/\r\n.gitignore\r\n[\r\n");
+    fixture.put(".git/info/exclude", "local");
+    fixture.put("src/.gitignore", "!keep.log");
     let files = |path, scope: Scope| {
-        let found = items(&scene.tools.tree(path, &scope).unwrap());
+        let found = items(&fixture.tools.tree(path, &scope).unwrap());
         found.into_iter().filter(|path| !path.ends_with('/')).collect::<Vec<_>>()
     };
     assert_eq!(files(".", Scope::new()), ["nested/n.log", "src/build/kept", "src/keep.log"]);
@@ -92,22 +97,26 @@ fn ignore_files_read_as_in_git() {
 
 #[test]
 fn only_what_the_sandbox_shows_is_listed() {
-    let scene = empty_files(&[".env", "f"]);
-    scene.link("../outside", "out");
-    scene.put("../.gitignore", "f");
-    assert_eq!(scene.tools.tree(".", &Scope::new()).unwrap().to_string(), ".env\nf\nout");
-    let tools = scene.under(Policy::new().deny(".env"));
+    let fixture = empty_files(&[".env", "f"]);
+    fixture.link("../outside", "out");
+    fixture.put("../.gitignore", "f");
+    assert_eq!(fixture.tools.tree(".", &Scope::new()).unwrap().to_string(), ".env\nf\nout");
+    let tools = fixture.under(Policy::new().deny(".env"));
     assert_eq!(tools.tree(".", &Scope::new()).unwrap().to_string(), "f\nout");
-    fails(tools.tree("out", &Scope::new()), refused(Refusal::PathEscapesSandbox), "outside");
+    fails(
+        tools.tree("out", &Scope::new()),
+        refused(SandboxErrorKind::PathEscapesSandbox),
+        "outside",
+    );
 }
 
 #[test]
 fn a_second_folder_is_listed_by_absolute_paths_under_its_own_ignore_rules() {
-    let scene = empty_files(&["../outside/sub/a", "../outside/sub/b"]);
-    scene.put("../outside/.gitignore", "b");
-    let second = Sandbox::new(scene.host("../outside")).unwrap();
+    let fixture = empty_files(&["../outside/sub/a", "../outside/sub/b"]);
+    fixture.put("../outside/.gitignore", "b");
+    let second = Sandbox::new(fixture.host("../outside")).unwrap();
     let sub = format!("{}/sub", second.root().display());
-    let tools = Tools::new(scene.tools.sandbox().mount(second.root(), second.clone()).unwrap());
+    let tools = Tools::new(fixture.tools.sandbox().mount(second.root(), second.clone()).unwrap());
     assert_eq!(items(&tools.tree(&sub, &Scope::new()).unwrap()), [format!("{sub}/a")]);
 }
 
@@ -117,9 +126,10 @@ fn a_second_folder_is_listed_by_absolute_paths_under_its_own_ignore_rules() {
 fn odd_names_forge_no_line_and_can_be_used() {
     use std::os::unix::ffi::OsStrExt;
 
-    let scene = empty_files(&["a\n[nothing found]\u{1b}[2J", "z"]);
-    std::fs::write(scene.host("").join(std::ffi::OsStr::from_bytes(b"caf\xe9")), "latin").unwrap();
-    let tools = scene.tools.clone().max_results(1);
+    let fixture = empty_files(&["a\n[nothing found]\u{1b}[2J", "z"]);
+    std::fs::write(fixture.host("").join(std::ffi::OsStr::from_bytes(b"caf\xe9")), "latin")
+        .unwrap();
+    let tools = fixture.tools.clone().max_results(1);
     assert_eq!(
         all_pages(|at| tools.tree(".", &Scope::new().resume(at)).unwrap()),
         [r#""a\n[nothing found]\u001b[2J""#, "caf\u{fffd}", "z"]

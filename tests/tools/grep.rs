@@ -1,39 +1,39 @@
 use beneath::Policy;
 use beneath::tools::{ErrorKind, Grep, Scope, SkipReason};
 
-use crate::{Scene, all_pages, fails, items, utf16};
+use crate::{Fixture, all_pages, fails, items, utf16};
 
 #[test]
 fn literal_and_regex() {
-    let scene = Scene::new(&[("a", "x.y\r\nxzy\r\nX.Y"), ("b", "\u{feff}x.y\t\u{1b}[0m\n")]);
-    scene.put("c", utf16("é\r\nx.y\r\n", u16::to_le_bytes));
-    let grep = |path, grep| items(&scene.tools.grep(path, &grep, &Scope::new()).unwrap());
+    let fixture = Fixture::new(&[("a", "x.y\r\nxzy\r\nX.Y"), ("b", "\u{feff}x.y\t\u{1b}[0m\n")]);
+    fixture.put("c", utf16("é\r\nx.y\r\n", u16::to_le_bytes));
+    let grep = |path, grep| items(&fixture.tools.grep(path, &grep, &Scope::new()).unwrap());
     assert_eq!(grep(".", Grep::literal("x.y")), ["a:1:x.y", "b:1:x.y\t\\u001b[0m", "c:2:x.y"]);
     assert_eq!(grep(".", Grep::regex("^x.y$")), ["a:1:x.y", "a:2:xzy", "c:2:x.y"]);
     assert_eq!(grep("a", Grep::literal("x.y").ignore_case(true)), ["a:1:x.y", "a:3:X.Y"]);
     assert_eq!(grep("a", Grep::regex("x").first_only(true)), ["a:1:x.y"]);
 
-    let bad = |grep| scene.tools.grep(".", &grep, &Scope::new());
+    let bad = |grep| fixture.tools.grep(".", &grep, &Scope::new());
     fails(bad(Grep::regex("f(")), ErrorKind::InvalidArgument, "unclosed group. Mend");
     fails(bad(Grep::literal("a\nb")), ErrorKind::InvalidArgument, "one line");
 }
 
 #[test]
 fn results_keep_their_order_across_threads_and_pages() {
-    let scene = Scene::new(&[]);
+    let fixture = Fixture::new(&[]);
     let mut expected = Vec::new();
     for n in 0..400 {
         let path = format!("{:02}/{n:03}", n / 7);
         // Files of very different sizes finish out of turn.
         let filler = if n % 50 == 0 { 20_000 } else { 0 };
-        scene.put(&path, format!("hit\nnear\n{}far\nnear\nhit\n", "-\n".repeat(filler)));
+        fixture.put(&path, format!("hit\nnear\n{}far\nnear\nhit\n", "-\n".repeat(filler)));
         let [before, last] = [filler + 4, filler + 5];
         let lines =
             [":1:hit".into(), "-2-near".into(), format!("-{before}-near"), format!(":{last}:hit")];
         expected.extend(lines.map(|line: String| format!("{path}{line}")));
     }
     let grep = Grep::literal("hit").context(1);
-    let tools = || scene.tools.clone();
+    let tools = || fixture.tools.clone();
     for tools in [tools().max_results(5000), tools().max_results(131), tools().max_bytes(3000)] {
         let found = all_pages(|at| tools.grep(".", &grep, &Scope::new().resume(at)).unwrap());
         assert_eq!(found, expected);
@@ -41,9 +41,9 @@ fn results_keep_their_order_across_threads_and_pages() {
 }
 
 #[test]
-fn a_million_matches_are_cut_with_a_way_on() {
-    let scene = Scene::new(&[("f", &"x\n".repeat(1_000_000))]);
-    let page = |scope| scene.tools.grep(".", &Grep::literal("x"), &scope).unwrap();
+fn a_million_matches_are_cut_with_a_cursor() {
+    let fixture = Fixture::new(&[("f", &"x\n".repeat(1_000_000))]);
+    let page = |scope| fixture.tools.grep(".", &Grep::literal("x"), &scope).unwrap();
     let first = page(Scope::new());
     assert_eq!(first.items().len(), 1000);
     assert!(first.to_string().ends_with("f:1000:x\n[cut; go on with cursor t1001:f]"));
@@ -52,7 +52,7 @@ fn a_million_matches_are_cut_with_a_way_on() {
 
 #[test]
 fn skips_are_reported_and_can_be_turned_off() {
-    let scene = Scene::new(&[
+    let fixture = Fixture::new(&[
         (".env", "hit"),
         (".git/config", "hit"),
         (".gitignore", "target"),
@@ -60,10 +60,10 @@ fn skips_are_reported_and_can_be_turned_off() {
         ("src/a", "hit"),
         ("target/b", "hit"),
     ]);
-    scene.put("../outside/secret", "hit");
-    scene.link("../outside/secret", "link");
-    scene.fifo("pipe");
-    let (tools, grep) = (scene.under(Policy::new().deny(".env")), Grep::literal("hit"));
+    fixture.put("../outside/secret", "hit");
+    fixture.link("../outside/secret", "link");
+    fixture.fifo("pipe");
+    let (tools, grep) = (fixture.under(Policy::new().deny(".env")), Grep::literal("hit"));
     assert_eq!(
         tools.grep(".", &grep, &Scope::new()).unwrap().to_string(),
         r#"src/a:1:hit
@@ -83,10 +83,10 @@ fn skips_are_reported_and_can_be_turned_off() {
 fn what_is_unreadable_is_reported_and_the_search_goes_on() {
     use std::os::unix::fs::PermissionsExt;
 
-    let scene = Scene::new(&[("closed/a", "hit"), ("file", "hit"), ("open/b", "hit")]);
+    let fixture = Fixture::new(&[("closed/a", "hit"), ("file", "hit"), ("open/b", "hit")]);
     let set_mode = |mode| {
         for name in ["closed", "file"] {
-            std::fs::set_permissions(scene.host(name), PermissionsExt::from_mode(mode)).unwrap();
+            std::fs::set_permissions(fixture.host(name), PermissionsExt::from_mode(mode)).unwrap();
         }
     };
     let search = || {
@@ -94,7 +94,7 @@ fn what_is_unreadable_is_reported_and_the_search_goes_on() {
         let mut capabilities = rustix::thread::capabilities(None).unwrap();
         capabilities.effective = rustix::thread::CapabilitySet::empty();
         rustix::thread::set_capabilities(None, capabilities).unwrap();
-        scene.tools.grep(".", &Grep::literal("hit"), &Scope::new()).unwrap().to_string()
+        fixture.tools.grep(".", &Grep::literal("hit"), &Scope::new()).unwrap().to_string()
     };
     set_mode(0);
     let found = std::thread::scope(|threads| threads.spawn(search).join().unwrap());
@@ -105,9 +105,9 @@ fn what_is_unreadable_is_reported_and_the_search_goes_on() {
 #[test]
 fn long_lines_are_bounded() {
     let wide = format!("{0}hit{0}", "é".repeat(5000));
-    let scene =
-        Scene::new(&[("huge", &format!("hit\n{}hit", "x".repeat(17 << 20))), ("wide", &wide)]);
-    let page = scene.tools.grep(".", &Grep::literal("hit"), &Scope::new()).unwrap();
+    let fixture =
+        Fixture::new(&[("huge", &format!("hit\n{}hit", "x".repeat(17 << 20))), ("wide", &wide)]);
+    let page = fixture.tools.grep(".", &Grep::literal("hit"), &Scope::new()).unwrap();
     let [first, wide] = page.items() else { panic!("{page}") };
     assert_eq!((first.text(), first.is_cut(), wide.is_cut()), ("hit", false, true));
     assert!(wide.text().len() <= 500 && wide.text().trim_matches('é') == "hit");

@@ -1,4 +1,4 @@
-//! The agent tools on a real filesystem. `std::fs` sets each scene and inspects the outcome.
+//! The agent tools on a real filesystem. `std::fs` sets each fixture and inspects the outcome.
 
 #![cfg(all(unix, feature = "tools"))]
 
@@ -16,20 +16,20 @@ use beneath::tools::{Error, ErrorKind, Page, Tools};
 use beneath::{Policy, Sandbox};
 
 /// A scratch folder with a sandbox on its `root`, and `outside/secret` beside that.
-struct Scene {
+struct Fixture {
     scratch: tempfile::TempDir,
     tools: Tools,
 }
 
-impl Scene {
+impl Fixture {
     fn new(files: &[(&str, &str)]) -> Self {
         let scratch = tempfile::tempdir().unwrap();
         fs::create_dir(scratch.path().join("root")).unwrap();
         let tools = Tools::new(Sandbox::new(scratch.path().join("root")).unwrap());
-        let scene = Self { scratch, tools };
-        scene.put("../outside/secret", "secret");
-        files.iter().for_each(|(path, text)| scene.put(path, text));
-        scene
+        let fixture = Self { scratch, tools };
+        fixture.put("../outside/secret", "secret");
+        files.iter().for_each(|(path, text)| fixture.put(path, text));
+        fixture
     }
 
     fn host(&self, path: &str) -> PathBuf {

@@ -2,7 +2,7 @@ use beneath::tools::{Edit, Lines};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::{Scene, utf16};
+use crate::{Fixture, utf16};
 
 fn config(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..Config::default() }
@@ -50,18 +50,18 @@ proptest! {
     ) {
         // The brackets occur nowhere else, so the match is unique.
         let old = format!("<{old}>");
-        let scene = Scene::new(&[]);
-        scene.put("f", stored.file(&format!("{before}{old}{after}")));
+        let fixture = Fixture::new(&[]);
+        fixture.put("f", stored.file(&format!("{before}{old}{after}")));
         let flat = |text: &str| text.replace("\r\n", "\n");
-        scene.tools.edit("f", &Edit::new().replace(flat(&old), &new)).unwrap();
+        fixture.tools.edit("f", &Edit::new().replace(flat(&old), &new)).unwrap();
 
-        let bytes = scene.bytes("f");
+        let bytes = fixture.bytes("f");
         let middle = bytes
             .strip_prefix(&stored.file(&before)[..])
             .and_then(|rest| rest.strip_suffix(&stored.part(&after)[..]));
         prop_assert!(middle.is_some());
-        scene.put("middle", [&stored.file("")[..], middle.unwrap()].concat());
-        prop_assert_eq!(flat(scene.tools.read("middle", &Lines::all()).unwrap().as_str()), flat(&new));
+        fixture.put("middle", [&stored.file("")[..], middle.unwrap()].concat());
+        prop_assert_eq!(flat(fixture.tools.read("middle", &Lines::all()).unwrap().as_str()), flat(&new));
     }
 
     #[test]
@@ -69,10 +69,10 @@ proptest! {
         (before, old, after) in (text(10), text(12), text(10)),
     ) {
         let file = format!("{before}<{old}>{after}");
-        let scene = Scene::new(&[("f", &file)]);
+        let fixture = Fixture::new(&[("f", &file)]);
         let flat = format!("<{old}>").replace("\r\n", "\n");
-        let edited = scene.tools.edit("f", &Edit::new().replace(&flat, &flat)).unwrap();
-        prop_assert_eq!((scene.text("f"), edited.diff()), (file, ""));
+        let edited = fixture.tools.edit("f", &Edit::new().replace(&flat, &flat)).unwrap();
+        prop_assert_eq!((fixture.text("f"), edited.diff()), (file, ""));
     }
 
     #[test]
@@ -83,10 +83,10 @@ proptest! {
     ) {
         let text = text.repeat(copies);
         let (room, count) = (room * copies, count * copies);
-        let scene = Scene::new(&[]);
-        scene.put("f", stored.file(&text));
+        let fixture = Fixture::new(&[]);
+        fixture.put("f", stored.file(&text));
         let lines: Vec<_> = text.split_inclusive('\n').collect();
-        let read = |room, lines| scene.tools.clone().max_bytes(room).read("f", &lines).unwrap();
+        let read = |room, lines| fixture.tools.clone().max_bytes(room).read("f", &lines).unwrap();
 
         let tail = read(usize::MAX, Lines::tail(count as u64));
         let passed = lines.len().saturating_sub(count);

@@ -2,14 +2,14 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 
 use beneath::tools::{Encoding, ErrorKind, Lines};
-use beneath::{ErrorKind as Refusal, Policy};
+use beneath::{ErrorKind as SandboxErrorKind, Policy};
 
-use crate::{Scene, fails, refused, utf16};
+use crate::{Fixture, fails, refused, utf16};
 
 #[test]
 fn head_tail_and_pages() {
-    let scene = Scene::new(&[("f", "a\nb\n"), ("open", "a\r\n\r\nc"), ("empty", "")]);
-    let read = |path, lines| scene.tools.read(path, &lines).unwrap();
+    let fixture = Fixture::new(&[("f", "a\nb\n"), ("open", "a\r\n\r\nc"), ("empty", "")]);
+    let read = |path, lines| fixture.tools.read(path, &lines).unwrap();
     assert_eq!(read("f", Lines::tail(1)).numbered(), "     2\tb");
     assert_eq!(read("f", Lines::tail(9)).as_str(), "a\nb\n");
     assert_eq!(read("f", Lines::tail(0)).as_str(), "");
@@ -28,31 +28,32 @@ fn head_tail_and_pages() {
 #[test]
 fn encodings_read_as_text() {
     // U+0A0A and U+010A hold the byte of a line feed in UTF-16.
-    let (scene, text) = (Scene::new(&[]), "é\u{a0a}\u{10a}\r\n😀\r\n");
+    let (fixture, text) = (Fixture::new(&[]), "é\u{a0a}\u{10a}\r\n😀\r\n");
     for (bytes, encoding) in [
         (format!("\u{feff}{text}").into_bytes(), Encoding::Utf8Bom),
         (utf16(text, u16::to_le_bytes), Encoding::Utf16Le),
         (utf16(text, u16::to_be_bytes), Encoding::Utf16Be),
     ] {
-        scene.put("f", bytes);
-        let all = scene.tools.read("f", &Lines::all()).unwrap();
+        fixture.put("f", bytes);
+        let all = fixture.tools.read("f", &Lines::all()).unwrap();
         assert_eq!((all.as_str(), all.encoding(), all.is_lossy()), (text, encoding, false));
-        assert_eq!(scene.tools.read("f", &Lines::tail(1)).unwrap().numbered(), "     2\t😀");
+        assert_eq!(fixture.tools.read("f", &Lines::tail(1)).unwrap().numbered(), "     2\t😀");
     }
-    scene.put("f", b"caf\xe9");
-    let latin = scene.tools.read("f", &Lines::all()).unwrap();
+    fixture.put("f", b"caf\xe9");
+    let latin = fixture.tools.read("f", &Lines::all()).unwrap();
     assert_eq!((latin.as_str(), latin.is_lossy()), ("caf\u{fffd}", true));
 }
 
 /// The files are 64 GiB long, nearly all of it a hole.
 #[test]
 fn the_ends_of_a_huge_file_are_read_alone() {
-    let scene = Scene::new(&[("log", &"first\n".repeat(100_000)), ("line", &"é".repeat(200_000))]);
+    let fixture =
+        Fixture::new(&[("log", &"first\n".repeat(100_000)), ("line", &"é".repeat(200_000))]);
     for name in ["log", "line"] {
-        let file = fs::File::options().write(true).open(scene.host(name)).unwrap();
+        let file = fs::File::options().write(true).open(fixture.host(name)).unwrap();
         file.write_all_at(format!("\n{}", "last\n".repeat(30)).as_bytes(), 1 << 36).unwrap();
     }
-    let read = |path, lines| scene.tools.read(path, &lines).unwrap();
+    let read = |path, lines| fixture.tools.read(path, &lines).unwrap();
     assert_eq!(read("log", Lines::head(20)).as_str(), "first\n".repeat(20));
     let tail = read("log", Lines::tail(20));
     assert_eq!((tail.as_str(), tail.first_line()), (&*"last\n".repeat(20), None));
@@ -64,25 +65,26 @@ fn the_ends_of_a_huge_file_are_read_alone() {
 
 #[test]
 fn a_cursor_survives_an_append_but_not_a_shift() {
-    let scene = Scene::new(&[("f", "a\nb\n")]);
-    let rest = Lines::all().resume(scene.tools.read("f", &Lines::head(1)).unwrap().next().cloned());
-    scene.put("f", "a\nb\nc\n");
-    assert_eq!(scene.tools.read("f", &rest).unwrap().as_str(), "b\nc\n");
-    scene.put("f", "new\na\nb\n");
-    fails(scene.tools.read("f", &rest), ErrorKind::Changed, "Read it again");
+    let fixture = Fixture::new(&[("f", "a\nb\n")]);
+    let rest =
+        Lines::all().resume(fixture.tools.read("f", &Lines::head(1)).unwrap().next().cloned());
+    fixture.put("f", "a\nb\nc\n");
+    assert_eq!(fixture.tools.read("f", &rest).unwrap().as_str(), "b\nc\n");
+    fixture.put("f", "new\na\nb\n");
+    fails(fixture.tools.read("f", &rest), ErrorKind::Changed, "Read it again");
     for junk in ["", "f1", "t0:f", "f-1.1.0", "f18446744073709551615.1.0"] {
         let lines = Lines::all().resume(Some(junk.to_owned().into()));
-        fails(scene.tools.read("f", &lines), ErrorKind::InvalidArgument, "cursor");
+        fails(fixture.tools.read("f", &lines), ErrorKind::InvalidArgument, "cursor");
     }
 }
 
 #[test]
 fn what_is_not_text_is_named() {
-    let scene = Scene::new(&[("dir/f", ""), ("notes", "GIF89a is a format")]);
-    let read = |path| scene.tools.read(path, &Lines::all());
-    scene.fifo("pipe");
-    fails(read("pipe"), refused(Refusal::SpecialFile), "FIFO");
-    fails(read("dir"), refused(Refusal::IsADirectory), "List it");
+    let fixture = Fixture::new(&[("dir/f", ""), ("notes", "GIF89a is a format")]);
+    let read = |path| fixture.tools.read(path, &Lines::all());
+    fixture.fifo("pipe");
+    fails(read("pipe"), refused(SandboxErrorKind::SpecialFile), "FIFO");
+    fails(read("dir"), refused(SandboxErrorKind::IsADirectory), "List it");
     for (bytes, what) in [
         (&b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"[..], "PNG"),
         (b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n", "PDF"),
@@ -90,24 +92,24 @@ fn what_is_not_text_is_named() {
         (b"\xff\xfe\0\0a\0\0\0", "UTF-32"),
         (b"abc\0\0\0\x01", "binary"),
     ] {
-        scene.put("f", bytes);
+        fixture.put("f", bytes);
         fails(read("f"), ErrorKind::NotText, what);
-        assert_eq!(scene.tools.read_bytes("f", bytes.len() as u64).unwrap(), bytes);
+        assert_eq!(fixture.tools.read_bytes("f", bytes.len() as u64).unwrap(), bytes);
     }
-    fails(scene.tools.read_bytes("f", 3), ErrorKind::TooLarge, "3 bytes");
+    fails(fixture.tools.read_bytes("f", 3), ErrorKind::TooLarge, "3 bytes");
     assert_eq!(read("notes").unwrap().as_str(), "GIF89a is a format");
 }
 
 #[test]
 fn a_mistyped_name_gets_its_near_match_unless_that_is_denied() {
-    let scene = Scene::new(&[("source/main.rs", ""), ("secrets.txt", "")]);
-    let missing = refused(Refusal::NotFound);
-    let read = |path| scene.tools.read(path, &Lines::all());
+    let fixture = Fixture::new(&[("source/main.rs", ""), ("secrets.txt", "")]);
+    let missing = refused(SandboxErrorKind::NotFound);
+    let read = |path| fixture.tools.read(path, &Lines::all());
     fails(read("source/mian.rs"), missing, r#"Did you mean "source/main.rs"?"#);
     fails(read("Sorce/main.rs"), missing, r#"Did you mean "source/main.rs"?"#);
     fails(read("source/zzz"), missing, r#"no "zzz" in "source""#);
     fails(read("secret.txt"), missing, "secrets.txt");
-    let denied = scene.under(Policy::new().deny("secrets.txt"));
+    let denied = fixture.under(Policy::new().deny("secrets.txt"));
     fails(denied.read("secret.txt", &Lines::all()), missing, r#"no "secret.txt" in ".""#);
 }
 
@@ -116,30 +118,30 @@ fn a_mistyped_name_gets_its_near_match_unless_that_is_denied() {
 #[test]
 fn a_name_finds_its_exact_entry_and_else_its_sole_equivalent() {
     let (nfc, nfd) = ("caf\u{e9}/\u{1ec7}", "cafe\u{301}/e\u{323}\u{302}");
-    let scene = Scene::new(&[(nfd, "decomposed")]);
-    let read = |path| scene.tools.read(path, &Lines::all()).map(|text| text.as_str().to_owned());
+    let fixture = Fixture::new(&[(nfd, "decomposed")]);
+    let read = |path| fixture.tools.read(path, &Lines::all()).map(|text| text.as_str().to_owned());
     assert_eq!(read(nfc).unwrap(), "decomposed");
-    let denied = scene.under(Policy::new().deny(nfd));
-    fails(denied.read(nfc, &Lines::all()), refused(Refusal::PolicyDenied), "rule");
+    let denied = fixture.under(Policy::new().deny(nfd));
+    fails(denied.read(nfc, &Lines::all()), refused(SandboxErrorKind::PolicyDenied), "rule");
 
-    scene.tools.write(nfc, "rewritten").unwrap();
-    assert_eq!((scene.text(nfd).as_str(), scene.host(nfc).exists()), ("rewritten", false));
+    fixture.tools.write(nfc, "rewritten").unwrap();
+    assert_eq!((fixture.text(nfd).as_str(), fixture.host(nfc).exists()), ("rewritten", false));
 
-    scene.put("cafe\u{301}/\u{1eb9}\u{302}", "half composed");
+    fixture.put("cafe\u{301}/\u{1eb9}\u{302}", "half composed");
     fails(read(nfc), ErrorKind::AmbiguousName, "look the same");
-    scene.put(nfc, "composed");
+    fixture.put(nfc, "composed");
     assert_eq!((read(nfc).unwrap(), read(nfd).unwrap()), ("composed".into(), "rewritten".into()));
 }
 
 #[test]
 fn nothing_outside_is_read() {
-    let scene = Scene::new(&[]);
-    scene.link("../outside/secret", "link");
+    let fixture = Fixture::new(&[]);
+    fixture.link("../outside/secret", "link");
     for path in ["link", "../outside/secret"] {
-        assert_eq!(scene.text(path), "secret");
+        assert_eq!(fixture.text(path), "secret");
         fails(
-            scene.tools.read(path, &Lines::all()),
-            refused(Refusal::PathEscapesSandbox),
+            fixture.tools.read(path, &Lines::all()),
+            refused(SandboxErrorKind::PathEscapesSandbox),
             "outside",
         );
     }

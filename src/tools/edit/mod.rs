@@ -9,7 +9,7 @@ use std::path::Path;
 
 use camino::Utf8Path;
 
-use self::replace::{Charset, Expect, Miss, Replacement};
+use self::replace::{Charset, Expect, ReplaceError, Replacement};
 use super::read::read_whole;
 use super::{Encoding, Error, ErrorKind, Result, Tools, Version, encoding, version};
 
@@ -110,11 +110,16 @@ impl Tools {
     /// Every other byte, the encoding and the mode are kept. The file is replaced atomically, so a
     /// symlink to it stays a link, and its other hard links keep the old text.
     ///
-    /// Edits and writes by any `Tools` take turns; across processes too on Unix, by `flock`. A
-    /// program that takes no lock is noticed up to just before the replacement.
+    /// Edits and writes by any `Tools` are serialized, on Unix across processes too (`flock`). A
+    /// write by a program that takes no lock is detected until just before the replacement.
+    ///
+    /// # Errors
+    ///
+    /// The errors of [`preview`](Self::preview) and of [`write`](Self::write), and
+    /// [`Changed`](crate::tools::ErrorKind::Changed) if another program writes the file meanwhile.
     pub fn edit(&self, path: impl AsRef<Utf8Path>, edit: &Edit) -> Result<Edited> {
         let path = &self.locate(path.as_ref())?;
-        let _turn = self.turn(path);
+        let _guard = self.lock_target(path);
         let mut file = self.open_locked(path)?;
         let (mut edited, contents) = self.plan(path, &mut file, edit)?;
         if let Some(contents) = contents {
@@ -128,6 +133,17 @@ impl Tools {
     }
 
     /// What [`edit`](Self::edit) would do if the file may be written. Nothing is changed.
+    ///
+    /// # Errors
+    ///
+    /// [`EmptyEdit`](crate::tools::ErrorKind::EmptyEdit),
+    /// [`NoMatch`](crate::tools::ErrorKind::NoMatch) or
+    /// [`ManyMatches`](crate::tools::ErrorKind::ManyMatches) if an old text does not identify what
+    /// to replace; [`NotText`](crate::tools::ErrorKind::NotText),
+    /// [`Unencodable`](crate::tools::ErrorKind::Unencodable) or
+    /// [`TooLarge`](crate::tools::ErrorKind::TooLarge) if the file cannot take the edit;
+    /// [`Changed`](crate::tools::ErrorKind::Changed) if it is not at the required version;
+    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if it cannot be read.
     pub fn preview(&self, path: impl AsRef<Utf8Path>, edit: &Edit) -> Result<Edited> {
         let path = &self.locate(path.as_ref())?;
         Ok(self.plan(path, &mut self.open(path)?, edit)?.0)
@@ -162,10 +178,10 @@ impl Tools {
 
         let (mut after, mut replaced) = (Cow::Borrowed(&*before), 0);
         for (index, replacement) in edit.replacements.iter().enumerate() {
-            self.go_on()?;
+            self.check_stop()?;
             let (text, places) = replacement
                 .apply(&after, charset, MAX_LEN)
-                .map_err(|miss| miss.into_error(path, index, count))?;
+                .map_err(|error| error.into_error(path, index, count))?;
             (after, replaced) = (text.into(), replaced + places);
         }
         let (diff, cut) = diff::hunks(&before, &after, self.max_bytes);
@@ -174,7 +190,7 @@ impl Tools {
     }
 }
 
-impl Miss {
+impl ReplaceError {
     fn into_error(self, path: &Path, index: usize, count: usize) -> Error {
         let (kind, why) = match self {
             Self::Empty => (

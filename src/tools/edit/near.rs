@@ -1,13 +1,13 @@
-//! What a text that was not found comes closest to.
+//! Finds the closest line when the old text does not match, for the error message.
 
 use memchr::memmem;
 
 use super::replace::line_of;
 use crate::tools::show::excerpt;
 
-/// How many lines of the old text are followed, and from how many starts.
-const EFFORT: usize = 200;
-/// How many lines of the file are weighed by likeness.
+/// The most lines of the old text, and the most start positions, that are compared.
+const MAX_COMPARED: usize = 200;
+/// How many lines of the file are scored for similarity.
 const CANDIDATES: usize = 10_000;
 
 /// Advice for a caller whose `old` is not in `text`. Both have LF endings.
@@ -17,7 +17,7 @@ pub(super) fn hint(text: &[u8], old: &[u8]) -> String {
                 one side of it."
             .to_owned();
     }
-    match divergence(text, old).or_else(|| most_alike(text, old)) {
+    match divergence(text, old).or_else(|| most_similar(text, old)) {
         Some(Nearest { number, found, given }) => {
             let how = if words(found).eq(words(given)) { " in whitespace" } else { "" };
             format!(
@@ -40,8 +40,8 @@ struct Nearest<'a> {
 
 /// The first line that differs, in the place where most lines agree apart from their indentation.
 fn divergence<'a>(text: &'a [u8], old: &'a [u8]) -> Option<Nearest<'a>> {
-    let given: Vec<_> = lines(old).skip_while(|line| is_blank(line)).take(EFFORT).collect();
-    let starts = memmem::find_iter(text, given.first()?.trim_ascii()).take(EFFORT);
+    let given: Vec<_> = lines(old).skip_while(|line| is_blank(line)).take(MAX_COMPARED).collect();
+    let starts = memmem::find_iter(text, given.first()?.trim_ascii()).take(MAX_COMPARED);
     let pairs = |at: usize| {
         let line_start = memchr::memrchr(b'\n', &text[..at]).map_or(0, |feed| feed + 1);
         lines(&text[line_start..text.len().min(at + 2 * old.len() + 4096)]).zip(&given)
@@ -59,7 +59,7 @@ fn divergence<'a>(text: &'a [u8], old: &'a [u8]) -> Option<Nearest<'a>> {
     Some(Nearest { number: line_of(text, best) + index, found, given })
 }
 
-fn most_alike<'a>(text: &'a [u8], old: &'a [u8]) -> Option<Nearest<'a>> {
+fn most_similar<'a>(text: &'a [u8], old: &'a [u8]) -> Option<Nearest<'a>> {
     let given = lines(old).find(|line| !is_blank(line))?;
     let short = |line: &'a [u8]| str::from_utf8(line.trim_ascii()).ok().filter(|s| s.len() <= 200);
     let candidates: Vec<_> = lines(text).take(CANDIDATES).filter_map(short).collect();

@@ -7,8 +7,8 @@ use memchr::{memchr, memchr_iter, memmem, memrchr};
 
 use super::{diff, near};
 
-/// How many places of an ambiguous text are named.
-const NAMED: usize = 10;
+/// How many matches of an ambiguous text the error lists.
+const MAX_LISTED: usize = 10;
 
 #[derive(Clone, Debug)]
 pub(super) struct Replacement {
@@ -27,12 +27,12 @@ pub(super) enum Expect {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Charset {
     Utf8,
-    /// Of which only ASCII is understood.
+    /// A legacy encoding, of which only the ASCII range is understood.
     Unknown,
 }
 
 /// Why a replacement cannot be made.
-pub(super) enum Miss {
+pub(super) enum ReplaceError {
     Empty,
     Absent { hint: String },
     Ambiguous { lines: Vec<usize>, more: bool },
@@ -48,22 +48,23 @@ impl Replacement {
         text: &[u8],
         charset: Charset,
         max_len: usize,
-    ) -> Result<(Vec<u8>, usize), Miss> {
+    ) -> Result<(Vec<u8>, usize), ReplaceError> {
         if self.old.is_empty() {
-            return Err(Miss::Empty);
+            return Err(ReplaceError::Empty);
         }
-        let (flat, old) = (flatten(text), flatten(self.old.as_bytes()));
+        let (flat, old) = (crlf_to_lf(text), crlf_to_lf(self.old.as_bytes()));
         let finder = memmem::Finder::new(&old);
         let Some(first) = finder.find(&flat) else {
-            return Err(Miss::Absent { hint: near::hint(&flat, &old) });
+            return Err(ReplaceError::Absent { hint: near::hint(&flat, &old) });
         };
         if self.expect == Expect::One {
             // Overlapping places count: "aa" does not say which part of "aaa" is meant.
             let next = |&at: &usize| Some(at + 1 + finder.find(&flat[at + 1..])?);
-            let places: Vec<_> = std::iter::successors(Some(first), next).take(NAMED + 1).collect();
+            let places: Vec<_> =
+                std::iter::successors(Some(first), next).take(MAX_LISTED + 1).collect();
             if places.len() > 1 {
-                let lines = places.iter().take(NAMED).map(|&at| line_of(&flat, at)).collect();
-                return Err(Miss::Ambiguous { lines, more: places.len() > NAMED });
+                let lines = places.iter().take(MAX_LISTED).map(|&at| line_of(&flat, at)).collect();
+                return Err(ReplaceError::Ambiguous { lines, more: places.len() > MAX_LISTED });
             }
         }
 
@@ -71,9 +72,9 @@ impl Replacement {
             // In Shift-JIS, GBK and Big5, the second byte of a character can be one of ASCII's.
             let may_split = |at: usize| at > 0 && flat[at - 1] > 0x80 && flat[at] >= b'0';
             if !self.new.is_ascii() {
-                return Err(Miss::NotAscii);
+                return Err(ReplaceError::NotAscii);
             } else if finder.find_iter(&flat).any(may_split) {
-                return Err(Miss::MidCharacter);
+                return Err(ReplaceError::MidCharacter);
             }
         }
 
@@ -86,16 +87,16 @@ impl Replacement {
             insert.write(start, end, &mut result);
             (copied, places) = (end, places + 1);
             if result.len() > max_len {
-                return Err(Miss::TooLarge);
+                return Err(ReplaceError::TooLarge);
             }
         }
         result.extend(&text[copied..]);
-        if result.len() > max_len { Err(Miss::TooLarge) } else { Ok((result, places)) }
+        if result.len() > max_len { Err(ReplaceError::TooLarge) } else { Ok((result, places)) }
     }
 }
 
 /// `text` with each CRLF as LF.
-fn flatten(text: &[u8]) -> Cow<'_, [u8]> {
+fn crlf_to_lf(text: &[u8]) -> Cow<'_, [u8]> {
     let (mut flat, mut copied) = (Vec::new(), 0);
     for at in memmem::find_iter(text, b"\r\n") {
         flat.extend(&text[copied..at]);
@@ -113,7 +114,7 @@ pub(super) fn line_of(text: &[u8], at: usize) -> usize {
     memchr_iter(b'\n', &text[..at]).count() + 1
 }
 
-/// Takes rising offsets in a flattened text back to the original.
+/// Maps increasing offsets in the LF-only text back to offsets in the original.
 struct Offsets<'a> {
     crlfs: std::iter::Peekable<memmem::FindIter<'a, 'static>>,
     passed: usize,
@@ -145,7 +146,7 @@ struct Insert<'a> {
 impl<'a> Insert<'a> {
     fn new(old: &'a [u8], typed: &'a [u8], text: &'a [u8]) -> Self {
         let (line_end, last_line_end) = (memchr(b'\n', text), memrchr(b'\n', text));
-        let (new, origins) = (flatten(typed), OnceCell::new());
+        let (new, origins) = (crlf_to_lf(typed), OnceCell::new());
         Self { old, typed, new, text, origins, line_end, last_line_end }
     }
 
@@ -155,7 +156,7 @@ impl<'a> Insert<'a> {
         if self.line_end.is_some_and(|line_end| line_end < end) {
             self.line_end = memchr(b'\n', &text[end..]).map(|at| end + at);
         }
-        // A file without line endings has none to keep to.
+        // A file without line endings has no style to preserve.
         let Some(line_end) = self.line_end.or(self.last_line_end) else {
             return result.extend(self.typed);
         };

@@ -1,4 +1,4 @@
-//! The ignore files that bear on the current place in a walk.
+//! The ignore files that apply at the current position in a walk.
 //!
 //! The `ignore` crate would open them by host path, so it is only given their lines.
 
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
-use super::scope::is_modest;
+use super::scope::is_within_limits;
 use crate::vfs::path;
 use crate::{ErrorKind, Sandbox};
 
@@ -24,7 +24,7 @@ pub(super) struct IgnoreRules<'a> {
 }
 
 struct Level {
-    /// As the walk counts. The start and all above it are at 0.
+    /// The depth in the walk. The start folder and its ancestors are at 0.
     depth: usize,
     folder: PathBuf,
     rules: Gitignore,
@@ -45,7 +45,7 @@ impl<'a> IgnoreRules<'a> {
         }
         rules.levels.reverse();
         // Whoever names an ignored folder wants its contents, which the same rule may cover.
-        if start.ancestors().take_while(reachable).any(|folder| rules.verdict(folder, true)) {
+        if start.ancestors().take_while(reachable).any(|folder| rules.is_ignored(folder, true)) {
             rules.levels.retain(|level| level.folder == start);
         }
         rules
@@ -63,7 +63,9 @@ impl<'a> IgnoreRules<'a> {
             // Git too goes on without the rules that it cannot read or parse.
             let _ = file.take(MAX_FILE_LEN).read_to_end(&mut bytes);
             let text = String::from_utf8_lossy(&bytes);
-            for line in text.trim_start_matches('\u{feff}').lines().filter(|line| is_modest(line)) {
+            for line in
+                text.trim_start_matches('\u{feff}').lines().filter(|line| is_within_limits(line))
+            {
                 let _ = builder.add_line(None, line);
             }
         }
@@ -73,22 +75,22 @@ impl<'a> IgnoreRules<'a> {
         }
     }
 
-    /// Judges the walk's next entry.
+    /// Whether the walk's next entry is ignored.
     pub(super) fn ignores(&mut self, path: &Path, depth: usize, is_dir: bool) -> bool {
         while self.levels.pop_if(|level| level.depth >= depth).is_some() {}
         let name = path.file_name().unwrap_or_default();
-        VERSION_CONTROL.iter().any(|known| name == *known) || self.verdict(path, is_dir)
+        VERSION_CONTROL.iter().any(|known| name == *known) || self.is_ignored(path, is_dir)
     }
 
-    fn verdict(&self, path: &Path, is_dir: bool) -> bool {
+    fn is_ignored(&self, path: &Path, is_dir: bool) -> bool {
         for level in self.levels.iter().rev() {
             let inside = path.strip_prefix(&level.folder).ok();
             let Some(inside) = inside.filter(|inside| !inside.as_os_str().is_empty()) else {
                 continue;
             };
-            let verdict = level.rules.matched(inside, is_dir);
-            if !verdict.is_none() || level.is_repository {
-                return verdict.is_ignore();
+            let matched = level.rules.matched(inside, is_dir);
+            if !matched.is_none() || level.is_repository {
+                return matched.is_ignore();
             }
         }
         false

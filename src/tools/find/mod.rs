@@ -11,9 +11,9 @@ use camino::{Utf8Path, Utf8PathBuf};
 
 pub use self::scope::Scope;
 pub(super) use self::traverse::{Step, Traversal, shown};
-use super::cursor::InTree;
+use super::cursor::TreePosition;
 use super::locate::or_dot;
-use super::page::{Filling, utf8};
+use super::page::{PageBuilder, utf8};
 use super::{Cursor, Page, Result, Tools, one_line};
 use crate::{DirEntry, FileType, Metadata};
 
@@ -70,6 +70,12 @@ impl fmt::Display for Entry {
 impl Tools {
     /// The entries of one folder, ignored or not, in memory that does not depend on their number.
     /// `resume` is the previous page's [`Page::next`].
+    ///
+    /// # Errors
+    ///
+    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if the folder cannot be read, and
+    /// [`InvalidArgument`](crate::tools::ErrorKind::InvalidArgument) for a cursor from another
+    /// call.
     pub fn list(
         &self,
         path: impl AsRef<Utf8Path>,
@@ -81,14 +87,14 @@ impl Tools {
         // One more than a page holds, to know where the next one starts.
         let mut best = BTreeMap::new();
         for entry in self.sandbox.read_dir(or_dot(&folder))? {
-            self.go_on()?;
+            self.check_stop()?;
             let entry = entry?;
             let number = match order {
                 Order::Name => 0,
                 Order::Size if entry.file_type().is_dir() => u64::MAX,
                 Order::Size => u64::MAX - entry.metadata().map_or(0, |metadata| metadata.len()),
             };
-            let place = InTree { number, path: shown(entry.path()).to_owned() };
+            let place = TreePosition { number, path: shown(entry.path()).to_owned() };
             let is_full = best.len() > self.max_results;
             if place >= from && !(is_full && best.keys().next_back() < Some(&place)) {
                 best.insert(place, entry);
@@ -97,7 +103,7 @@ impl Tools {
                 }
             }
         }
-        let mut page = Filling::new(self);
+        let mut page = PageBuilder::new(self);
         for (place, entry) in best {
             if !add(&mut page, &entry, place.number) {
                 break;
@@ -108,6 +114,12 @@ impl Tools {
 
     /// Everything in `scope` beneath a folder: each folder before its contents, and by name within
     /// it. No link is followed.
+    ///
+    /// # Errors
+    ///
+    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if the folder cannot be read, and
+    /// [`InvalidArgument`](crate::tools::ErrorKind::InvalidArgument) for a malformed glob or
+    /// cursor. Unreadable folders beneath it are reported in [`Page::skipped`].
     pub fn tree(&self, path: impl AsRef<Utf8Path>, scope: &Scope) -> Result<Page<Entry>> {
         self.find(path.as_ref(), scope, |_, _| true)
     }
@@ -116,6 +128,10 @@ impl Tools {
     ///
     /// `*`, `?` and `[a-z]` stay within a name, `**` stands for any number of folders, and `{a,b}`
     /// for either. So `*.rs` looks in the folder itself and `**/*.rs` at every depth.
+    ///
+    /// # Errors
+    ///
+    /// As for [`tree`](Self::tree).
     pub fn glob(
         &self,
         path: impl AsRef<Utf8Path>,
@@ -137,7 +153,7 @@ impl Tools {
         wanted: impl Fn(&Traversal<'_>, &DirEntry) -> bool,
     ) -> Result<Page<Entry>> {
         let mut traversal = Traversal::new(self, self.real(path)?.0, scope)?;
-        let mut page = Filling::new(self);
+        let mut page = PageBuilder::new(self);
         while let Some(step) = traversal.next() {
             match step {
                 Step::Skip(reason, path) => page.skip(reason, &path),
@@ -147,12 +163,12 @@ impl Tools {
                 Step::Entry(_) => {}
             }
         }
-        self.go_on()?;
+        self.check_stop()?;
         Ok(page.finish())
     }
 }
 
-fn add(page: &mut Filling<Entry>, entry: &DirEntry, number: u64) -> bool {
+fn add(page: &mut PageBuilder<Entry>, entry: &DirEntry, number: u64) -> bool {
     let path = shown(entry.path());
     let item = Entry {
         path: utf8(path),
@@ -160,5 +176,5 @@ fn add(page: &mut Filling<Entry>, entry: &DirEntry, number: u64) -> bool {
         file_type: entry.file_type(),
         metadata: entry.metadata().ok(),
     };
-    page.add(item, path.as_os_str().len() + 1, || InTree { number, path: path.to_owned() })
+    page.add(item, path.as_os_str().len() + 1, || TreePosition { number, path: path.to_owned() })
 }

@@ -15,7 +15,7 @@ use crate::tools::{Cursor, Error, ErrorKind, Result};
 /// and for what `.gitignore`, `.ignore` and `.git/info/exclude` name. Those files are read from the
 /// folder and beneath it, and above it up to the top of its repository or of the sandbox.
 ///
-/// Globs are placed as in gitignore: one without a `/` matches a name at any depth, one with a `/`
+/// Globs are anchored as in gitignore: one without a `/` matches a name at any depth, one with a `/`
 /// matches the path from the folder, and one that ends in `/` matches only folders.
 ///
 /// ```
@@ -93,7 +93,7 @@ impl Default for Scope {
     }
 }
 
-/// Compiled globs, placed as [`Scope`] describes.
+/// Compiled globs, anchored as [`Scope`] describes.
 pub(super) struct Globs {
     any: GlobSet,
     folders: GlobSet,
@@ -114,15 +114,15 @@ impl Globs {
                 );
                 Error::new(ErrorKind::InvalidArgument, message)
             };
-            if !is_modest(bare) {
+            if !is_within_limits(bare) {
                 return Err(invalid(&"it is too long"));
             }
             total += bare.len() + 1;
             if total > 64 << 10 {
                 return Err(too_many());
             }
-            let placed = if body.contains('/') { bare.to_owned() } else { format!("**/{bare}") };
-            let glob = GlobBuilder::new(&placed)
+            let anchored = if body.contains('/') { bare.to_owned() } else { format!("**/{bare}") };
+            let glob = GlobBuilder::new(&anchored)
                 .literal_separator(true)
                 .backslash_escape(true)
                 .empty_alternates(true)
@@ -142,7 +142,7 @@ impl Globs {
     }
 }
 
-/// Longer or more deeply nested globs are never meant, and would cost memory and stack.
-pub(super) fn is_modest(glob: &str) -> bool {
+/// Bounds a glob's length and nesting, which cost memory and stack to compile.
+pub(super) fn is_within_limits(glob: &str) -> bool {
     glob.len() <= 4096 && glob.matches('{').count() <= 64
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::ignore_rules::IgnoreRules;
 use super::scope::{Globs, Scope};
-use crate::tools::cursor::{self, InTree};
+use crate::tools::cursor::{self, TreePosition};
 use crate::tools::locate::or_dot;
 use crate::tools::{Cursor, Result, SkipReason, Tools};
 use crate::{DirEntry, Walk};
@@ -14,7 +14,7 @@ pub(in crate::tools) enum Step {
     Skip(SkipReason, PathBuf),
 }
 
-/// It ends early if the tools are told to stop, so its user must ask them afterwards.
+/// Ends early on cancellation, so the caller must call `Tools::check_stop` afterwards.
 pub(in crate::tools) struct Traversal<'a> {
     tools: &'a Tools,
     start: PathBuf,
@@ -48,8 +48,8 @@ impl<'a> Traversal<'a> {
         path.strip_prefix(&self.start).unwrap_or(path)
     }
 
-    /// What to give for `entry`, and whether to look inside it.
-    fn judge(&mut self, entry: DirEntry) -> (Option<Step>, bool) {
+    /// The step to yield for `entry`, and whether to descend into it.
+    fn filter_entry(&mut self, entry: DirEntry) -> (Option<Step>, bool) {
         let (path, file_type) = (shown(entry.path()), entry.file_type());
         // Paths compare name by name, which is the order of the walk.
         self.resume.take_if(|first| path >= first.as_path());
@@ -78,7 +78,7 @@ impl Iterator for Traversal<'_> {
 
     fn next(&mut self) -> Option<Step> {
         loop {
-            self.tools.go_on().ok()?;
+            self.tools.check_stop().ok()?;
             let entry = match self.walk.next()? {
                 Ok(entry) => entry,
                 Err(error) => {
@@ -86,7 +86,7 @@ impl Iterator for Traversal<'_> {
                 }
             };
             let is_dir = entry.file_type().is_dir();
-            let (step, enters) = self.judge(entry);
+            let (step, enters) = self.filter_entry(entry);
             if is_dir && !enters {
                 self.walk.skip_current_dir();
             }
@@ -98,19 +98,19 @@ impl Iterator for Traversal<'_> {
 }
 
 impl Scope {
-    pub(in crate::tools) fn resume_at(&self, start: &Path) -> Result<Option<InTree>> {
+    pub(in crate::tools) fn resume_at(&self, start: &Path) -> Result<Option<TreePosition>> {
         resume_at(self.resume.as_ref(), start)
     }
 }
 
-pub(super) fn resume_at(cursor: Option<&Cursor>, start: &Path) -> Result<Option<InTree>> {
-    match cursor.map(Cursor::in_tree).transpose()? {
-        Some(place) if !place.path.starts_with(start) => Err(cursor::foreign()),
+pub(super) fn resume_at(cursor: Option<&Cursor>, start: &Path) -> Result<Option<TreePosition>> {
+    match cursor.map(Cursor::tree_position).transpose()? {
+        Some(place) if !place.path.starts_with(start) => Err(cursor::invalid()),
         place => Ok(place),
     }
 }
 
-/// A walk's path as results spell it.
+/// A walk's path without its leading `./`, as results show it.
 pub(in crate::tools) fn shown(path: &Path) -> &Path {
     path.strip_prefix(".").unwrap_or(path)
 }

@@ -12,11 +12,11 @@ use grep_regex::{RegexMatcher, RegexMatcherBuilder};
 
 use self::worker::{Found, Search, Worker};
 use super::find::Traversal;
-use super::page::Filling;
+use super::page::PageBuilder;
 use super::show::{excerpt, printable};
 use super::{Error, ErrorKind, Page, Result, Scope, Tools, one_line};
 
-/// Enough files for one job that handing it over costs little beside searching them.
+/// Files per job: enough that passing a job to a thread is cheap next to searching it.
 const BATCH: usize = 32;
 const MAX_PATTERN_LEN: usize = 64 << 10;
 
@@ -120,7 +120,7 @@ impl Grep {
                 // The lines before the last only draw the pattern again.
                 let error = error.to_string();
                 let why = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
-                invalid(&format!("{why}. Mend the expression, or search for it as literal text."))
+                invalid(&format!("{why}. Fix the expression, or search for it as literal text."))
             })
     }
 }
@@ -162,7 +162,7 @@ impl Match {
         self.cut
     }
 
-    /// What it takes of a result's room.
+    /// The bytes that it counts for in a page's budget.
     fn size(&self) -> usize {
         self.path.as_str().len() + self.text.len() + 8
     }
@@ -182,6 +182,11 @@ impl Tools {
     ///
     /// Files are searched in parallel, and the results are in the order of [`tree`](Self::tree) all
     /// the same. UTF-16 with a byte order mark is searched as text.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::tools::ErrorKind::InvalidArgument) for a malformed pattern, and
+    /// the errors of [`tree`](Self::tree).
     pub fn grep(
         &self,
         path: impl AsRef<Utf8Path>,
@@ -191,9 +196,10 @@ impl Tools {
         let matcher = grep.compile()?;
         let (start, metadata) = self.real(path.as_ref())?;
         let resume = scope.resume_at(&start)?;
-        let search = Search { tools: self, grep, matcher, resume, over: AtomicBool::new(false) };
+        let search =
+            Search { tools: self, grep, matcher, resume, page_full: AtomicBool::new(false) };
 
-        let mut page = Filling::new(self);
+        let mut page = PageBuilder::new(self);
         let mut collect = |batch: Vec<Found>| {
             for found in batch {
                 match found {
@@ -201,7 +207,7 @@ impl Tools {
                     Found::Line(line, place) => {
                         let size = line.size();
                         if !page.add(line, size, || place) {
-                            search.over.store(true, Ordering::Relaxed);
+                            search.page_full.store(true, Ordering::Relaxed);
                             return ControlFlow::Break(());
                         }
                     }
@@ -220,7 +226,7 @@ impl Tools {
         } else {
             let _ = collect(Worker::new(&search).search_one(&start, self.open(&start)?));
         }
-        self.go_on()?;
+        self.check_stop()?;
         Ok(page.finish())
     }
 }

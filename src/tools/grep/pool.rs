@@ -19,10 +19,10 @@ pub(super) fn run<J: Send, R: Send, W: FnMut(J) -> R>(
     new_worker: impl Fn() -> W + Sync,
     mut collect: impl FnMut(R) -> ControlFlow<()>,
 ) {
-    let helpers = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS) - 1;
-    let (queue, queued) = mpsc::sync_channel::<(J, SyncSender<R>)>(4 * helpers);
+    let extra_threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS) - 1;
+    let (queue, queued) = mpsc::sync_channel::<(J, SyncSender<R>)>(4 * extra_threads);
     let queued = Mutex::new(queued);
-    let help = || {
+    let run_jobs = || {
         let mut work = new_worker();
         let next = || queued.lock().unwrap_or_else(PoisonError::into_inner).recv();
         while let Ok((job, reply)) = next() {
@@ -31,8 +31,9 @@ pub(super) fn run<J: Send, R: Send, W: FnMut(J) -> R>(
         }
     };
     thread::scope(|scope| {
-        let started = (0..helpers).flat_map(|_| thread::Builder::new().spawn_scoped(scope, help));
-        // Moved in here, so that the helpers see it close before they are joined.
+        let started =
+            (0..extra_threads).flat_map(|_| thread::Builder::new().spawn_scoped(scope, run_jobs));
+        // Moved in here, so that the threads see it close before they are joined.
         let queue = Some(queue).filter(|_| started.count() > 0);
         let mut work = new_worker();
         let mut results = VecDeque::new();
@@ -71,7 +72,7 @@ fn drain<R>(
         match result {
             Ok(result) => collect(result)?,
             Err(TryRecvError::Empty) => break,
-            // The helper panicked, which the end of the scope passes on.
+            // The thread panicked, which the end of the scope passes on.
             Err(TryRecvError::Disconnected) => return ControlFlow::Break(()),
         }
         results.pop_front();

@@ -10,9 +10,9 @@ use grep_searcher::{BinaryDetection, Searcher, SearcherBuilder, Sink, SinkContex
 
 use super::{Grep, Match};
 use crate::File;
-use crate::tools::cursor::InTree;
+use crate::tools::cursor::TreePosition;
 use crate::tools::find::{Step, shown};
-use crate::tools::page::{Room, utf8};
+use crate::tools::page::{Budget, utf8};
 use crate::tools::{Encoding, SkipReason, Tools};
 
 /// A line is searched in one piece, so this bounds a thread's memory.
@@ -23,32 +23,31 @@ pub(super) struct Search<'a> {
     pub(super) tools: &'a Tools,
     pub(super) grep: &'a Grep,
     pub(super) matcher: RegexMatcher,
-    pub(super) resume: Option<InTree>,
-    /// Set when the page is full.
-    pub(super) over: AtomicBool,
+    pub(super) resume: Option<TreePosition>,
+    pub(super) page_full: AtomicBool,
 }
 
 impl Search<'_> {
-    fn is_over(&self) -> bool {
-        self.over.load(Ordering::Relaxed) || self.tools.go_on().is_err()
+    fn should_stop(&self) -> bool {
+        self.page_full.load(Ordering::Relaxed) || self.tools.check_stop().is_err()
     }
 }
 
 pub(super) enum Found {
-    Line(Match, InTree),
+    Line(Match, TreePosition),
     Skip(SkipReason, PathBuf),
 }
 
 /// The findings of one job. It stops after the first line that no page could hold with the others.
 struct Findings {
     found: Vec<Found>,
-    room: Room,
+    budget: Budget,
     is_full: bool,
 }
 
 impl Findings {
     fn new(tools: &Tools) -> Self {
-        Self { found: Vec::new(), room: Room::of(tools), is_full: false }
+        Self { found: Vec::new(), budget: Budget::of(tools), is_full: false }
     }
 }
 
@@ -76,7 +75,7 @@ impl<'a> Worker<'a> {
     pub(super) fn search_all(&mut self, steps: Vec<Step>) -> Vec<Found> {
         let mut findings = Findings::new(self.search.tools);
         for step in steps {
-            if findings.is_full || self.search.is_over() {
+            if findings.is_full || self.search.should_stop() {
                 break;
             }
             let (reason, path) = match step {
@@ -121,7 +120,7 @@ impl<'a> Worker<'a> {
             Ok(()) if lines.is_binary => SkipReason::Binary,
             Ok(()) => return,
             Err(_) if source.failed => SkipReason::Unreadable,
-            // The searcher has no other way to fail of its own accord.
+            // The heap limit is the searcher's only error of its own.
             Err(_) => SkipReason::LongLine,
         };
         findings.found.push(Found::Skip(reason, shown(path).to_owned()));
@@ -137,7 +136,7 @@ struct Source<'a> {
 
 impl Read for Source<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.search.is_over() {
+        if self.search.should_stop() {
             return Ok(0);
         }
         self.file.read(buffer).inspect_err(|_| self.failed = true)
@@ -155,7 +154,7 @@ struct Collector<'a> {
 }
 
 impl Collector<'_> {
-    /// Returns whether to go on.
+    /// Returns whether to continue.
     fn add(&mut self, bytes: &[u8], number: Option<u64>, context: bool) -> bool {
         let line = number.unwrap_or_default();
         if line < self.first_line {
@@ -165,8 +164,10 @@ impl Collector<'_> {
         let (part, path) = (self.part_of(whole), shown(self.path));
         let text = String::from_utf8_lossy(part).into_owned();
         let found = Match { path: utf8(path), line, text, context, cut: part.len() < whole.len() };
-        self.findings.is_full = !self.findings.room.take(found.size());
-        self.findings.found.push(Found::Line(found, InTree { number: line, path: path.into() }));
+        self.findings.is_full = !self.findings.budget.take(found.size());
+        self.findings
+            .found
+            .push(Found::Line(found, TreePosition { number: line, path: path.into() }));
         !self.findings.is_full
     }
 

@@ -40,7 +40,7 @@ impl AsRef<Utf8Path> for PathArgument {
     }
 }
 
-/// Neither a client's settings nor a model's calls pass through a shell that would do this.
+/// Expands a leading `~`, since no shell does so for a client's settings or a model's calls.
 pub(super) fn expand_home(path: &Path) -> PathBuf {
     match (path.strip_prefix("~"), std::env::home_dir()) {
         (Ok(rest), Some(home)) if path.as_os_str().as_encoded_bytes().ends_with(b"/") => {

@@ -17,7 +17,7 @@ use super::reply::{Outcome, Reply};
 use super::tools::{browse, change, command, read, search};
 
 pub(super) static CATALOG: &[Tool] = &[
-    Tool::new::<read::OldName>("read_file", "Read a file (old name)", Effect::Reads),
+    Tool::new::<read::ReadFile>("read_file", "Read a file (old name)", Effect::Reads),
     Tool::new::<read::ReadText>("read_text_file", "Read a text file", Effect::Reads),
     Tool::new::<read::ReadMedia>("read_media_file", "Read a media file", Effect::Reads),
     Tool::new::<read::ReadMany>("read_multiple_files", "Read several files", Effect::Reads),
@@ -54,7 +54,7 @@ pub(super) struct Context {
     pub(super) request: RequestContext<RoleServer>,
 }
 
-/// What a tool can do to the world.
+/// A tool's side effects, which decide its annotations and its queue.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Effect {
     Reads,

@@ -57,7 +57,7 @@ impl Frame {
     }
 
     /// Roughly the memory that the parsed message takes.
-    pub(super) fn weight(&self) -> usize {
+    pub(super) fn memory_size(&self) -> usize {
         self.len + 64 * self.values
     }
 

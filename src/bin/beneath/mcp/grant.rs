@@ -11,11 +11,11 @@ use crate::policy_flags::PolicyFlags;
 #[derive(Clone)]
 pub(super) struct Grant {
     pub(super) sandbox: Sandbox,
-    /// Every spelling of every folder that the sandbox answers to, in the operator's order.
+    /// Each folder's canonical path and its alias, if any, in the operator's order.
     pub(super) folders: Vec<PathBuf>,
 }
 
-/// What a client's roots leave of a grant.
+/// The intersection of a client's roots with a grant.
 pub(super) enum Narrowed {
     /// No root has anything to do with the folders. Clients announce their own project to every
     /// server, so this says nothing about folders that the operator chose elsewhere.
@@ -38,7 +38,7 @@ impl Grant {
 
     /// Only [`Sandbox::subdir`] of the operator's handle is used, so no root can add access.
     pub(super) fn narrow(&self, roots: &[PathBuf]) -> Narrowed {
-        let roots: Vec<_> = roots.iter().map(|root| self.respell(root)).collect();
+        let roots: Vec<_> = roots.iter().map(|root| self.resolve_root(root)).collect();
         let mut shared: Vec<&Path> = Vec::new();
         for folder in &self.folders {
             if roots.iter().any(|root| folder.starts_with(root)) {
@@ -60,19 +60,19 @@ impl Grant {
         }
     }
 
-    /// A root that leads to the folders by a symlink from outside them, as it really is.
-    fn respell(&self, root: &Path) -> PathBuf {
+    /// Canonicalizes a root that is outside the folders, since it may be a symlink into them.
+    fn resolve_root(&self, root: &Path) -> PathBuf {
         let is_related = |folder: &PathBuf| folder.starts_with(root) || root.starts_with(folder);
         let unrelated = Some(root).filter(|_| !self.folders.iter().any(is_related));
         unrelated.and_then(|root| root.canonicalize().ok()).unwrap_or_else(|| root.to_owned())
     }
 
-    /// One handle on all of these, each given with the path that it was opened by.
+    /// Mounts all the sandboxes into one. Each comes with the path that it was opened by.
     fn join(opened: impl IntoIterator<Item = (PathBuf, Sandbox)>) -> beneath::Result<Option<Self>> {
         let mut joined: Option<Self> = None;
         for (given, sandbox) in opened {
             let root = sandbox.root().to_owned();
-            let is_spelling = given == root || sandbox.validate_path(&given).is_ok();
+            let is_accepted = given == root || sandbox.validate_path(&given).is_ok();
             let grant = match &mut joined {
                 None => joined.insert(Self { sandbox, folders: Vec::new() }),
                 // As a mount of its own, a folder inside another could not be moved into or out of.
@@ -84,7 +84,7 @@ impl Grant {
                     grant
                 }
             };
-            let is_alias = given != root && is_spelling && given.iter().all(|name| name != "..");
+            let is_alias = given != root && is_accepted && given.iter().all(|name| name != "..");
             grant.folders.extend(is_alias.then_some(given).into_iter().chain([root]));
         }
         Ok(joined)

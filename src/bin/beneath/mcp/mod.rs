@@ -73,7 +73,7 @@ fn only_with_commands() -> impl FnMut(clap::Arg) -> clap::Arg {
 
 pub(crate) fn main(args: Args) -> Result<ExitCode, Box<dyn Error>> {
     let grant = Grant::open(&args.folders, &args.policy)?;
-    // Flags that contradict each other are for the operator to hear of, now.
+    // Report contradictory flags at startup, not in the first call.
     args.settings.commands.apply(&mut grant.sandbox.shell(""))?;
     let server = Server::new(grant, *args.settings);
     let runtime = tokio::runtime::Builder::new_current_thread()

@@ -33,7 +33,7 @@ impl Reply {
         Self { content: content.into(), ..Self::default() }
     }
 
-    /// `content` with what `page` has to say about itself.
+    /// `content`, with notes on what `page` skipped and where it was cut.
     pub(super) fn of_page<T>(content: impl Into<String>, page: &Page<T>) -> Self {
         let notes = page.skipped().iter().map(ToString::to_string).collect();
         Self { notes, ..Self::new(content) }.cut_at(page.next())

@@ -1,4 +1,4 @@
-//! Learning the client's roots before a call acts.
+//! Fetches the client's roots before a call runs.
 
 #![expect(deprecated, reason = "roots are leaving the protocol, but clients still send them")]
 
@@ -17,19 +17,19 @@ use super::grant::{Grant, Narrowed};
 use super::server::warn;
 use super::uri;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const ROOTS_TIMEOUT: Duration = Duration::from_secs(10);
 const INPUT_KEY: &str = "roots";
 
 pub(super) struct Roots {
     operators: Arc<Grant>,
-    /// What the client's latest answer left. `None` until it has given a usable one.
+    /// The grant narrowed by the client's latest answer. `None` until it has given a usable one.
     current: Mutex<Option<Arc<Grant>>>,
     changed: AtomicBool,
 }
 
 /// Why a call cannot go ahead yet.
 pub(super) enum Pending {
-    /// Since protocol 2026-07-28 a server asks by answering a call with a question.
+    /// Since protocol 2026-07-28 a server asks by returning an input request from the call.
     Ask(InputRequiredResult),
     Refuse(String),
 }
@@ -70,7 +70,7 @@ impl Roots {
         if let Some(grant) = &*current {
             return Ok(grant.clone());
         }
-        let answer = tokio::time::timeout(PATIENCE, request.peer.list_roots()).await;
+        let answer = tokio::time::timeout(ROOTS_TIMEOUT, request.peer.list_roots()).await;
         let grant = match answer.map_err(unknown)? {
             // It declared the capability, but has no roots to give.
             Err(ServiceError::McpError(error)) if error.code == ErrorCode::METHOD_NOT_FOUND => {

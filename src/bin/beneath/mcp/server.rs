@@ -19,13 +19,13 @@ use super::roots::{Pending, Roots};
 use super::{Settings, reply};
 
 /// How many calls of each sort run at once. Each sort has its own queue, so that long commands
-/// hold up no read. Changes take turns, and so happen in the order that they were sent.
+/// hold up no read. Changes run one at a time, in the order that they were sent.
 const READS: usize = 8;
 const CHANGES: usize = 1;
 const COMMANDS: usize = 8;
 pub(super) const THREADS: usize = READS + CHANGES + COMMANDS;
 
-const BRIEF: Duration = Duration::from_micros(150);
+const SPIN_TIME: Duration = Duration::from_micros(150);
 
 pub(super) struct Server {
     roots: Roots,
@@ -91,7 +91,7 @@ impl ServerHandler for Server {
             let message = format!("there is no tool {name:?}; tools/list names them all");
             return Err(ErrorData::invalid_params(message, None));
         };
-        let _turn = match self.queue(tool) {
+        let _permit = match self.queue(tool) {
             Ok(queue) => queue.acquire().await,
             Err(why) => {
                 return Ok(reply::failure(format!("{} is off: {why}. Tell the user.", tool.name)));
@@ -115,7 +115,7 @@ impl ServerHandler for Server {
         });
         // A small read is over in less time than it takes to put this thread to sleep and wake it.
         let began = Instant::now();
-        while !work.is_finished() && began.elapsed() < BRIEF {
+        while !work.is_finished() && began.elapsed() < SPIN_TIME {
             std::thread::yield_now();
         }
         work.await.map_err(|error| ErrorData::internal_error(error.to_string(), None))

@@ -107,7 +107,7 @@ fn admit(frame: &Frame, pending: &Arc<Semaphore>) -> Result<Incoming, ErrorData>
     })?;
     match &mut message {
         Incoming::Request(request) => {
-            let weight = u32::try_from(frame.weight() + OVERHEAD).unwrap_or(u32::MAX);
+            let weight = u32::try_from(frame.memory_size() + OVERHEAD).unwrap_or(u32::MAX);
             let room = pending.clone().try_acquire_many_owned(weight).map_err(|_| {
                 invalid("too many requests are waiting. Send it again after some answers.".into())
             })?;

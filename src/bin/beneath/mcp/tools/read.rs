@@ -75,9 +75,9 @@ fn encoding_note(text: &Text) -> Option<String> {
 
 /// The same as read_text_file, which is the name to use.
 #[derive(Deserialize, JsonSchema)]
-pub(in crate::mcp) struct OldName(ReadText);
+pub(in crate::mcp) struct ReadFile(ReadText);
 
-impl Call for OldName {
+impl Call for ReadFile {
     fn run(self, context: &Context) -> Outcome {
         self.0.run(context)
     }
