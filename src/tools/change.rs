@@ -1,4 +1,4 @@
-//! Writing, moving and deleting whole entries.
+//! Creating folders, and moving and deleting entries.
 
 use std::io;
 use std::path::Path;
@@ -10,55 +10,6 @@ use super::{Error, Result, Tools, Version};
 use crate::{ErrorKind as SandboxErrorKind, Metadata, OpenOptions, Operation};
 
 impl Tools {
-    /// Creates or replaces a file with exactly `contents`, atomically, making missing folders.
-    ///
-    /// A file that is replaced keeps its mode. A symlink stays, and its target is replaced.
-    ///
-    /// # Errors
-    ///
-    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if the path cannot be written, and
-    /// [`Busy`](crate::tools::ErrorKind::Busy) if another process keeps the file locked.
-    pub fn write(&self, path: impl AsRef<Utf8Path>, contents: impl AsRef<[u8]>) -> Result<Version> {
-        let path = &self.locate(path.as_ref())?;
-        let _guard = self.lock_target(path);
-        let _lock = self.wait_for_edits(path, self.sandbox.metadata(path).ok())?;
-        let mut missing: Vec<_> =
-            path.ancestors().skip(1).take_while(|p| self.is_missing(p)).collect();
-        // Past `missing/..` a folder only seems to be missing, and must not be cleaned up below.
-        if missing.iter().any(|folder| folder.ends_with("..")) {
-            missing.clear();
-        }
-        let made = missing.first().map_or(Ok(()), |parent| self.sandbox.create_dir_all(parent));
-        let written =
-            made.map_err(Error::from).and_then(|()| self.replace(path, contents.as_ref()));
-        written.inspect_err(|_| {
-            for folder in missing {
-                // A refused write leaves no folders behind. One that is in use by now stays.
-                let _ = self.sandbox.remove_dir(folder);
-            }
-        })
-    }
-
-    /// As [`write`](Self::write), but only if the file is still at `version`.
-    ///
-    /// # Errors
-    ///
-    /// [`Changed`](crate::tools::ErrorKind::Changed) if the file is no longer at `version`, and the
-    /// errors of [`write`](Self::write). A missing file is not created.
-    pub fn write_if_unchanged(
-        &self,
-        path: impl AsRef<Utf8Path>,
-        contents: impl AsRef<[u8]>,
-        version: Version,
-    ) -> Result<Version> {
-        let path = &self.locate(path.as_ref())?;
-        let _guard = self.lock_target(path);
-        let mut file = self.open_locked(path)?;
-        let (current, _) = Version::read(&mut file).map_err(|error| Error::reading(path, error))?;
-        current.require(version, path)?;
-        self.replace(path, contents.as_ref())
-    }
-
     /// Makes a folder and any that are missing above it. One that exists is fine.
     ///
     /// # Errors
@@ -67,7 +18,7 @@ impl Tools {
     /// the way.
     pub fn create_dir(&self, path: impl AsRef<Utf8Path>) -> Result<()> {
         self.check_stop()?;
-        Ok(self.sandbox.create_dir_all(self.locate(path.as_ref())?)?)
+        Ok(self.sandbox.create_dir_all(self.locate_new(path.as_ref())?)?)
     }
 
     /// Moves a file, folder or link. It never replaces anything.
@@ -83,7 +34,8 @@ impl Tools {
     pub fn rename(&self, from: impl AsRef<Utf8Path>, to: impl AsRef<Utf8Path>) -> Result<()> {
         let (from, typed) = (&self.locate(from.as_ref())?, to.as_ref());
         // A move onto another spelling of the same name is how a name gets normalized.
-        let to = Some(self.locate(typed)?).filter(|to| to != from).unwrap_or_else(|| typed.into());
+        let to =
+            Some(self.locate_new(typed)?).filter(|to| to != from).unwrap_or_else(|| typed.into());
         let _guard = EntryLock::for_entry(from);
         let found = self.sandbox.symlink_metadata(from).ok();
         let is_file = found.as_ref().is_some_and(Metadata::is_file);
@@ -156,11 +108,5 @@ impl Tools {
             }
         };
         removed.map_err(|error| self.explain(error))
-    }
-
-    pub(super) fn replace(&self, path: &Path, contents: &[u8]) -> Result<Version> {
-        self.check_stop()?;
-        self.sandbox.write_atomic(path, contents)?;
-        Ok(Version::of(contents, || self.sandbox.metadata(path))?)
     }
 }

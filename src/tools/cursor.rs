@@ -13,7 +13,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'
 
 /// The position of the first item that a result left out.
 ///
-/// Repeat the call with it to get the next part. It is plain text, holds no state on this side and
+/// Repeat the call with it to get the next part. It is plain text, never expires and
 /// grants nothing, so it can make a round trip through a model. It names a place rather than a
 /// count: entries that come or go in between cause no other entry to be missed or repeated.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -43,9 +43,7 @@ impl Encoding {
     /// The encoding of the file that begins with `start`, or an error that says what it is instead.
     pub(super) fn detect(start: &[u8], path: &Path) -> Result<Self> {
         let start = &start[..start.len().min(SNIFF_LEN)];
-        let marked = [Self::Utf8Bom, Self::Utf16Le, Self::Utf16Be];
-        let encoding =
-            marked.into_iter().find(|e| start.starts_with(e.bom())).unwrap_or(Self::Utf8);
+        let encoding = Self::from_bom(start);
         let has_nul = match encoding.unit() {
             1 => memchr::memchr(0, start).is_some(),
             _ => start.chunks_exact(2).any(|unit| unit == [0, 0]),
@@ -56,11 +54,15 @@ impl Encoding {
         let what = match known {
             Some((signature, what)) if has_nul || (signature.len() > 2 && garbled()) => what,
             _ if !has_nul => return Ok(encoding),
-            _ if looks_like_utf16(start) => "probably UTF-16 without a byte order mark",
-            _ => "binary data",
+            _ => "binary data or UTF-16 without a byte order mark (it has NUL bytes)",
         };
         let message = format!("this is {what}, so it cannot be used as text. Read it as media.");
         Err(Error::about(path, ErrorKind::NotText, message))
+    }
+
+    pub(super) fn from_bom(start: &[u8]) -> Self {
+        let marked = [Self::Utf8Bom, Self::Utf16Le, Self::Utf16Be];
+        marked.into_iter().find(|e| start.starts_with(e.bom())).unwrap_or(Self::Utf8)
     }
 
     pub(super) fn bom(self) -> &'static [u8] {
@@ -156,9 +158,4 @@ pub(super) fn is_legacy(text: &[u8]) -> bool {
         invalid += chunk.invalid().len();
     }
     invalid > 0 && invalid >= valid
-}
-
-fn looks_like_utf16(start: &[u8]) -> bool {
-    let ascii = |unit: &&[u8]| matches!(unit, [0, c] | [c, 0] if (b'\t'..=b'~').contains(c));
-    start.chunks_exact(2).filter(ascii).count() * 3 > start.len()
 }

@@ -69,6 +69,14 @@ impl Error {
         error.downcast().unwrap_or_else(|os| crate::Error::new(operation, path, os)).into()
     }
 
+    pub(super) fn read_only_file(path: &Path) -> Self {
+        let denied = io::ErrorKind::PermissionDenied.into();
+        let error = Self::of_file(Operation::WriteAtomic, path, denied);
+        let why =
+            "the file is read-only, so it is unchanged. Ask the user before changing its mode.";
+        Self { message: format!("{}: {why}", quoted(path)), ..error }
+    }
+
     pub(super) fn reading(path: &Path, error: io::Error) -> Self {
         Self::of_file(Operation::Read, path, error)
     }

@@ -1,5 +1,6 @@
 //! Matches a typed path to an entry across Unicode normal forms, and suggests similar names.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
@@ -12,6 +13,8 @@ use crate::{ErrorKind as SandboxErrorKind, Metadata};
 
 /// How many names of a folder are scored for a suggestion.
 const CANDIDATES: usize = 10_000;
+/// How many names of a folder are compared with a name that is about to be created.
+const MAX_SCANNED: usize = 256;
 
 impl Tools {
     /// The metadata of what `path` leads to.
@@ -27,6 +30,18 @@ impl Tools {
     /// `typed`, with each name that does not exist replaced by its sole equivalent. This only picks
     /// a spelling; the sandbox checks the result when it is used.
     pub(super) fn locate(&self, typed: &Utf8Path) -> Result<PathBuf> {
+        self.locate_scanning(typed, usize::MAX)
+    }
+
+    /// As [`Self::locate`], for a path that is about to be created. Such a name is usually missing,
+    /// and reading the whole folder each time would make filling a folder quadratic.
+    pub(super) fn locate_new(&self, typed: &Utf8Path) -> Result<PathBuf> {
+        // U+FFFD can stand for any bytes, so only a scan finds the name.
+        let is_lossy = typed.as_str().contains(char::REPLACEMENT_CHARACTER);
+        self.locate_scanning(typed, if is_lossy { usize::MAX } else { MAX_SCANNED })
+    }
+
+    fn locate_scanning(&self, typed: &Utf8Path, max_names: usize) -> Result<PathBuf> {
         if typed.as_str().is_ascii() || !self.is_missing(typed.as_ref()) {
             return Ok(typed.into());
         }
@@ -34,7 +49,7 @@ impl Tools {
         let mut real = known.to_owned();
         for name in rest {
             if self.is_missing(&real.join(name)) {
-                real.push(self.equivalent(&real, name)?);
+                real.push(self.equivalent(&real, name, max_names)?);
             } else {
                 real.push(name);
             }
@@ -94,11 +109,21 @@ impl Tools {
         (known, path.strip_prefix(known).unwrap_or(path))
     }
 
-    fn equivalent(&self, folder: &Path, name: &OsStr) -> Result<OsString> {
+    /// Looks up the NFC and NFD forms of `name`, and other forms among `max_names` entries.
+    fn equivalent(&self, folder: &Path, name: &OsStr, max_names: usize) -> Result<OsString> {
         // Going through the lossy spelling makes a name that is not UTF-8 reachable as it is listed.
         let key = |name: &OsStr| name.to_string_lossy().nfc().collect::<String>();
         let wanted = key(name);
-        let mut equals = self.names(folder).filter(|other| key(other) == wanted);
+        let mut names = self.names(folder);
+        let mut equals: BTreeSet<_> =
+            names.by_ref().take(max_names).filter(|other| key(other) == wanted).collect();
+        if names.next().is_some() {
+            let forms = [wanted.nfd().collect(), wanted].map(OsString::from);
+            let exists = |form: &OsString| self.sandbox.symlink_metadata(folder.join(form)).is_ok();
+            equals.extend(forms.into_iter().filter(exists));
+        }
+        self.check_stop()?;
+        let mut equals = equals.into_iter();
         match (equals.next(), equals.next()) {
             (Some(one), Some(another)) => {
                 let escape = |name: OsString| name.as_encoded_bytes().escape_ascii().to_string();
@@ -126,7 +151,9 @@ impl Tools {
     /// The listing leaves out what the policy denies, so no hint can reveal it.
     fn names(&self, folder: &Path) -> impl Iterator<Item = OsString> {
         let entries = self.sandbox.read_dir(or_dot(folder)).into_iter().flatten();
-        entries.map_while(Result::ok).map(|entry| entry.file_name().to_owned())
+        entries
+            .map_while(|entry| self.check_stop().ok().and(entry.ok()))
+            .map(|entry| entry.file_name().to_owned())
     }
 }
 

@@ -31,8 +31,10 @@ mod locate;
 mod lock;
 mod page;
 mod read;
+mod resume;
 mod show;
 mod version;
+mod write;
 
 use std::fmt;
 use std::sync::Arc;
@@ -45,8 +47,10 @@ pub use self::find::{Entry, Order, Scope};
 pub use self::grep::{Grep, Match};
 pub use self::page::{Page, SkipReason, Skipped};
 pub use self::read::{Lines, Text};
+use self::resume::ResumeCache;
 pub use self::show::one_line;
 pub use self::version::Version;
+pub use self::write::Saved;
 use crate::Sandbox;
 
 /// An agent's file tools on one [`Sandbox`]. Cheap to clone, and usable from many threads.
@@ -78,12 +82,19 @@ pub struct Tools {
     max_bytes: usize,
     max_results: usize,
     stop: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+    resume_cache: Arc<ResumeCache>,
 }
 
 impl Tools {
     /// Tools with exactly the authority of `sandbox`.
     pub fn new(sandbox: Sandbox) -> Self {
-        Self { sandbox, max_bytes: 256 << 10, max_results: 1000, stop: None }
+        Self {
+            sandbox,
+            max_bytes: 256 << 10,
+            max_results: 1000,
+            stop: None,
+            resume_cache: Arc::default(),
+        }
     }
 
     /// How many bytes of a file, a diff, or paths and matching lines one result holds. The default

@@ -80,6 +80,8 @@ pub enum SkipReason {
     NotAFile,
     /// The rest of a file, from a line of more than 16 MiB on.
     LongLine,
+    /// The last rules of an ignore file, past the size limit. What they name is not ignored.
+    IgnoreRules,
 }
 
 /// The entries that one page skipped for one reason.
@@ -115,6 +117,7 @@ impl fmt::Display for Skipped {
             SkipReason::Unreadable => "unreadable",
             SkipReason::NotAFile => "links or special files",
             SkipReason::LongLine => "having a line over 16 MiB",
+            SkipReason::IgnoreRules => "ignore files with rules past the size limit",
         };
         let names: Vec<_> = self.examples.iter().map(|path| quoted(path.as_ref())).collect();
         let more = if self.count > names.len() { ", ..." } else { "" };

@@ -11,6 +11,7 @@ use camino::Utf8Path;
 
 use self::replace::{Charset, Expect, ReplaceError, Replacement};
 use super::read::read_whole;
+use super::write::Fallback;
 use super::{Encoding, Error, ErrorKind, Result, Tools, Version, encoding, version};
 
 /// The largest file that is edited, before or after.
@@ -79,6 +80,7 @@ pub struct Edited {
     replaced: usize,
     diff: String,
     cut: bool,
+    in_place: bool,
     version: Version,
 }
 
@@ -98,6 +100,11 @@ impl Edited {
         self.cut
     }
 
+    /// Whether the file was overwritten in place, and so not atomically. See [`Tools::save`].
+    pub fn is_in_place(&self) -> bool {
+        self.in_place
+    }
+
     /// The state of the file now, for the next edit's [`Edit::if_unchanged`].
     pub fn version(&self) -> Version {
         self.version
@@ -108,14 +115,15 @@ impl Tools {
     /// Makes all of an edit's replacements, or none, in a text file of up to 64 MiB.
     ///
     /// Every other byte, the encoding and the mode are kept. The file is replaced atomically, so a
-    /// symlink to it stays a link, and its other hard links keep the old text.
+    /// symlink to it stays a link, and its other hard links keep the old text. A writable file
+    /// that a rename cannot replace is edited in place, as by [`save`](Self::save).
     ///
     /// Edits and writes by any `Tools` are serialized, on Unix across processes too (`flock`). A
     /// write by a program that takes no lock is detected until just before the replacement.
     ///
     /// # Errors
     ///
-    /// The errors of [`preview`](Self::preview) and of [`write`](Self::write), and
+    /// The errors of [`preview`](Self::preview) and of [`save`](Self::save), and
     /// [`Changed`](crate::tools::ErrorKind::Changed) if another program writes the file meanwhile.
     pub fn edit(&self, path: impl AsRef<Utf8Path>, edit: &Edit) -> Result<Edited> {
         let path = &self.locate(path.as_ref())?;
@@ -127,7 +135,8 @@ impl Tools {
             if now.0 != edited.version {
                 return Err(version::changed(path));
             }
-            edited.version = self.replace(path, &contents)?;
+            let saved = self.replace(path, &contents, Fallback::InPlace)?;
+            (edited.version, edited.in_place) = (saved.version(), saved.is_in_place());
         }
         Ok(edited)
     }
@@ -186,7 +195,7 @@ impl Tools {
         }
         let (diff, cut) = diff::hunks(&before, &after, self.max_bytes);
         let contents = (after != before).then(|| encoding.restore(&after));
-        Ok((Edited { replaced, diff, cut, version }, contents))
+        Ok((Edited { replaced, diff, cut, in_place: false, version }, contents))
     }
 }
 

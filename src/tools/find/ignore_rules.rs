@@ -13,12 +13,19 @@ use crate::{ErrorKind, Sandbox};
 
 const VERSION_CONTROL: [&str; 4] = [".git", ".hg", ".svn", ".jj"];
 /// More than this of one ignore file is not read.
-const MAX_FILE_LEN: u64 = 256 << 10;
+const MAX_FILE_LEN: usize = 256 << 10;
+/// The bytes of rules that may apply at once, over all folders on the current path. Compiled, a
+/// rule with wildcards takes some hundred times its length.
+const MAX_TOTAL_COST: usize = 320 << 10;
+/// What a folder with rules counts for besides their length: it has a regex of its own.
+const LEVEL_COST: usize = 512;
 
-pub(super) struct IgnoreRules<'a> {
-    sandbox: &'a Sandbox,
+pub(super) struct IgnoreRules {
+    sandbox: Sandbox,
     /// The folders on the current path that have rules or start a repository, outermost first.
     levels: Vec<Level>,
+    /// Ignore files that were read only in part, and have not been reported yet.
+    truncated: Vec<PathBuf>,
     /// Set once the policy has refused a `.git`, so that its log gets one refusal, not one a folder.
     git_is_denied: bool,
 }
@@ -28,12 +35,19 @@ struct Level {
     depth: usize,
     folder: PathBuf,
     rules: Gitignore,
+    /// Its share of [`MAX_TOTAL_COST`].
+    cost: usize,
     is_repository: bool,
 }
 
-impl<'a> IgnoreRules<'a> {
-    pub(super) fn at(sandbox: &'a Sandbox, start: &Path) -> Self {
-        let mut rules = Self { sandbox, levels: Vec::new(), git_is_denied: false };
+impl IgnoreRules {
+    pub(super) fn at(sandbox: &Sandbox, start: &Path) -> Self {
+        let mut rules = Self {
+            sandbox: sandbox.clone(),
+            levels: Vec::new(),
+            truncated: Vec::new(),
+            git_is_denied: false,
+        };
         let reachable = |folder: &&Path| {
             !folder.is_absolute() || sandbox.view().top_of(&path::spell(folder)).is_some()
         };
@@ -55,13 +69,24 @@ impl<'a> IgnoreRules<'a> {
     pub(super) fn enter(&mut self, folder: &Path, depth: usize) {
         let is_repository = self.is_repository(folder);
         let mut builder = GitignoreBuilder::new(".");
+        let available =
+            MAX_TOTAL_COST.saturating_sub(self.levels.iter().map(|level| level.cost).sum());
+        let mut cost = LEVEL_COST;
         // Later lines win.
         let names = [".git/info/exclude", ".gitignore", ".ignore"];
         for name in &names[usize::from(!is_repository)..] {
-            let Ok(file) = self.sandbox.open(folder.join(name)) else { continue };
+            let path = folder.join(name);
+            let Ok(file) = self.sandbox.open(&path) else { continue };
             let mut bytes = Vec::new();
             // Git too goes on without the rules that it cannot read or parse.
-            let _ = file.take(MAX_FILE_LEN).read_to_end(&mut bytes);
+            let limit = MAX_FILE_LEN.min(available.saturating_sub(cost));
+            let _ = file.take(limit as u64 + 1).read_to_end(&mut bytes);
+            if bytes.len() > limit {
+                // Part of a rule is another rule: `*.log` would become `*`.
+                bytes.truncate(memchr::memrchr(b'\n', &bytes).unwrap_or(0));
+                self.truncated.push(path);
+            }
+            cost += bytes.len();
             let text = String::from_utf8_lossy(&bytes);
             for line in
                 text.trim_start_matches('\u{feff}').lines().filter(|line| is_within_limits(line))
@@ -71,8 +96,20 @@ impl<'a> IgnoreRules<'a> {
         }
         let rules = builder.build().unwrap_or_else(|_| Gitignore::empty());
         if is_repository || !rules.is_empty() {
-            self.levels.push(Level { depth, folder: folder.to_owned(), rules, is_repository });
+            let cost = if rules.is_empty() { 0 } else { cost };
+            self.levels.push(Level {
+                depth,
+                folder: folder.to_owned(),
+                rules,
+                cost,
+                is_repository,
+            });
         }
+    }
+
+    /// An ignore file whose last rules were left out.
+    pub(super) fn take_truncated(&mut self) -> Option<PathBuf> {
+        self.truncated.pop()
     }
 
     /// Whether the walk's next entry is ignored.

@@ -1,32 +1,21 @@
 //! Listing a folder, a tree, or the paths that match a glob.
 
 mod ignore_rules;
+mod list;
 mod scope;
 mod traverse;
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use camino::{Utf8Path, Utf8PathBuf};
 
+pub use self::list::Order;
 pub use self::scope::Scope;
 pub(super) use self::traverse::{Step, Traversal, shown};
 use super::cursor::TreePosition;
-use super::locate::or_dot;
 use super::page::{PageBuilder, utf8};
-use super::{Cursor, Page, Result, Tools, one_line};
+use super::{Page, Result, Tools, one_line};
 use crate::{DirEntry, FileType, Metadata};
-
-/// The order of [`Tools::list`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Order {
-    /// By the bytes of the name.
-    #[default]
-    Name,
-    /// Largest first, then by name. Folders count as empty.
-    Size,
-}
 
 /// A file, folder or link in a listing. It prints as its path, with `/` after a folder.
 #[derive(Clone, Debug)]
@@ -68,50 +57,6 @@ impl fmt::Display for Entry {
 }
 
 impl Tools {
-    /// The entries of one folder, ignored or not, in memory that does not depend on their number.
-    /// `resume` is the previous page's [`Page::next`].
-    ///
-    /// # Errors
-    ///
-    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if the folder cannot be read, and
-    /// [`InvalidArgument`](crate::tools::ErrorKind::InvalidArgument) for a cursor from another
-    /// call.
-    pub fn list(
-        &self,
-        path: impl AsRef<Utf8Path>,
-        order: Order,
-        resume: Option<&Cursor>,
-    ) -> Result<Page<Entry>> {
-        let (folder, _) = self.real(path.as_ref())?;
-        let from = traverse::resume_at(resume, &folder)?.unwrap_or_default();
-        // One more than a page holds, to know where the next one starts.
-        let mut best = BTreeMap::new();
-        for entry in self.sandbox.read_dir(or_dot(&folder))? {
-            self.check_stop()?;
-            let entry = entry?;
-            let number = match order {
-                Order::Name => 0,
-                Order::Size if entry.file_type().is_dir() => u64::MAX,
-                Order::Size => u64::MAX - entry.metadata().map_or(0, |metadata| metadata.len()),
-            };
-            let place = TreePosition { number, path: shown(entry.path()).to_owned() };
-            let is_full = best.len() > self.max_results;
-            if place >= from && !(is_full && best.keys().next_back() < Some(&place)) {
-                best.insert(place, entry);
-                if is_full {
-                    best.pop_last();
-                }
-            }
-        }
-        let mut page = PageBuilder::new(self);
-        for (place, entry) in best {
-            if !add(&mut page, &entry, place.number) {
-                break;
-            }
-        }
-        Ok(page.finish())
-    }
-
     /// Everything in `scope` beneath a folder: each folder before its contents, and by name within
     /// it. No link is followed.
     ///
@@ -121,7 +66,7 @@ impl Tools {
     /// [`InvalidArgument`](crate::tools::ErrorKind::InvalidArgument) for a malformed glob or
     /// cursor. Unreadable folders beneath it are reported in [`Page::skipped`].
     pub fn tree(&self, path: impl AsRef<Utf8Path>, scope: &Scope) -> Result<Page<Entry>> {
-        self.find(path.as_ref(), scope, |_, _| true)
+        self.find("tree", path.as_ref(), scope, |_, _| true)
     }
 
     /// The part of [`tree`](Self::tree) whose paths from the folder match `pattern`.
@@ -141,30 +86,42 @@ impl Tools {
         let glob = scope::Globs::new([&*format!("/{pattern}")])?;
         let deepest = if pattern.contains("**") { usize::MAX } else { pattern.split('/').count() };
         let scope = scope.clone().max_depth(deepest.min(scope.max_depth));
-        self.find(path.as_ref(), &scope, |traversal, entry| {
+        self.find(&format!("glob {pattern:?}"), path.as_ref(), &scope, |traversal, entry| {
             glob.matches(traversal.inside(entry), entry.file_type())
         })
     }
 
     fn find(
         &self,
+        method: &str,
         path: &Utf8Path,
         scope: &Scope,
-        wanted: impl Fn(&Traversal<'_>, &DirEntry) -> bool,
+        wanted: impl Fn(&Traversal, &DirEntry) -> bool,
     ) -> Result<Page<Entry>> {
-        let mut traversal = Traversal::new(self, self.real(path)?.0, scope)?;
+        let (start, _) = self.real(path)?;
+        let call = scope.cache_key(method, &start);
+        let mut traversal = match self.take_suspended(&call, scope.cursor()) {
+            Some(traversal) => traversal,
+            None => Traversal::new(self, start.clone(), scope)?,
+        };
         let mut page = PageBuilder::new(self);
-        while let Some(step) = traversal.next() {
-            match step {
-                Step::Skip(reason, path) => page.skip(reason, &path),
-                Step::Entry(entry) if wanted(&traversal, &entry) && !add(&mut page, &entry, 0) => {
+        while let Some(step) = traversal.next(self) {
+            match &step {
+                Step::Skip(reason, path) => page.skip(*reason, path),
+                Step::Entry(entry) if wanted(&traversal, entry) && !add(&mut page, entry, 0) => {
+                    traversal.put_back(vec![step]);
                     break;
                 }
                 Step::Entry(_) => {}
             }
         }
         self.check_stop()?;
-        Ok(page.finish())
+        let page = page.finish();
+        if let Some(next) = page.next().filter(|_| scope.should_suspend()) {
+            let folders = traversal.pending_folders();
+            self.suspend(call, next, &start, folders.iter().map(AsRef::as_ref), traversal);
+        }
+        Ok(page)
     }
 }
 

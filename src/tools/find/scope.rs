@@ -85,6 +85,21 @@ impl Scope {
         self.resume = cursor.into();
         self
     }
+
+    pub(in crate::tools) fn cursor(&self) -> Option<&Cursor> {
+        self.resume.as_ref()
+    }
+
+    /// Identifies a call apart from its cursor.
+    pub(in crate::tools) fn cache_key(&self, method: &str, start: &Path) -> String {
+        format!("{method} {start:?} {:?}", self.clone().resume(None))
+    }
+
+    /// Whether to keep the walk for the next page. A kept walk holds folders open, so it is only
+    /// for callers who are already paging, and never on Windows, where that blocks their removal.
+    pub(in crate::tools) fn should_suspend(&self) -> bool {
+        self.resume.is_some() && !cfg!(windows)
+    }
 }
 
 impl Default for Scope {

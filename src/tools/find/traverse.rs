@@ -1,5 +1,6 @@
 //! A sorted walk, narrowed by a scope and resumed from a cursor.
 
+use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 
 use super::ignore_rules::IgnoreRules;
@@ -9,29 +10,40 @@ use crate::tools::locate::or_dot;
 use crate::tools::{Cursor, Result, SkipReason, Tools};
 use crate::{DirEntry, Walk};
 
+#[derive(Clone)]
 pub(in crate::tools) enum Step {
     Entry(DirEntry),
     Skip(SkipReason, PathBuf),
 }
 
+impl Step {
+    pub(in crate::tools) fn path(&self) -> &Path {
+        match self {
+            Self::Entry(entry) => shown(entry.path()),
+            Self::Skip(_, path) => path,
+        }
+    }
+}
+
 /// Ends early on cancellation, so the caller must call `Tools::check_stop` afterwards.
-pub(in crate::tools) struct Traversal<'a> {
-    tools: &'a Tools,
+pub(in crate::tools) struct Traversal {
     start: PathBuf,
     walk: Walk,
     include: Globs,
     exclude: Globs,
     max_depth: usize,
-    ignored: Option<IgnoreRules<'a>>,
+    ignored: Option<IgnoreRules>,
     /// The first path to give, until it has been reached.
     resume: Option<PathBuf>,
+    /// Steps that were put back, which come before the rest of the walk.
+    pending: VecDeque<Step>,
 }
 
-impl<'a> Traversal<'a> {
+impl Traversal {
     /// `start` is as `Tools::real` gives it.
-    pub(in crate::tools) fn new(tools: &'a Tools, start: PathBuf, scope: &Scope) -> Result<Self> {
+    pub(in crate::tools) fn new(tools: &Tools, start: PathBuf, scope: &Scope) -> Result<Self> {
         Ok(Self {
-            tools,
+            pending: VecDeque::new(),
             include: Globs::new(scope.include.iter().map(String::as_str))?,
             exclude: Globs::new(scope.exclude.iter().map(String::as_str))?,
             walk: tools.sandbox.walk(or_dot(&start))?.max_depth(scope.max_depth).sorted(),
@@ -71,14 +83,26 @@ impl<'a> Traversal<'a> {
         }
         ((included && self.resume.is_none()).then_some(Step::Entry(entry)), enters)
     }
-}
 
-impl Iterator for Traversal<'_> {
-    type Item = Step;
+    /// Makes `steps`, which did not fit the page, the next ones again.
+    pub(in crate::tools) fn put_back(&mut self, steps: Vec<Step>) {
+        steps.into_iter().rev().for_each(|step| self.pending.push_front(step));
+    }
 
-    fn next(&mut self) -> Option<Step> {
+    /// The folders that the steps that were put back came from.
+    pub(in crate::tools) fn pending_folders(&self) -> Vec<PathBuf> {
+        self.pending.iter().filter_map(|step| step.path().parent()).map(Into::into).collect()
+    }
+
+    pub(in crate::tools) fn next(&mut self, tools: &Tools) -> Option<Step> {
         loop {
-            self.tools.check_stop().ok()?;
+            tools.check_stop().ok()?;
+            if let Some(step) = self.pending.pop_front() {
+                return Some(step);
+            }
+            if let Some(file) = self.ignored.as_mut().and_then(IgnoreRules::take_truncated) {
+                return Some(Step::Skip(SkipReason::IgnoreRules, file));
+            }
             let entry = match self.walk.next()? {
                 Ok(entry) => entry,
                 Err(error) => {

@@ -1,17 +1,23 @@
 //! Searching the contents of files with ripgrep's engine.
 
+mod matcher;
 mod pool;
+mod stepwise;
 mod worker;
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::fmt;
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use camino::{Utf8Path, Utf8PathBuf};
-use grep_regex::{RegexMatcher, RegexMatcherBuilder};
+use grep_regex::RegexMatcherBuilder;
 
-use self::worker::{Found, Search, Worker};
-use super::find::Traversal;
+use self::matcher::Pattern;
+use self::worker::{Found, Restart, Search, Worker};
+use super::find::{Step, Traversal};
 use super::page::PageBuilder;
 use super::show::{excerpt, printable};
 use super::{Error, ErrorKind, Page, Result, Scope, Tools, one_line};
@@ -99,7 +105,7 @@ impl Grep {
         self
     }
 
-    fn compile(&self) -> Result<RegexMatcher> {
+    fn compile(&self) -> Result<Pattern> {
         let invalid = |why: &str| {
             let message = format!("cannot search for {}: {why}", excerpt(self.pattern.as_bytes()));
             Error::new(ErrorKind::InvalidArgument, message)
@@ -107,7 +113,7 @@ impl Grep {
         if self.pattern.len() > MAX_PATTERN_LEN || self.pattern.contains('\n') {
             return Err(invalid("a match is part of one line. Search for a shorter piece."));
         }
-        RegexMatcherBuilder::new()
+        let matcher = RegexMatcherBuilder::new()
             .fixed_strings(self.literal)
             .case_insensitive(self.ignore_case)
             .multi_line(true)
@@ -121,7 +127,8 @@ impl Grep {
                 let error = error.to_string();
                 let why = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
                 invalid(&format!("{why}. Fix the expression, or search for it as literal text."))
-            })
+            })?;
+        Pattern::new(matcher, self).map_err(|error| invalid(&error.to_string()))
     }
 }
 
@@ -193,21 +200,30 @@ impl Tools {
         grep: &Grep,
         scope: &Scope,
     ) -> Result<Page<Match>> {
-        let matcher = grep.compile()?;
+        let pattern = grep.compile()?;
         let (start, metadata) = self.real(path.as_ref())?;
         let resume = scope.resume_at(&start)?;
-        let search =
-            Search { tools: self, grep, matcher, resume, page_full: AtomicBool::new(false) };
+        let call = scope.cache_key(&format!("{grep:?}"), &start);
+        let (mut traversal, restart) = match self.take_suspended(&call, scope.cursor()) {
+            Some(Suspended { traversal, restart }) => (traversal, restart),
+            None if metadata.is_dir() => (Some(Traversal::new(self, start.clone(), scope)?), None),
+            None => (None, None),
+        };
+        let page_full = AtomicBool::new(false);
+        let search = Search { tools: self, grep, pattern, resume, restart, page_full };
 
         let mut page = PageBuilder::new(self);
+        // The file in which the page ends, and where in it to search again.
+        let mut end = None;
         let mut collect = |batch: Vec<Found>| {
             for found in batch {
                 match found {
                     Found::Skip(reason, path) => page.skip(reason, &path),
-                    Found::Line(line, place) => {
+                    Found::Line(line, position, restart) => {
                         let size = line.size();
-                        if !page.add(line, size, || place) {
+                        if !page.add(line, size, || position.clone()) {
                             search.page_full.store(true, Ordering::Relaxed);
+                            end = Some((position.path, restart));
                             return ControlFlow::Break(());
                         }
                     }
@@ -215,18 +231,60 @@ impl Tools {
             }
             ControlFlow::Continue(())
         };
-        if metadata.is_dir() {
-            let mut steps = Traversal::new(self, start, scope)?;
-            let batches = std::iter::repeat_with(|| steps.by_ref().take(BATCH).collect::<Vec<_>>());
-            let new_worker = || {
-                let mut worker = Worker::new(&search);
-                move |batch| worker.search_all(batch)
-            };
-            pool::run(batches.take_while(|batch| !batch.is_empty()), new_worker, collect);
-        } else {
-            let _ = collect(Worker::new(&search).search_one(&start, self.open(&start)?));
+        let mut unfinished = Vec::new();
+        match &mut traversal {
+            Some(traversal) => unfinished = search_tree(&search, traversal, collect),
+            None => drop(collect(Worker::new(&search).search_one(&start, self.open(&start)?))),
         }
         self.check_stop()?;
-        Ok(page.finish())
+        let page = page.finish();
+        if let (Some(next), Some((file, restart))) = (page.next(), end)
+            && scope.should_suspend()
+        {
+            let mut paths = Vec::new();
+            if let Some(traversal) = &mut traversal {
+                traversal.put_back(
+                    unfinished.into_iter().skip_while(|step| step.path() != file).collect(),
+                );
+                paths = traversal.pending_folders();
+            }
+            paths.push(file);
+            let state = Suspended { traversal, restart };
+            self.suspend(call, next, &start, paths.iter().map(AsRef::as_ref), state);
+        }
+        Ok(page)
     }
+}
+
+/// What a search keeps for its next page.
+struct Suspended {
+    /// `None` in the search of a single file.
+    traversal: Option<Traversal>,
+    restart: Option<Restart>,
+}
+
+/// Searches batches of files until `collect` breaks. Returns the steps from that batch on, which
+/// the threads have already taken from the traversal.
+fn search_tree(
+    search: &Search<'_>,
+    traversal: &mut Traversal,
+    mut collect: impl FnMut(Vec<Found>) -> ControlFlow<()>,
+) -> Vec<Step> {
+    let unfinished = RefCell::new(VecDeque::new());
+    let batches = std::iter::from_fn(|| {
+        let steps = std::iter::from_fn(|| traversal.next(search.tools));
+        let batch: Arc<[Step]> = steps.take(BATCH).collect();
+        unfinished.borrow_mut().push_back(batch.clone());
+        Some(batch).filter(|batch| !batch.is_empty())
+    });
+    let new_worker = || {
+        let mut worker = Worker::new(search);
+        move |batch: Arc<[Step]>| worker.search_all(&batch)
+    };
+    pool::run(batches, new_worker, |found| {
+        collect(found)?;
+        unfinished.borrow_mut().pop_front();
+        ControlFlow::Continue(())
+    });
+    unfinished.into_inner().iter().flat_map(|batch| batch.iter().cloned()).collect()
 }
