@@ -1,22 +1,27 @@
 //! The tools that the server has, and how they are described to a client.
 
-use std::sync::Arc;
-
-use beneath::tools::Tools;
 use rmcp::model::{self, JsonObject, ToolAnnotations};
 use rmcp::schemars::generate::SchemaSettings;
 use rmcp::schemars::transform::RecursiveTransform;
 use rmcp::schemars::{JsonSchema, Schema};
-use rmcp::service::{RequestContext, RoleServer};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Settings;
-use super::grant::Grant;
+use super::context::Context;
+use super::protocol::Protocol;
 use super::reply::{Outcome, Reply};
 use super::tools::{browse, change, command, read, search};
 
-pub(super) static CATALOG: &[Tool] = &[
+static GROUPS: &[Group] = &[
+    Group { tools: FILE_TOOLS, missing_flag: |_| None },
+    Group {
+        tools: COMMAND_TOOLS,
+        missing_flag: |settings| (!settings.allow_commands).then_some("--allow-commands"),
+    },
+];
+
+static FILE_TOOLS: &[Tool] = &[
     Tool::new::<read::ReadFile>("read_file", "Read a file (old name)", Effect::Reads),
     Tool::new::<read::ReadText>("read_text_file", "Read a text file", Effect::Reads),
     Tool::new::<read::ReadMedia>("read_media_file", "Read a media file", Effect::Reads),
@@ -33,25 +38,38 @@ pub(super) static CATALOG: &[Tool] = &[
     Tool::new::<browse::Allowed>("list_allowed_directories", "List allowed folders", Effect::Reads),
     Tool::new::<search::FindText>("grep", "Search file contents", Effect::Reads),
     Tool::new::<change::Delete>("delete", "Delete", Effect::Replaces),
-    Tool::new::<command::Run>("run_command", "Run a command", Effect::Runs),
 ];
+
+static COMMAND_TOOLS: &[Tool] = &[
+    Tool::new::<command::Run>("run_command", "Run a command", Effect::Runs),
+    Tool::new::<command::Start>("start_command", "Start a background command", Effect::Starts),
+    Tool::new::<command::Read>("read_command", "Read a background command", Effect::Waits),
+    Tool::new::<command::Stop>("stop_command", "Stop a background command", Effect::Stops),
+];
+
+/// Tools that the operator turns on together.
+pub(super) struct Group {
+    tools: &'static [Tool],
+    /// The flag that would turn them on, if they are off.
+    pub(super) missing_flag: fn(&Settings) -> Option<&'static str>,
+}
+
+pub(super) fn all() -> impl Iterator<Item = (&'static Group, &'static Tool)> {
+    GROUPS.iter().flat_map(|group| group.tools.iter().map(move |tool| (group, tool)))
+}
+
+pub(super) fn find(name: &str) -> Option<(&'static Group, &'static Tool)> {
+    all().find(|(_, tool)| tool.name == name)
+}
 
 /// A tool's arguments. The type's doc comment is the tool's description for the model.
 pub(super) trait Call: DeserializeOwned + JsonSchema {
     fn run(self, context: &Context) -> Outcome;
 
-    /// The schema of the result's structured content.
-    fn output() -> JsonObject {
-        schema::<Reply>()
+    /// The schema of the result's structured content, if it has any.
+    fn output(_: Protocol) -> Option<JsonObject> {
+        Some(schema::<Reply>())
     }
-}
-
-/// What one call may use.
-pub(super) struct Context {
-    pub(super) tools: Tools,
-    pub(super) grant: Arc<Grant>,
-    pub(super) settings: Arc<Settings>,
-    pub(super) request: RequestContext<RoleServer>,
 }
 
 /// A tool's side effects, which decide its annotations and its queue.
@@ -64,8 +82,24 @@ pub(super) enum Effect {
     Replaces,
     /// Can destroy data, and more when it is repeated.
     Alters,
-    /// Whatever the operator lets a command do.
+    /// Runs a command, which does whatever the operator lets it.
     Runs,
+    /// Starts a command and returns.
+    Starts,
+    /// Waits for a command that was started, and reads its output.
+    Waits,
+    /// Ends a command that was started.
+    Stops,
+}
+
+impl Effect {
+    pub(super) fn is_change(self) -> bool {
+        matches!(self, Self::Adds | Self::Replaces | Self::Alters)
+    }
+
+    pub(super) fn is_on_files(self) -> bool {
+        self == Self::Reads || self.is_change()
+    }
 }
 
 pub(super) struct Tool {
@@ -73,7 +107,7 @@ pub(super) struct Tool {
     title: &'static str,
     pub(super) effect: Effect,
     input: fn() -> JsonObject,
-    output: fn() -> JsonObject,
+    output: fn(Protocol) -> Option<JsonObject>,
     pub(super) run: fn(JsonObject, &Context) -> Outcome,
 }
 
@@ -82,22 +116,24 @@ impl Tool {
         Self { name, title, effect, input: schema::<C>, output: C::output, run: run::<C> }
     }
 
-    pub(super) fn describe(&self) -> model::Tool {
+    pub(super) fn describe(&self, settings: &Settings, protocol: Protocol) -> model::Tool {
         let mut input = (self.input)();
         let description = input.remove("description").unwrap_or_default();
+        let shell = settings.shell.as_deref().unwrap_or("/bin/sh");
+        let description = description.as_str().unwrap_or_default().replace("{shell}", shell);
         input.entry("properties").or_insert(JsonObject::new().into());
+        let is_read_only = matches!(self.effect, Effect::Reads | Effect::Waits);
         let mut hints = ToolAnnotations::new()
-            .read_only(self.effect == Effect::Reads)
-            .open_world(self.effect == Effect::Runs);
-        if self.effect != Effect::Reads {
+            .read_only(is_read_only)
+            .open_world(matches!(self.effect, Effect::Runs | Effect::Starts));
+        if !is_read_only {
             hints = hints
                 .destructive(self.effect != Effect::Adds)
-                .idempotent(matches!(self.effect, Effect::Adds | Effect::Replaces));
+                .idempotent(matches!(self.effect, Effect::Adds | Effect::Replaces | Effect::Stops));
         }
-        model::Tool::new(self.name, description.as_str().unwrap_or_default().to_owned(), input)
-            .with_title(self.title)
-            .with_raw_output_schema((self.output)().into())
-            .with_annotations(hints)
+        let mut tool = model::Tool::new(self.name, description, input);
+        tool.output_schema = (self.output)(protocol).map(Into::into);
+        tool.with_title(self.title).with_annotations(hints)
     }
 }
 

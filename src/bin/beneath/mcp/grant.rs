@@ -2,17 +2,19 @@
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use beneath::Sandbox;
+use beneath::tools::Tools;
 
 use super::arguments::expand_home;
 use crate::policy_flags::PolicyFlags;
 
-#[derive(Clone)]
 pub(super) struct Grant {
     pub(super) sandbox: Sandbox,
     /// Each folder's canonical path and its alias, if any, in the operator's order.
     pub(super) folders: Vec<PathBuf>,
+    tools: OnceLock<Tools>,
 }
 
 /// The intersection of a client's roots with a grant.
@@ -34,6 +36,11 @@ impl Grant {
         }
         let grant = Self::join(opened)?.ok_or("give a folder to serve")?;
         Ok(Self { sandbox: policy.apply(grant.sandbox)?, ..grant })
+    }
+
+    /// Every call clones the same tools, since they keep a listing's state between its pages.
+    pub(super) fn tools(&self) -> &Tools {
+        self.tools.get_or_init(|| Tools::new(self.sandbox.clone()))
     }
 
     /// Only [`Sandbox::subdir`] of the operator's handle is used, so no root can add access.
@@ -74,7 +81,9 @@ impl Grant {
             let root = sandbox.root().to_owned();
             let is_accepted = given == root || sandbox.validate_path(&given).is_ok();
             let grant = match &mut joined {
-                None => joined.insert(Self { sandbox, folders: Vec::new() }),
+                None => {
+                    joined.insert(Self { sandbox, folders: Vec::new(), tools: OnceLock::new() })
+                }
                 // As a mount of its own, a folder inside another could not be moved into or out of.
                 Some(grant) if grant.folders.iter().any(|outer| root.starts_with(outer)) => {
                     continue;

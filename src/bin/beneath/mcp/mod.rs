@@ -2,8 +2,11 @@
 
 mod arguments;
 mod catalog;
-mod frame;
+mod context;
 mod grant;
+mod jobs;
+mod protocol;
+mod queue;
 mod reply;
 mod roots;
 mod server;
@@ -16,9 +19,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::builder::RangedU64ValueParser;
+use clap::ValueHint;
+use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
 use rmcp::ServiceExt;
 use rmcp::service::ServerInitializeError;
+use tokio_util::sync::CancellationToken;
 
 use self::grant::Grant;
 use self::server::Server;
@@ -29,7 +34,7 @@ use crate::policy_flags::PolicyFlags;
 #[command(mut_args = only_with_commands())]
 #[command(after_help = "\
 An MCP client starts this itself: name `beneath` as the command in its settings, with `mcp`, the \
-folders and the flags as the arguments. Grants, limits and guarantees apply to run_command alone.")]
+folders and the flags as the arguments. Grants, limits and guarantees apply to commands alone.")]
 pub(crate) struct Args {
     /// The folders to serve; a relative path in a call starts from the first
     #[arg(value_name = "DIR", required = true)]
@@ -55,9 +60,13 @@ struct Settings {
     // Twice this in base64 fits the 10 MiB past which the TypeScript SDK's client hangs up.
     #[arg(long, value_name = "N", default_value_t = 3_900_000)]
     max_media_bytes: u64,
-    /// Offer run_command, a shell that the kernel confines to the same folders and rules
+    /// Offer a shell that the kernel confines to the same folders and rules
     #[arg(long)]
     allow_commands: bool,
+    /// Run command lines as `PROGRAM -c LINE` [default: /bin/sh]
+    #[arg(long, value_name = "PROGRAM", requires = "allow_commands")]
+    #[arg(value_parser = NonEmptyStringValueParser::new(), value_hint = ValueHint::CommandName)]
+    shell: Option<String>,
     #[command(flatten)]
     commands: CommandFlags,
 }
@@ -75,20 +84,21 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Box<dyn Error>> {
     let grant = Grant::open(&args.folders, &args.policy)?;
     // Report contradictory flags at startup, not in the first call.
     args.settings.commands.apply(&mut grant.sandbox.shell(""))?;
-    let server = Server::new(grant, *args.settings);
+    let end_of_input = CancellationToken::new();
+    let server = Server::new(grant, *args.settings, end_of_input.clone());
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
-        .max_blocking_threads(server::THREADS)
+        .max_blocking_threads(queue::THREADS)
         .build()?;
     let served = runtime.block_on(async {
-        match server.serve(transport::Stdio::start()?).await {
+        match server.serve(transport::Stdio::start(end_of_input)?).await {
             Ok(session) => drop(session.waiting().await?),
             Err(ServerInitializeError::ConnectionClosed(_)) => {}
             Err(error) => return Err(error.into()),
         }
         Ok(ExitCode::SUCCESS)
     });
-    // Calls that are still running have been cancelled; this lets a write that has begun finish.
+    // Commands that are still running have been cancelled; this waits until they are gone.
     runtime.shutdown_timeout(Duration::from_secs(5));
     served
 }

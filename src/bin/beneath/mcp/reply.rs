@@ -6,7 +6,7 @@ use beneath::tools::{Cursor, Page, Version};
 use rmcp::model::{CallToolResponse, CallToolResult, ContentBlock};
 use rmcp::schemars::{self, JsonSchema};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// An error is for the model, as the text of a failed call.
 pub(super) type Outcome = Result<CallToolResult, Box<dyn Error>>;
@@ -65,13 +65,13 @@ impl Reply {
         let notes: Vec<_> = self.notes.iter().map(|note| format!("[{note}]")).collect();
         let notes = (!notes.is_empty()).then(|| notes.join("\n"));
         let blocks = [self.content.clone()].into_iter().chain(notes).map(ContentBlock::text);
-        success(blocks.collect(), structure)
+        success(blocks.collect(), Some(json!(structure)))
     }
 }
 
-pub(super) fn success(blocks: Vec<ContentBlock>, structure: &impl Serialize) -> CallToolResult {
+pub(super) fn success(blocks: Vec<ContentBlock>, structure: Option<Value>) -> CallToolResult {
     let mut result = CallToolResult::success(blocks);
-    result.structured_content = Some(json!(structure));
+    result.structured_content = structure;
     result.is_error = None;
     result
 }

@@ -7,11 +7,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rmcp::model::{
-    ErrorCode, InputRequest, InputRequiredResult, InputResponses, ListRootsRequest, ListRootsResult,
+    CallToolRequestParams, ErrorCode, InputRequest, InputRequiredResult, ListRootsRequest,
+    ListRootsResult,
 };
 use rmcp::service::{RequestContext, RoleServer, ServiceError};
 use serde::Deserialize;
+use serde_json::Value;
 use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use super::grant::{Grant, Narrowed};
 use super::server::warn;
@@ -25,6 +28,9 @@ pub(super) struct Roots {
     /// The grant narrowed by the client's latest answer. `None` until it has given a usable one.
     current: Mutex<Option<Arc<Grant>>>,
     changed: AtomicBool,
+    /// Where each call brings its own roots: the latest ones, and the grant that they gave.
+    latest_inline: Mutex<Option<(Value, Arc<Grant>)>>,
+    end_of_input: CancellationToken,
 }
 
 /// Why a call cannot go ahead yet.
@@ -35,9 +41,9 @@ pub(super) enum Pending {
 }
 
 impl Roots {
-    pub(super) fn new(operators: Grant) -> Self {
-        let (current, changed) = Default::default();
-        Self { operators: Arc::new(operators), current, changed }
+    pub(super) fn new(operators: Grant, end_of_input: CancellationToken) -> Self {
+        let (current, changed, latest_inline) = Default::default();
+        Self { operators: Arc::new(operators), current, changed, latest_inline, end_of_input }
     }
 
     pub(super) fn note_change(&self) {
@@ -48,12 +54,13 @@ impl Roots {
     pub(super) async fn grant(
         &self,
         request: &RequestContext<RoleServer>,
-        inputs: Option<&InputResponses>,
+        call: &CallToolRequestParams,
     ) -> Result<Arc<Grant>, Pending> {
         if request.client_capabilities().is_none_or(|client| client.roots.is_none()) {
             return Ok(self.operators.clone());
         }
         if request.protocol_version().is_some_and(|version| !version.has_initialize()) {
+            let inputs = call.input_responses.as_ref();
             let Some(answer) = inputs.and_then(|inputs| inputs.get(INPUT_KEY)) else {
                 let question =
                     (INPUT_KEY.into(), InputRequest::ListRoots(ListRootsRequest::default()));
@@ -61,7 +68,7 @@ impl Roots {
                     [question].into(),
                 )));
             };
-            return self.narrow(&ListRootsResult::deserialize(answer).map_err(unknown)?);
+            return self.narrow_inline(answer, call).await;
         }
         let mut current = self.current.lock().await;
         if self.changed.swap(false, Ordering::Relaxed) {
@@ -70,7 +77,11 @@ impl Roots {
         if let Some(grant) = &*current {
             return Ok(grant.clone());
         }
-        let answer = tokio::time::timeout(ROOTS_TIMEOUT, request.peer.list_roots()).await;
+        let answer = tokio::select! {
+            biased;
+            answer = tokio::time::timeout(ROOTS_TIMEOUT, request.peer.list_roots()) => answer,
+            () = self.end_of_input.cancelled() => return Err(unknown("it closed the input")),
+        };
         let grant = match answer.map_err(unknown)? {
             // It declared the capability, but has no roots to give.
             Err(ServiceError::McpError(error)) if error.code == ErrorCode::METHOD_NOT_FOUND => {
@@ -79,6 +90,26 @@ impl Roots {
             answer => self.narrow(&answer.map_err(unknown)?)?,
         };
         Ok(current.insert(grant).clone())
+    }
+
+    /// Opens the roots anew, except for a call that continues at a cursor: the previous grant's
+    /// tools hold the state of that listing.
+    async fn narrow_inline(
+        &self,
+        answer: &Value,
+        call: &CallToolRequestParams,
+    ) -> Result<Arc<Grant>, Pending> {
+        let cursor =
+            call.arguments.as_ref().and_then(|arguments| arguments.get("cursor")?.as_str());
+        let has_cursor = cursor.is_some_and(|cursor| !cursor.is_empty());
+        let mut latest = self.latest_inline.lock().await;
+        if let Some((_, grant)) = latest.as_ref().filter(|(roots, _)| has_cursor && roots == answer)
+        {
+            return Ok(grant.clone());
+        }
+        let grant = self.narrow(&ListRootsResult::deserialize(answer).map_err(unknown)?)?;
+        *latest = Some((answer.clone(), grant.clone()));
+        Ok(grant)
     }
 
     fn narrow(&self, answer: &ListRootsResult) -> Result<Arc<Grant>, Pending> {

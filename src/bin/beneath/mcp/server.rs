@@ -1,62 +1,113 @@
-//! The protocol's requests, and the scheduling of tool calls.
+//! The protocol's requests.
 
 use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use beneath::tools::{Tools, one_line};
+use beneath::tools::one_line;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, Implementation, ListToolsResult,
-    PaginatedRequestParams, ServerCapabilities, ServerConfig,
+    PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities, ServerConfig,
 };
 use rmcp::service::{NotificationContext, RequestContext, RoleServer};
 use rmcp::{ErrorData, ServerHandler};
-use tokio::sync::Semaphore;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
-use super::catalog::{CATALOG, Context, Effect, Tool};
+use super::catalog::{self, Group, Tool};
+use super::context::{CANCELLED, Cancellation, Context};
 use super::grant::Grant;
+use super::jobs::Jobs;
+use super::protocol::Protocol;
+use super::queue::Queues;
 use super::roots::{Pending, Roots};
 use super::{Settings, reply};
 
-/// How many calls of each sort run at once. Each sort has its own queue, so that long commands
-/// hold up no read. Changes run one at a time, in the order that they were sent.
-const READS: usize = 8;
-const CHANGES: usize = 1;
-const COMMANDS: usize = 8;
-pub(super) const THREADS: usize = READS + CHANGES + COMMANDS;
-
 const SPIN_TIME: Duration = Duration::from_micros(150);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Server {
     roots: Roots,
     settings: Arc<Settings>,
     read_only: bool,
-    reads: Semaphore,
-    changes: Semaphore,
-    commands: Semaphore,
+    queues: Queues,
+    jobs: Arc<Jobs>,
 }
 
 impl Server {
-    pub(super) fn new(grant: Grant, settings: Settings) -> Self {
+    pub(super) fn new(grant: Grant, settings: Settings, end_of_input: CancellationToken) -> Self {
         Self {
             read_only: grant.sandbox.is_read_only(),
-            roots: Roots::new(grant),
+            roots: Roots::new(grant, end_of_input),
             settings: Arc::new(settings),
-            reads: Semaphore::new(READS),
-            changes: Semaphore::new(CHANGES),
-            commands: Semaphore::new(COMMANDS),
+            queues: Queues::new(),
+            jobs: Arc::default(),
         }
     }
 
-    /// The queue for a tool's calls, or why this server does not offer it.
-    fn queue(&self, tool: &Tool) -> Result<&Semaphore, &'static str> {
-        match tool.effect {
-            Effect::Reads => Ok(&self.reads),
-            Effect::Runs if self.settings.allow_commands => Ok(&self.commands),
-            Effect::Runs => Err("the server was started without --allow-commands"),
-            _ if self.read_only => Err("the server is read-only"),
-            _ => Ok(&self.changes),
+    /// Why this server does not offer a tool, if it does not.
+    fn why_disabled(&self, group: &Group, tool: &Tool) -> Option<String> {
+        match (group.missing_flag)(&self.settings) {
+            Some(flag) => Some(format!("the server was started without {flag}")),
+            None if self.read_only && tool.effect.is_change() => {
+                Some("the server is read-only".to_owned())
+            }
+            None => None,
         }
+    }
+
+    async fn run(
+        &self,
+        tool: &'static Tool,
+        call: CallToolRequestParams,
+        request: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let cancellation = Cancellation::of(&request);
+        if cancellation.is_cancelled() {
+            return Ok(reply::failure(CANCELLED.to_owned()));
+        }
+        let grant = match self.roots.grant(&request, &call).await {
+            Ok(grant) => grant,
+            Err(Pending::Ask(question)) => return Ok(question.into()),
+            Err(Pending::Refuse(why)) => return Ok(reply::failure(why)),
+        };
+        let (stop, protocol) = (cancellation.clone(), Protocol::of(&request));
+        let tools = (grant.tools().clone())
+            .max_bytes(self.settings.max_bytes)
+            .max_results(self.settings.max_results)
+            .stop_when(move || stop.is_cancelled());
+        let (progress, message) = watch::channel(None);
+        let context = Context {
+            tools,
+            grant,
+            settings: self.settings.clone(),
+            jobs: self.jobs.clone(),
+            protocol,
+            cancellation: cancellation.clone(),
+            progress,
+        };
+        let arguments = call.arguments.unwrap_or_default();
+        let mut work = tokio::task::spawn_blocking(move || match (tool.run)(arguments, &context) {
+            Ok(reply) => reply.into(),
+            Err(error) => reply::failure(error.to_string()),
+        });
+        // A small read is over in less time than it takes to put this thread to sleep and wake it.
+        let began = Instant::now();
+        while !work.is_finished() && began.elapsed() < SPIN_TIME {
+            std::thread::yield_now();
+        }
+        let done = loop {
+            if let Ok(done) = tokio::time::timeout(PROGRESS_INTERVAL, &mut work).await {
+                break done;
+            }
+            let token = request.meta.get_progress_token().filter(|_| !cancellation.is_cancelled());
+            let Some(token) = token else { break work.await };
+            let mut note = ProgressNotificationParam::new(token, began.elapsed().as_secs_f64());
+            note.message = message.borrow().clone().filter(|_| protocol.has_progress_messages());
+            // A lost connection also shows when the result is sent.
+            let _ = request.peer.notify_progress(note).await;
+        };
+        done.map_err(|error| ErrorData::internal_error(error.to_string(), None))
     }
 }
 
@@ -75,10 +126,13 @@ impl ServerHandler for Server {
     async fn list_tools(
         &self,
         _: Option<PaginatedRequestParams>,
-        _: RequestContext<RoleServer>,
+        request: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let offered = CATALOG.iter().filter(|tool| self.queue(tool).is_ok());
-        Ok(ListToolsResult::with_all_items(offered.map(Tool::describe).collect()))
+        let offered =
+            catalog::all().filter(|(group, tool)| self.why_disabled(group, tool).is_none());
+        let protocol = Protocol::of(&request);
+        let described = offered.map(|(_, tool)| tool.describe(&self.settings, protocol));
+        Ok(ListToolsResult::with_all_items(described.collect()))
     }
 
     async fn call_tool(
@@ -86,39 +140,15 @@ impl ServerHandler for Server {
         call: CallToolRequestParams,
         request: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let Some(tool) = CATALOG.iter().find(|tool| tool.name == call.name) else {
+        let Some((group, tool)) = catalog::find(&call.name) else {
             let name = &call.name[..call.name.floor_char_boundary(128)];
             let message = format!("there is no tool {name:?}; tools/list names them all");
             return Err(ErrorData::invalid_params(message, None));
         };
-        let _permit = match self.queue(tool) {
-            Ok(queue) => queue.acquire().await,
-            Err(why) => {
-                return Ok(reply::failure(format!("{} is off: {why}. Tell the user.", tool.name)));
-            }
-        };
-        let grant = match self.roots.grant(&request, call.input_responses.as_ref()).await {
-            Ok(grant) => grant,
-            Err(Pending::Ask(question)) => return Ok(question.into()),
-            Err(Pending::Refuse(why)) => return Ok(reply::failure(why)),
-        };
-        let cancelled = request.ct.clone();
-        let tools = Tools::new(grant.sandbox.clone())
-            .max_bytes(self.settings.max_bytes)
-            .max_results(self.settings.max_results)
-            .stop_when(move || cancelled.is_cancelled());
-        let context = Context { tools, grant, settings: self.settings.clone(), request };
-        let arguments = call.arguments.unwrap_or_default();
-        let work = tokio::task::spawn_blocking(move || match (tool.run)(arguments, &context) {
-            Ok(reply) => reply.into(),
-            Err(error) => reply::failure(error.to_string()),
-        });
-        // A small read is over in less time than it takes to put this thread to sleep and wake it.
-        let began = Instant::now();
-        while !work.is_finished() && began.elapsed() < SPIN_TIME {
-            std::thread::yield_now();
+        if let Some(why) = self.why_disabled(group, tool) {
+            return Ok(reply::failure(format!("{} is off: {why}. Tell the user.", tool.name)));
         }
-        work.await.map_err(|error| ErrorData::internal_error(error.to_string(), None))
+        self.queues.run(tool.effect, self.run(tool, call, request)).await
     }
 
     async fn on_roots_list_changed(&self, _: NotificationContext<RoleServer>) {

@@ -13,7 +13,8 @@ use unicode_normalization::char::is_combining_mark;
 
 use super::search::yes;
 use crate::mcp::arguments::{Count, PathArgument, Resume, count};
-use crate::mcp::catalog::{Call, Context};
+use crate::mcp::catalog::Call;
+use crate::mcp::context::Context;
 use crate::mcp::reply::{Outcome, Reply};
 
 /// List one folder by name, with [DIR] or [FILE] before each entry.

@@ -5,8 +5,11 @@ use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 
 use crate::mcp::arguments::{IfVersion, PathArgument};
-use crate::mcp::catalog::{Call, Context};
+use crate::mcp::catalog::Call;
+use crate::mcp::context::Context;
 use crate::mcp::reply::{Outcome, Reply};
+
+const IN_PLACE: &str = "written in place, not atomically, since a rename cannot replace this file";
 
 /// Create a file, or replace all of one, with this text as UTF-8. Missing folders are made. To
 /// change part of a file use edit_file, which keeps the rest intact.
@@ -21,12 +24,12 @@ pub(in crate::mcp) struct Write {
 
 impl Call for Write {
     fn run(self, Context { tools, .. }: &Context) -> Outcome {
-        let version = match self.if_version.version()? {
-            Some(seen) => Some(tools.write_if_unchanged(&self.path, self.content, seen)?),
-            None => tools.write(&self.path, self.content).map(|_| None)?,
-        };
-        let done = format!("Successfully wrote to {}", one_line(&self.path.typed));
-        Reply::new(done).version(version).finish()
+        let seen = self.if_version.version()?;
+        let saved = tools.save(&self.path, self.content, seen)?;
+        Reply::new(format!("Successfully wrote to {}", one_line(&self.path.typed)))
+            .note(saved.is_in_place().then(|| IN_PLACE.to_owned()))
+            .version(seen.map(|_| saved.version()))
+            .finish()
     }
 }
 
@@ -80,6 +83,7 @@ impl Call for EditFile {
         let fence = "`".repeat(longest.max(2) + 1);
         Reply::new(format!("{fence}diff\n{patch}{fence}\n\n"))
             .note(edited.is_cut().then(|| "only the diff is cut, not the edit".to_owned()))
+            .note(edited.is_in_place().then(|| IN_PLACE.to_owned()))
             .version(seen.map(|_| edited.version()))
             .finish()
     }

@@ -1,25 +1,30 @@
-//! The confined shell.
+//! The confined shell, in the foreground and in the background.
 
+use std::error::Error;
 use std::time::Duration;
 
-use beneath::exec::{Child, ExitStatus, Signal, Signaller, Stdio};
+use beneath::exec::ExitStatus;
 use rmcp::model::JsonObject;
 use rmcp::schemars::{self, JsonSchema};
 use serde::{Deserialize, Serialize};
 
 use crate::mcp::arguments::{Count, PathArgument, count};
-use crate::mcp::catalog::{self, Call, Context};
+use crate::mcp::catalog::{self, Call};
+use crate::mcp::context::{CANCELLED, Context};
+use crate::mcp::jobs::{Job, Report};
+use crate::mcp::protocol::Protocol;
 use crate::mcp::reply::{Outcome, Reply};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
-/// Unless the operator set another.
-const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
-/// How much of a stream is kept to choose its start and its end from.
-const CAPTURED: usize = 8 << 20;
+/// The longest that a call waits for a command, unless the operator set a timeout.
+const MAX_WAIT: Duration = Duration::from_secs(3600);
+/// The time between `SIGTERM` and `SIGKILL`.
+const STOP_GRACE: Duration = Duration::from_secs(2);
 
-/// Run a command line in /bin/sh and wait for it. It reaches the same folders under the same rules
+/// Run a command line in {shell} and wait for it. It reaches the same folders under the same rules
 /// as the other tools, and has no network unless the operator allowed it. Its input is empty, and
-/// whatever it leaves in the background is killed when it ends.
+/// whatever it leaves in the background is killed when it ends. For a server or a long build, use
+/// start_command.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(in crate::mcp) struct Run {
@@ -30,12 +35,116 @@ pub(in crate::mcp) struct Run {
     timeout_seconds: Option<Count>,
 }
 
-#[derive(Serialize, JsonSchema)]
+impl Call for Run {
+    fn run(self, context: &Context) -> Outcome {
+        let asked = seconds(self.timeout_seconds).unwrap_or(DEFAULT_TIMEOUT);
+        let timeout = asked.min(context.settings.commands.timeout().unwrap_or(MAX_WAIT));
+        let job = start(&self.command, self.cwd, Some(timeout), context)?;
+        job.wait(Duration::MAX, context)?;
+        let (reply, state) = describe(&job, job.report(context.settings.max_bytes)?);
+        Ok(reply.with_structure(&Foreground { reply: &reply, state }))
+    }
+
+    fn output(_: Protocol) -> Option<JsonObject> {
+        Some(catalog::schema::<Foreground<'_>>())
+    }
+}
+
+/// Start a command line in {shell} in the background, confined as by run_command, and get its id
+/// for read_command and stop_command. Do not end it with &. Other commands can connect to a port
+/// that it opens only if the operator allowed the network.
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(in crate::mcp) struct Start {
+    command: String,
+    /// The folder to start in. The default is the first allowed folder.
+    cwd: Option<PathArgument>,
+    /// Kill it after this many seconds. The default is no limit, unless the server has one.
+    timeout_seconds: Option<Count>,
+}
+
+impl Call for Start {
+    fn run(self, context: &Context) -> Outcome {
+        let limits = [seconds(self.timeout_seconds), context.settings.commands.timeout()];
+        let timeout = limits.into_iter().flatten().min();
+        let (id, job) = context.jobs.add(|| start(&self.command, self.cwd, timeout, context))?;
+        // The client gets no answer to a cancelled call, and so would never learn the id.
+        if context.cancellation.is_cancelled() {
+            job.stop(Duration::ZERO);
+        }
+        let text = format!("Started command {id}");
+        background(id, &job, Report { text, is_cut: false, status: None })
+    }
+
+    fn output(_: Protocol) -> Option<JsonObject> {
+        Some(catalog::schema::<Background<'_>>())
+    }
+}
+
+/// Give what a background command has written since the last read, and whether it has ended.
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-struct Ran<'a> {
+pub(in crate::mcp) struct Read {
+    /// The id that start_command gave.
+    id: Count,
+    /// First wait up to this many seconds for it to end. The default is not to wait.
+    wait_seconds: Option<Count>,
+}
+
+impl Call for Read {
+    fn run(self, context: &Context) -> Outcome {
+        let job = context.jobs.get(self.id.0)?;
+        job.wait(seconds(self.wait_seconds).unwrap_or_default().min(MAX_WAIT), context)?;
+        background(self.id.0, &job, job.report(context.settings.max_bytes)?)
+    }
+
+    fn output(protocol: Protocol) -> Option<JsonObject> {
+        Start::output(protocol)
+    }
+}
+
+/// End a background command and all that it started, and give the rest of its output. It gets
+/// SIGTERM, and SIGKILL two seconds later.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(in crate::mcp) struct Stop {
+    /// The id that start_command gave.
+    id: Count,
+}
+
+impl Call for Stop {
+    fn run(self, context: &Context) -> Outcome {
+        let job = context.jobs.get(self.id.0)?;
+        job.stop(STOP_GRACE);
+        background(self.id.0, &job, job.report(context.settings.max_bytes)?)
+    }
+
+    fn output(protocol: Protocol) -> Option<JsonObject> {
+        Start::output(protocol)
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Foreground<'a> {
     #[serde(flatten)]
     reply: &'a Reply,
-    /// Absent if a signal or the timeout ended it.
+    #[serde(flatten)]
+    state: State,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Background<'a> {
+    /// Names the command for read_command and stop_command.
+    id: u64,
+    running: bool,
+    #[serde(flatten)]
+    rest: Foreground<'a>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+struct State {
+    /// Absent while it runs, and if a signal or the timeout ended it.
     #[serde(skip_serializing_if = "Option::is_none")]
     exit_code: Option<i32>,
     timed_out: bool,
@@ -45,88 +154,60 @@ struct Ran<'a> {
     not_enforced: Vec<&'static str>,
 }
 
-impl Call for Run {
-    fn run(self, context: &Context) -> Outcome {
-        let flags = &context.settings.commands;
-        let asked = count(self.timeout_seconds).map_or(DEFAULT_TIMEOUT, Duration::from_secs);
-        let timeout = asked.min(flags.timeout().unwrap_or(MAX_TIMEOUT));
-        let mut command = context.tools.sandbox().shell(&self.command);
-        flags.apply(&mut command)?;
-        command.timeout(timeout);
-        if let Some(folder) = &self.cwd {
-            command.current_dir(folder.as_ref());
+fn start(
+    line: &str,
+    cwd: Option<PathArgument>,
+    timeout: Option<Duration>,
+    context: &Context,
+) -> Result<Job, Box<dyn Error>> {
+    let (sandbox, settings) = (context.tools.sandbox(), &context.settings);
+    let mut command = match &settings.shell {
+        None => sandbox.shell(line),
+        Some(shell) => {
+            // Not every shell takes `--` here. A space keeps the line from being read as an option.
+            let space = if line.starts_with(['-', '+']) { " " } else { "" };
+            let mut command = sandbox.command(shell);
+            command.arg("-c").arg(format!("{space}{line}"));
+            command
         }
-        // The server's own streams carry the protocol.
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        if context.request.ct.is_cancelled() {
-            return Err("the call was cancelled".into());
-        }
-        let child = command.max_output(CAPTURED).spawn()?;
-        kill_when_cancelled(&child, context);
-        let output = child.wait_with_output()?;
-
-        // Each stream gets half of the room, and what the other does not need.
-        let room = context.settings.max_bytes;
-        let share = |other: &[u8]| room - other.len().min(room / 2);
-        let mut text = both_ends(&output.stdout, share(&output.stderr));
-        if !output.stderr.is_empty() {
-            let gap = if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
-            text += &format!("{gap}[stderr]\n{}", both_ends(&output.stderr, share(&output.stdout)));
-        }
-        let is_cut = output.stdout.len() + output.stderr.len() > room;
-        let is_lost = output.stdout_truncated || output.stderr_truncated;
-        let reply = Reply::new(text)
-            .note(is_lost.then(|| format!("output past {} MiB was dropped", CAPTURED >> 20)))
-            .note(is_cut.then(|| "cut: to see it all, send it to a file and read that".to_owned()))
-            .note(ending(&output.status, timeout));
-        let enforcement = output.status.enforcement();
-        Ok(reply.with_structure(&Ran {
-            reply: &reply,
-            exit_code: output.status.code(),
-            timed_out: output.status.timed_out(),
-            enforced: enforcement.enforced().map(|held| held.as_str()).collect(),
-            not_enforced: enforcement.not_enforced().map(|(missing, _)| missing.as_str()).collect(),
-        }))
+    };
+    settings.commands.apply(&mut command)?;
+    if let Some(folder) = &cwd {
+        command.current_dir(folder.as_ref());
     }
-
-    fn output() -> JsonObject {
-        catalog::schema::<Ran<'_>>()
+    if context.cancellation.is_cancelled() {
+        return Err(CANCELLED.into());
     }
+    Job::start(&mut command, timeout, settings.max_bytes)
 }
 
-/// The request's token also fires once it is answered, and the task is dropped when the server
-/// stops. So the task never lingers, and no command outlives the server.
-fn kill_when_cancelled(child: &Child, context: &Context) {
-    struct KillOnDrop(Signaller);
+fn seconds(argument: Option<Count>) -> Option<Duration> {
+    count(argument).map(Duration::from_secs)
+}
 
-    impl Drop for KillOnDrop {
-        fn drop(&mut self) {
-            self.0.send(Signal::Kill);
+fn background(id: u64, job: &Job, report: Report) -> Outcome {
+    let running = report.status.is_none();
+    let (reply, state) = describe(job, report);
+    Ok(reply.with_structure(&Background { id, running, rest: Foreground { reply: &reply, state } }))
+}
+
+fn describe(job: &Job, Report { text, is_cut, status }: Report) -> (Reply, State) {
+    let ending = match (&status, job.timeout) {
+        (None, _) => "running".to_owned(),
+        (Some(status), Some(limit)) if status.timed_out() => {
+            format!("killed at its time limit of {limit:?}; see timeoutSeconds")
         }
-    }
-
-    let (killer, token) = (KillOnDrop(child.signaller()), context.request.ct.clone());
-    tokio::spawn(async move {
-        token.cancelled().await;
-        drop(killer);
-    });
-}
-
-/// A build or a test run says the most at its end, so the middle is what goes.
-fn both_ends(stream: &[u8], room: usize) -> String {
-    if stream.len() <= room {
-        return String::from_utf8_lossy(stream).into_owned();
-    }
-    let text = String::from_utf8_lossy(stream);
-    let head = text.floor_char_boundary(room / 2);
-    let tail = text.ceil_char_boundary(text.len() - room / 2);
-    format!("{}\n[{} bytes left out]\n{}", &text[..head], tail - head, &text[tail..])
-}
-
-fn ending(status: &ExitStatus, timeout: Duration) -> String {
-    match (status.code(), status.signal()) {
-        (Some(code), _) => format!("exit code {code}"),
-        (None, Some(signal)) => format!("killed by signal {signal}"),
-        (None, None) => format!("killed at its time limit of {timeout:?}; see timeoutSeconds"),
-    }
+        (Some(status), _) => status.to_string(),
+    };
+    let reply = Reply::new(text)
+        .note(is_cut.then(|| "cut: to see it all, send it to a file and read that".to_owned()))
+        .note(ending);
+    let enforcement = status.as_ref().map_or(&job.enforcement, ExitStatus::enforcement);
+    let state = State {
+        exit_code: status.as_ref().and_then(ExitStatus::code),
+        timed_out: status.as_ref().is_some_and(ExitStatus::timed_out),
+        enforced: enforcement.enforced().map(|held| held.as_str()).collect(),
+        not_enforced: enforcement.not_enforced().map(|(missing, _)| missing.as_str()).collect(),
+    };
+    (reply, state)
 }

@@ -8,7 +8,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::mcp::arguments::{Count, PathArgument, Resume, count};
-use crate::mcp::catalog::{Call, Context};
+use crate::mcp::catalog::Call;
+use crate::mcp::context::Context;
+use crate::mcp::protocol::Protocol;
 use crate::mcp::reply::{self, Outcome, Reply};
 use crate::mcp::uri;
 
@@ -137,24 +139,29 @@ impl Call for ReadMedia {
         let data = base64::engine::general_purpose::STANDARD.encode(bytes);
         let real = context.tools.sandbox().validate_path(self.path.as_ref())?;
         let extension = real.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        let block = match extension.as_str() {
-            "png" | "gif" | "webp" | "bmp" => {
-                ContentBlock::image(data, format!("image/{extension}"))
-            }
-            "jpg" | "jpeg" => ContentBlock::image(data, "image/jpeg"),
-            "svg" => ContentBlock::image(data, "image/svg+xml"),
-            "wav" | "ogg" | "flac" => ContentBlock::audio(data, format!("audio/{extension}")),
-            "mp3" => ContentBlock::audio(data, "audio/mpeg"),
-            _ => ContentBlock::resource(
-                ResourceContents::blob(data, uri::from_path(&real))
-                    .with_mime_type("application/octet-stream"),
-            ),
+        let media_type = match extension.as_str() {
+            "png" | "gif" | "webp" | "bmp" => format!("image/{extension}"),
+            "jpg" | "jpeg" => "image/jpeg".into(),
+            "svg" => "image/svg+xml".into(),
+            "wav" | "ogg" | "flac" => format!("audio/{extension}"),
+            "mp3" => "audio/mpeg".into(),
+            _ => "application/octet-stream".into(),
         };
-        let structure = json!({ "content": [block] });
-        Ok(reply::success(vec![block], &structure))
+        let block = if media_type.starts_with("image/") {
+            ContentBlock::image(data, media_type)
+        } else if media_type.starts_with("audio/") && context.protocol.has_audio() {
+            ContentBlock::audio(data, media_type)
+        } else {
+            let blob = ResourceContents::blob(data, uri::from_path(&real));
+            ContentBlock::resource(blob.with_mime_type(media_type))
+        };
+        // The reference server repeats the data here, and its clients may read either copy.
+        let structure =
+            context.protocol.has_structured_content().then(|| json!({ "content": [block] }));
+        Ok(reply::success(vec![block], structure))
     }
 
-    fn output() -> JsonObject {
+    fn output(protocol: Protocol) -> Option<JsonObject> {
         let text = json!({ "type": "string" });
         let resource = json!({
             "type": "object",
@@ -167,10 +174,11 @@ impl Call for ReadMedia {
             "properties": { "type": kind, "data": text, "mimeType": text, "resource": resource },
             "required": ["type"],
         });
-        rmcp::model::object(json!({
+        let schema = json!({
             "type": "object",
             "properties": { "content": { "type": "array", "items": block } },
             "required": ["content"],
-        }))
+        });
+        protocol.has_structured_content().then(|| rmcp::model::object(schema))
     }
 }

@@ -6,7 +6,8 @@ use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 
 use crate::mcp::arguments::{Count, PathArgument, Resume, count};
-use crate::mcp::catalog::{Call, Context};
+use crate::mcp::catalog::Call;
+use crate::mcp::context::Context;
 use crate::mcp::reply::{Outcome, Reply};
 
 /// Find files and folders whose path matches a glob, and give their absolute paths. To search

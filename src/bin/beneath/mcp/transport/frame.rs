@@ -30,6 +30,12 @@ enum InString {
 }
 
 impl Frame {
+    pub(super) fn new(text: &[u8]) -> Self {
+        let mut frame = Self::default();
+        frame.extend(text);
+        frame
+    }
+
     /// The next line, or `None` at the end of the input.
     pub(super) fn read(input: &mut impl BufRead) -> io::Result<Option<Self>> {
         let mut frame = Self::default();
