@@ -62,7 +62,7 @@ impl Stored {
     }
 }
 
-fn spell(pieces: &[Piece], malformed: bool) -> Vec<u8> {
+fn to_bytes(pieces: &[Piece], malformed: bool) -> Vec<u8> {
     let bytes = |piece: &Piece| match *piece {
         Piece::Lf => b"\n".to_vec(),
         Piece::Crlf => b"\r\n".to_vec(),
@@ -98,8 +98,8 @@ fn strip_new<'a>(rest: &'a [u8], new: &[u8], lone: bool) -> Option<&'a [u8]> {
 
 libfuzzer_sys::fuzz_target!(|case: Case| {
     let malformed = matches!(case.stored, Stored::Plain | Stored::Marked);
-    let (old, new) = (spell(&case.old, false), spell(&case.new, false));
-    let gaps: Vec<_> = case.gaps.iter().map(|gap| spell(gap, malformed)).collect();
+    let (old, new) = (to_bytes(&case.old, false), to_bytes(&case.new, false));
+    let gaps: Vec<_> = case.gaps.iter().map(|gap| to_bytes(gap, malformed)).collect();
     let text = gaps.join(&old[..]);
     let file = [case.stored.mark(), case.stored.encode(&text)].concat();
 

@@ -13,8 +13,16 @@ use crate::{ErrorKind as SandboxErrorKind, Metadata};
 
 /// How many names of a folder are scored for a suggestion.
 const CANDIDATES: usize = 10_000;
-/// How many names of a folder are compared with a name that is about to be created.
-const MAX_SCANNED: usize = 256;
+/// In a folder with more names than this, a name's usual spellings are looked up before, or instead
+/// of, a scan. A scan for each of a folder's names would take quadratic time.
+const SMALL_FOLDER: usize = 256;
+
+/// Whether to scan a large folder for a name that exists in neither NFC nor NFD.
+#[derive(Clone, Copy, PartialEq)]
+enum FullScan {
+    Yes,
+    No,
+}
 
 impl Tools {
     /// The metadata of what `path` leads to.
@@ -30,18 +38,17 @@ impl Tools {
     /// `typed`, with each name that does not exist replaced by its sole equivalent. This only picks
     /// a spelling; the sandbox checks the result when it is used.
     pub(super) fn locate(&self, typed: &Utf8Path) -> Result<PathBuf> {
-        self.locate_scanning(typed, usize::MAX)
+        self.locate_with(typed, FullScan::Yes)
     }
 
-    /// As [`Self::locate`], for a path that is about to be created. Such a name is usually missing,
-    /// and reading the whole folder each time would make filling a folder quadratic.
+    /// As [`Self::locate`], for a path that is about to be created and so is usually missing.
     pub(super) fn locate_new(&self, typed: &Utf8Path) -> Result<PathBuf> {
         // U+FFFD can stand for any bytes, so only a scan finds the name.
         let is_lossy = typed.as_str().contains(char::REPLACEMENT_CHARACTER);
-        self.locate_scanning(typed, if is_lossy { usize::MAX } else { MAX_SCANNED })
+        self.locate_with(typed, if is_lossy { FullScan::Yes } else { FullScan::No })
     }
 
-    fn locate_scanning(&self, typed: &Utf8Path, max_names: usize) -> Result<PathBuf> {
+    fn locate_with(&self, typed: &Utf8Path, scan: FullScan) -> Result<PathBuf> {
         if typed.as_str().is_ascii() || !self.is_missing(typed.as_ref()) {
             return Ok(typed.into());
         }
@@ -49,7 +56,7 @@ impl Tools {
         let mut real = known.to_owned();
         for name in rest {
             if self.is_missing(&real.join(name)) {
-                real.push(self.equivalent(&real, name, max_names)?);
+                real.push(self.equivalent(&real, name, scan)?);
             } else {
                 real.push(name);
             }
@@ -109,18 +116,22 @@ impl Tools {
         (known, path.strip_prefix(known).unwrap_or(path))
     }
 
-    /// Looks up the NFC and NFD forms of `name`, and other forms among `max_names` entries.
-    fn equivalent(&self, folder: &Path, name: &OsStr, max_names: usize) -> Result<OsString> {
+    /// The sole name in `folder` that is equivalent to `name`, or else `name`.
+    fn equivalent(&self, folder: &Path, name: &OsStr, scan: FullScan) -> Result<OsString> {
         // Going through the lossy spelling makes a name that is not UTF-8 reachable as it is listed.
         let key = |name: &OsStr| name.to_string_lossy().nfc().collect::<String>();
         let wanted = key(name);
-        let mut names = self.names(folder);
-        let mut equals: BTreeSet<_> =
-            names.by_ref().take(max_names).filter(|other| key(other) == wanted).collect();
-        if names.next().is_some() {
-            let forms = [wanted.nfd().collect(), wanted].map(OsString::from);
+        let is_equal = |other: &OsString| key(other) == wanted;
+        let mut names = self.names(folder).peekable();
+        let mut equals: BTreeSet<_> = names.by_ref().take(SMALL_FOLDER).filter(is_equal).collect();
+        if names.peek().is_some() {
+            let forms = [wanted.nfd().collect(), wanted.clone()].map(OsString::from);
             let exists = |form: &OsString| self.sandbox.symlink_metadata(folder.join(form)).is_ok();
-            equals.extend(forms.into_iter().filter(exists));
+            let usual: Vec<_> = forms.into_iter().filter(exists).collect();
+            if usual.is_empty() && scan == FullScan::Yes {
+                equals.extend(names.filter(is_equal));
+            }
+            equals.extend(usual);
         }
         self.check_stop()?;
         let mut equals = equals.into_iter();

@@ -80,7 +80,7 @@ pub enum SkipReason {
     NotAFile,
     /// The rest of a file, from a line of more than 16 MiB on.
     LongLine,
-    /// The last rules of an ignore file, past the size limit. What they name is not ignored.
+    /// The rules of an ignore file that are past a size limit. What they name is not ignored.
     IgnoreRules,
 }
 

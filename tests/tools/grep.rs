@@ -14,7 +14,7 @@ fn literal_and_regex() {
     assert_eq!(grep("a", Grep::regex("x").first_only(true)), ["a:1:x.y"]);
 
     let bad = |grep| fixture.tools.grep(".", &grep, &Scope::new());
-    fails(bad(Grep::regex("f(")), ErrorKind::InvalidArgument, "unclosed group. Mend");
+    fails(bad(Grep::regex("f(")), ErrorKind::InvalidArgument, "unclosed group. Fix");
     fails(bad(Grep::literal("a\nb")), ErrorKind::InvalidArgument, "one line");
 }
 
@@ -24,7 +24,7 @@ fn results_keep_their_order_across_threads_and_pages() {
     let mut expected = Vec::new();
     for n in 0..400 {
         let path = format!("{:02}/{n:03}", n / 7);
-        // Files of very different sizes finish out of turn.
+        // Files of very different sizes finish out of order.
         let filler = if n % 50 == 0 { 20_000 } else { 0 };
         fixture.put(&path, format!("hit\nnear\n{}far\nnear\nhit\n", "-\n".repeat(filler)));
         let [before, last] = [filler + 4, filler + 5];

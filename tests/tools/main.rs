@@ -6,6 +6,13 @@ mod change;
 mod edit;
 mod find;
 mod grep;
+#[cfg(target_os = "linux")]
+#[path = "../support/host.rs"]
+mod host;
+mod ignore;
+mod large;
+#[cfg(target_os = "linux")]
+mod permissions;
 mod properties;
 mod read;
 

@@ -14,10 +14,10 @@ use crate::{ErrorKind, Sandbox};
 const VERSION_CONTROL: [&str; 4] = [".git", ".hg", ".svn", ".jj"];
 /// More than this of one ignore file is not read.
 const MAX_FILE_LEN: usize = 256 << 10;
-/// The bytes of rules that may apply at once, over all folders on the current path. Compiled, a
-/// rule with wildcards takes some hundred times its length.
+/// The total [`cost`] of the rules that may apply at once, over all folders on the current path.
+/// Compiled, they take up to about 200 bytes of memory for each unit.
 const MAX_TOTAL_COST: usize = 320 << 10;
-/// What a folder with rules counts for besides their length: it has a regex of its own.
+/// What a folder with rules counts for besides them: it has a regex of its own.
 const LEVEL_COST: usize = 512;
 
 pub(super) struct IgnoreRules {
@@ -71,43 +71,52 @@ impl IgnoreRules {
         let mut builder = GitignoreBuilder::new(".");
         let available =
             MAX_TOTAL_COST.saturating_sub(self.levels.iter().map(|level| level.cost).sum());
-        let mut cost = LEVEL_COST;
+        let (mut spent, mut files) = (LEVEL_COST, Vec::new());
         // Later lines win.
         let names = [".git/info/exclude", ".gitignore", ".ignore"];
         for name in &names[usize::from(!is_repository)..] {
             let path = folder.join(name);
-            let Ok(file) = self.sandbox.open(&path) else { continue };
-            let mut bytes = Vec::new();
-            // Git too goes on without the rules that it cannot read or parse.
-            let limit = MAX_FILE_LEN.min(available.saturating_sub(cost));
-            let _ = file.take(limit as u64 + 1).read_to_end(&mut bytes);
-            if bytes.len() > limit {
-                // Part of a rule is another rule: `*.log` would become `*`.
-                bytes.truncate(memchr::memrchr(b'\n', &bytes).unwrap_or(0));
-                self.truncated.push(path);
+            let Some((text, mut is_whole)) = self.read(&path) else { continue };
+            let lines = text.trim_start_matches('\u{feff}').lines();
+            for rule in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
+                if spent + cost(rule) > available {
+                    is_whole = false;
+                    break;
+                } else if is_within_limits(rule) {
+                    spent += cost(rule);
+                    // Git too goes on without a rule that it cannot parse.
+                    let _ = builder.add_line(None, rule);
+                } else {
+                    is_whole = false;
+                }
             }
-            cost += bytes.len();
-            let text = String::from_utf8_lossy(&bytes);
-            for line in
-                text.trim_start_matches('\u{feff}').lines().filter(|line| is_within_limits(line))
-            {
-                let _ = builder.add_line(None, line);
-            }
+            files.push((path, is_whole));
         }
-        let rules = builder.build().unwrap_or_else(|_| Gitignore::empty());
+        // It fails if the rules make too large a regex.
+        let built = builder.build();
+        files.retain(|(_, is_whole)| !is_whole || built.is_err());
+        self.truncated.extend(files.into_iter().map(|(path, _)| path));
+        let rules = built.unwrap_or_else(|_| Gitignore::empty());
         if is_repository || !rules.is_empty() {
-            let cost = if rules.is_empty() { 0 } else { cost };
-            self.levels.push(Level {
-                depth,
-                folder: folder.to_owned(),
-                rules,
-                cost,
-                is_repository,
-            });
+            let (folder, cost) = (folder.to_owned(), if rules.is_empty() { 0 } else { spent });
+            self.levels.push(Level { depth, folder, rules, cost, is_repository });
         }
     }
 
-    /// An ignore file whose last rules were left out.
+    /// The lines of an ignore file, and whether those are all. As in git, one that cannot be read
+    /// counts as absent.
+    fn read(&self, path: &Path) -> Option<(String, bool)> {
+        let mut bytes = Vec::new();
+        self.sandbox.open(path).ok()?.take(MAX_FILE_LEN as u64 + 1).read_to_end(&mut bytes).ok()?;
+        let is_whole = bytes.len() <= MAX_FILE_LEN;
+        if !is_whole {
+            // Part of a rule is another rule: `*.log` would become `*`.
+            bytes.truncate(memchr::memrchr(b'\n', &bytes).unwrap_or(0));
+        }
+        Some((String::from_utf8_lossy(&bytes).into_owned(), is_whole))
+    }
+
+    /// An ignore file of which some rules were left out.
     pub(super) fn take_truncated(&mut self) -> Option<PathBuf> {
         self.truncated.pop()
     }
@@ -141,4 +150,11 @@ impl IgnoreRules {
         self.git_is_denied = found.as_ref().is_err_and(|e| e.kind() == ErrorKind::PolicyDenied);
         found.is_ok()
     }
+}
+
+/// A rule's length, weighted by how it is matched: a plain path or `*.ext` by a table lookup, and
+/// any other wildcard by a regex, which may be one of its own.
+fn cost(rule: &str) -> usize {
+    let body = rule.strip_prefix("*.").filter(|rest| !rest.contains(['.', '/'])).unwrap_or(rule);
+    if body.contains(['*', '?', '[', '{']) { 64 + 2 * rule.len() } else { rule.len() + 1 }
 }
