@@ -11,7 +11,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Instant;
 
 use beneath::Sandbox;
-use beneath::tools::{Grep, Scope, Tools};
+use beneath::tools::{Cursor, Grep, Order, Scope, Tools};
 use serde_json::{Value, json};
 
 use self::support::{compare, report, time, wanted};
@@ -27,11 +27,15 @@ fn main() {
     if wanted("grep") {
         grep(&scratch.path().join("tree"));
     }
+    if wanted("paging") {
+        paging(&scratch.path().join("flat"));
+    }
     if wanted("mcp") {
         assert!(Path::new(REFERENCE).exists(), "run `npm ci` in tests/mcp first");
         latency(scratch.path());
         if cfg!(target_os = "linux") {
             memory(scratch.path());
+            ignore_memory(&scratch.path().join("ignored"));
         }
     }
 }
@@ -90,6 +94,32 @@ fn grep(root: &Path) {
         assert!(!found.is_empty() && found == matches(theirs()), "the matches for {what} differ");
         let work = format!("grep {FILES} files for {what} ({} matches)", found.len());
         compare(&work, "ripgrep", Some(1.25), 11, &mut || time(1, ours), &mut || time(1, theirs));
+    }
+}
+
+/// All pages of a result against the same result in one page, which is linear.
+fn paging(folder: &Path) {
+    const ENTRIES: usize = 200_000;
+    fs::create_dir(folder).unwrap();
+    (0..ENTRIES).for_each(|n| fs::write(folder.join(n.to_string()), "hit").unwrap());
+    let paged = Tools::new(Sandbox::new(folder).unwrap());
+    let whole = paged.clone().max_results(usize::MAX).max_bytes(usize::MAX);
+    for method in ["list", "tree", "grep"] {
+        let page =
+            |tools: &Tools, at: Option<Cursor>| match (method, Scope::new().resume(at.clone())) {
+                ("list", _) => tools.list(".", Order::Name, at.as_ref()).unwrap().next().cloned(),
+                ("tree", scope) => tools.tree(".", &scope).unwrap().next().cloned(),
+                (_, scope) => {
+                    tools.grep(".", &Grep::literal("hit"), &scope).unwrap().next().cloned()
+                }
+            };
+        let all = |tools| {
+            time(1, || {
+                std::iter::successors(page(tools, None), |at| page(tools, Some(at.clone()))).count()
+            })
+        };
+        let work = format!("{method} a folder of {ENTRIES} files in pages of 1000");
+        compare(&work, "one page", None, 3, &mut || all(&paged), &mut || all(&whole));
     }
 }
 
@@ -207,4 +237,20 @@ fn memory(folder: &Path) {
         &format!("{ours:.1} MiB / {theirs:.1} MiB"),
     );
     report(work, "20 MiB", ours / 20.0, Some(1.0), &format!("{ours:.1} MiB"));
+}
+
+/// Twelve nested ignore files of 250 kB, each of whose rules needs a regex of its own.
+fn ignore_memory(root: &Path) {
+    let rules: String = (0..29_000).map(|n| format!("{n}?.x\n")).collect();
+    for folder in (0..12).map(|depth| root.join("d/".repeat(depth))) {
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join(".gitignore"), &rules).unwrap();
+        fs::write(folder.join("file.x"), "hit").unwrap();
+    }
+    let mut server = Server::start(Program::Ours, root);
+    let call = json!({ "name": "grep", "arguments": { "pattern": "hit" } });
+    let found = server.request("tools/call", call)["structuredContent"]["content"].take();
+    assert_eq!(found.as_str().unwrap().lines().count(), 12);
+    let (work, peak) = ("MCP: peak memory, grep under 3 MB of ignore rules", server.peak_mib());
+    report(work, "100 MiB", peak / 100.0, Some(1.0), &format!("{peak:.1} MiB"));
 }

@@ -96,3 +96,29 @@ test("cut results, roots and cancellation work with the SDK's client", async (t)
   const freed = await call("run_command", { command: "flock -w 30 log true" });
   assert.equal(freed.structuredContent.exitCode, 0);
 });
+
+test("an agent builds in the background, works meanwhile, and stops a watcher", async (t) => {
+  const project = scratch(t);
+  put(project, { "main.rs": 'fn main() { println!("built {}", 6 * 7); }\n' });
+  const { call } = await connect(t, BENEATH, ["mcp", project, "--allow-commands", "--toolchain", "rust"]);
+  const start = async (command) => (await call("start_command", { command })).structuredContent.id;
+
+  const watcher = await start("echo watching; sleep 600");
+  const id = await start("rustc main.rs && echo compiled && until [ -e go ]; do sleep 0.01; done && ./main");
+  assert.match(text(await call("read_text_file", { path: "main.rs" })), /6 \* 7/);
+
+  // The build cannot end until a progress notification has shown its output.
+  let written;
+  const onprogress = ({ message }) => {
+    if (message === "compiled") written ??= call("write_file", { path: "go", content: "" });
+  };
+  const options = { onprogress, resetTimeoutOnProgress: true };
+  const built = (await call("read_command", { id, waitSeconds: 180 }, options)).structuredContent;
+  assert.deepEqual([built.content, built.running, built.exitCode], ["compiled\nbuilt 42\n", false, 0]);
+  assert.ok(!(await written).isError);
+
+  assert.equal((await call("read_command", { id: watcher })).structuredContent.running, true);
+  const stopped = await call("stop_command", { id: watcher });
+  assert.equal(stopped.structuredContent.running, false);
+  assert.match(text(stopped), /killed by signal/);
+});

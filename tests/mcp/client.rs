@@ -4,12 +4,20 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
 /// Only a broken server takes this long.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(crate) fn wait_until(mut done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !done() {
+        assert!(start.elapsed() < TIMEOUT);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
 
 pub(crate) struct Client {
     pub(crate) server: Child,
@@ -31,7 +39,8 @@ impl Client {
             .stderr(Stdio::null())
             .spawn()
             .unwrap();
-        let (sender, messages) = mpsc::channel();
+        // The server's output is read only as fast as the test takes messages.
+        let (sender, messages) = mpsc::sync_channel(0);
         let lines = BufReader::new(server.stdout.take().unwrap()).lines().map_while(Result::ok);
         std::thread::spawn(move || {
             lines.map(|line| serde_json::from_str(&line).unwrap()).try_for_each(|m| sender.send(m))
@@ -39,13 +48,17 @@ impl Client {
         Self { server, messages, last_id: 0, roots: Value::Null }
     }
 
-    pub(crate) fn initialize(mut self, roots: Option<Value>) -> Self {
+    pub(crate) fn initialize(self, roots: Option<Value>) -> Self {
+        self.initialize_as("2025-06-18", roots)
+    }
+
+    pub(crate) fn initialize_as(mut self, version: &str, roots: Option<Value>) -> Self {
         let capabilities = roots.as_ref().map_or(json!({}), |_| json!({ "roots": {} }));
         self.roots = roots.unwrap_or_default();
         let answer = self.request(
             "initialize",
             json!({
-                "protocolVersion": "2025-06-18",
+                "protocolVersion": version,
                 "capabilities": capabilities,
                 "clientInfo": { "name": "test", "version": "0" },
             }),
@@ -129,8 +142,22 @@ impl Client {
         self.request("tools/list", json!({}))["result"]["tools"].as_array().unwrap().clone()
     }
 
+    /// Whether the server has a descriptor for a path that ends in `suffix`.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn has_open(&self, suffix: &str) -> bool {
+        let open = std::fs::read_dir(format!("/proc/{}/fd", self.server.id())).unwrap().flatten();
+        open.flat_map(|fd| fd.path().read_link()).any(|file| file.ends_with(suffix))
+    }
+
+    /// Closes the server's input, and gives all that it still sends.
+    pub(crate) fn drain(&mut self) -> Vec<Value> {
+        self.server.stdin = None;
+        std::iter::from_fn(|| self.messages.recv_timeout(TIMEOUT).ok()).collect()
+    }
+
     /// Closes the server's input and waits for it to exit.
     pub(crate) fn close(&mut self) -> ExitStatus {
+        self.drain();
         self.server.wait().unwrap()
     }
 }

@@ -1,13 +1,12 @@
 use std::fs::File;
-use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
 use crate::Fixture;
-use crate::client::{Client, TIMEOUT};
+use crate::client::{Client, wait_until};
 
 /// Whether this host can confine a command under path rules. If not, that is said or fails CI.
-fn can_confine() -> bool {
+pub(crate) fn can_confine() -> bool {
     let sandbox = beneath::Sandbox::temp().unwrap();
     let outcome = sandbox.restrict(beneath::Policy::new().deny("x")).unwrap().shell("").output();
     outcome.inspect_err(|error| crate::host::cannot_run(&error.to_string())).is_ok()
@@ -15,14 +14,6 @@ fn can_confine() -> bool {
 
 fn run(client: &mut Client, script: &str) -> Value {
     client.call("run_command", json!({ "command": script })).unwrap()
-}
-
-fn wait_until(done: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !done() {
-        assert!(start.elapsed() < TIMEOUT);
-        std::thread::sleep(Duration::from_millis(5));
-    }
 }
 
 /// Starts a command that holds a lock on `f` for as long as it lives. Gives the request's id, and
@@ -117,5 +108,72 @@ fn no_command_outlives_the_server() {
         }
         assert_eq!(client.close().success(), !is_killed);
         wait_until(is_gone);
+    }
+}
+
+#[test]
+fn the_real_end_of_long_output_is_kept() {
+    if !can_confine() {
+        return;
+    }
+    let fixture = Fixture::new();
+    let mut client = fixture.serve(&["root", "--allow-commands"]);
+    let flood = "echo first; yes é€ | head -c 21000000; echo last";
+    let ran = run(&mut client, &format!("{flood}; ({flood}) >&2"));
+    let text = ran["content"].as_str().unwrap();
+    assert!(text.len() < 257 << 10 && !text.contains('\u{fffd}'));
+    let streams: [&str; 2] = text.split_once("[stderr]\n").unwrap().into();
+    for stream in streams {
+        let (head, rest) = stream.split_once("\n[").unwrap();
+        let (left_out, tail) = rest.split_once(" bytes left out]\n").unwrap();
+        assert!(head.starts_with("first\n") && tail.ends_with("last\n"));
+        assert_eq!(head.len() + left_out.parse::<usize>().unwrap() + tail.len(), 21_000_011);
+    }
+}
+
+#[test]
+fn the_operator_chooses_the_shell() {
+    if !can_confine() {
+        return;
+    }
+    let fixture = Fixture::new();
+    let mut client = fixture.serve(&["root", "--allow-commands", "--shell=bash"]);
+    assert_eq!(run(&mut client, "a=(x y); echo $0 ${a[1]}")["content"], "bash y\n");
+    assert_eq!(run(&mut client, "--version")["exitCode"], 127);
+    assert_ne!(run(&mut client, "cat ../outside/f")["exitCode"], 0);
+    let tools = client.tools();
+    let described = tools.iter().find(|tool| tool["name"] == "run_command").unwrap();
+    assert!(described["description"].as_str().unwrap().contains("in bash"), "{described}");
+
+    let mut missing = fixture.serve(&["root", "--allow-commands", "--shell=no-such-shell"]);
+    missing.fails("run_command", json!({ "command": "true" }), "no-such-shell");
+    assert!(!fixture.start(&["root", "--shell=bash"]).close().success());
+}
+
+#[test]
+fn a_long_call_reports_progress_in_the_form_of_the_clients_version() {
+    if !can_confine() {
+        return;
+    }
+    for (version, message) in [("2025-06-18", json!("linking")), ("2024-11-05", Value::Null)] {
+        let fixture = Fixture::new();
+        let mut client = fixture.start(&["root", "--allow-commands"]).initialize_as(version, None);
+        let command = "echo compiling; echo linking; until [ -e go ]; do sleep 0.01; done";
+        let arguments = json!({ "command": command });
+        let meta = json!({ "progressToken": "p" });
+        let id = client.send(
+            "tools/call",
+            json!({ "name": "run_command", "arguments": arguments, "_meta": meta }),
+        );
+        let mut notes = std::iter::repeat_with(|| client.receive()["params"].take())
+            .take(60)
+            .filter(|note| note["message"] == message);
+        let [first, second] = [notes.next().unwrap(), notes.next().unwrap()];
+        assert_eq!(first["progressToken"], "p");
+        assert!(first["progress"].as_f64().unwrap() < second["progress"].as_f64().unwrap());
+        fixture.put("root/go", "");
+        let answer =
+            std::iter::repeat_with(|| client.receive()).find(|message| message["id"] == id);
+        assert_eq!(answer.unwrap()["result"]["structuredContent"]["exitCode"], 0);
     }
 }

@@ -5,6 +5,8 @@
 
 #![cfg(all(unix, feature = "cli"))]
 
+#[cfg(target_os = "linux")]
+mod background;
 mod client;
 #[cfg(target_os = "linux")]
 mod commands;
@@ -13,7 +15,9 @@ mod commands;
 mod host;
 mod protocol;
 mod roots;
+mod scheduling;
 mod tools;
+mod versions;
 
 use std::fs;
 use std::path::PathBuf;

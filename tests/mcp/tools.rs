@@ -202,3 +202,48 @@ fn the_audit_log_has_what_was_asked_and_no_false_refusal() {
     let log = fixture.text("log");
     assert_eq!(log.lines().map(operation).collect::<Vec<_>>(), ["write_atomic", "open"], "{log}");
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_result_says_that_a_file_is_read_only_or_was_written_in_place() {
+    use std::os::unix::fs::PermissionsExt;
+
+    // A file that is a mount point cannot be replaced, even by root.
+    crate::host::in_subprocess(&["unshare", "--user", "--map-root-user", "--mount"], || {
+        let fixture = Fixture::new();
+        rustix::mount::mount_bind(fixture.path("second/f"), fixture.path("root/f")).unwrap();
+        let mut client = fixture.serve(&["root"]);
+        let edit = json!({ "path": "f", "edits": [{ "oldText": "one", "newText": "two" }] });
+        let write = json!({ "path": "f", "content": "one" });
+        let calls = [("write_file", write), ("edit_file", edit)];
+        for (tool, arguments) in calls.clone() {
+            let notes = client.call(tool, arguments).unwrap()["notes"].to_string();
+            assert!(notes.contains("written in place"), "{notes}");
+        }
+        client.text("write_file", json!({ "path": "f", "content": "one more" }));
+        std::fs::set_permissions(fixture.path("root/f"), PermissionsExt::from_mode(0o444)).unwrap();
+        for (tool, arguments) in calls {
+            client.fails(tool, arguments, "the file is read-only");
+        }
+        assert_eq!(fixture.text("second/f"), "one more");
+        drop(client);
+        rustix::mount::unmount(fixture.path("root/f"), rustix::mount::UnmountFlags::DETACH)
+            .unwrap();
+    });
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_server_keeps_a_walk_open_between_its_pages() {
+    let fixture = Fixture::new();
+    (0..3).for_each(|n| fixture.put(&format!("root/many/{n}"), ""));
+    let folder = std::fs::File::open(fixture.path("root/many")).unwrap();
+    folder.set_modified(std::time::UNIX_EPOCH).unwrap();
+    let mut client = fixture.serve(&["root", "--max-results=1"]);
+    let mut cursor = Value::Null;
+    for is_kept in [false, true, false] {
+        let arguments = json!({ "path": "many", "cursor": cursor });
+        cursor = client.call("directory_tree", arguments).unwrap()["nextCursor"].take();
+        assert_eq!(client.has_open("root/many"), is_kept);
+    }
+}
