@@ -14,7 +14,7 @@ fn literal_and_regex() {
     assert_eq!(grep("a", Grep::regex("x").first_only(true)), ["a:1:x.y"]);
 
     let bad = |grep| fixture.tools.grep(".", &grep, &Scope::new());
-    fails(bad(Grep::regex("f(")), ErrorKind::InvalidArgument, "unclosed group. Fix");
+    fails(bad(Grep::regex("f(")), ErrorKind::InvalidArgument, "unclosed group. Mend");
     fails(bad(Grep::literal("a\nb")), ErrorKind::InvalidArgument, "one line");
 }
 

@@ -14,7 +14,8 @@ fn found_by(fixture: &Fixture, program: &str, arguments: &str) -> Option<BTreeSe
     command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     let Ok(output) = command.args(arguments.split(' ')).current_dir(fixture.host("")).output()
     else {
-        writeln!(std::io::stderr(), "NOT RUN: the comparison with {program}").unwrap();
+        // The test harness would hide `eprintln!`.
+        let _ = writeln!(std::io::stderr(), "NOT RUN: the comparison with {program}");
         return None;
     };
     assert!(output.status.success(), "{output:?}");

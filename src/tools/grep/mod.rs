@@ -126,7 +126,7 @@ impl Grep {
                 // The lines before the last only draw the pattern again.
                 let error = error.to_string();
                 let why = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
-                invalid(&format!("{why}. Fix the expression, or search for it as literal text."))
+                invalid(&format!("{why}. Mend the expression, or search for it as literal text."))
             })?;
         Pattern::new(matcher, self).map_err(|error| invalid(&error.to_string()))
     }
