@@ -31,8 +31,10 @@ mod locate;
 mod lock;
 mod page;
 mod read;
+mod resume;
 mod show;
 mod version;
+mod write;
 
 use std::fmt;
 use std::sync::Arc;
@@ -45,8 +47,10 @@ pub use self::find::{Entry, Order, Scope};
 pub use self::grep::{Grep, Match};
 pub use self::page::{Page, SkipReason, Skipped};
 pub use self::read::{Lines, Text};
+use self::resume::ResumeCache;
 pub use self::show::one_line;
 pub use self::version::Version;
+pub use self::write::Saved;
 use crate::Sandbox;
 
 /// An agent's file tools on one [`Sandbox`]. Cheap to clone, and usable from many threads.
@@ -54,6 +58,9 @@ use crate::Sandbox;
 /// A path is anything the sandbox accepts. Where no entry has the exact name, the sole entry that
 /// differs only in Unicode normal form is used. Paths in results are where the entry really is:
 /// relative to the root, or absolute in a folder mounted outside it.
+///
+/// Besides the errors that it lists, any call can fail with [`ErrorKind::AmbiguousName`] if several
+/// entries are equivalent, and with [`ErrorKind::Stopped`] if it is cancelled.
 ///
 /// Every call blocks; in async code, run it on the executor's blocking pool.
 ///
@@ -75,12 +82,19 @@ pub struct Tools {
     max_bytes: usize,
     max_results: usize,
     stop: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+    resume_cache: Arc<ResumeCache>,
 }
 
 impl Tools {
     /// Tools with exactly the authority of `sandbox`.
     pub fn new(sandbox: Sandbox) -> Self {
-        Self { sandbox, max_bytes: 256 << 10, max_results: 1000, stop: None }
+        Self {
+            sandbox,
+            max_bytes: 256 << 10,
+            max_results: 1000,
+            stop: None,
+            resume_cache: Arc::default(),
+        }
     }
 
     /// How many bytes of a file, a diff, or paths and matching lines one result holds. The default
@@ -99,7 +113,7 @@ impl Tools {
     }
 
     /// Makes calls give up with [`ErrorKind::Stopped`] soon after `stop` returns true, for
-    /// cancellation and deadlines. It is asked often. A call that stops has changed nothing.
+    /// cancellation and deadlines. It is polled often. A call that stops has changed nothing.
     #[must_use]
     pub fn stop_when(mut self, stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         self.stop = Some(Arc::new(stop));
@@ -111,7 +125,7 @@ impl Tools {
         &self.sandbox
     }
 
-    fn go_on(&self) -> Result<()> {
+    fn check_stop(&self) -> Result<()> {
         match &self.stop {
             Some(stop) if stop() => {
                 Err(Error::new(ErrorKind::Stopped, "the call was stopped before it finished"))

@@ -2,20 +2,22 @@
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use beneath::Sandbox;
+use beneath::tools::Tools;
 
 use super::arguments::expand_home;
 use crate::policy_flags::PolicyFlags;
 
-#[derive(Clone)]
 pub(super) struct Grant {
     pub(super) sandbox: Sandbox,
-    /// Every spelling of every folder that the sandbox answers to, in the operator's order.
+    /// Each folder's canonical path and its alias, if any, in the operator's order.
     pub(super) folders: Vec<PathBuf>,
+    tools: OnceLock<Tools>,
 }
 
-/// What a client's roots leave of a grant.
+/// The intersection of a client's roots with a grant.
 pub(super) enum Narrowed {
     /// No root has anything to do with the folders. Clients announce their own project to every
     /// server, so this says nothing about folders that the operator chose elsewhere.
@@ -36,9 +38,14 @@ impl Grant {
         Ok(Self { sandbox: policy.apply(grant.sandbox)?, ..grant })
     }
 
+    /// Every call clones the same tools, since they keep a listing's state between its pages.
+    pub(super) fn tools(&self) -> &Tools {
+        self.tools.get_or_init(|| Tools::new(self.sandbox.clone()))
+    }
+
     /// Only [`Sandbox::subdir`] of the operator's handle is used, so no root can add access.
     pub(super) fn narrow(&self, roots: &[PathBuf]) -> Narrowed {
-        let roots: Vec<_> = roots.iter().map(|root| self.respell(root)).collect();
+        let roots: Vec<_> = roots.iter().map(|root| self.resolve_root(root)).collect();
         let mut shared: Vec<&Path> = Vec::new();
         for folder in &self.folders {
             if roots.iter().any(|root| folder.starts_with(root)) {
@@ -60,21 +67,23 @@ impl Grant {
         }
     }
 
-    /// A root that leads to the folders by a symlink from outside them, as it really is.
-    fn respell(&self, root: &Path) -> PathBuf {
+    /// Canonicalizes a root that is outside the folders, since it may be a symlink into them.
+    fn resolve_root(&self, root: &Path) -> PathBuf {
         let is_related = |folder: &PathBuf| folder.starts_with(root) || root.starts_with(folder);
         let unrelated = Some(root).filter(|_| !self.folders.iter().any(is_related));
         unrelated.and_then(|root| root.canonicalize().ok()).unwrap_or_else(|| root.to_owned())
     }
 
-    /// One handle on all of these, each given with the path that it was opened by.
+    /// Mounts all the sandboxes into one. Each comes with the path that it was opened by.
     fn join(opened: impl IntoIterator<Item = (PathBuf, Sandbox)>) -> beneath::Result<Option<Self>> {
         let mut joined: Option<Self> = None;
         for (given, sandbox) in opened {
             let root = sandbox.root().to_owned();
-            let is_spelling = given == root || sandbox.validate_path(&given).is_ok();
+            let is_accepted = given == root || sandbox.validate_path(&given).is_ok();
             let grant = match &mut joined {
-                None => joined.insert(Self { sandbox, folders: Vec::new() }),
+                None => {
+                    joined.insert(Self { sandbox, folders: Vec::new(), tools: OnceLock::new() })
+                }
                 // As a mount of its own, a folder inside another could not be moved into or out of.
                 Some(grant) if grant.folders.iter().any(|outer| root.starts_with(outer)) => {
                     continue;
@@ -84,7 +93,7 @@ impl Grant {
                     grant
                 }
             };
-            let is_alias = given != root && is_spelling && given.iter().all(|name| name != "..");
+            let is_alias = given != root && is_accepted && given.iter().all(|name| name != "..");
             grant.folders.extend(is_alias.then_some(given).into_iter().chain([root]));
         }
         Ok(joined)
