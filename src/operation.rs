@@ -59,6 +59,14 @@ operations! {
     Restore => "restore",
     Fork => "fork",
     Command => "command",
+    Chown => "chown",
+    SetXattr => "set_xattr",
+    RemoveXattr => "remove_xattr",
+    CommandStart => "command_start",
+    CommandExit => "command_exit",
+    Execute => "execute",
+    Connect => "connect",
+    Mknod => "mknod",
 }
 
 impl fmt::Display for Operation {

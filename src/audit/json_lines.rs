@@ -80,6 +80,7 @@ fn to_line(record: &Record) -> String {
     };
     let path = |path: &Option<PathBuf>| path.as_deref().map(|path| text(path.as_os_str()));
     let command = (record.operation == Operation::Command).then_some(&record.command);
+    let has_args = matches!(record.operation, Operation::Command | Operation::CommandStart);
     let fields = [
         ("version", Some(json!(VERSION))),
         ("time", Some(json!(humantime::format_rfc3339_micros(time).to_string()))),
@@ -91,7 +92,11 @@ fn to_line(record: &Record) -> String {
         ("destination_location", path(&record.destination_location)),
         ("error", record.error.map(|kind| json!(kind.as_str()))),
         ("rule", record.rule.as_ref().map(|rule| json!(rule))),
-        ("args", command.map(|command| command.args.iter().map(|arg| text(arg)).collect())),
+        ("command_id", record.command.id.map(|id| json!(id))),
+        ("args", has_args.then(|| record.command.args.iter().map(|arg| text(arg)).collect())),
+        ("exit_code", record.command.exit_code.map(|code| json!(code))),
+        ("signal", record.command.signal.map(|signal| json!(signal))),
+        ("timed_out", record.command.timed_out.then_some(json!(true))),
         ("tier", record.command.tier.map(|tier| json!(tier))),
         ("enforced", command.map(|command| json!(command.enforced))),
         ("not_enforced", command.map(|command| json!(command.not_enforced))),

@@ -5,7 +5,10 @@
 //! and writes through an open [`File`](crate::File) are covered by the record of its opening. No
 //! record holds a file's contents or the value of an environment variable.
 //!
-//! A record is made after its operation. If a sink fails, a change that went through returns
+//! A command is recorded before it is launched, once it has started or failed to, and when it has ended.
+//! Where the broker runs, so are its refusals and its changes to the sandbox and to write grants.
+//!
+//! Any other record is made after its operation. If a sink fails, a change that went through returns
 //! [`AuditFailed`](crate::ErrorKind::AuditFailed), and any other error says so in its message.
 //!
 //! ```
@@ -96,6 +99,10 @@ pub(crate) struct CommandRecord {
     pub(crate) tier: Option<&'static str>,
     pub(crate) enforced: Vec<&'static str>,
     pub(crate) not_enforced: Vec<&'static str>,
+    pub(crate) id: Option<u64>,
+    pub(crate) exit_code: Option<i32>,
+    pub(crate) signal: Option<i32>,
+    pub(crate) timed_out: bool,
 }
 
 impl Record {
@@ -137,6 +144,12 @@ impl Record {
     #[cfg(feature = "exec")]
     pub(crate) fn with_command(self, command: CommandRecord) -> Self {
         Self { command, ..self }
+    }
+
+    /// Marks it as the work of a command.
+    #[cfg(all(feature = "exec", target_os = "linux"))]
+    pub(crate) fn by_command(self, id: u64) -> Self {
+        self.with_command(CommandRecord { id: Some(id), ..CommandRecord::default() })
     }
 
     /// When it ended; for a command, when it started.
@@ -182,6 +195,22 @@ impl Record {
     /// The pattern or the name of the rule that refused it.
     pub fn rule(&self) -> Option<&str> {
         self.rule.as_deref()
+    }
+
+    /// The number that a command's `CommandStart` and `CommandExit` records share with those of its
+    /// own refusals and changes.
+    pub fn command_id(&self) -> Option<u64> {
+        self.command.id
+    }
+
+    /// Of `CommandExit`, the exit code, unless a signal or the timeout ended the command.
+    pub fn exit_code(&self) -> Option<i32> {
+        self.command.exit_code
+    }
+
+    /// Of `CommandExit`, the signal that ended the command, unless that was the timeout's doing.
+    pub fn signal(&self) -> Option<i32> {
+        self.command.signal
     }
 
     /// A command's arguments.

@@ -237,6 +237,24 @@ impl Cause {
     }
 }
 
+#[cfg(all(feature = "exec", target_os = "linux"))]
+impl Cause {
+    /// A copy, of one that [`Self::is_refusal`].
+    pub(crate) fn to_refusal(&self) -> Self {
+        match self {
+            Self::Rule { why, name } => Self::rule(why, name),
+            other => Self::new(other.kind(), other.to_string()),
+        }
+    }
+}
+
+#[cfg(all(feature = "exec", target_os = "linux"))]
+impl From<rustix::io::Errno> for Cause {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Self::Os(errno.into())
+    }
+}
+
 impl From<OsError> for Cause {
     fn from(errno: OsError) -> Self {
         Self::Os(errno.into())

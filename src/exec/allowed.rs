@@ -11,7 +11,8 @@ use super::plan::{AccessMode, Grant, Origin};
 use crate::ErrorKind;
 use crate::error::Cause;
 use crate::exec::rules::{ExpectedInode, MountPlan, PlannedMount, RuleMatch};
-use crate::vfs::policy::Effect;
+use crate::vfs::path;
+use crate::vfs::policy::{Effect, Restrictions};
 
 /// A file or a tree that the command can reach.
 #[derive(Debug)]
@@ -89,6 +90,10 @@ pub(super) struct AllowedPaths<'a> {
     pub(super) links: Vec<Link>,
     /// What the sandbox denies or protects, by host path.
     matches: Vec<SubpathRule>,
+    /// The host path and the patterns of each of the sandbox's mounts.
+    patterns: Vec<(PathBuf, &'a Restrictions)>,
+    /// The caller's own grants: each as it was spelled, and where it leads.
+    pub(super) explicit: Vec<(PathBuf, PathBuf)>,
 }
 
 impl<'a> AllowedPaths<'a> {
@@ -130,6 +135,9 @@ impl<'a> AllowedPaths<'a> {
         }
         granted.sort_by(|(_, a), (_, b)| a.host.cmp(&b.host).then(b.access.cmp(&a.access)));
         for (grant, allowed) in granted {
+            if grant.origin == Origin::Caller {
+                paths.explicit.push((std::path::absolute(&grant.path)?, allowed.host.clone()));
+            }
             match paths.add(allowed) {
                 Err((kind, why)) if grant.origin == Origin::Caller => {
                     return Err(Cause::new(kind, format!("cannot grant {:?}: {why}", grant.path)));
@@ -147,6 +155,7 @@ impl<'a> AllowedPaths<'a> {
     fn add_mount(&mut self, mount: &PlannedMount<'a>) {
         let access = if mount.read_only { AccessMode::Read } else { AccessMode::Write };
         let mut subpath_rules: Vec<_> = mount.matches.iter().map(SubpathRule::from).collect();
+        self.patterns.push((mount.host.clone(), &mount.mount.restrictions));
         let whole = SubpathRule {
             path: PathBuf::new(),
             protection: Protection::ReadOnly,
@@ -177,12 +186,23 @@ impl<'a> AllowedPaths<'a> {
         mut allowed: AllowedPath<'a>,
     ) -> Result<(), (ErrorKind, &'static str)> {
         let device = allowed.origin == Origin::System && allowed.access == AccessMode::Write;
+        let denied = (ErrorKind::PolicyDenied, "the sandbox denies it");
+        let protected = (ErrorKind::ReadOnly, "the sandbox may not change it");
+        for (top, restrictions) in self.patterns.iter().filter(|_| !device) {
+            let Ok(within) = allowed.host.strip_prefix(top) else { continue };
+            match restrictions
+                .effect_at(&path::to_bytes(within), allowed.node_type == NodeType::Dir)
+            {
+                Some(Effect::Deny | Effect::Mask) => return Err(denied),
+                Some(Effect::Protect) if allowed.access == AccessMode::Write => {
+                    return Err(protected);
+                }
+                _ => {}
+            }
+        }
         for rule in self.matches.iter().filter(|rule| rule.matters_with(allowed.access)) {
             if allowed.host.starts_with(&rule.path) && !device {
-                return Err(match rule.protection {
-                    Protection::Mask => (ErrorKind::PolicyDenied, "the sandbox denies it"),
-                    _ => (ErrorKind::ReadOnly, "the sandbox may not change it"),
-                });
+                return Err(if rule.protection == Protection::Mask { denied } else { protected });
             }
             if let (Ok(within), false) = (rule.path.strip_prefix(&allowed.host), device) {
                 allowed.subpath_rules.push(SubpathRule { path: within.to_owned(), ..*rule });

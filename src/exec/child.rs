@@ -3,10 +3,13 @@
 use std::fmt;
 use std::io::{self, PipeReader, PipeWriter};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::plan::End;
+use super::refusal::Refusals;
 use super::stdio::Pipes;
-use super::{Enforcement, os};
+use super::{Enforcement, Refusal, os};
+use crate::audit::CommandRecord;
 use crate::{Error, Operation, Result, Sandbox};
 
 /// A running command, from [`Command::spawn`](super::Command::spawn).
@@ -35,34 +38,93 @@ pub struct Child {
     pub stdout: Option<PipeReader>,
     /// The command's standard error, if it is piped.
     pub stderr: Option<PipeReader>,
+    running: Running,
+    output_limit: usize,
+}
+
+/// The command itself. It is apart so that [`Child`] needs no `Drop`, which would pin its public fields.
+#[derive(Debug)]
+pub(super) struct Running {
     process: os::Process,
     enforcement: Enforcement,
     program: PathBuf,
-    output_limit: usize,
-    /// A temporary sandbox must outlive the processes that work in it.
-    _sandbox: Sandbox,
+    id: u64,
+    status: Option<ExitStatus>,
+    owner: u32,
+    /// Last, since a temporary sandbox must outlive the processes that work in it.
+    sandbox: Sandbox,
+}
+
+impl Running {
+    pub(super) fn new(
+        process: os::Process,
+        enforcement: Enforcement,
+        program: PathBuf,
+        id: u64,
+        sandbox: Sandbox,
+    ) -> Self {
+        Self { process, enforcement, program, id, status: None, owner: std::process::id(), sandbox }
+    }
+
+    fn wait(&mut self) -> Result<ExitStatus> {
+        let end = self.process.wait().map_err(|error| self.error(error))?;
+        self.finish(end)
+    }
+
+    /// Records the end, the first time.
+    fn finish(&mut self, end: End) -> Result<ExitStatus> {
+        if let Some(status) = &self.status {
+            return Ok(status.clone());
+        }
+        let refusals = self.process.take_refusals().map_err(|error| self.error(error))?.into();
+        let status = self
+            .status
+            .insert(ExitStatus { end, enforcement: self.enforcement.clone(), refusals })
+            .clone();
+        let (exit_code, signal, timed_out) = (status.code(), status.signal(), status.timed_out());
+        let record = CommandRecord {
+            id: Some(self.id),
+            exit_code,
+            signal,
+            timed_out,
+            ..CommandRecord::default()
+        };
+        self.sandbox
+            .record_command(Operation::CommandExit, &self.program, record, None)
+            .map(|()| status)
+    }
+
+    fn error(&self, error: io::Error) -> Error {
+        Error::new(Operation::Command, &self.program, error)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if self.status.is_none() && self.owner == std::process::id() {
+            self.process.signal_sender().send(Signal::Kill);
+            let _ = self.wait();
+        }
+    }
 }
 
 impl Child {
     pub(super) fn new(
-        process: os::Process,
+        running: Running,
         Pipes { stdin, stdout, stderr }: Pipes,
-        enforcement: Enforcement,
-        program: PathBuf,
         output_limit: usize,
-        _sandbox: Sandbox,
     ) -> Self {
-        Self { stdin, stdout, stderr, process, enforcement, program, output_limit, _sandbox }
+        Self { stdin, stdout, stderr, running, output_limit }
     }
 
     /// Which guarantees hold for this command.
     pub fn enforcement(&self) -> &Enforcement {
-        &self.enforcement
+        &self.running.enforcement
     }
 
     /// A handle by which another thread can signal or kill the command while this one waits.
     pub fn signaller(&self) -> Signaller {
-        Signaller(self.process.signal_sender())
+        Signaller(self.running.process.signal_sender())
     }
 
     /// Kills the whole tree, and waits until it is gone. It is no error if it had ended.
@@ -82,10 +144,12 @@ impl Child {
     /// [`Other`](crate::ErrorKind::Other) if the process that supervises the command was killed from
     /// outside, or if this is a fork of the process that started the command. A command that fails,
     /// is killed or times out is no error.
+    ///
+    /// [`AuditFailed`](crate::ErrorKind::AuditFailed) if its end could not be recorded. A second call then
+    /// gives the status.
     pub fn wait(&mut self) -> Result<ExitStatus> {
         self.stdin = None;
-        let end = self.process.wait().map_err(|error| self.error(error))?;
-        Ok(ExitStatus { end, enforcement: self.enforcement.clone() })
+        self.running.wait()
     }
 
     /// The status, if the whole tree is gone. It never blocks.
@@ -94,11 +158,9 @@ impl Child {
     ///
     /// As for [`wait`](Self::wait).
     pub fn try_wait(&mut self) -> Result<Option<ExitStatus>> {
-        let end = self.process.try_wait().map_err(|error| self.error(error))?;
-        Ok(end.map(|end| {
-            self.stdin = None;
-            ExitStatus { end, enforcement: self.enforcement.clone() }
-        }))
+        let end = self.running.process.try_wait().map_err(|error| self.running.error(error))?;
+        self.stdin.take_if(|_| end.is_some());
+        end.map(|end| self.running.finish(end)).transpose()
     }
 
     /// Like [`wait`](Self::wait), and captures the piped streams that were not taken, each up to
@@ -110,13 +172,12 @@ impl Child {
     pub fn wait_with_output(mut self) -> Result<Output> {
         self.stdin = None;
         let pipes = [self.stdout.take(), self.stderr.take()];
-        let [(stdout, stdout_truncated), (stderr, stderr_truncated)] =
-            self.process.capture(pipes, self.output_limit).map_err(|error| self.error(error))?;
+        let [(stdout, stdout_truncated), (stderr, stderr_truncated)] = self
+            .running
+            .process
+            .capture(pipes, self.output_limit)
+            .map_err(|error| self.running.error(error))?;
         Ok(Output { status: self.wait()?, stdout, stderr, stdout_truncated, stderr_truncated })
-    }
-
-    fn error(&self, error: io::Error) -> Error {
-        Error::new(Operation::Command, &self.program, error)
     }
 }
 
@@ -124,7 +185,7 @@ impl Child {
 #[cfg(unix)]
 impl std::os::fd::AsFd for Child {
     fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
-        self.process.ended()
+        self.running.process.ended()
     }
 }
 
@@ -191,6 +252,7 @@ impl Signaller {
 pub struct ExitStatus {
     end: End,
     enforcement: Enforcement,
+    refusals: Arc<Refusals>,
 }
 
 impl ExitStatus {
@@ -218,6 +280,18 @@ impl ExitStatus {
     /// Whether it was killed because its time was up.
     pub fn timed_out(&self) -> bool {
         self.end == End::TimedOut
+    }
+
+    /// The first 100 distinct system calls that the broker refused, in order. It is empty if no broker ran.
+    ///
+    /// In the `namespaces` tier, what was not granted does not exist, and so is not refused.
+    pub fn refusals(&self) -> &[Refusal] {
+        &self.refusals.listed
+    }
+
+    /// How many refusals [`refusals`](Self::refusals) has no room for.
+    pub fn refusals_omitted(&self) -> u64 {
+        self.refusals.omitted
     }
 
     /// Which guarantees held.

@@ -1,16 +1,20 @@
 //! The builder.
 
 use std::ffi::OsStr;
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use super::guarantee::Requirement;
+use super::child::Running;
+use super::guarantee::{Availability, NoBroker, Requirement};
 use super::plan::{AccessMode, Grant, Origin, Plan, Request};
+use super::rules::Scan;
 use super::stdio::Streams;
-use super::{Child, ExitStatus, Guarantee, Output, Stdio, Tier, Toolchain, os};
+use super::{Child, ExitStatus, Guarantee, Obstacle, Output, Stdio, Tier, Toolchain, os};
 use crate::audit::CommandRecord;
 use crate::error::Cause;
+use crate::vfs::policy::Effect;
 use crate::{Error, ErrorKind, Operation, Result, Sandbox};
 
 const CAPTURE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -60,7 +64,8 @@ const CAPTURE_LIMIT: usize = 1 << 20;
 /// [`Error::is_refusal`] tells whether the sandbox refused the command or the system
 /// failed to start it.
 ///
-/// With [`AuditFailed`](ErrorKind::AuditFailed), the command started and was killed at once.
+/// With [`AuditFailed`](ErrorKind::AuditFailed), nothing has run, unless the sink took the first record
+/// and failed on the second: then the command was killed at once.
 #[derive(Clone, Debug)]
 pub struct Command {
     sandbox: Sandbox,
@@ -226,6 +231,16 @@ impl Command {
         self
     }
 
+    /// Does without the broker, which checks the command's system calls against the rules as it makes them.
+    ///
+    /// Calls on paths are then faster. Rules are applied by a scan at launch, which takes the
+    /// `namespaces` tier and covers only what exists then, and no [refusal](ExitStatus::refusals) is
+    /// reported.
+    pub fn no_broker(&mut self) -> &mut Self {
+        self.request.no_broker = true;
+        self
+    }
+
     /// Kills the whole tree after this long; `None` means never. The default is 30 seconds for
     /// [`output`](Self::output), and otherwise none.
     ///
@@ -318,9 +333,13 @@ impl Command {
             Timeout::Chosen(timeout) => timeout,
         };
         let program = Path::new(&self.request.program);
-        let child = self.launch(output, timeout);
-        let child = child.map_err(|cause| Error::new(Operation::Command, program, cause));
+        // It fits in a JSON number whatever reads it.
+        let id = RandomState::new().hash_one(std::process::id()) >> 11;
         let mut record = CommandRecord { args: self.request.arguments.clone(), ..<_>::default() };
+        let announced = CommandRecord { id: Some(id), ..record.clone() };
+        self.sandbox.record_command(Operation::CommandStart, program, announced, None)?;
+        let child = self.launch(output, timeout, id);
+        let child = child.map_err(|cause| Error::new(Operation::Command, program, cause));
         if let Ok(enforcement) = child.as_ref().map(Child::enforcement) {
             record.tier = Some(enforcement.tier().as_str());
             record.enforced = enforcement.enforced().map(Guarantee::as_str).collect();
@@ -328,11 +347,12 @@ impl Command {
                 enforcement.not_enforced().map(|(name, _)| name.as_str()).collect();
         }
         // If a sink fails, dropping the child kills it: no command runs on unrecorded.
-        let recorded = self.sandbox.record_command(program, record, child.as_ref().err());
+        let recorded =
+            self.sandbox.record_command(Operation::Command, program, record, child.as_ref().err());
         child.and_then(|child| recorded.map(|()| child))
     }
 
-    fn launch(&self, output: &Stdio, timeout: Option<Duration>) -> Result<Child, Cause> {
+    fn launch(&self, output: &Stdio, timeout: Option<Duration>, id: u64) -> Result<Child, Cause> {
         os::supported()?;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         if let Some(name) = self.request.environment.invalid_name() {
@@ -348,19 +368,43 @@ impl Command {
         let null = Stdio::null();
         let chosen = [stream(0, &null), stream(1, output), stream(2, output)];
         let (streams, pipes) = Streams::open(chosen, self.terminal.as_ref())?;
-        let (process, enforcement) = self.sandbox.with_mount_plan(deadline, |mount_plan| {
-            let plan = Plan { request: &self.request, mount_plan, start: start.clone(), deadline };
-            os::launch(&plan, &streams)
-        })?;
-        let program = self.request.program.clone().into();
-        Ok(Child::new(
+        let launch = |broker: Availability| {
+            let scan = if broker.is_ok() { Scan::No } else { Scan::Yes };
+            self.sandbox.with_mount_plan(scan, deadline, |mount_plan| {
+                let (start, broker) = (start.clone(), broker.clone());
+                os::launch(
+                    &Plan { request: &self.request, mount_plan, start, deadline, broker, id },
+                    &streams,
+                )
+            })
+        };
+        let (process, enforcement) =
+            launch(self.broker()).or_else(|cause| match NoBroker::of(&cause) {
+                Some(obstacle) => launch(Err(obstacle.clone())),
+                None => Err(cause),
+            })?;
+        let running = Running::new(
             process,
-            pipes,
             enforcement,
-            program,
-            self.output_limit,
+            self.request.program.clone().into(),
+            id,
             self.sandbox.clone(),
-        ))
+        );
+        Ok(Child::new(running, pipes, self.output_limit))
+    }
+
+    fn broker(&self) -> Availability {
+        let denies =
+            || self.sandbox.vfs().mounts().any(|mount| mount.restrictions.may_match(Effect::Mask));
+        if self.request.no_broker {
+            Err(Obstacle::new("the broker is turned off", "leave it on"))
+        } else if self.request.requirements.is(Guarantee::ExecRules, Requirement::Required)
+            && denies()
+        {
+            Err(Obstacle::new("requiring exec-rules turns the broker off", "do not require that"))
+        } else {
+            os::check_broker()
+        }
     }
 
     fn start_folder(&self) -> Result<PathBuf, Cause> {

@@ -54,8 +54,8 @@ pub(super) use named;
 named! {
     /// One thing that confinement promises.
     ///
-    /// All are required by default but `file-metadata`, `outside-sockets` and `outside-processes`,
-    /// which are enforced wherever the host can. See [`Command::require`](super::Command::require)
+    /// All are required by default but `file-metadata`, `outside-sockets`, `outside-processes` and
+    /// `live-rules`, which are enforced wherever the host can, and `exec-rules`. See [`Command::require`](super::Command::require)
     /// and [`Command::waive`](super::Command::waive).
     ///
     /// ```
@@ -81,18 +81,25 @@ named! {
         OutsideProcesses => "outside-processes",
         /// every descendant dies when the command exits, times out or is dropped, or the host dies.
         TreeKill => "tree-kill",
-        /// `deny` and `protect` patterns hold for the paths that exist at launch, and no grant
-        /// opens a read-only folder, an audit log or a policy file to change.
+        /// `deny`, `mask` and `protect` patterns hold for the paths that exist at launch, and no
+        /// grant opens a read-only folder, an audit log or a policy file to change.
         PathRules => "path-rules",
         /// each mounted sandbox appears where the file API has it.
         Mounts => "mounts",
-        /// closures, `no_symlinks`, `no_hard_link_writes` and `no_mount_crossing` hold. Only the
-        /// file API can check those, so this must be waived.
+        /// closures, `no_symlinks`, `no_hard_link_writes` and `no_mount_crossing` hold. That takes
+        /// the broker.
         CustomRules => "custom-rules",
-        /// a policy's quotas count the command's writes. None does, so this must be waived.
+        /// a policy's quotas hold. `max_entries_created` takes the broker. A quota on bytes cannot
+        /// count a command's writes, so with one this must be waived.
         Quotas => "quotas",
         /// the limits that were set on memory and on the number of processes hold.
         ResourceLimits => "resource-limits",
+        /// the rules are checked at each system call, so they hold for names that appear after launch
+        /// too. That takes the broker, which requiring this turns on.
+        LiveRules => "live-rules",
+        /// a denied program cannot be run, nor a denied socket connected to, even by winning a race.
+        /// Requiring this turns the broker off, so it does not go with `live-rules`.
+        ExecRules => "exec-rules",
     }
 }
 
@@ -151,6 +158,18 @@ impl Obstacle {
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}; {}", self.cause, self.remedy)
+    }
+}
+
+/// The failure of a launch that may be tried again without a broker.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct NoBroker(pub(super) Obstacle);
+
+impl NoBroker {
+    pub(super) fn of(cause: &Cause) -> Option<&Obstacle> {
+        let Cause::Os(error) = cause else { return None };
+        Some(&error.get_ref()?.downcast_ref::<Self>()?.0)
     }
 }
 
@@ -225,9 +244,9 @@ impl Requirements {
     }
 
     fn requires(&self, guarantee: Guarantee) -> bool {
-        use Guarantee::{FileMetadata, OutsideProcesses, OutsideSockets};
+        use Guarantee::{ExecRules, FileMetadata, LiveRules, OutsideProcesses, OutsideSockets};
         match guarantee {
-            FileMetadata | OutsideSockets | OutsideProcesses => {
+            FileMetadata | OutsideSockets | OutsideProcesses | LiveRules | ExecRules => {
                 self.is(guarantee, Requirement::Required)
             }
             _ => !self.is(guarantee, Requirement::Waived),

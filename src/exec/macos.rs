@@ -16,6 +16,7 @@ use super::allowed::{AllowedPaths, Protection, join};
 use super::capture::{self, Captured};
 use super::guarantee::Availability;
 use super::plan::{AccessMode, End, Limits, Plan};
+use super::refusal::Refusals;
 use super::sbpl::Profile;
 use super::stdio::Streams;
 use super::{Allowance, Enforcement, Guarantee, Obstacle, Signal, Support, Tier, lookup};
@@ -27,6 +28,10 @@ const SANDBOX_EXEC: &str = "/usr/bin/sandbox-exec";
 
 pub(super) fn supported() -> Result<(), Cause> {
     Ok(())
+}
+
+pub(super) fn check_broker() -> Availability {
+    Err(Obstacle::new("the broker is a part of Linux", "use Linux"))
 }
 
 fn unavailable(cause: &'static str) -> Availability {
@@ -79,7 +84,7 @@ pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Result<(Process, Enf
         .stdin(stdin.try_clone()?)
         .stdout(stdout.try_clone()?)
         .stderr(stderr.try_clone()?);
-    isolate(&mut command, &request.limits);
+    isolate(&mut command, &Limits { file_size: plan.max_file_size(), ..request.limits.clone() });
     Ok((Process::start(command, plan.time_left(), temp)?, enforcement))
 }
 
@@ -207,6 +212,10 @@ impl SignalSender {
 }
 
 impl Process {
+    pub(super) fn take_refusals(&mut self) -> io::Result<Refusals> {
+        Ok(Refusals::default())
+    }
+
     fn start(
         mut command: std::process::Command,
         timeout: Option<Duration>,

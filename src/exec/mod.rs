@@ -31,6 +31,7 @@ mod command;
 mod environment;
 mod guarantee;
 mod plan;
+mod refusal;
 mod rules;
 #[allow(dead_code, reason = "only macOS and `contract` use it")]
 pub(crate) mod sbpl;
@@ -72,6 +73,7 @@ pub use self::command::Command;
 pub use self::guarantee::{Enforcement, Guarantee, Obstacle, Tier, UnknownNameError};
 #[allow(unused_imports, reason = "only `contract` uses it")]
 pub(crate) use self::os::confine_std;
+pub use self::refusal::Refusal;
 pub use self::stdio::Stdio;
 pub use self::support::Support;
 pub use self::toolchain::Toolchain;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::environment::Environment;
 use super::guarantee::{Availability, Guarantee, Obstacle, Requirement, Requirements, Tier};
 use crate::exec::rules::MountPlan;
+use crate::vfs::policy::{Effect, Meter, Restrictions};
 
 /// What the caller asked for.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +20,7 @@ pub(super) struct Request {
     pub(super) limits: Limits,
     pub(super) tier: Option<Tier>,
     pub(super) requirements: Requirements,
+    pub(super) no_broker: bool,
 }
 
 /// A request, joined with the sandbox's state at the moment of launch.
@@ -29,6 +31,10 @@ pub(super) struct Plan<'a> {
     /// Where the command starts: relative to the root, or absolute in a tree outside it.
     pub(super) start: PathBuf,
     pub(super) deadline: Option<Instant>,
+    /// Whether a broker may be used. If so, the tree has not been scanned.
+    pub(super) broker: Availability,
+    /// Ties the command's audit records together.
+    pub(super) id: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -92,14 +98,37 @@ impl Plan<'_> {
         } else if self.request.requirements.is(Guarantee::Network, Requirement::Required) {
             add(Guarantee::Network, Err(Obstacle::new("it was granted", "drop the grant")));
         }
+        let any = |test: fn(&Restrictions) -> bool| {
+            self.mount_plan.mounts.iter().any(|mount| test(&mount.mount.restrictions))
+        };
         if self.mount_plan.mounts.iter().any(|mount| mount.has_custom_rules) {
-            let cause = "only the file API can check closures, and rules on links and host mounts";
-            add(Guarantee::CustomRules, Err(Obstacle::new(cause, "use patterns")));
+            add(Guarantee::CustomRules, self.broker.clone());
         }
-        if self.mount_plan.mounts.iter().any(|mount| mount.has_quotas) {
-            let cause = "a command's writes do not pass through the handle";
-            add(Guarantee::Quotas, Err(Obstacle::new(cause, "use a handle without quotas")));
+        if any(|all| !all.read_only && all.quotas().counts(Meter::Bytes)) {
+            let cause = "what a command writes to an open file cannot be counted";
+            add(
+                Guarantee::Quotas,
+                Err(Obstacle::new(cause, "use a handle without a quota on bytes")),
+            );
+        } else if any(|all| !all.read_only && all.quotas().counts(Meter::Entries)) {
+            add(Guarantee::Quotas, self.broker.clone());
+        } else if any(|all| !all.read_only && !all.quotas().is_empty()) {
+            add(Guarantee::Quotas, Ok(()));
+        }
+        if any(|all| {
+            all.may_match(Effect::Mask) || (!all.read_only && all.may_match(Effect::Protect))
+        }) || self.request.requirements.is(Guarantee::LiveRules, Requirement::Required)
+        {
+            add(Guarantee::LiveRules, self.broker.clone());
         }
         guarantees
+    }
+
+    /// The command's own limit, or that of a policy if it is lower.
+    pub(super) fn max_file_size(&self) -> Option<u64> {
+        let writable = self.mount_plan.mounts.iter().filter(|mount| !mount.read_only);
+        let of_policies =
+            writable.filter_map(|mount| mount.mount.restrictions.quotas().max_file_size());
+        of_policies.chain(self.request.limits.file_size).min()
     }
 }

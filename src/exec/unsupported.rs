@@ -2,7 +2,9 @@
 
 use std::io::{self, PipeReader};
 
+use super::guarantee::Availability;
 use super::plan::{End, Plan};
+use super::refusal::Refusals;
 use super::stdio::Streams;
 use super::{Allowance, Enforcement, Guarantee, Obstacle, Signal, Support};
 use crate::error::Cause;
@@ -15,6 +17,10 @@ fn refusal() -> Cause {
 
 pub(super) fn supported() -> Result<(), Cause> {
     Err(refusal())
+}
+
+pub(super) fn check_broker() -> Availability {
+    Err(Obstacle::new("the broker is a part of Linux", "use Linux"))
 }
 
 pub(super) fn launch(_: &Plan<'_>, _: &Streams) -> Result<(Process, Enforcement), Cause> {
@@ -37,6 +43,10 @@ pub(super) struct Process(SignalSender);
 pub(super) struct SignalSender(std::convert::Infallible);
 
 impl Process {
+    pub(super) fn take_refusals(&mut self) -> io::Result<Refusals> {
+        Ok(Refusals::default())
+    }
+
     pub(super) fn signal_sender(&self) -> SignalSender {
         match self.0.0 {}
     }

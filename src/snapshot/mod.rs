@@ -2,14 +2,14 @@
 //!
 //! ```
 //! let ws = beneath::Sandbox::temp()?;
-//! ws.write("exclusions.txt", "draft")?;
+//! ws.write("notes.txt", "draft")?;
 //! let before = ws.snapshot()?;
 //!
-//! ws.write("exclusions.txt", "final")?;
+//! ws.write("notes.txt", "final")?;
 //! ws.create_dir("out")?;
 //! let diff = before.diff(&ws.snapshot()?);
 //! let paths: Vec<_> = diff.iter().map(|change| change.path()).collect();
-//! assert_eq!(paths, ["exclusions.txt", "out"].map(std::path::PathBuf::from));
+//! assert_eq!(paths, ["notes.txt", "out"].map(std::path::PathBuf::from));
 //!
 //! ws.restore(&before)?;
 //! assert!(before.diff(&ws.snapshot()?).is_empty());

@@ -104,6 +104,19 @@ impl Vfs {
     }
 }
 
+#[cfg(all(feature = "exec", target_os = "linux"))]
+impl Vfs {
+    /// Runs `work` for a command's system call, which the broker reports. Also gives where each path led.
+    pub(crate) fn run_for_command<T>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Context<'_>) -> Result<T, Cause>,
+    ) -> (Result<T, Cause>, Vec<Option<PathBuf>>) {
+        let (path, locations) = (Path::new("."), Some(RefCell::default()));
+        let context = Context { vfs: self, path, is_change: Cell::new(false), locations };
+        (work(&context), context.locations.unwrap_or_default().into_inner())
+    }
+}
+
 impl<'v> Context<'v> {
     /// `path` from the sandbox's root.
     #[inline(always)]
@@ -186,11 +199,16 @@ impl<'v> Context<'v> {
         const MAX_RETRIES: usize = 40;
         for _ in 0..MAX_RETRIES {
             match attempt() {
-                Err(Cause::ResolveAgain) => self.locations.iter().for_each(|all| drop(all.take())),
+                Err(Cause::ResolveAgain) => self.forget_locations(),
                 result => return result,
             }
         }
         attempt()
+    }
+
+    /// For an operation that starts over.
+    pub(crate) fn forget_locations(&self) {
+        self.locations.iter().for_each(|all| drop(all.take()));
     }
 
     /// Notes where a path led, if [`Self::resolve`] did not find that out.

@@ -1,9 +1,9 @@
 //! [`Vfs`]: the mounts, rules and sinks behind a sandbox, and the ways to open one.
 
-use std::io;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fmt, io};
 
 use rpds::RedBlackTreeSetSync;
 
@@ -91,5 +91,11 @@ impl Vfs {
     #[cfg(feature = "tools")]
     pub(crate) fn has_top_for(&self, absolute: &Path) -> bool {
         self.mounts.top_of(&path::to_bytes(absolute)).is_some()
+    }
+}
+
+impl fmt::Debug for Vfs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Vfs").field("root_path", &self.root_path).finish_non_exhaustive()
     }
 }

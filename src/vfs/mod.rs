@@ -12,7 +12,8 @@
 //! the operations, and only `Vfs::run` makes the `Context` that they need. Inside `vfs`, a
 //! `Dentry` keeps its handle to itself until a check has passed.
 //!
-//! The one exception is `export`, which lends the root directories to the command launcher.
+//! Commands need the kernel's own descriptors. `export` lends the root directories to the launcher,
+//! and `ops::host` lends the broker a descriptor once its check has passed.
 //! `lock` gives the lock order.
 
 mod backend;
@@ -28,6 +29,8 @@ pub(crate) mod policy;
 mod resolve;
 mod temp;
 mod temp_name;
+#[cfg(all(feature = "exec", target_os = "linux"))]
+mod view;
 
 #[cfg(feature = "testing")]
 pub use self::backend::intercept::Call;
@@ -42,6 +45,13 @@ pub(crate) use self::ops::{Attribute, File, Follow, Identity, Listed, Listing, R
 #[cfg(feature = "exec")]
 pub(crate) use self::resolve::Mount;
 pub(crate) use self::resolve::{Bookmark, Dentry, Order, RealPath, WeakDir};
+
+#[cfg(all(feature = "exec", target_os = "linux"))]
+pub(crate) use self::{
+    ops::host::{Intent, NewEntry, Pinned, file_type},
+    resolve::{InProcfs, OwnedDir, PROCFS},
+    view::{MountPoint, ViewMount},
+};
 
 /// A tree as a plain value, which snapshots share with the memory backend. It holds no handle.
 pub(crate) mod tree {

@@ -1,6 +1,6 @@
 //! Derives handles with less authority. What a handle has lost, none that comes from it regains.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::policy::{Layer, Restrictions};
@@ -110,11 +110,18 @@ pub(super) fn protect(
                    from `from_dir`; open that with `Sandbox::new`";
         Cause::new(ErrorKind::Unsupported, why)
     })?;
-    for within in files.range(host.clone()..).map_while(|file| file.strip_prefix(&host).ok()) {
-        let (within, restrictions) = (path::to_bytes(within), &mut mount.restrictions);
-        let mut state = restrictions.root_state().clone();
-        restrictions.patterns().advance(&mut state, &within, false);
-        if state.matched().is_none() {
+    protect_in(&mut mount.restrictions, &host, files)
+}
+
+/// [`protect`], for restrictions on the host directory `host`.
+pub(super) fn protect_in(
+    restrictions: &mut Restrictions,
+    host: &Path,
+    files: &rpds::RedBlackTreeSetSync<PathBuf>,
+) -> Result<(), Cause> {
+    for within in files.range(host.to_owned()..).map_while(|file| file.strip_prefix(host).ok()) {
+        let within = path::to_bytes(within);
+        if restrictions.effect_at(&within, false).is_none() {
             restrictions.add_patterns(&Layer::protecting(&within)?, b"");
         }
     }

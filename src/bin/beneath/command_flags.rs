@@ -79,6 +79,9 @@ struct Guarantees {
     /// Use this tier or refuse [default: the strongest that works]
     #[arg(long, value_parser = one_of(Tier::ALL, Tier::as_str))]
     tier: Option<Tier>,
+    /// Apply rules by a scan at launch, not at each system call; faster, but misses what appears later
+    #[arg(long)]
+    no_broker: bool,
 }
 
 impl CommandFlags {
@@ -129,7 +132,10 @@ impl Guarantees {
         }
         self.require.iter().copied().fold(&mut *command, Command::require);
         self.waive.iter().copied().fold(&mut *command, Command::waive);
-        self.tier.into_iter().fold(command, Command::tier);
+        self.tier.into_iter().fold(&mut *command, Command::tier);
+        if self.no_broker {
+            command.no_broker();
+        }
         Ok(())
     }
 }

@@ -51,8 +51,8 @@ fn row(
     about: &str,
     obstacle: Option<&Obstacle>,
 ) -> io::Result<()> {
-    let verdict = if obstacle.is_none() { "yes" } else { "no" };
-    writeln!(out, "{}", format!("  {verdict:4} {name:18} {about}").trim_end())?;
+    let answer = if obstacle.is_none() { "yes" } else { "no" };
+    writeln!(out, "{}", format!("  {answer:4} {name:18} {about}").trim_end())?;
     obstacle.map_or(Ok(()), |obstacle| {
         writeln!(out, "       why: {}\n       fix: {}", obstacle.cause(), obstacle.remedy())
     })
@@ -66,7 +66,9 @@ fn subject(guarantee: Guarantee) -> &'static str {
         Guarantee::OutsideSockets => "other programs' Unix sockets are out of reach",
         Guarantee::OutsideProcesses => "other processes are out of reach",
         Guarantee::TreeKill => "nothing outlives the command",
-        Guarantee::PathRules => "--deny and --protect bind commands",
+        Guarantee::PathRules => "--deny, --mask and --protect bind commands",
+        Guarantee::LiveRules => "they are checked at each system call, by the broker",
+        Guarantee::CustomRules => "so are closures and rules on links",
         Guarantee::Mounts => "mounted sandboxes keep their paths",
         Guarantee::ResourceLimits => "--max-memory and --max-processes",
         _ => "",

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
+use super::broker::ViewPlan;
 use super::landlock::Abi;
 use crate::exec::allowed::{AllowedPath, AllowedPaths, NodeType};
 use crate::exec::guarantee::{Availability, Requirement};
 use crate::exec::plan::{AccessMode, Origin, Plan};
 use crate::exec::{Enforcement, Guarantee, Obstacle, Tier};
 
-const NO_SUBPATH_RULES: &str = "Landlock cannot deny a part of a granted folder";
 const CANNOT_MOVE: &str = "Landlock cannot show a folder at another path";
 
 fn needs_namespaces(tier: Tier, cause: &'static str) -> Availability {
@@ -24,11 +24,18 @@ fn may_be_socket(allowed: &AllowedPath<'_>) -> bool {
 }
 
 /// Adds the guarantees that a command would get if its sandbox had patterns and mounts.
-pub(super) fn with_rules_and_mounts(plain: Enforcement) -> Enforcement {
+pub(super) fn with_rules_and_mounts(plain: Enforcement, broker: Availability) -> Enforcement {
     let tier = plain.tier();
     plain
-        .with(Guarantee::PathRules, needs_namespaces(tier, NO_SUBPATH_RULES))
+        .with(Guarantee::PathRules, subpath_rules(tier, &broker))
         .with(Guarantee::Mounts, needs_namespaces(tier, CANNOT_MOVE))
+        .with(Guarantee::CustomRules, broker.clone())
+        .with(Guarantee::LiveRules, broker)
+}
+
+/// Landlock cannot deny a part of a granted folder. That takes mounts, or the broker.
+fn subpath_rules(tier: Tier, broker: &Availability) -> Availability {
+    if tier == Tier::Namespaces { Ok(()) } else { broker.clone() }
 }
 
 pub(super) struct Assessment<'a> {
@@ -66,7 +73,7 @@ impl Assessment<'_> {
     }
 
     /// All but `resource-limits`, which is checked by making the cgroup.
-    pub(super) fn guarantees(&self) -> Vec<(Guarantee, Availability)> {
+    pub(super) fn guarantees(&self, view: &ViewPlan) -> Vec<(Guarantee, Availability)> {
         let mut guarantees = self.plan.common_guarantees();
         guarantees.extend([
             (Guarantee::FileContents, Ok(())),
@@ -76,9 +83,20 @@ impl Assessment<'_> {
             (Guarantee::TreeKill, self.tree_kill()),
         ]);
         guarantees
-            .extend(self.path_rules().map(|availability| (Guarantee::PathRules, availability)));
+            .extend(self.path_rules(view).map(|availability| (Guarantee::PathRules, availability)));
         guarantees.extend(self.mounts().map(|availability| (Guarantee::Mounts, availability)));
+        if view.denies() {
+            guarantees.push((Guarantee::ExecRules, self.exec_rules()));
+        }
         guarantees
+    }
+
+    fn exec_rules(&self) -> Availability {
+        if self.plan.broker.is_ok() {
+            let cause = "the broker's check of execve and connect can be raced";
+            return Err(Obstacle::new(cause, "require exec-rules, which scans the tree instead"));
+        }
+        self.needs_namespaces("Landlock cannot deny a part of a granted folder")
     }
 
     fn needs_namespaces(&self, cause: &'static str) -> Availability {
@@ -86,7 +104,10 @@ impl Assessment<'_> {
     }
 
     fn file_metadata(&self) -> Availability {
-        self.needs_namespaces("Landlock does not govern stat, chmod, utime or attributes")
+        self.needs_namespaces(match self.plan.broker {
+            Ok(()) => "Landlock does not govern stat, readlink or inotify",
+            Err(_) => "Landlock does not govern stat, chmod, utime or attributes",
+        })
     }
 
     fn outside_sockets(&self) -> Availability {
@@ -123,7 +144,7 @@ impl Assessment<'_> {
         Err(Obstacle::new(cause, "mount /proc, on a kernel with CONFIG_PROC_CHILDREN"))
     }
 
-    fn path_rules(&self) -> Option<Availability> {
+    fn path_rules(&self, view: &ViewPlan) -> Option<Availability> {
         let mount_plan = &self.plan.mount_plan;
         let inside_writable = |inner: &AllowedPath<'_>| {
             let holds = |outer: &AllowedPath<'_>| inner.host.starts_with(&outer.host);
@@ -137,8 +158,11 @@ impl Assessment<'_> {
             self.paths.list.iter().any(|allowed| !allowed.subpath_rules.is_empty())
                 || self.paths.mounts().any(inside_writable)
                 || mount_plan.mounts.iter().any(|mount| mount.has_patterns && !mount.read_only);
+        if view.has_rules_in_grants() {
+            return Some(self.plan.broker.clone());
+        }
         if has_subpath_rules {
-            return Some(self.needs_namespaces(NO_SUBPATH_RULES));
+            return Some(subpath_rules(self.tier, &self.plan.broker));
         }
         let has_rules = mount_plan.mounts.iter().any(|mount| mount.has_patterns);
         (has_rules || !mount_plan.guarded.is_empty()).then_some(Ok(()))

@@ -23,16 +23,25 @@ pub(super) enum Action {
     Allow,
     /// Fails the call with this `errno`.
     Fail(c_int),
+    /// Has the listener answer it.
+    Notify,
 }
 
-/// Compares the low half of an argument. Every tested argument is an `int` to the kernel, or has
-/// its flags there, so setting the high half gets nothing past the filter.
+/// Compares half of an argument. An `int` is the low half to the kernel, and flags lie there too, so
+/// setting the high half gets nothing past the filter. A pointer takes two tests.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Test {
-    pub(super) argument: u8,
+    /// In bytes, from the first argument.
+    pub(super) offset: u8,
     pub(super) mask: u32,
     pub(super) value: Value,
     pub(super) equal: bool,
+}
+
+impl Test {
+    pub(super) fn high_half(self) -> Self {
+        Self { offset: self.offset + 4, ..self }
+    }
 }
 
 const LOAD: u16 = 0x20;
@@ -80,6 +89,7 @@ impl Compiler {
         let operand = match action {
             Action::Allow => libc::SECCOMP_RET_ALLOW,
             Action::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno as u32,
+            Action::Notify => libc::SECCOMP_RET_USER_NOTIF,
         };
         self.push(RETURN, operand);
     }
@@ -108,7 +118,7 @@ impl Compiler {
     fn rule(&mut self, rule: &Rule) {
         let mut exits = Vec::new();
         for test in &rule.when {
-            self.push(LOAD, ARGUMENTS + 8 * u32::from(test.argument));
+            self.push(LOAD, ARGUMENTS + u32::from(test.offset));
             if test.mask != !0 {
                 self.push(AND, test.mask);
             }

@@ -74,9 +74,10 @@ const READ_DIR: u64 = 1 << 3;
 const REMOVE_DIR: u64 = 1 << 4;
 const REMOVE_FILE: u64 = 1 << 5;
 const MAKE_DIR: u64 = 1 << 7;
+const MAKE_SOCK: u64 = 1 << 9;
 /// Removing, and making folders, files, sockets, FIFOs and symlinks. Never making devices.
 const CHANGE_ENTRIES: u64 =
-    REMOVE_DIR | REMOVE_FILE | MAKE_DIR | 1 << 8 | 1 << 9 | 1 << 10 | 1 << 12;
+    REMOVE_DIR | REMOVE_FILE | MAKE_DIR | 1 << 8 | MAKE_SOCK | 1 << 10 | 1 << 12;
 const REFER: u64 = 1 << 13;
 const TRUNCATE: u64 = 1 << 14;
 const IOCTL_DEV: u64 = 1 << 15;
@@ -92,6 +93,13 @@ impl AccessFs {
     /// For the keeper, in a directory that it must empty: it moves subdirectories up as it goes.
     pub(super) const EMPTY_DIR: Self = Self(READ_DIR | REMOVE_DIR | REMOVE_FILE | MAKE_DIR | REFER);
     pub(super) const RMDIR: Self = Self(REMOVE_DIR);
+
+    /// What is left of these when the broker makes every change. The kernel alone can bind a socket to
+    /// the address that the command wrote, so it may do that where no rule applies.
+    pub(super) fn under_broker(self, is_free_of_rules: bool) -> Self {
+        let sockets = if is_free_of_rules { MAKE_SOCK } else { 0 };
+        Self(self.0 & (Self::READ.0 | IOCTL_DEV | RESOLVE_UNIX | sockets))
+    }
 
     pub(super) fn of(allowed: &AllowedPath<'_>) -> Self {
         let rights = match (allowed.access, allowed.origin) {
@@ -133,8 +141,7 @@ impl Ruleset {
         Ok(Self { fd: Fd::adopt(fd), handled })
     }
 
-    pub(super) fn allow_path(&self, allowed: &AllowedPath<'_>) -> io::Result<()> {
-        let rights = AccessFs::of(allowed);
+    pub(super) fn allow_path(&self, allowed: &AllowedPath<'_>, rights: AccessFs) -> io::Result<()> {
         if let Some(handle) = &allowed.handle {
             return Ok(self.allow(handle.as_fd().as_raw_fd(), rights)?);
         }

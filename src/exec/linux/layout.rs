@@ -48,18 +48,20 @@ const SKELETON: Region = Region::Tmpfs { mode: 0o755 };
 
 pub(super) struct RootLayout {
     pub(super) steps: Vec<Step>,
-    /// The command's private folder.
-    pub(super) temp: PathBuf,
+    /// The command's private folders, the best for `TMPDIR` last.
+    pub(super) scratch: Vec<PathBuf>,
 }
 
 pub(super) fn lay_out(
     paths: &AllowedPaths<'_>,
     own_network: bool,
     temp_dirs: &mut TempDirs,
+    scratch_rights: &dyn Fn(&Path) -> AccessFs,
 ) -> Result<RootLayout, Cause> {
     let mut planner = Planner {
         paths,
         temp_dirs,
+        scratch_rights,
         steps: Vec::with_capacity(128),
         regions: BTreeMap::new(),
         skeletons: Vec::new(),
@@ -111,6 +113,7 @@ fn items<'a>(paths: &'a AllowedPaths<'_>, own_network: bool) -> Vec<(&'a Path, I
 struct Planner<'a> {
     paths: &'a AllowedPaths<'a>,
     temp_dirs: &'a mut TempDirs,
+    scratch_rights: &'a dyn Fn(&Path) -> AccessFs,
     steps: Vec<Step>,
     /// Keyed by bytes, which compare far faster than paths. All the paths are normalized.
     regions: BTreeMap<OsString, Region>,
@@ -142,7 +145,7 @@ impl Planner<'_> {
             Item::Scratch => {
                 self.ensure_mount_point(at, NodeType::Dir)?;
                 self.step(at, Action::Mount(Filesystem::Scratch))?;
-                self.step(at, Action::Allow(AccessFs::SCRATCH))?;
+                self.step(at, Action::Allow((self.scratch_rights)(at)))?;
                 // Folders that only lead to an allowed path are not writable, so that a write
                 // beside the root fails as it does through the file API.
                 self.regions.insert(at.into(), Region::Tmpfs { mode: 0o555 });
@@ -427,11 +430,7 @@ impl Planner<'_> {
         }
         // Whatever is in this root was granted.
         self.step("/".as_ref(), Action::Allow(AccessFs::READ))?;
-        // `/dev/shm` stands in where the host's own `/tmp` is granted.
-        Ok(RootLayout {
-            steps: self.steps,
-            temp: self.scratch.pop().unwrap_or_else(|| "/tmp".into()),
-        })
+        Ok(RootLayout { steps: self.steps, scratch: self.scratch })
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! host thread   assess → prepare (layout, landlock, seccomp, cgroup) → process
+//!   broker      a thread, where there are rules or no namespaces: makes the command's path calls
 //!   keeper      enters the namespaces, builds the root, then watches and kills the tree
 //!     child     confines itself and becomes the command
 //! ```
@@ -12,6 +13,7 @@
 
 mod assess;
 mod bpf;
+mod broker;
 mod cgroup;
 mod child;
 mod convert;
@@ -31,6 +33,7 @@ use std::io;
 use std::sync::OnceLock;
 
 use self::assess::Assessment;
+pub(super) use self::broker::check_host as check_broker;
 use self::child::keeper;
 use self::landlock::Abi;
 use self::prepare::{LaunchError, Purpose};
@@ -38,7 +41,7 @@ pub(super) use self::process::{Process, SignalSender};
 pub(crate) use self::wrap::confine_std;
 use super::allowed::AllowedPaths;
 use super::command::{invalid, system_failure};
-use super::guarantee::Availability;
+use super::guarantee::{Availability, NoBroker, Requirement};
 use super::plan::{Limits, Plan, Request};
 use super::stdio::Streams;
 use super::{Enforcement, Guarantee, Obstacle, Stdio, Support, Tier};
@@ -85,10 +88,10 @@ pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Result<(Process, Enf
         let availability = match (tier, NAMESPACES.get()) {
             (Tier::Namespaces, Some(settled)) => settled.clone(),
             (Tier::Namespaces, None) => {
-                let availability = dry_run(tier, abi, Limits::default())?.map(drop);
+                let availability = dry_run(tier, abi, Request::default())?.map(drop);
                 NAMESPACES.get_or_init(|| availability).clone()
             }
-            _ => dry_run(tier, abi, Limits::default())?.map(drop),
+            _ => dry_run(tier, abi, Request::default())?.map(drop),
         };
         match availability {
             Ok(()) => return Err(failed(&step, &error)),
@@ -127,13 +130,18 @@ fn undumpable(step: &str, error: &io::Error) -> Option<Obstacle> {
 }
 
 /// Sets a tier up in full for a command with no sandbox. An `Err` says nothing of the tier.
-fn dry_run(tier: Tier, abi: Abi, limits: Limits) -> Result<Result<Enforcement, Obstacle>, Cause> {
-    let request = Request { limits, ..Request::default() };
+fn dry_run(tier: Tier, abi: Abi, request: Request) -> Result<Result<Enforcement, Obstacle>, Cause> {
+    let broker = match request.requirements.is(Guarantee::LiveRules, Requirement::Required) {
+        true => check_broker(),
+        false => Err(Obstacle::new("a tier works without the broker", "ask for it")),
+    };
     let plan = Plan {
         request: &request,
         mount_plan: Default::default(),
         start: "/".into(),
         deadline: None,
+        broker,
+        id: 0,
     };
     let mut paths = AllowedPaths::default();
     system::add_to(&mut paths, false);
@@ -165,13 +173,26 @@ fn dry_run(tier: Tier, abi: Abi, limits: Limits) -> Result<Result<Enforcement, O
     Ok(Err(Obstacle::new(format!("cannot {step}: {error}"), remedy)))
 }
 
+fn probe_broker(tier: Tier, abi: Abi) -> Availability {
+    check_broker()?;
+    let mut request = Request::default();
+    request.requirements.set(Guarantee::LiveRules, Requirement::Required);
+    let unknown = |cause: &Cause| Obstacle::new(cause.to_string(), "fix that and try again");
+    dry_run(tier, abi, request)
+        .map_err(|cause| NoBroker::of(&cause).cloned().unwrap_or_else(|| unknown(&cause)))?
+        .map(drop)
+}
+
 pub(super) fn probe() -> Support {
     let abi = Abi::detect();
     let dry_runs = [Tier::Namespaces, Tier::Landlock].map(|tier| {
         let generous = Limits { memory: Some(1 << 30), processes: Some(64), ..Limits::default() };
         let inconclusive =
             |cause: Cause| Err(Obstacle::new(cause.to_string(), "fix that and try again"));
-        let attempt = |limits| dry_run(tier, abi.clone()?, limits).unwrap_or_else(inconclusive);
+        let attempt = |limits| {
+            dry_run(tier, abi.clone()?, Request { limits, ..Request::default() })
+                .unwrap_or_else(inconclusive)
+        };
         // A cgroup that cannot be joined is no fault of the tier.
         let outcome = attempt(generous).or_else(|obstacle| {
             Ok(attempt(Limits::default())?.with(Guarantee::ResourceLimits, Err(obstacle)))
@@ -180,7 +201,10 @@ pub(super) fn probe() -> Support {
     });
     let best = dry_runs.iter().find_map(|(_, outcome)| outcome.clone().ok());
     Support {
-        enforcement: best.map(assess::with_rules_and_mounts),
+        enforcement: best.zip(abi.clone().ok()).map(|(best, abi)| {
+            let broker = probe_broker(best.tier(), abi);
+            assess::with_rules_and_mounts(best, broker)
+        }),
         tiers: dry_runs.into_iter().map(|(tier, outcome)| (tier, outcome.map(drop))).collect(),
         landlock_abi: abi.ok().map(|abi| abi.0),
     }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FileType;
 
 use super::assess::Assessment;
+use super::broker::{Broker, ViewPlan};
 use super::child::cleanup::DirKind;
 use super::child::confine::{AccessFs, Confinement, Ruleset};
 use super::child::exec::{ExecConfig, Program};
@@ -19,12 +20,15 @@ use super::seccomp::{self, FilterOptions, VisiblePids};
 use super::streams::Connections;
 use super::temp_dirs::TempDirs;
 use super::{HostBox, c_string, cgroup, keeper_confinement, layout};
+use crate::ErrorKind;
 use crate::error::Cause;
 use crate::exec::allowed::{AllowedPath, Protection, join};
 use crate::exec::command::{invalid, system_failure};
-use crate::exec::plan::{AccessMode, Limits, Request};
+use crate::exec::guarantee::{NoBroker, Requirement};
+use crate::exec::plan::{AccessMode, Limits, Origin, Request};
+use crate::exec::refusal::Refusals;
 use crate::exec::stdio::Streams;
-use crate::exec::{Enforcement, Guarantee, Tier, lookup};
+use crate::exec::{Enforcement, Guarantee, Obstacle, Tier, lookup};
 
 #[derive(Debug)]
 pub(super) enum LaunchError {
@@ -69,7 +73,8 @@ fn start_with(
     let mut temp_dirs = TempDirs::default();
 
     let mut connections = Connections::new(streams, assessment, reopen_failed)?;
-    let mut guarantees = assessment.guarantees();
+    let view = ViewPlan::new(tier, &plan.mount_plan, paths)?;
+    let mut guarantees = assessment.guarantees(&view);
     connections.amend(&mut guarantees);
     let cgroup =
         request.limits.need_cgroup().then(|| cgroup::create(&request.limits, &mut temp_dirs));
@@ -81,11 +86,22 @@ fn start_with(
         request.requirements.check(&enforcement)?;
     }
 
-    let confinement = confinement(assessment, &connections)?;
+    let is_wanted = tier != Tier::Namespaces
+        || view.scope().has_rules
+        || request.requirements.is(Guarantee::LiveRules, Requirement::Required);
+    let view = Some(view).filter(|_| is_wanted && plan.broker.is_ok());
+    // Under rules the broker makes every change, so that Landlock can refuse them all.
+    let with_rules = view.as_ref().filter(|view| view.scope().has_rules);
+    let reduce = |rights: AccessFs, at: &Path| {
+        with_rules.map_or(rights, |view| rights.under_broker(view.is_free_of_rules(at)))
+    };
+    let confinement = confinement(assessment, &connections, &reduce)?;
     let root = paths.mounts().next();
-    let (namespaces, temp, start) = if tier == Tier::Namespaces {
+    let (namespaces, scratch, start) = if tier == Tier::Namespaces {
         let own_network = assessment.own_network();
-        let layout = layout::lay_out(paths, own_network, &mut temp_dirs)?;
+        let layout = layout::lay_out(paths, own_network, &mut temp_dirs, &|at| {
+            reduce(AccessFs::SCRATCH, at)
+        })?;
         let namespaces = Namespaces {
             user_map: format!("{0} {0} 1", rustix::process::geteuid().as_raw()).into(),
             group_map: format!("{0} {0} 1", rustix::process::getegid().as_raw()).into(),
@@ -93,18 +109,28 @@ fn start_with(
             streams: std::mem::take(&mut connections.read_only).into(),
             steps: layout.steps.into(),
         };
-        (Some(namespaces), layout.temp, root.map_or(Path::new("/"), |root| &root.at))
+        (Some(namespaces), layout.scratch, root.map_or(Path::new("/"), |root| &root.at))
     } else {
-        (None, host_temp(&confinement.ruleset, &mut temp_dirs)?, Path::new("."))
+        (None, vec![host_temp(&confinement.ruleset, &mut temp_dirs, &reduce)?], Path::new("."))
     };
+    // `/dev/shm` stands in where the host's own `/tmp` is granted, or sockets could not be bound in ours.
+    let temp = scratch.iter().rfind(|at| with_rules.is_none_or(|view| view.is_free_of_rules(at)));
+    let temp = temp.or(scratch.last()).map_or(Path::new("/tmp"), |temp| temp);
+    let broker =
+        view.map(|view| Broker::start(view, assessment, streams, &connections.handles, &scratch));
+    let (mut broker, link) = broker.transpose()?.unzip();
     let child = ExecConfig {
         confinement,
+        broker: link,
         streams: connections.descriptors(),
         terminal: streams.terminal.as_ref().map(AsRawFd::as_raw_fd),
         cgroup: cgroup.as_ref().and_then(|made| Some(made.as_ref().ok()?.as_raw_fd())),
-        limits: resource_limits(&request.limits),
+        limits: resource_limits(&Limits {
+            file_size: plan.max_file_size(),
+            ..request.limits.clone()
+        }),
         start: c_string(join(start, &plan.start))?.into(),
-        program: (purpose == Purpose::Run).then(|| program(request, &temp)).transpose()?,
+        program: (purpose == Purpose::Run).then(|| program(request, temp)).transpose()?,
     };
     let root = root.and_then(|root| Some(root.handle.as_ref()?.as_fd().as_raw_fd()));
     let now = sys::clock_monotonic().map_err(io::Error::from)?;
@@ -116,10 +142,19 @@ fn start_with(
         .transpose()?;
     let config = KeeperConfig { namespaces, confinement, root, child, deadline, temp_dirs };
     match Process::start(config) {
-        Ok(process) => Ok((process, enforcement)),
+        Ok(mut process) => {
+            broker.iter().for_each(Broker::launch_is_over);
+            process.broker = broker;
+            Ok((process, enforcement))
+        }
         Err(StartError::Host(error)) => Err(error.into()),
         Err(StartError::Keeper(Failure { stage, errno }, path)) => {
-            let error = io::Error::from(errno);
+            // If the broker could not start, the child has seen only that it is gone.
+            let stopped = broker.as_mut().map(Broker::stop).transpose();
+            let (refusals, error) = match stopped {
+                Ok(refusals) => (refusals.unwrap_or_default(), io::Error::from(errno)),
+                Err(error) => (Refusals::default(), error),
+            };
             Err(match stage {
                 Stage::Named(step) => LaunchError::SetUp { step: step.into(), error },
                 Stage::Mount(_) => {
@@ -135,15 +170,42 @@ fn start_with(
                     let message = format!("cannot enter the working directory: {error}");
                     system_failure(io::ErrorKind::InvalidInput, message).into()
                 }
-                Stage::Execute => lookup::explain(error, request, paths).into(),
+                Stage::Listener => io::Error::other(NoBroker(no_listener(&error))).into(),
+                Stage::Execute => match refusals
+                    .listed
+                    .iter()
+                    .find(|refusal| refusal.kind() == ErrorKind::PolicyDenied)
+                {
+                    Some(refusal) => {
+                        Cause::new(ErrorKind::PermissionDenied, refusal.to_string()).into()
+                    }
+                    None => lookup::explain(error, request, paths).into(),
+                },
             })
         }
     }
 }
 
+fn no_listener(error: &io::Error) -> Obstacle {
+    match error.raw_os_error() {
+        Some(libc::EBUSY) => Obstacle::new(
+            "this process has a seccomp listener already, as inside another sandbox",
+            "run it outside that",
+        ),
+        _ => Obstacle::new(
+            format!("cannot install a seccomp listener: {error}"),
+            "use Linux 5.19 or later",
+        ),
+    }
+}
+
+/// Gives what is left of a Landlock rule's rights on a directory of the command's.
+type Reduce<'a> = &'a dyn Fn(AccessFs, &Path) -> AccessFs;
+
 fn confinement(
     assessment: &Assessment<'_>,
     streams: &Connections<'_>,
+    reduce: Reduce<'_>,
 ) -> Result<Confinement, Cause> {
     let Assessment { tier, abi, plan, paths } = *assessment;
     let in_namespaces = tier == Tier::Namespaces;
@@ -158,7 +220,12 @@ fn confinement(
     let needs_rule =
         |allowed: &&AllowedPath<'_>| !in_namespaces || allowed.access == AccessMode::Write;
     for allowed in paths.list.iter().filter(needs_rule).filter(|allowed| !is_masked(allowed)) {
-        ruleset.allow_path(allowed)?;
+        let (rights, at) =
+            (AccessFs::of(allowed), if in_namespaces { &allowed.at } else { &allowed.host });
+        ruleset.allow_path(
+            allowed,
+            if allowed.origin == Origin::System { rights } else { reduce(rights, at) },
+        )?;
     }
     let mut host_mounts = !in_namespaces;
     for stream in &streams.handles {
@@ -181,12 +248,16 @@ fn confinement(
     Ok(Confinement { ruleset, filter })
 }
 
-fn host_temp(ruleset: &Ruleset, temp_dirs: &mut TempDirs) -> Result<PathBuf, Cause> {
+fn host_temp(
+    ruleset: &Ruleset,
+    temp_dirs: &mut TempDirs,
+    reduce: Reduce<'_>,
+) -> Result<PathBuf, Cause> {
     let parent = std::env::temp_dir();
     let (path, folder) = temp_dirs.add(&parent, DirKind::Temp).map_err(|error| {
         system_failure(io::ErrorKind::Other, format!("cannot make a folder in {parent:?}: {error}"))
     })?;
-    ruleset.allow(folder.as_raw_fd(), AccessFs::SCRATCH).map_err(io::Error::from)?;
+    ruleset.allow(folder.as_raw_fd(), reduce(AccessFs::SCRATCH, &path)).map_err(io::Error::from)?;
     Ok(path)
 }
 

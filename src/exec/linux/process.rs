@@ -12,12 +12,14 @@ use rustix::event::Timespec;
 use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions};
 
 use super::HostBox;
+use super::broker::Broker;
 use super::child::keeper::{self, Keeper, KeeperConfig};
 use super::child::report::{At, Failure, Report, Stage};
 use super::child::sys::{self, RawErrno, syscall};
 use crate::exec::Signal;
 use crate::exec::capture::{self, Captured};
 use crate::exec::plan::End;
+use crate::exec::refusal::Refusals;
 
 #[derive(Debug)]
 pub(in crate::exec) struct Process {
@@ -26,6 +28,7 @@ pub(in crate::exec) struct Process {
     /// What the keeper runs on. It is freed only after the keeper has been reaped.
     memory: Option<ManuallyDrop<Memory>>,
     end: Option<End>,
+    pub(super) broker: Option<Broker>,
     /// A fork of the host has a copy of this value, but the command is not its own.
     owner: Pid,
 }
@@ -99,6 +102,7 @@ impl Process {
             control: Arc::new(ours.into()),
             memory: Some(ManuallyDrop::new(Memory { keeper: keeper.clone(), _stacks: stacks })),
             end: None,
+            broker: None,
             owner,
         };
 
@@ -153,6 +157,11 @@ impl Process {
             self.release();
         }
         self.end.map(Some).ok_or_else(keeper_killed)
+    }
+
+    /// Stops the broker. For when the command has ended.
+    pub(in crate::exec) fn take_refusals(&mut self) -> io::Result<Refusals> {
+        self.broker.take().map_or_else(|| Ok(Refusals::default()), |mut broker| broker.stop())
     }
 
     /// Frees the memory of a keeper that has been reaped, and removes the directories that remain.
@@ -227,6 +236,7 @@ fn kept(config: &KeeperConfig, own: [c_int; 2]) -> [HostBox<[c_int]>; 2] {
         own_ruleset,
         child.terminal,
         child.cgroup,
+        child.broker.as_ref().map(|link| link.socket),
         Some(child.confinement.ruleset.raw()),
     ];
     let before =

@@ -89,15 +89,22 @@ pub(super) fn keeper_filter() -> Filter {
     bpf::compile(rules.collect(), Action::Fail(EPERM))
 }
 
-fn is(argument: u8, value: c_int) -> Test {
+/// The calls that open a file, each with the index of its flags.
+pub(super) const OPENS: &[(c_long, u8)] = &[
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_open, 1),
+    (libc::SYS_openat, 2),
+];
+
+pub(super) fn is(argument: u8, value: c_int) -> Test {
     masked(argument, !0, value)
 }
 
-fn masked(argument: u8, mask: c_int, value: c_int) -> Test {
-    Test { argument, mask: mask as u32, value: Value::Fixed(value as u32), equal: true }
+pub(super) fn masked(argument: u8, mask: c_int, value: c_int) -> Test {
+    Test { offset: 8 * argument, mask: mask as u32, value: Value::Fixed(value as u32), equal: true }
 }
 
-fn not(test: Test) -> Test {
+pub(super) fn not(test: Test) -> Test {
     Test { equal: false, ..test }
 }
 
@@ -207,11 +214,6 @@ impl Rules {
 
     /// Closes the ways to truncate a file or drive a device that an older Landlock does not see.
     fn old_landlock_gaps(&mut self, abi: Abi) {
-        const OPENS: &[(c_long, u8)] = &[
-            #[cfg(target_arch = "x86_64")]
-            (libc::SYS_open, 1),
-            (libc::SYS_openat, 2),
-        ];
         const MODE: c_int = 3;
         if !abi.governs_device_ioctls() {
             // It keeps its flags where the filter cannot read them.

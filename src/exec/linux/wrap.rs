@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 
-use super::child::confine::{Confinement, Ruleset};
+use super::child::confine::{AccessFs, Confinement, Ruleset};
 use super::child::sys;
 use super::landlock::Abi;
 use super::seccomp::{self, FilterOptions, VisiblePids};
@@ -39,7 +39,7 @@ pub(crate) fn confine_std(
     system::add_to(&mut paths, allowance.network);
 
     let ruleset = Ruleset::new(abi).map_err(io::Error::from)?;
-    paths.list.iter().try_for_each(|allowed| ruleset.allow_path(allowed))?;
+    paths.list.iter().try_for_each(|allowed| ruleset.allow_path(allowed, AccessFs::of(allowed)))?;
     let filter = seccomp::filter(FilterOptions {
         abi,
         visible_pids: VisiblePids::Host,

@@ -21,10 +21,13 @@ pub(crate) struct MountPlan<'a> {
     pub(crate) mounts: Vec<PlannedMount<'a>>,
     /// Host paths of audit logs and policy files, which no grant may make writable.
     pub(crate) guarded: &'a [PathBuf],
+    /// A dry run has no sandbox.
+    pub(crate) vfs: Option<&'a Vfs>,
 }
 
 #[derive(Debug)]
 pub(crate) struct PlannedMount<'a> {
+    pub(crate) mount: &'a Mount,
     pub(crate) dir: &'a cap_std::fs::Dir,
     /// Where a command should find it.
     pub(crate) location: PathBuf,
@@ -34,9 +37,8 @@ pub(crate) struct PlannedMount<'a> {
     pub(crate) read_only: bool,
     /// Whether a pattern matches, or could come to match, anything in it.
     pub(crate) has_patterns: bool,
-    /// Whether it has restrictions that only the file API can check.
+    /// Whether it has restrictions that no mount can express.
     pub(crate) has_custom_rules: bool,
-    pub(crate) has_quotas: bool,
     /// The topmost entries that patterns match at this moment, and what is denied beneath those that
     /// are only protected; or a folder in their stead. An empty path is the whole mount.
     pub(crate) matches: Vec<RuleMatch>,
@@ -61,6 +63,13 @@ pub(crate) struct ExpectedInode {
     pub(crate) is_new: bool,
 }
 
+/// Whether to search the tree for what the patterns match. The broker has no need of that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scan {
+    Yes,
+    No,
+}
+
 /// The failure of a launch for which [`Sandbox::with_mount_plan`] searches again.
 pub(crate) fn tree_changed() -> Cause {
     let why = "what the rules cover kept being moved or removed during the launch; try again";
@@ -68,10 +77,10 @@ pub(crate) fn tree_changed() -> Cause {
 }
 
 impl Sandbox {
-    /// Searches as much of the tree as the patterns could match, and calls `launch`; again if that
-    /// fails with [`tree_changed`].
+    /// Calls `launch` with the sandbox's mounts; again if that fails with [`tree_changed`].
     pub(crate) fn with_mount_plan<T>(
         &self,
+        scan: Scan,
         deadline: Option<Instant>,
         mut launch: impl FnMut(MountPlan<'_>) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
@@ -82,9 +91,10 @@ impl Sandbox {
         let mut attempts = 0;
         loop {
             attempts += 1;
-            let mounts = vfs.mounts().map(|mount| plan_mount(vfs, mount, began));
-            let outcome = (mounts.collect::<Result<_, Cause>>())
-                .and_then(|mounts| launch(MountPlan { mounts, guarded: &protected_files }));
+            let mounts = vfs.mounts().map(|mount| plan_mount(vfs, mount, scan, began));
+            let outcome = (mounts.collect::<Result<_, Cause>>()).and_then(|mounts| {
+                launch(MountPlan { mounts, guarded: &protected_files, vfs: Some(vfs) })
+            });
             let is_stale = matches!(&outcome, Err(Cause::Os(error))
                 if error.kind() == io::ErrorKind::StaleNetworkFileHandle);
             let is_late = (attempts > 1 && clock.elapsed() > PATIENCE)
@@ -95,9 +105,10 @@ impl Sandbox {
         }
     }
 
-    /// Tells the sinks of a command that starts, or of the `error` that kept it from starting.
+    /// Tells the sinks of a step in a command's life, or of the `error` that kept it from starting.
     pub(crate) fn record_command(
         &self,
+        operation: Operation,
         program: &Path,
         command: CommandRecord,
         error: Option<&Error>,
@@ -105,7 +116,7 @@ impl Sandbox {
         error.into_iter().for_each(trace_refusal);
         self.vfs()
             .sinks()
-            .record(&Record::new(Operation::Command, program, error).with_command(command))
+            .record(&Record::new(operation, program, error).with_command(command))
             .map_err(|cause| Error::new(Operation::Command, program, cause))
     }
 }
@@ -113,12 +124,14 @@ impl Sandbox {
 fn plan_mount<'a>(
     vfs: &Vfs,
     mount: &'a Mount,
+    scan: Scan,
     began: SystemTime,
 ) -> Result<PlannedMount<'a>, Cause> {
     let ((dir, host), location) = (mount.export()?, vfs.command_path(mount)?);
     let (restrictions, state) = (&mount.restrictions, mount.restrictions.root_state());
     let prefix = location.as_os_str().len().max(host.as_os_str().len());
     Ok(PlannedMount {
+        mount,
         dir,
         alias: mount.alias().filter(|alias| *alias != location),
         location,
@@ -129,7 +142,10 @@ fn plan_mount<'a>(
             || restrictions.no_symlinks
             || (restrictions.no_hard_link_writes && !restrictions.read_only)
             || mount.is_no_xdev(),
-        has_quotas: !restrictions.quotas().is_empty() && !restrictions.read_only,
-        matches: scan::find_matches(vfs, mount, prefix, began)?,
+        matches: if scan == Scan::Yes {
+            scan::find_matches(vfs, mount, prefix, began)?
+        } else {
+            Vec::new()
+        },
     })
 }

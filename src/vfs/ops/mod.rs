@@ -6,6 +6,8 @@ mod attributes;
 mod contents;
 mod entries;
 mod file;
+#[cfg(all(feature = "exec", target_os = "linux"))]
+pub(super) mod host;
 mod listing;
 mod memory;
 mod mount;

@@ -57,6 +57,12 @@ pub(crate) fn to_os(bytes: &[u8]) -> Cow<'_, Path> {
     return Cow::Owned(String::from_utf8_lossy(bytes).replace('/', "\\").into());
 }
 
+/// [`to_os`], where it needs no conversion.
+#[cfg(all(feature = "exec", target_os = "linux"))]
+pub(crate) fn as_path(bytes: &[u8]) -> &Path {
+    Path::new(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(bytes))
+}
+
 /// An absolute path as a location: no trailing slash, so `/` itself is empty.
 pub(crate) fn to_location(path: &Path) -> Vec<u8> {
     let mut location = to_bytes(&path.components().collect::<PathBuf>()).into_owned();
@@ -84,6 +90,12 @@ pub(crate) fn is_absolute(path: &[u8]) -> bool {
 #[inline]
 pub(crate) fn names(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
+}
+
+/// Whether it can be the name of an entry.
+#[inline]
+pub(crate) fn is_name(name: &[u8]) -> bool {
+    !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/')
 }
 
 pub(crate) fn has_dot_dot(path: &[u8]) -> bool {

@@ -93,12 +93,12 @@ type Value<'a> = Spanned<DeValue<'a>>;
 fn parse(text: &str) -> Result<Policy, Cause> {
     let text = text.trim_start_matches('\u{feff}');
     read_table(text).map_err(|SyntaxError(offset, mut why)| {
-        // Text that has been through a web page or a word processor looks right and is not.
+        // The parser's own message cannot name this cause, and it does not show.
         let start =
             text.get(..offset).and_then(|before| before.rfind('\n')).map_or(0, |end| end + 1);
         let line = text[start..].lines().next().unwrap_or_default();
-        if line.contains(['\u{a0}', '“', '”', '‘', '’']) {
-            why += "; retype the no-break space or curly quote on this line";
+        if line.contains('\u{a0}') {
+            why += "; retype the no-break space on this line";
         }
         at_line(text.as_bytes(), offset, &why)
     })

@@ -20,7 +20,7 @@ pub(crate) enum Effect {
 /// The patterns of one effect from one policy. The last that matches a name decides.
 #[derive(Debug)]
 pub(super) struct List {
-    effect: Effect,
+    pub(super) effect: Effect,
     words: Vec<Word>,
 }
 
@@ -52,6 +52,15 @@ impl List {
             words.last_mut()?.add(pattern, &text);
         }
         (!words.is_empty()).then(|| Arc::new(Self { effect, words }))
+    }
+
+    /// Of each pattern, in order.
+    #[cfg(all(feature = "exec", target_os = "linux"))]
+    pub(super) fn texts(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.words.iter().flat_map(|word| {
+            let segments = word.segments.iter().enumerate();
+            segments.filter(|(index, _)| word.last >> index & 1 == 1).map(|(_, (_, text))| text)
+        })
     }
 }
 
@@ -163,6 +172,15 @@ impl Patterns {
 
     pub(super) fn has_masks(&self) -> bool {
         self.0.iter().any(|list| list.effect == Effect::Mask)
+    }
+
+    /// Whether a pattern of this effect or a stronger one has matched at `state`, or could beneath it.
+    #[cfg(feature = "exec")]
+    pub(super) fn may_match(&self, state: &MatchState, weakest: Effect) -> bool {
+        let effects = self.0.iter().flat_map(|list| list.words.iter().map(|_| list.effect));
+        let live =
+            effects.zip(&state.live).filter(|(_, live)| **live != 0).map(|(effect, _)| effect);
+        live.chain(state.matched().map(|(effect, _)| effect)).any(|effect| effect >= weakest)
     }
 
     fn words(&self) -> impl Iterator<Item = &Word> {

@@ -111,10 +111,14 @@ impl Quotas {
 
     /// Refuses a file of `size` bytes if that is too many.
     pub(crate) fn check_size(&self, size: u64) -> Result<(), Cause> {
-        match self.0.iter().filter_map(|quota| quota.limits.file_size).min() {
+        match self.max_file_size() {
             Some(limit) if size > limit => Err(exceeded(limit, "max_file_size")),
             _ => Ok(()),
         }
+    }
+
+    pub(crate) fn max_file_size(&self) -> Option<u64> {
+        self.0.iter().filter_map(|quota| quota.limits.file_size).min()
     }
 
     pub(crate) fn limits_size(&self) -> bool {

@@ -67,6 +67,28 @@ impl Layer {
         Ok(Self { patterns: Patterns(list.into_iter().collect()), ..Self::default() })
     }
 
+    /// Those of `patterns` that spell a path strictly beneath one of `tops`, as patterns from there.
+    #[cfg(all(feature = "exec", target_os = "linux"))]
+    pub(crate) fn rebased(patterns: &Patterns, tops: &[Vec<u8>]) -> Self {
+        let rebase = |text: &Arc<str>| {
+            let (mark, line) = text.split_at(usize::from(text.starts_with('!')));
+            let beneath = |top: &Vec<u8>| path::strip_prefix(line.as_bytes(), top);
+            let rest = tops.iter().find_map(beneath).filter(|_| line.starts_with('/'))?;
+            let pattern = Pattern::parse(&format!("{mark}/{}", str::from_utf8(rest).ok()?)).ok()?;
+            Some((pattern, text.clone()))
+        };
+        let lists = patterns
+            .0
+            .iter()
+            .filter_map(|list| List::new(list.effect, list.texts().filter_map(rebase).collect()));
+        Self { patterns: Patterns(lists.collect()), ..Self::default() }
+    }
+
+    #[cfg(all(feature = "exec", target_os = "linux"))]
+    pub(crate) fn has_patterns(&self) -> bool {
+        !self.patterns.is_empty()
+    }
+
     /// Its patterns, for a mount that lies at `within` the folder that they start from.
     fn patterns_at(&self, within: &[u8]) -> Rules {
         let mut root_state = self.patterns.origin();
@@ -133,6 +155,10 @@ pub(crate) struct Restrictions {
     pub(crate) read_only: bool,
     pub(crate) no_symlinks: bool,
     pub(crate) no_hard_link_writes: bool,
+    /// Only in a command's view: this is the part of the host that it was not granted.
+    pub(crate) no_access: bool,
+    /// Only in a command's view: a device may be opened, even for writing if `read_only` is set.
+    pub(crate) allows_devices: bool,
     has_patterns: bool,
     has_masks: bool,
     has_closures: bool,
@@ -235,6 +261,25 @@ impl Restrictions {
         self.has_patterns || self.has_closures
     }
 
+    /// Whether a decision could be outdated by another thread's change of a name.
+    #[inline(always)]
+    pub(crate) fn depends_on_names(&self) -> bool {
+        self.has_rules() || !self.quotas().is_empty()
+    }
+
+    /// The strongest pattern that matches the entry `within` the mount, or a directory above it.
+    pub(crate) fn effect_at(&self, within: &[u8], is_dir: bool) -> Option<Effect> {
+        let mut state = self.root_state().clone();
+        self.patterns().advance(&mut state, within, is_dir);
+        state.matched().map(|(effect, _)| effect)
+    }
+
+    /// Whether a pattern of this effect, or a stronger one, could match anything in the mount.
+    #[cfg(feature = "exec")]
+    pub(crate) fn may_match(&self, effect: Effect) -> bool {
+        self.patterns().may_match(self.root_state(), effect)
+    }
+
     /// Whether some change could be refused, quotas aside.
     pub(crate) fn limits_changes(&self) -> bool {
         self.read_only || self.no_hard_link_writes || self.has_rules()
@@ -257,6 +302,9 @@ impl Restrictions {
                 return Err(Cause::rule("it is protected by", name));
             }
             _ => {}
+        }
+        if self.no_access && access != Access::Inspect {
+            return Err(Cause::ESCAPE);
         }
         if self.read_only && access.changes() {
             return Err(Cause::new(ErrorKind::ReadOnly, "the sandbox is read-only there"));

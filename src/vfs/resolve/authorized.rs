@@ -45,7 +45,9 @@ impl<'a> Dentry<'a> {
     /// cover, so a handle with rules may neither use that file nor put another in its place.
     #[inline(always)]
     pub(super) fn check_not_temporary(&self) -> Result<(), Cause> {
-        if self.restrictions().has_rules() && TempName::is_in_use(path::split_last(self.name()).1) {
+        if self.restrictions().depends_on_names()
+            && TempName::is_in_use(path::split_last(self.name()).1)
+        {
             let why = "it is the temporary file of an atomic write in progress";
             return Err(Cause::new(ErrorKind::ResourceBusy, why));
         }
@@ -95,7 +97,7 @@ impl<'a> Dentry<'a> {
     fn name_lock(&self) -> Result<Option<Key>, Cause> {
         let restrictions = self.restrictions();
         // A link that is being made must be counted before the file can lose its last name here.
-        let is_needed = restrictions.has_rules() || restrictions.no_hard_link_writes;
+        let is_needed = restrictions.depends_on_names() || restrictions.no_hard_link_writes;
         Ok(is_needed.then(|| self.dir.id()).transpose()?.map(|dir| Key::name(dir, self.name())))
     }
 }

@@ -64,7 +64,7 @@ impl<'a> Dentry<'a> {
     }
 
     pub(in crate::vfs) fn root_of(mount: &'a Arc<Mount>) -> Self {
-        Self { ending: Ending::Mount, ..Self::uncovered(Dir::root_of(mount), b".") }
+        Self { ending: Ending::Mount, ..Self::uncovered(Dir::root_of(mount), mount.root_name()) }
     }
 
     /// The directory that this entry is in.
@@ -102,6 +102,21 @@ impl<'a> Dentry<'a> {
     #[inline(always)]
     pub(in crate::vfs) fn peek(&self) -> Result<Metadata, LookupError> {
         self.dir.metadata(self.name())
+    }
+
+    /// [`Self::peek`] by another backend call.
+    #[cfg(all(feature = "exec", target_os = "linux"))]
+    pub(in crate::vfs) fn peek_with<T>(
+        &self,
+        call: impl FnOnce(&dyn crate::vfs::backend::Dir) -> T,
+    ) -> Result<T, Cause> {
+        self.while_in_place(|| call(&**self.dir))
+    }
+
+    /// The same entry, as if no slash had come after its name.
+    #[cfg(all(feature = "exec", target_os = "linux"))]
+    pub(in crate::vfs) fn without_slash(self) -> Self {
+        Self { ending: if self.is_entry() { Ending::Name } else { self.ending }, ..self }
     }
 
     /// The target, if this is a link, for the resolver to follow.
@@ -151,10 +166,14 @@ impl<'a> Dentry<'a> {
     pub(in crate::vfs) fn check_links(&self, found: &Metadata) -> Result<(), Cause> {
         self.restrictions().check_links(found)?;
         // If this name has just been removed, the one that is left may be outside.
-        if self.restrictions().no_hard_link_writes && self.peek()?.id != found.id {
-            return Err(Cause::ResolveAgain);
+        if !self.restrictions().no_hard_link_writes {
+            return Ok(());
         }
-        Ok(())
+        match self.peek() {
+            Ok(now) if now.id == found.id => Ok(()),
+            Err(error) if !error.is(OsError::NoEntry) => Err(error.into()),
+            _ => Err(Cause::ResolveAgain),
+        }
     }
 
     /// Fails if no name can be looked up in the directory.

@@ -8,8 +8,9 @@ use std::{fmt, io};
 use super::stack::{DirStack, Level};
 use super::{Dentry, Dir, Ending, MountTable, RealPath};
 use crate::FileType;
-use crate::error::Cause;
+use crate::error::{Cause, OsError};
 use crate::vfs::backend::{Entries, Entry};
+use crate::vfs::path;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Order {
@@ -154,6 +155,10 @@ impl Descent {
         mounts: &'a MountTable,
         name: &'a [u8],
     ) -> Result<Dentry<'a>, Cause> {
+        if !path::is_name(name) {
+            return Err(OsError::Invalid.into());
+        }
+        self.stack.revalidate();
         self.stack.dentry(mounts, name, Ending::Name)
     }
 }

@@ -76,6 +76,19 @@ impl<'a> Dir<'a> {
     }
 }
 
+/// A [`Dir`] that keeps its directory open.
+#[derive(Debug)]
+pub(crate) struct OwnedDir {
+    pub(super) handle: DirRef,
+    pub(super) path: OwnedDirPath,
+}
+
+impl OwnedDir {
+    pub(crate) fn as_dir(&self) -> Dir<'_> {
+        Dir { handle: &self.handle, path: self.path.as_path() }
+    }
+}
+
 /// A directory that can be used for as long as a listing has it open. It holds no descriptor.
 #[derive(Debug)]
 pub(crate) struct WeakDir {
@@ -98,7 +111,7 @@ impl WeakDir {
     ) -> Option<T> {
         // A closure must be told where the entry is now, not where its directory was listed.
         let has_closures = self.path.mount.restrictions.has_closures();
-        let handle = self.handle.upgrade().filter(|_| !has_closures)?;
+        let handle = self.handle.upgrade().filter(|_| !has_closures && path::is_name(name))?;
         let dir = Dir { handle: &handle, path: self.path.as_path() };
         Some(act(&Dentry::new(context.mounts(), dir, name, Ending::Name)))
     }

@@ -32,6 +32,8 @@ pub(super) use self::real_path::OwnedRealPath;
 pub(crate) use self::real_path::RealPath;
 pub(super) use self::walker::Missing;
 use self::walker::Walker;
+#[cfg(all(feature = "exec", target_os = "linux"))]
+pub(crate) use self::{dir::OwnedDir, mounts::PROCFS, walker::InProcfs};
 use super::path;
 use crate::error::{Cause, ErrorKind, OsError};
 use crate::{Access, FileType};

@@ -10,13 +10,17 @@ use std::sync::Arc;
 use rpds::RedBlackTreeMapSync;
 use smallvec::SmallVec;
 
-use super::Dir;
-use crate::ambient;
+use super::dir::{OwnedDir, OwnedDirPath};
+use super::{Dir, RealPath};
 use crate::error::{Cause, ErrorKind};
 use crate::vfs::backend::{DirRef, LookupError};
 use crate::vfs::lock::RenameLock;
 use crate::vfs::path;
 use crate::vfs::policy::Restrictions;
+use crate::{FileType, ambient};
+
+/// Where a command has procfs.
+pub(crate) const PROCFS: &[u8] = b"/proc";
 
 /// A directory that the embedder opened. Every handle that comes from it shares this.
 pub(in crate::vfs) struct OpenedRoot {
@@ -60,6 +64,9 @@ pub(in crate::vfs) enum Role {
     Top { alias: Option<Vec<u8>> },
     /// Reached by walking down from a top.
     Inner,
+    /// Only in a command's view: the one file of this name in the mount's directory.
+    #[cfg_attr(not(all(feature = "exec", target_os = "linux")), expect(dead_code))]
+    File { name: Vec<u8> },
 }
 
 impl Mount {
@@ -81,11 +88,21 @@ impl Mount {
         path::names(path_in_mount).try_fold(self.dir.clone(), |dir, name| dir.open_dir(name))
     }
 
+    /// The location that it covers.
+    fn mount_point(&self) -> Vec<u8> {
+        path::join(&self.location, self.root_name())
+    }
+
+    /// What it shows of `dir`.
+    pub(super) fn root_name(&self) -> &[u8] {
+        if let Role::File { name } = &self.role { name } else { b"." }
+    }
+
     /// The absolute paths that lead to it directly. Only a top has any.
     fn spellings(&self) -> impl Iterator<Item = &Vec<u8>> {
         let spellings = match &self.role {
             Role::Top { alias } => [Some(&self.location), alias.as_ref()],
-            Role::Inner => [None, None],
+            Role::Inner | Role::File { .. } => [None, None],
         };
         spellings.into_iter().flatten()
     }
@@ -110,12 +127,22 @@ pub(in crate::vfs) struct MountTable {
     pub(in crate::vfs) rooted: bool,
     /// The caller may use neither `..` nor an absolute path.
     pub(in crate::vfs) strict: bool,
+    /// It is a command's view: `..` leads out of a top, and `/proc` is left to the broker.
+    pub(in crate::vfs) is_view: bool,
 }
 
 impl MountTable {
     pub(in crate::vfs) fn new(root: Mount) -> Self {
         let (others, tops, longest) = (Default::default(), Default::default(), root.location.len());
-        Self { root: Arc::new(root), others, tops, longest, rooted: false, strict: false }
+        Self {
+            root: Arc::new(root),
+            others,
+            tops,
+            longest,
+            rooted: false,
+            strict: false,
+            is_view: false,
+        }
     }
 
     #[inline(always)]
@@ -135,7 +162,8 @@ impl MountTable {
 
     /// Adds a mount, in the place of any other at its location. The root stays.
     pub(in crate::vfs) fn insert(&mut self, mount: Arc<Mount>) {
-        if mount.location == self.root.location {
+        let mount_point = mount.mount_point();
+        if mount_point == self.root.location {
             return;
         }
         for spelling in mount.spellings() {
@@ -146,8 +174,8 @@ impl MountTable {
             self.longest = self.longest.max(key.len());
             self.tops.insert_mut(key, locations);
         }
-        self.longest = self.longest.max(mount.location.len());
-        self.others.insert_mut(mount.location.clone(), mount);
+        self.longest = self.longest.max(mount_point.len());
+        self.others.insert_mut(mount_point, mount);
     }
 
     /// Removes the mounts strictly beneath `location`.
@@ -188,8 +216,9 @@ impl MountTable {
         if !self.may_have_mounts_in(parent) {
             return BTreeSet::new();
         }
-        let names = self.beneath(parent).map(|mount| &mount.location[parent.len() + 1..]);
-        names.filter(|name| !name.contains(&b'/')).map(<[u8]>::to_vec).collect()
+        let names =
+            self.beneath(parent).map(|mount| mount.mount_point().split_off(parent.len() + 1));
+        names.filter(|name| !name.contains(&b'/')).collect()
     }
 
     /// The mount that covers `name` in the directory at `parent`.
@@ -202,10 +231,37 @@ impl MountTable {
     /// Whether a mount lies at or beneath `name` in the directory at `parent`.
     #[inline]
     pub(super) fn has_mount_under(&self, parent: &[u8], name: &[u8]) -> bool {
-        self.may_have_mounts_in(parent) && {
-            let location = path::join(parent, name);
-            self.get(&location).is_some() || self.beneath(&location).next().is_some()
-        }
+        self.is_procfs(parent, name)
+            || self.may_have_mounts_in(parent) && {
+                let location = path::join(parent, name);
+                self.get(&location).is_some() || self.beneath(&location).next().is_some()
+            }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_procfs(&self, parent: &[u8], name: &[u8]) -> bool {
+        self.is_view && parent.is_empty() && name == &PROCFS[1..]
+    }
+
+    /// Opens the directory at a location. Nothing is checked: its entries inherit whatever denies it.
+    pub(in crate::vfs) fn dir_at(&self, location: &[u8]) -> Result<OwnedDir, Cause> {
+        let (top, rest) = self.start_absolute(location)?;
+        let handle = match path::plain(rest) {
+            Some(plain) if top.handle.takes_paths() => top.handle.open_dir(plain)?,
+            _ => top.path.mount.open_dir(rest)?,
+        };
+        let rest = path::names(rest).collect::<Vec<_>>().join(&b'/');
+        let dir = RealPath { parent: top.path, name: &rest };
+        let (location, state) = (dir.location(), dir.state_as(FileType::Dir));
+        Ok(OwnedDir {
+            handle,
+            path: OwnedDirPath {
+                mount: top.path.mount.clone(),
+                location,
+                state,
+                moves: top.path.moves,
+            },
+        })
     }
 
     #[inline(always)]

@@ -20,6 +20,20 @@ pub(crate) struct RealPath<'a> {
 }
 
 impl<'a> RealPath<'a> {
+    /// The place at a location, found by its text alone.
+    #[cfg(all(feature = "exec", target_os = "linux"))]
+    pub(in crate::vfs) fn spelled(mounts: &'a MountTable, location: &'a [u8]) -> Self {
+        let above = |top: &&'a [u8]| (!top.is_empty()).then(|| path::split_last(top).0);
+        let mut tops = std::iter::successors(Some(location), above);
+        let (mount, top) =
+            tops.find_map(|top| Some((mounts.get(top)?, top))).unwrap_or((mounts.root(), b""));
+        let root = *super::Dentry::root_of(mount);
+        match path::skip_slashes(&location[top.len()..]) {
+            b"" => root,
+            name => Self { name, ..root },
+        }
+    }
+
     #[inline(always)]
     pub(in crate::vfs) fn name(&self) -> &'a [u8] {
         self.name
@@ -90,7 +104,8 @@ impl<'a> RealPath<'a> {
         restrictions.check(access, &state, || self.path_in_mount())
     }
 
-    /// Whether a file here is to appear empty. So is a link, lest a read and a write go to different files.
+    /// Whether a file here is to appear empty. A link is treated as such a file and is not followed, or
+    /// an edit would read it as empty and then write to its target.
     #[inline]
     pub(in crate::vfs) fn is_masked(&self) -> bool {
         self.restrictions().has_masks()

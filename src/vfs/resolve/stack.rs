@@ -58,6 +58,41 @@ impl<T> DirStack<T> {
         self.levels.len() - 1
     }
 
+    /// Of the last level.
+    pub(super) fn location(&self) -> &[u8] {
+        &self.location
+    }
+
+    /// After a directory has been moved, finds which levels are still in place, in one pass. Otherwise
+    /// each call under a closure would check its whole path again.
+    pub(super) fn revalidate(&mut self) {
+        let last = &self.levels[self.depth()].0;
+        if !last.mount.restrictions.has_closures() || last.moves == last.mount.rename_lock().moves()
+        {
+            return;
+        }
+        let counts: Vec<_> =
+            self.levels.iter().map(|(level, _)| level.mount.rename_lock().moves()).collect();
+        let mut above: Option<(DirRef, Arc<Mount>, usize)> = None;
+        for ((level, _), moves) in self.levels.iter_mut().zip(counts) {
+            let there = match &above {
+                Some((dir, mount, end)) if Arc::ptr_eq(mount, &level.mount) => {
+                    dir.open_dir(&self.location[end + 1..level.end])
+                }
+                _ => level.mount.open_dir(&self.location[level.mount.location.len()..level.end]),
+            };
+            let is_same = |there: &DirRef| {
+                level
+                    .dir
+                    .as_ref()
+                    .is_none_or(|dir| matches!((dir.id(), there.id()), (Ok(a), Ok(b)) if a == b))
+            };
+            let Some(there) = there.ok().filter(is_same) else { return };
+            level.moves = moves;
+            above = Some((there, level.mount.clone(), level.end));
+        }
+    }
+
     /// The path from the first level to the last.
     pub(super) fn path(&self) -> &[u8] {
         path::skip_slashes(&self.location[self.levels[0].0.end..])

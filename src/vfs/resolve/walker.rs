@@ -32,6 +32,19 @@ pub(in crate::vfs) enum Missing<'a> {
     Make(&'a mut dyn FnMut(&Dentry<'_>) -> Result<(), Cause>),
 }
 
+/// In a command's view, the path has led into `/proc`. This is the rest of it.
+#[derive(Debug, thiserror::Error)]
+#[error("the path leads into /proc")]
+pub(crate) struct InProcfs(pub(crate) Vec<u8>);
+
+#[cfg(all(feature = "exec", target_os = "linux"))]
+impl InProcfs {
+    pub(crate) fn of(cause: &Cause) -> Option<&Self> {
+        let Cause::Os(error) = cause else { return None };
+        error.get_ref()?.downcast_ref()
+    }
+}
+
 /// Text that is still to be resolved.
 struct Pending<'a> {
     text: Cow<'a, [u8]>,
@@ -92,6 +105,9 @@ impl<'a> Walker<'a> {
         act: &mut dyn FnMut(&Dentry<'_>) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
         while let Some(step) = self.next_step() {
+            if self.mounts.is_procfs(self.stack.location(), &step.name) {
+                return Err(self.leave_to_broker());
+            }
             if !step.is_last {
                 self.enter(&step, &mut Missing::Fail)?;
                 continue;
@@ -222,6 +238,7 @@ impl<'a> Walker<'a> {
     fn look_up(&mut self, name: &[u8]) -> Result<Found, Cause> {
         let dentry = self.stack.dentry(self.mounts, name, Ending::Name)?;
         let opened = match dentry.ending {
+            Ending::Mount if dentry.name() != b"." => return Err(OsError::NotDir.into()),
             Ending::Mount => Ok(dentry.dir.clone()),
             _ => dentry.dir.open_dir(name),
         };
@@ -261,10 +278,22 @@ impl<'a> Walker<'a> {
         } else if self.stack.depth() > 0 {
             self.expect_searchable()?;
         }
-        if self.stack.pop().is_none() && !self.mounts.rooted {
-            return Err(Cause::ESCAPE);
+        if self.stack.pop().is_some() {
+            return Ok(());
         }
-        Ok(())
+        if self.mounts.is_view {
+            self.expect_searchable()?;
+            let parent = self.mounts.dir_at(path::split_last(self.stack.location()).0)?;
+            self.stack = stack_at(parent.as_dir());
+        }
+        if self.mounts.rooted { Ok(()) } else { Err(Cause::ESCAPE) }
+    }
+
+    #[cold]
+    fn leave_to_broker(&self) -> Cause {
+        let parts = self.pending.iter().rev().map(|pending| &pending.text[pending.at..]);
+        let rest = parts.chain(self.slash.then_some(&b"."[..])).collect::<Vec<_>>().join(&b'/');
+        std::io::Error::other(InProcfs(rest)).into()
     }
 
     /// Takes up the target of the link `name` in the current directory.

@@ -84,7 +84,7 @@ fn grant_for(program: &Path, args: &Args, sandbox: &Sandbox) -> Option<String> {
 }
 
 /// `path` as one word that is safe to paste into a shell, unless it cannot be shown as it is.
-fn word(path: &Path) -> Option<String> {
+pub(super) fn word(path: &Path) -> Option<String> {
     let text = path.to_str().filter(|text| one_line(text) == *text)?;
     Some(format!("'{}'", text.replace('\'', r"'\''")))
 }

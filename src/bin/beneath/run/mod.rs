@@ -2,6 +2,7 @@
 
 mod flags;
 mod hint;
+mod refusals;
 #[cfg(unix)]
 mod signals;
 #[cfg(unix)]
@@ -12,7 +13,7 @@ mod terminal;
 use std::error::Error;
 use std::process::ExitCode;
 
-use beneath::exec::{Child, Command, Enforcement, ExitStatus};
+use beneath::exec::{Child, Command, Enforcement, ExitStatus, Guarantee};
 use beneath::{ErrorKind, Sandbox};
 
 pub(crate) use self::flags::Args;
@@ -28,10 +29,11 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
         unix => { supervise::run(args.command(&sandbox)?, start)? }
         _ => { start(&mut args.command(&sandbox)?)?.wait()? }
     };
-    if !args.quiet
-        && let Some(note) = hint::after(&status, args, &sandbox)
-    {
-        say(note);
+    if !args.quiet {
+        refusals::summary(&status)
+            .into_iter()
+            .chain(hint::after(&status, args, &sandbox))
+            .for_each(say);
     }
     Ok(exit_code(&status).into())
 }
@@ -51,7 +53,11 @@ fn start(command: &mut Command, args: &Args, sandbox: &Sandbox) -> Result<Child,
 }
 
 fn warn_of_gaps(enforcement: &Enforcement) {
-    let missing: Vec<_> = enforcement.not_enforced().map(|(name, _)| name.as_str()).collect();
+    // Giving up `exec-rules` for `live-rules` is the default, and nothing that this host lacks.
+    let is_traded =
+        |name| name == Guarantee::ExecRules && enforcement.is_enforced(Guarantee::LiveRules);
+    let missing = enforcement.not_enforced().filter(|(name, _)| !is_traded(*name));
+    let missing: Vec<_> = missing.map(|(name, _)| name.as_str()).collect();
     if !missing.is_empty() {
         let (tier, missing) = (enforcement.tier(), missing.join(", "));
         say(format_args!("warning: not enforced in the {tier} tier: {missing}"));

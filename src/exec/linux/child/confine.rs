@@ -108,12 +108,23 @@ impl Filter {
 
     /// Filters the calling thread, which must have set `no_new_privs`.
     fn enforce(&self) -> sys::Result {
+        self.install(0).map(drop)
+    }
+
+    /// Without `WAIT_KILLABLE_RECV`, a signal would restart a call that the broker has already made.
+    pub(super) fn enforce_with_listener(&self) -> sys::Result<Fd> {
+        self.install(
+            libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV,
+        )
+        .map(Fd::adopt)
+    }
+
+    fn install(&self, flags: u64) -> sys::Result<usize> {
         let program = libc::sock_fprog {
             len: self.program.len() as u16,
             filter: self.program.as_ptr().cast_mut().cast(),
         };
         // SAFETY: `Instruction` is laid out as `struct sock_filter`, and the kernel only reads.
-        unsafe { syscall!(SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const program) }
-            .map(drop)
+        unsafe { syscall!(SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) }
     }
 }

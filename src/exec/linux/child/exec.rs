@@ -4,6 +4,7 @@ use core::convert::Infallible;
 use core::ffi::{CStr, c_int};
 use core::mem::ManuallyDrop;
 
+use super::broker::BrokerLink;
 use super::confine::Confinement;
 use super::report::{At, Failure, Stage};
 use super::sys::{self, CStringArray, RawErrno, RawFd, Setting};
@@ -13,6 +14,7 @@ use crate::exec::linux::HostBox;
 #[derive(Debug)]
 pub(crate) struct ExecConfig {
     pub(crate) confinement: Confinement,
+    pub(crate) broker: Option<BrokerLink>,
     /// `None` is the new root's null device. The host's lies on a writable mount, through which a
     /// command that runs as root could change its mode.
     pub(crate) streams: [Option<RawFd>; 3],
@@ -58,8 +60,11 @@ impl ExecConfig {
         self.connect_streams().at("connect the standard streams")?;
         // Before any path of the sandbox is followed: a link to `/proc/self/fd` would otherwise
         // lead onto the host's mounts, where nothing is masked or read-only.
-        sys::close_all_but(&[0, 1, 2, sync.raw()]).at("close inherited descriptors")?;
+        let link = self.broker.as_ref().map_or(sync.raw(), |link| link.socket);
+        sys::close_all_but(&[0, 1, 2, link.min(sync.raw()), link.max(sync.raw())])
+            .at("close inherited descriptors")?;
         sys::chdir(&self.start).at(Stage::WorkingDirectory)?;
+        self.broker.iter().try_for_each(BrokerLink::connect)?;
         for &(resource, soft, hard) in self.limits.iter() {
             sys::lower_limit(resource, soft, hard).at("set a resource limit")?;
         }

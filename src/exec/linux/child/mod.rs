@@ -25,6 +25,7 @@
     )
 )]
 
+pub(super) mod broker;
 pub(super) mod cleanup;
 pub(super) mod confine;
 pub(super) mod exec;

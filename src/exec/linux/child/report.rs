@@ -77,6 +77,8 @@ pub(crate) enum Stage {
     /// The index of a stream that could not be moved to a read-only mount.
     Stream(usize),
     WorkingDirectory,
+    /// Installing the broker's filter.
+    Listener,
     Execute,
 }
 

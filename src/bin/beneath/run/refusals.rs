@@ -1,0 +1,36 @@
+//! The summary of what a command was refused.
+
+use beneath::Access;
+use beneath::exec::{ExitStatus, Refusal};
+
+use super::hint::word;
+
+const MAX_LINES: usize = 8;
+
+/// A line for each of the first few, those by a rule first.
+pub(super) fn summary(status: &ExitStatus) -> Vec<String> {
+    // Programs probe the system's folders as they start, and mostly do without.
+    let is_probe = |refusal: &&Refusal| {
+        let in_system = ["/etc", "/proc", "/sys"].iter().any(|top| refusal.path().starts_with(top));
+        in_system && matches!(refusal.missing_grant(), Some((Access::Read, _)))
+    };
+    let mut shown: Vec<_> = status
+        .refusals()
+        .iter()
+        .filter(|refusal| !(status.success() && is_probe(refusal)))
+        .collect();
+    shown.sort_by_key(|refusal| (refusal.missing_grant().is_some(), is_probe(refusal)));
+    let more = shown.len().saturating_sub(MAX_LINES) as u64 + status.refusals_omitted();
+    let lines = shown.into_iter().take(MAX_LINES).map(line);
+    lines
+        .chain((more > 0).then(|| format!("and {more} more refusals; --audit FILE records them")))
+        .collect()
+}
+
+fn line(refusal: &Refusal) -> String {
+    let remedy = refusal.missing_grant().and_then(|(access, path)| {
+        let flag = if access == Access::Read { "--read" } else { "--write" };
+        Some(format!("; {flag} {} would allow it", word(path)?))
+    });
+    format!("refused {refusal}{}", remedy.unwrap_or_default())
+}

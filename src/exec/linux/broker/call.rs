@@ -1,0 +1,420 @@
+//! The system calls that are brokered, and their arguments. Each is copied from the command once.
+
+use std::ffi::c_long;
+
+use rustix::fs::{AtFlags, OFlags, RenameFlags, Timespec, Timestamps, UTIME_NOW, XattrFlags};
+use rustix::io::{Errno, Result};
+
+use super::caller::Caller;
+use super::listener::Notification;
+use crate::Operation;
+use crate::vfs::Follow;
+
+/// The same number on every processor, and missing from `libc` on some.
+pub(super) const SYS_FCHMODAT2: c_long = 452;
+
+pub(super) const FS_IOC_SETFLAGS: u32 = 0x4008_6602;
+pub(super) const FS_IOC_FSSETXATTR: u32 = 0x401c_5820;
+
+const PATH_MAX: usize = 4096;
+
+/// What a call is to act on.
+#[derive(Debug)]
+pub(super) enum Argument {
+    Path { dir: i32, path: Vec<u8>, follow: Follow },
+    Descriptor(i32),
+}
+
+/// What a call is to do. The comments give its [`Argument`]s, where there is not just one.
+#[derive(Debug)]
+pub(super) enum Action {
+    Open {
+        flags: OFlags,
+        mode: u32,
+    },
+    Mkdir {
+        mode: u32,
+    },
+    Mknod {
+        mode: u32,
+    },
+    Symlink {
+        target: Vec<u8>,
+    },
+    /// The old name and the new.
+    Link,
+    /// The old name and the new.
+    Rename(RenameFlags),
+    Unlink,
+    Rmdir,
+    Truncate(u64),
+    Change(Change),
+    Bind {
+        socket: i32,
+    },
+    Connect,
+    Execute,
+    /// None.
+    RestrictSelf {
+        ruleset: i32,
+    },
+    /// None. It turns out to name no file.
+    Other,
+}
+
+/// A change to an inode's metadata. Landlock governs none of these.
+#[derive(Debug)]
+pub(super) enum Change {
+    Mode(u32),
+    /// `u32::MAX` leaves either as it is.
+    Owner {
+        user: u32,
+        group: u32,
+    },
+    Times(Timestamps),
+    SetXattr {
+        name: Vec<u8>,
+        value: Vec<u8>,
+        flags: XattrFlags,
+    },
+    RemoveXattr {
+        name: Vec<u8>,
+    },
+    InodeFlags {
+        request: u32,
+        value: [u8; 28],
+    },
+}
+
+impl Action {
+    /// How refusals and audit records name it.
+    pub(super) fn operation(&self) -> Operation {
+        match self {
+            Self::Open { flags, .. }
+                if flags.intersects(OFlags::ACCMODE | OFlags::CREATE | OFlags::TRUNC) =>
+            {
+                Operation::Write
+            }
+            Self::Open { .. } => Operation::Read,
+            Self::Mkdir { .. } => Operation::CreateDir,
+            Self::Mknod { .. } | Self::Bind { .. } => Operation::Mknod,
+            Self::Symlink { .. } => Operation::Symlink,
+            Self::Link => Operation::HardLink,
+            Self::Rename(_) => Operation::Rename,
+            Self::Unlink => Operation::RemoveFile,
+            Self::Rmdir => Operation::RemoveDir,
+            Self::Truncate(_) => Operation::SetLen,
+            Self::Change(Change::Mode(_) | Change::InodeFlags { .. }) => Operation::SetPermissions,
+            Self::Change(Change::Owner { .. }) => Operation::Chown,
+            Self::Change(Change::Times(_)) => Operation::SetTimes,
+            Self::Change(Change::SetXattr { .. }) => Operation::SetXattr,
+            Self::Change(Change::RemoveXattr { .. }) => Operation::RemoveXattr,
+            Self::Connect => Operation::Connect,
+            Self::Execute | Self::RestrictSelf { .. } | Self::Other => Operation::Execute,
+        }
+    }
+
+    /// Whether the caller's umask bears on it.
+    pub(super) fn creates(&self) -> bool {
+        match self {
+            Self::Open { flags, .. } => {
+                flags.contains(OFlags::CREATE) || flags.contains(OFlags::TMPFILE)
+            }
+            _ => matches!(self, Self::Mkdir { .. } | Self::Mknod { .. } | Self::Bind { .. }),
+        }
+    }
+}
+
+/// The calls that change an inode's metadata.
+pub(super) const CHANGES: &[c_long] = &[
+    libc::SYS_fchmod,
+    libc::SYS_fchmodat,
+    SYS_FCHMODAT2,
+    libc::SYS_fchown,
+    libc::SYS_fchownat,
+    libc::SYS_utimensat,
+    libc::SYS_setxattr,
+    libc::SYS_lsetxattr,
+    libc::SYS_fsetxattr,
+    libc::SYS_removexattr,
+    libc::SYS_lremovexattr,
+    libc::SYS_fremovexattr,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_chmod,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_chown,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_lchown,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_utime,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_utimes,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_futimesat,
+];
+
+/// The calls that make, move, remove or truncate, besides the opens.
+pub(super) const WRITES: &[c_long] = &[
+    libc::SYS_mkdirat,
+    libc::SYS_mknodat,
+    libc::SYS_symlinkat,
+    libc::SYS_linkat,
+    SYS_RENAMEAT,
+    libc::SYS_renameat2,
+    libc::SYS_unlinkat,
+    libc::SYS_truncate,
+    libc::SYS_bind,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_creat,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_mkdir,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_mknod,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_symlink,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_link,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_rename,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_unlink,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_rmdir,
+];
+
+const SYS_RENAMEAT: c_long = if cfg!(target_arch = "x86_64") { 264 } else { 38 };
+
+/// Whether Landlock checks this call if the kernel is left to make it.
+pub(super) fn is_governed_by_landlock(call: c_long) -> bool {
+    !CHANGES.contains(&call) && call != libc::SYS_ioctl
+}
+
+pub(super) fn decode(
+    notification: &Notification,
+    caller: Caller<'_>,
+) -> Result<(Action, Vec<Argument>)> {
+    use Follow::{No, Yes};
+    let (call, arguments) = with_dirfd(notification.call, notification.arguments);
+    let [a, b, c, d, e, _] = arguments;
+    let decoder = Decoder(caller);
+    let path =
+        |dir: u64, address, follow| decoder.path(dir as i32, address, follow, AtFlags::empty());
+    let cwd = libc::AT_FDCWD as u64;
+    let (action, argument) = match call {
+        libc::SYS_openat => {
+            let flags = OFlags::from_bits_retain(c as u32);
+            let is_exclusive = flags.contains(OFlags::CREATE | OFlags::EXCL);
+            let follow = if is_exclusive || flags.contains(OFlags::NOFOLLOW) { No } else { Yes };
+            (Action::Open { flags, mode: d as u32 & 0o7777 }, path(a, b, follow)?)
+        }
+        libc::SYS_mkdirat => (Action::Mkdir { mode: c as u32 & 0o7777 }, path(a, b, No)?),
+        libc::SYS_mknodat => (Action::Mknod { mode: c as u16 as u32 }, path(a, b, No)?),
+        libc::SYS_symlinkat => (Action::Symlink { target: decoder.text(a)? }, path(b, c, No)?),
+        libc::SYS_linkat => {
+            let flags = at_flags(e, AtFlags::SYMLINK_FOLLOW | AtFlags::EMPTY_PATH)?;
+            let follow = if flags.contains(AtFlags::SYMLINK_FOLLOW) { Yes } else { No };
+            return Ok((
+                Action::Link,
+                vec![decoder.path(a as i32, b, follow, flags)?, path(c, d, No)?],
+            ));
+        }
+        libc::SYS_renameat2 => {
+            let flags = RenameFlags::from_bits_retain(e as u32);
+            if ![RenameFlags::empty(), RenameFlags::NOREPLACE, RenameFlags::EXCHANGE]
+                .contains(&flags)
+            {
+                return Err(Errno::INVAL);
+            }
+            return Ok((Action::Rename(flags), vec![path(a, b, No)?, path(c, d, No)?]));
+        }
+        libc::SYS_unlinkat => {
+            let is_dir = !at_flags(c, AtFlags::REMOVEDIR)?.is_empty();
+            (if is_dir { Action::Rmdir } else { Action::Unlink }, path(a, b, No)?)
+        }
+        libc::SYS_truncate if (b as i64) < 0 => return Err(Errno::INVAL),
+        libc::SYS_truncate => (Action::Truncate(b), path(cwd, a, Yes)?),
+        libc::SYS_execveat => (Action::Execute, decoder.path_with(a, b, e & !AT_EXECVE_CHECK)?),
+        libc::SYS_bind | libc::SYS_connect => {
+            let Some(path) = decoder.socket_path(b, c as u32) else {
+                return Ok((Action::Other, Vec::new()));
+            };
+            let (action, follow) = match call {
+                libc::SYS_bind => (Action::Bind { socket: a as i32 }, No),
+                _ => (Action::Connect, Yes),
+            };
+            (action, Argument::Path { dir: libc::AT_FDCWD, path, follow })
+        }
+        libc::SYS_landlock_restrict_self => {
+            return Ok((Action::RestrictSelf { ruleset: a as i32 }, Vec::new()));
+        }
+        _ => decoder
+            .change(call, arguments)
+            .map(|(change, argument)| (Action::Change(change), argument))?,
+    };
+    Ok((action, vec![argument]))
+}
+
+const AT_EXECVE_CHECK: u64 = 0x10000;
+
+/// The most general call that does the same, with its arguments.
+fn with_dirfd(call: c_long, [a, b, c, d, e, f]: [u64; 6]) -> (c_long, [u64; 6]) {
+    let cwd = libc::AT_FDCWD as u64;
+    match call {
+        libc::SYS_execve => (libc::SYS_execveat, [cwd, a, b, c, 0, 0]),
+        libc::SYS_fchmodat => (SYS_FCHMODAT2, [a, b, c, 0, 0, 0]),
+        SYS_RENAMEAT => (libc::SYS_renameat2, [a, b, c, d, 0, 0]),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_open => (libc::SYS_openat, [cwd, a, b, c, 0, 0]),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_creat => (
+            libc::SYS_openat,
+            [cwd, a, (libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC) as u64, b, 0, 0],
+        ),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_mkdir => (libc::SYS_mkdirat, [cwd, a, b, 0, 0, 0]),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_mknod => (libc::SYS_mknodat, [cwd, a, b, c, 0, 0]),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_symlink => (libc::SYS_symlinkat, [a, cwd, b, 0, 0, 0]),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_link => (libc::SYS_linkat, [cwd, a, cwd, b, 0, 0]),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_rename => (libc::SYS_renameat2, [cwd, a, cwd, b, 0, 0]),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_unlink => (libc::SYS_unlinkat, [cwd, a, 0, 0, 0, 0]),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_rmdir => (libc::SYS_unlinkat, [cwd, a, libc::AT_REMOVEDIR as u64, 0, 0, 0]),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_chmod => (SYS_FCHMODAT2, [cwd, a, b, 0, 0, 0]),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_chown => (libc::SYS_fchownat, [cwd, a, b, c, 0, 0]),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_lchown => {
+            (libc::SYS_fchownat, [cwd, a, b, c, libc::AT_SYMLINK_NOFOLLOW as u64, 0])
+        }
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_utimes => (libc::SYS_futimesat, [cwd, a, b, 0, 0, 0]),
+        _ => (call, [a, b, c, d, e, f]),
+    }
+}
+
+fn at_flags(raw: u64, known: AtFlags) -> Result<AtFlags> {
+    Some(AtFlags::from_bits_retain(raw as u32))
+        .filter(|flags| known.contains(*flags))
+        .ok_or(Errno::INVAL)
+}
+
+fn descriptor(raw: u64) -> Result<Argument> {
+    if (raw as i32) < 0 { Err(Errno::BADF) } else { Ok(Argument::Descriptor(raw as i32)) }
+}
+
+struct Decoder<'a>(Caller<'a>);
+
+impl Decoder<'_> {
+    fn text(&self, address: u64) -> Result<Vec<u8>> {
+        Some(self.0.read_string(address, PATH_MAX)?)
+            .filter(|text| !text.is_empty())
+            .ok_or(Errno::NOENT)
+    }
+
+    fn path(&self, dir: i32, address: u64, follow: Follow, flags: AtFlags) -> Result<Argument> {
+        match self.text(address) {
+            Err(Errno::NOENT) if flags.contains(AtFlags::EMPTY_PATH) => {
+                Ok(Argument::Descriptor(dir))
+            }
+            path => Ok(Argument::Path { dir, path: path?, follow }),
+        }
+    }
+
+    /// For the calls that take `AT_SYMLINK_NOFOLLOW` and `AT_EMPTY_PATH`.
+    fn path_with(&self, dir: u64, address: u64, flags: u64) -> Result<Argument> {
+        let flags = at_flags(flags, AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH)?;
+        let follow =
+            if flags.contains(AtFlags::SYMLINK_NOFOLLOW) { Follow::No } else { Follow::Yes };
+        self.path(dir as i32, address, follow, flags)
+    }
+
+    /// `None` for any address but a Unix socket's path.
+    fn socket_path(&self, address: u64, len: u32) -> Option<Vec<u8>> {
+        let mut buffer = [0; size_of::<libc::sockaddr_un>()];
+        let buffer = buffer.get_mut(..len as usize)?;
+        self.0.read(address, buffer).ok()?;
+        let path = buffer.strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes())?;
+        path.split(|&byte| byte == 0).next().filter(|path| !path.is_empty()).map(<[u8]>::to_vec)
+    }
+
+    fn change(&self, call: c_long, [a, b, c, d, e, _]: [u64; 6]) -> Result<(Change, Argument)> {
+        let (cwd, nofollow) = (libc::AT_FDCWD as u64, libc::AT_SYMLINK_NOFOLLOW as u64);
+        let for_xattr = || match call {
+            libc::SYS_setxattr | libc::SYS_removexattr => self.path_with(cwd, a, 0),
+            libc::SYS_lsetxattr | libc::SYS_lremovexattr => self.path_with(cwd, a, nofollow),
+            _ => descriptor(a),
+        };
+        let xattr_name = || {
+            self.0
+                .read_string(b, 256)
+                .map_err(|errno| if errno == Errno::NAMETOOLONG { Errno::RANGE } else { errno })
+        };
+        // With no path, these calls act on the descriptor.
+        let for_times = |flags: u64| match b {
+            0 if a as i32 != libc::AT_FDCWD && flags as u32 != 0 => Err(Errno::INVAL),
+            0 if a as i32 != libc::AT_FDCWD => descriptor(a),
+            _ => self.path_with(a, b, flags),
+        };
+        Ok(match call {
+            libc::SYS_fchmod => (Change::Mode(b as u32 & 0o7777), descriptor(a)?),
+            SYS_FCHMODAT2 => (Change::Mode(c as u32 & 0o7777), self.path_with(a, b, d)?),
+            libc::SYS_fchown => (Change::Owner { user: b as u32, group: c as u32 }, descriptor(a)?),
+            libc::SYS_fchownat => {
+                (Change::Owner { user: c as u32, group: d as u32 }, self.path_with(a, b, e)?)
+            }
+            libc::SYS_utimensat => (self.times(c, || self.0.read_words(c))?, for_times(d)?),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_futimesat => {
+                let nanos = |micros: i64| {
+                    (0..1_000_000).contains(&micros).then(|| micros * 1000).ok_or(Errno::INVAL)
+                };
+                let read = || {
+                    self.0
+                        .read_words(c)
+                        .and_then(|[s1, u1, s2, u2]| Ok([s1, nanos(u1)?, s2, nanos(u2)?]))
+                };
+                (self.times(c, read)?, for_times(0)?)
+            }
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_utime => {
+                let read =
+                    || self.0.read_words(b).map(|[accessed, modified]| [accessed, 0, modified, 0]);
+                (self.times(b, read)?, self.path_with(cwd, a, 0)?)
+            }
+            libc::SYS_setxattr | libc::SYS_lsetxattr | libc::SYS_fsetxattr => {
+                const XATTR_SIZE_MAX: u64 = 64 << 10;
+                if d > XATTR_SIZE_MAX {
+                    return Err(Errno::TOOBIG);
+                }
+                let (mut value, flags) =
+                    (vec![0; d as usize], XattrFlags::from_bits_retain(e as u32));
+                self.0.read(c, &mut value)?;
+                (Change::SetXattr { name: xattr_name()?, value, flags }, for_xattr()?)
+            }
+            libc::SYS_removexattr | libc::SYS_lremovexattr | libc::SYS_fremovexattr => {
+                (Change::RemoveXattr { name: xattr_name()? }, for_xattr()?)
+            }
+            libc::SYS_ioctl => {
+                // Whatever its number says, `FS_IOC_SETFLAGS` takes an `int`.
+                let (request, mut value) = (b as u32, [0; 28]);
+                self.0.read(c, &mut value[..if request == FS_IOC_SETFLAGS { 4 } else { 28 }])?;
+                (Change::InodeFlags { request, value }, descriptor(a)?)
+            }
+            _ => return Err(Errno::NOSYS),
+        })
+    }
+
+    /// A null `address` means now.
+    fn times(&self, address: u64, read: impl FnOnce() -> Result<[i64; 4]>) -> Result<Change> {
+        let [s1, n1, s2, n2] = if address == 0 { [0, UTIME_NOW, 0, UTIME_NOW] } else { read()? };
+        let [last_access, last_modification] =
+            [(s1, n1), (s2, n2)].map(|(tv_sec, tv_nsec)| Timespec { tv_sec, tv_nsec });
+        Ok(Change::Times(Timestamps { last_access, last_modification }))
+    }
+}

@@ -1,0 +1,152 @@
+//! The thread that made a call: its memory, its descriptors and what `/proc` says of it.
+//!
+//! It is known by its id alone, which may be reused once it dies. So nothing that is read here may be
+//! acted on before [`Listener::is_waiting`](super::listener::Listener::is_waiting) has been asked.
+
+use std::io::Read;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::fs::{AtFlags, Mode, OFlags, Stat};
+use rustix::io::{Errno, Result};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
+
+use crate::exec::linux::child::sys::syscall;
+
+const PAGE: u64 = 4096;
+
+#[derive(Clone, Copy)]
+pub(super) struct Caller<'a> {
+    pub(super) thread: u32,
+    /// The host's `/proc`.
+    pub(super) proc: BorrowedFd<'a>,
+}
+
+impl Caller<'_> {
+    /// Fills all of `buffer`.
+    pub(super) fn read(self, address: u64, buffer: &mut [u8]) -> Result<()> {
+        let (local, remote) = (
+            [buffer.as_mut_ptr().expose_provenance(), buffer.len()],
+            [address as usize, buffer.len()],
+        );
+        // SAFETY: both are laid out as `struct iovec`, and the kernel writes only to `buffer`.
+        match unsafe {
+            syscall!(SYS_process_vm_readv, self.thread, local.as_ptr(), 1, remote.as_ptr(), 1, 0)
+        } {
+            Ok(count) if count == buffer.len() => Ok(()),
+            Ok(_) => Err(Errno::FAULT),
+            // A program that may be run but not read cannot be looked into.
+            Err(errno) if errno.0 == libc::EPERM => Err(Errno::ACCESS),
+            Err(errno) => Err(Errno::from_raw_os_error(errno.0)),
+        }
+    }
+
+    pub(super) fn read_words<const N: usize>(self, address: u64) -> Result<[i64; N]> {
+        let mut bytes = [[0; 8]; N];
+        self.read(address, bytes.as_flattened_mut())?;
+        Ok(bytes.map(i64::from_ne_bytes))
+    }
+
+    /// A C string of fewer than `limit` bytes.
+    pub(super) fn read_string(self, mut address: u64, limit: usize) -> Result<Vec<u8>> {
+        let mut text = Vec::new();
+        while text.len() < limit {
+            // The next page may not be mapped, and most paths are short.
+            let (start, wanted) = (text.len(), (text.len() * 3).max(256).min(limit - text.len()));
+            let count = wanted.min((PAGE - address % PAGE) as usize);
+            text.resize(start + count, 0);
+            self.read(address, &mut text[start..])?;
+            if let Some(end) = text[start..].iter().position(|&byte| byte == 0) {
+                text.truncate(start + end);
+                return Ok(text);
+            }
+            address = address.wrapping_add(count as u64);
+        }
+        Err(Errno::NAMETOOLONG)
+    }
+
+    /// The entry of `/proc/TID` for a descriptor, or for the working directory.
+    pub(super) fn link_to(self, fd: i32) -> Result<String> {
+        match fd {
+            libc::AT_FDCWD => Ok(self.entry("cwd")),
+            0.. => Ok(format!("{}/fd/{fd}", self.thread)),
+            _ => Err(Errno::BADF),
+        }
+    }
+
+    fn entry(self, name: &str) -> String {
+        format!("{}/{name}", self.thread)
+    }
+
+    /// The path of a descriptor, as the caller would spell it.
+    pub(super) fn path_of(self, fd: i32) -> Result<Vec<u8>> {
+        let text = rustix::fs::readlinkat(self.proc, self.link_to(fd)?, Vec::new());
+        Ok(text.map_err(unless_closed)?.into_bytes())
+    }
+
+    /// An `O_PATH` descriptor for the inode that `fd` is on.
+    pub(super) fn pin(self, fd: i32) -> Result<OwnedFd> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        rustix::fs::openat(self.proc, self.link_to(fd)?, flags, Mode::empty())
+            .map_err(unless_closed)
+    }
+
+    /// The very open file, as `dup` would give it. Docker's default profile refuses this.
+    pub(super) fn duplicate(self, fd: i32) -> Result<OwnedFd> {
+        let process =
+            self.status()?.numbers("Tgid", 10).next().and_then(|id| Pid::from_raw(id as i32));
+        let pidfd = rustix::process::pidfd_open(process.ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
+        rustix::process::pidfd_getfd(pidfd, fd, PidfdGetfdFlags::empty())
+    }
+
+    pub(super) fn stat_program(self) -> Result<Stat> {
+        rustix::fs::statat(self.proc, self.entry("exe"), AtFlags::empty())
+    }
+
+    pub(super) fn program_path(self) -> Result<Vec<u8>> {
+        Ok(rustix::fs::readlinkat(self.proc, self.entry("exe"), Vec::new())?.into_bytes())
+    }
+
+    pub(super) fn read_file(self, name: &str) -> Result<Vec<u8>> {
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        let file = rustix::fs::openat(self.proc, self.entry(name), flags, Mode::empty())?;
+        let mut text = Vec::with_capacity(2048);
+        std::fs::File::from(file).take(16 << 20).read_to_end(&mut text).map_err(|_| Errno::SRCH)?;
+        Ok(text)
+    }
+
+    pub(super) fn status(self) -> Result<Fields> {
+        self.read_file("status").map(Fields)
+    }
+
+    pub(super) fn umask(self) -> Result<u32> {
+        Ok(self.status()?.numbers("Umask", 8).next().ok_or(Errno::SRCH)? as u32)
+    }
+
+    /// The device number of the controlling terminal, or zero.
+    pub(super) fn terminal(self) -> Result<u64> {
+        // The name comes before it, in brackets, and may hold anything.
+        let stat = self.read_file("stat")?;
+        let after_name = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
+        let field = str::from_utf8(after_name).ok().and_then(|text| text.split_whitespace().nth(4));
+        Ok(field.and_then(|field| field.parse::<i32>().ok()).ok_or(Errno::SRCH)? as u32 as u64)
+    }
+}
+
+fn unless_closed(errno: Errno) -> Errno {
+    if errno == Errno::NOENT { Errno::BADF } else { errno }
+}
+
+/// A file of `Name: value` lines. The kernel escapes any line break in a process's name.
+pub(super) struct Fields(pub(super) Vec<u8>);
+
+impl Fields {
+    pub(super) fn numbers(&self, name: &str, radix: u32) -> impl Iterator<Item = u64> {
+        let mut lines = self.0.split(|&byte| byte == b'\n');
+        let value = lines.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"));
+        let words = value
+            .and_then(|value| str::from_utf8(value).ok())
+            .unwrap_or_default()
+            .split_whitespace();
+        words.filter_map(move |word| u64::from_str_radix(word, radix).ok())
+    }
+}

@@ -1,0 +1,74 @@
+//! The seccomp filter that sends a command's calls to the broker. It is stacked on the usual one, whose
+//! refusals take precedence.
+
+use std::ffi::{c_int, c_long};
+
+use libc::{ENOSYS, EPERM};
+
+use super::Scope;
+use super::call::{CHANGES, FS_IOC_FSSETXATTR, FS_IOC_SETFLAGS, WRITES};
+use super::nested::MARKER;
+use crate::exec::linux::bpf::{self, Action, Rule, Test};
+use crate::exec::linux::child::confine::Filter;
+use crate::exec::linux::seccomp::{OPENS, is, masked, not};
+
+pub(super) fn build(scope: Scope) -> Filter {
+    let mut rules = Vec::new();
+    let mut add =
+        |call: c_long, action, when: &[Test]| rules.push(Rule::new(call, action, when.to_vec()));
+
+    for &(call, flags) in OPENS {
+        // It opens nothing, and whatever is done with the descriptor is checked then.
+        add(call, Action::Allow, &[masked(flags, libc::O_PATH, libc::O_PATH)]);
+        if !scope.every_open {
+            const WRITING: c_int = libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC;
+            add(call, Action::Allow, &[masked(flags, WRITING, 0)]);
+        }
+        add(call, Action::Notify, &[]);
+    }
+    for &call in CHANGES.iter().chain(WRITES).chain(&[libc::SYS_landlock_restrict_self]) {
+        add(call, Action::Notify, &[]);
+    }
+    for request in [FS_IOC_SETFLAGS, FS_IOC_FSSETXATTR] {
+        add(libc::SYS_ioctl, Action::Notify, &[is(1, request as c_int)]);
+    }
+    // `setxattrat`, `removexattrat` and `file_setattr` are new, so programs have older ways.
+    for call in [463, 466, 469] {
+        add(call, Action::Fail(ENOSYS), &[]);
+    }
+    // These change a file through a descriptor that can only read: `FS_IOC_SETVERSION` in two forms,
+    // `FS_IOC_ENABLE_VERITY` and `FS_IOC_SET_ENCRYPTION_POLICY`.
+    for request in [0x4008_7602_u32, 0x4008_6604, 0x4080_6685, 0x800c_6613] {
+        add(libc::SYS_ioctl, Action::Fail(EPERM), &[is(1, request as c_int)]);
+    }
+    // So do Btrfs's, which make and remove subvolumes. `FICLONE` and `FICLONERANGE` share their type.
+    let btrfs = [masked(1, 0xff00, 0x9400), not(masked(1, 0xff, 9)), not(masked(1, 0xff, 13))];
+    add(libc::SYS_ioctl, Action::Fail(EPERM), &btrfs);
+
+    // Once the broker had gone, the command's own listener could answer in its place.
+    let new_listener = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as c_int;
+    add(libc::SYS_seccomp, Action::Fail(libc::EBUSY), &[masked(1, new_listener, new_listener)]);
+    // The broker could no longer read the process, so this reports success and does nothing.
+    add(libc::SYS_prctl, Action::Fail(0), &[is(0, libc::PR_SET_DUMPABLE), is(1, 0)]);
+    add(libc::SYS_setrlimit, Action::Fail(EPERM), &[is(0, MARKER)]);
+    for half in [is(2, 0), is(2, 0).high_half()] {
+        add(libc::SYS_prlimit64, Action::Fail(EPERM), &[is(1, MARKER), not(half)]);
+    }
+
+    if scope.has_rules {
+        // It keeps its flags where the filter cannot read them.
+        add(libc::SYS_openat2, Action::Fail(ENOSYS), &[]);
+    }
+    if scope.hides_contents {
+        for call in [libc::SYS_execve, libc::SYS_execveat, libc::SYS_connect] {
+            add(call, Action::Notify, &[]);
+        }
+        // Each could read a denied program that has been started by winning a race.
+        for call in [libc::SYS_ptrace, libc::SYS_process_vm_readv, libc::SYS_process_vm_writev] {
+            add(call, Action::Fail(EPERM), &[]);
+        }
+        #[cfg(target_arch = "x86_64")]
+        add(libc::SYS_uselib, Action::Fail(ENOSYS), &[]);
+    }
+    bpf::compile(rules, Action::Allow)
+}

@@ -1,0 +1,179 @@
+//! One call, from its notification to its reply.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use super::call::{self, Action, Argument};
+use super::caller::Caller;
+use super::listener::{Notification, Reply};
+use super::log::Event;
+use super::open::Blocked;
+use super::operand::Operand;
+use super::{Server, nested};
+use crate::ErrorKind;
+use crate::error::Cause;
+use crate::exec::Tier;
+use crate::vfs::{Context, InProcfs};
+
+/// How often a call starts over, for links through `/proc` or an entry that keeps changing.
+const MAX_ATTEMPTS: usize = 40;
+
+pub(super) enum Outcome {
+    Reply(Reply),
+    /// An open that has to wait.
+    Blocked(Blocked),
+    /// `/dev/tty` was opened, which would be the host's.
+    OwnTerminal,
+}
+
+impl From<Reply> for Outcome {
+    fn from(reply: Reply) -> Self {
+        Self::Reply(reply)
+    }
+}
+
+pub(super) struct Handler<'a> {
+    pub(super) server: &'a Server,
+    pub(super) caller: Caller<'a>,
+    pub(super) notification: &'a Notification,
+    /// The Landlock rulesets that the caller has put on itself, if it has any.
+    pub(super) layers: Option<Vec<Arc<OwnedFd>>>,
+}
+
+impl Server {
+    pub(super) fn handle(&self, notification: &Notification) -> Outcome {
+        let caller = Caller { thread: notification.thread, proc: self.host_proc.as_fd() };
+        // With no rules Landlock has all the grants, so the kernel can be left to decide.
+        let can_defer =
+            !self.config.scope.has_rules && call::is_governed_by_landlock(notification.call);
+        let layers = match self.domains.layers_of(caller.thread) {
+            Ok(None) => None,
+            _ if can_defer => return Reply::Continue.into(),
+            Ok(layers) => layers,
+            Err(errno) => return Reply::Fail(errno).into(),
+        };
+        let handler = Handler { server: self, caller, notification, layers };
+        match handler.run() {
+            Ok(outcome) => outcome,
+            // It knows more than the view: a grant that has been moved, or a rename between two.
+            Err(cause)
+                if can_defer && !matches!(self.errno(&cause), Errno::NOENT | Errno::EXIST) =>
+            {
+                Reply::Continue.into()
+            }
+            Err(cause) => Reply::Fail(self.errno(&cause)).into(),
+        }
+    }
+
+    fn errno(&self, cause: &Cause) -> Errno {
+        match (cause, cause.kind()) {
+            (Cause::Os(error), _) => Errno::from_io_error(error).unwrap_or(Errno::IO),
+            (_, ErrorKind::ReadOnly) if self.config.tier == Tier::Namespaces => Errno::ROFS,
+            (_, ErrorKind::QuotaExceeded) => Errno::DQUOT,
+            (_, ErrorKind::SymlinkRefused) => Errno::LOOP,
+            (_, ErrorKind::InvalidPath) => Errno::NAMETOOLONG,
+            (_, ErrorKind::ResourceBusy) => Errno::BUSY,
+            (_, ErrorKind::AuditFailed) => Errno::IO,
+            _ => Errno::ACCESS,
+        }
+    }
+}
+
+impl Handler<'_> {
+    fn run(&self) -> Result<Outcome, Cause> {
+        let server = self.server;
+        let (action, arguments) = call::decode(self.notification, self.caller)?;
+        match action {
+            Action::Other => return Ok(Reply::Continue.into()),
+            Action::RestrictSelf { ruleset } => return Ok(self.restrict_self(ruleset)?.into()),
+            _ if server.config.scope.hides_contents => self.check_running_program()?,
+            _ => {}
+        }
+        let event = Event::new(&action, &arguments);
+        server.log.check_sinks(&event)?;
+        let umask = if action.creates() { self.caller.umask()? } else { 0 };
+        let mut operands = Vec::new();
+        let mut attempts = 0;
+        loop {
+            attempts += 1;
+            let (prepared, mut locations) =
+                server.view.run_for_command(|cx| self.prepare(cx, &arguments, &mut operands));
+            let result = prepared.and_then(|()| {
+                let perform = || {
+                    server.view.run_for_command(|cx| self.perform(cx, &action, &operands, umask))
+                };
+                let result;
+                (result, locations) = match &self.layers {
+                    None => perform(),
+                    Some(layers) => nested::within(layers, perform)?,
+                };
+                result
+            });
+            match result {
+                Err(Cause::ResolveAgain) if attempts < MAX_ATTEMPTS => operands.clear(),
+                Err(cause) if InProcfs::of(&cause).is_some() && attempts == MAX_ATTEMPTS => {
+                    return Err(Errno::LOOP.into());
+                }
+                Err(cause) if InProcfs::of(&cause).is_some() => {}
+                Ok(Outcome::OwnTerminal) => return self.open_own_terminal(&action),
+                result => {
+                    server.log.record(&event, &operands, &locations, result.as_ref());
+                    return result;
+                }
+            }
+        }
+    }
+
+    /// Does all that needs a look at the caller. A second time, that is to translate a path in `/proc`.
+    fn prepare(
+        &self,
+        cx: &Context<'_>,
+        arguments: &[Argument],
+        operands: &mut Vec<Operand>,
+    ) -> Result<(), Cause> {
+        if operands.is_empty() {
+            *operands = arguments
+                .iter()
+                .map(|argument| self.operand(cx, argument))
+                .collect::<Result<_, _>>()?;
+        } else {
+            for operand in operands {
+                if let Operand::Path { follow, .. } = *operand
+                    && let Err(cause) = cx.lookup(operand.at(cx)?, follow)
+                    && let Some(InProcfs(rest)) = InProcfs::of(&cause)
+                {
+                    cx.forget_locations();
+                    *operand = self.in_procfs(cx, rest, follow)?;
+                }
+            }
+        }
+        self.expect_waiting()
+    }
+
+    pub(super) fn expect_waiting(&self) -> Result<(), Cause> {
+        if self.server.listener.is_waiting(self.notification.id) {
+            Ok(())
+        } else {
+            Err(Errno::SRCH.into())
+        }
+    }
+
+    /// Notes the new layer, and lets the kernel add it.
+    fn restrict_self(&self, ruleset: i32) -> Result<Reply, Cause> {
+        // With no rules the caller's calls are left to the kernel, and the ruleset is not needed.
+        let is_needed = self.server.config.scope.has_rules && ruleset != -1;
+        let copy = is_needed.then(|| self.caller.duplicate(ruleset)).transpose();
+        let copy =
+            copy.map_err(|errno| if errno == Errno::BADF { errno } else { Errno::OPNOTSUPP })?;
+        self.expect_waiting()?;
+        let layers = self.layers.iter().flatten().cloned().chain(copy.map(Arc::new)).collect();
+        // The kernel must not add a layer that the broker does not know of.
+        Ok(self
+            .server
+            .domains
+            .enter(self.caller.thread, layers)
+            .map_or_else(Reply::Fail, |()| Reply::Continue))
+    }
+}

@@ -1,0 +1,156 @@
+//! The kernel's side of the broker. See seccomp_unotify(2).
+
+use std::ffi::c_ulong;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+
+use crate::exec::linux::child::sys::{RawErrno, syscall};
+
+/// A system call whose thread is waiting for an answer.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Notification {
+    pub(super) id: u64,
+    /// In the host's pid namespace.
+    pub(super) thread: u32,
+    pub(super) call: i64,
+    pub(super) arguments: [u64; 6],
+}
+
+#[derive(Debug)]
+pub(super) enum Reply {
+    Done,
+    Fail(Errno),
+    File {
+        fd: OwnedFd,
+        close_on_exec: bool,
+        is_writable: bool,
+    },
+    /// The kernel makes the call itself, reading its arguments anew. So this is only for where
+    /// Landlock would refuse the worst that another thread could swap in.
+    Continue,
+}
+
+#[derive(Debug)]
+pub(super) struct Listener(OwnedFd);
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// `_IOC` for the type `'!'`, alike on both supported processors.
+const fn request<T>(direction: c_ulong, number: c_ulong) -> c_ulong {
+    direction << 30 | (size_of::<T>() as c_ulong) << 16 | (b'!' as c_ulong) << 8 | number
+}
+
+const WRITE: c_ulong = 1;
+const READ_WRITE: c_ulong = 3;
+
+impl Listener {
+    pub(super) fn new(fd: OwnedFd) -> Self {
+        // From Linux 6.6: the two sides hand one processor back and forth, which halves a call's cost.
+        const SYNC_WAKE_UP: u64 = 1;
+        // SAFETY: this request takes its flags by value.
+        let _ =
+            unsafe { syscall!(SYS_ioctl, fd.as_raw_fd(), request::<u64>(WRITE, 4), SYNC_WAKE_UP) };
+        Self(fd)
+    }
+
+    /// # Safety
+    ///
+    /// `T` is the structure that the request `number` takes.
+    unsafe fn ioctl<T>(
+        &self,
+        direction: c_ulong,
+        number: c_ulong,
+        argument: &mut T,
+    ) -> Result<usize, Errno> {
+        let (request, argument) = (request::<T>(direction, number), std::ptr::from_mut(argument));
+        loop {
+            // SAFETY: the kernel uses no more of `argument` than the size that is in the request.
+            match unsafe { syscall!(SYS_ioctl, self.0.as_raw_fd(), request, argument) } {
+                Err(RawErrno(libc::EINTR)) => {}
+                result => return result.map_err(|RawErrno(errno)| Errno::from_raw_os_error(errno)),
+            }
+        }
+    }
+
+    /// To be called when the listener is readable. `None` if the call has been abandoned since.
+    pub(super) fn receive(&self) -> io::Result<Option<Notification>> {
+        // SAFETY: the structure is plain integers, and the kernel wants it zeroed.
+        let mut raw: libc::seccomp_notif = unsafe { std::mem::zeroed() };
+        // SAFETY: `SECCOMP_IOCTL_NOTIF_RECV` takes a `seccomp_notif`.
+        match unsafe { self.ioctl(READ_WRITE, 0, &mut raw) } {
+            Err(Errno::NOENT) => return Ok(None),
+            received => received?,
+        };
+        let (call, arguments) = (raw.data.nr.into(), raw.data.args);
+        Ok(Some(Notification { id: raw.id, thread: raw.pid, call, arguments }))
+    }
+
+    /// Whether the thread is still waiting. If so, its id has not been another's in the meantime, and
+    /// all that was read by that id is its own.
+    pub(super) fn is_waiting(&self, mut id: u64) -> bool {
+        // SAFETY: `SECCOMP_IOCTL_NOTIF_ID_VALID` takes a `u64`.
+        unsafe { self.ioctl(WRITE, 2, &mut id) }.is_ok()
+    }
+
+    /// A thread that has died meanwhile needs no answer, so failure is ignored.
+    pub(super) fn reply(&self, id: u64, reply: Reply) {
+        let (val, error, flags) = match reply {
+            Reply::Done => (0, 0, 0),
+            Reply::Fail(errno) => (0, -errno.raw_os_error(), 0),
+            Reply::Continue => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            // While the broker holds a copy that can write, running the file gives `ETXTBSY`. So that
+            // one is closed before the command goes on, which takes a second step.
+            Reply::File { fd, close_on_exec, is_writable } => {
+                let flags = if is_writable { 0 } else { libc::SECCOMP_ADDFD_FLAG_SEND };
+                match self.add_fd(id, fd, flags, 0, close_on_exec) {
+                    Ok(_) if !is_writable => return,
+                    Ok(number) => (number as i64, 0, 0),
+                    // The command is out of descriptors.
+                    Err(Errno::BADF) => (0, -libc::EMFILE, 0),
+                    Err(errno) => (0, -errno.raw_os_error(), 0),
+                }
+            }
+        };
+        // SAFETY: `SECCOMP_IOCTL_NOTIF_SEND` takes a `seccomp_notif_resp`.
+        let _ = unsafe {
+            self.ioctl(READ_WRITE, 1, &mut libc::seccomp_notif_resp { id, val, error, flags })
+        };
+    }
+
+    /// Puts `fd` in the place of the caller's descriptor `number`, as `dup2` does.
+    pub(super) fn replace_fd(
+        &self,
+        id: u64,
+        fd: OwnedFd,
+        number: u32,
+        close_on_exec: bool,
+    ) -> Result<(), Errno> {
+        self.add_fd(id, fd, libc::SECCOMP_ADDFD_FLAG_SETFD, number, close_on_exec).map(drop)
+    }
+
+    fn add_fd(
+        &self,
+        id: u64,
+        fd: OwnedFd,
+        flags: c_ulong,
+        newfd: u32,
+        close_on_exec: bool,
+    ) -> Result<usize, Errno> {
+        let newfd_flags = if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 };
+        let (flags, srcfd) = (flags as u32, fd.as_raw_fd() as u32);
+        // SAFETY: `SECCOMP_IOCTL_NOTIF_ADDFD` takes a `seccomp_notif_addfd`.
+        unsafe {
+            self.ioctl(
+                WRITE,
+                3,
+                &mut libc::seccomp_notif_addfd { id, flags, srcfd, newfd, newfd_flags },
+            )
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Keeps a command's refusals for its result, and tells the audit sinks of them and of its changes.
+
+use std::collections::HashSet;
+use std::hash::BuildHasher;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::call::{Action, Argument};
+use super::handler::Outcome;
+use super::operand::Operand;
+use crate::audit::{Record, Sinks, trace_refusal};
+use crate::error::{Cause, OsError};
+use crate::exec::Refusal;
+use crate::exec::plan::Origin;
+use crate::exec::refusal::Refusals;
+use crate::vfs::path;
+use crate::{Access, Error, ErrorKind, Operation};
+
+/// The most distinct refusals that are recorded for one command. The rest are only counted.
+const MAX_RECORDED: usize = 1000;
+
+/// How many changes are remembered, so that a repeat is not recorded again.
+const MAX_REMEMBERED: usize = 4096;
+
+/// A call, as it is to be reported.
+pub(super) struct Event<'a> {
+    operation: Operation,
+    /// As the command spelled them. A descriptor has none.
+    spellings: [Option<&'a [u8]>; 2],
+}
+
+impl<'a> Event<'a> {
+    pub(super) fn new(action: &'a Action, arguments: &'a [Argument]) -> Self {
+        let spelling = |index: usize| match arguments.get(index) {
+            Some(Argument::Path { path, .. }) => Some(&**path),
+            _ => None,
+        };
+        let second =
+            if let Action::Symlink { target } = action { Some(&**target) } else { spelling(1) };
+        Self { operation: action.operation(), spellings: [spelling(0), second] }
+    }
+
+    fn is_change(&self) -> bool {
+        !matches!(self.operation, Operation::Read | Operation::Execute | Operation::Connect)
+    }
+}
+
+pub(super) struct Log {
+    sinks: Sinks,
+    command_id: u64,
+    /// Why the command may reach each of these paths. The first that holds a location counts.
+    origins: Vec<(PathBuf, Origin)>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    refusals: Refusals,
+    refused: HashSet<u64>,
+    changed: HashSet<u64>,
+    has_failed: bool,
+}
+
+impl Log {
+    pub(super) fn new(sinks: Sinks, command_id: u64, mut origins: Vec<(PathBuf, Origin)>) -> Self {
+        origins.sort_by_key(|(path, origin)| {
+            std::cmp::Reverse((path.as_os_str().len(), *origin == Origin::Sandbox))
+        });
+        Self { sinks, command_id, origins, state: Mutex::default() }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn take_refusals(&self) -> Refusals {
+        std::mem::take(&mut self.state().refusals)
+    }
+
+    /// Once a sink has failed, nothing more is changed.
+    pub(super) fn check_sinks(&self, event: &Event<'_>) -> Result<(), Cause> {
+        match event.is_change() && self.state().has_failed {
+            true => Err(Cause::Audit(io::ErrorKind::Other.into())),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn record(
+        &self,
+        event: &Event<'_>,
+        operands: &[Operand],
+        locations: &[Option<PathBuf>],
+        result: Result<&Outcome, &Cause>,
+    ) {
+        let refusal = match result {
+            // Programs expect `EXDEV`, and copy instead.
+            Err(cause) if cause.is_refusal() && !cause.is(OsError::CrossDevice) => Some(cause),
+            Ok(_) if event.is_change() && !self.sinks.is_empty() => None,
+            _ => return,
+        };
+        let spelled = event.spellings[0].or(operands.first().map(Operand::spelling));
+        let (path, second) =
+            (path::as_path(spelled.unwrap_or_default()), event.spellings[1].map(path::as_path));
+        let locations = &locations[..locations.len().min(operands.len().max(1))];
+        let origins = || locations.iter().flatten().map(|location| self.origin_of(location));
+        let error = refusal.map(|cause| {
+            Error::new(event.operation, path, cause.to_refusal()).with_destination(second)
+        });
+        let mut state = self.state();
+        let key = state.refused.hasher().hash_one((event.operation, path, second, locations));
+        if let Some(error) = &error {
+            if state.refused.len() == MAX_RECORDED && !state.refused.contains(&key) {
+                return state.refusals.omit();
+            } else if !state.refused.insert(key) {
+                return;
+            }
+            trace_refusal(error);
+            state.refusals.push(self.refusal(event, error, locations));
+        } else {
+            // The temporary folder and the devices keep nothing.
+            if !origins().any(|origin| matches!(origin, Some(Origin::Sandbox | Origin::Caller))) {
+                return;
+            }
+            // A write may be a repeat only as long as no name has been made, moved or removed since.
+            if event.operation != Operation::Write || state.changed.len() == MAX_REMEMBERED {
+                state.changed.clear();
+            }
+            if !state.changed.insert(key) {
+                return;
+            }
+        }
+        drop(state);
+        let record =
+            Record::new(event.operation, path, error.as_ref()).with_locations(second, locations);
+        if self.sinks.record(&record.by_command(self.command_id)).is_err() {
+            self.state().has_failed = true;
+        }
+    }
+
+    fn origin_of(&self, location: &Path) -> Option<Origin> {
+        self.origins.iter().find(|(top, _)| location.starts_with(top)).map(|(_, origin)| *origin)
+    }
+
+    fn refusal(&self, event: &Event<'_>, error: &Error, locations: &[Option<PathBuf>]) -> Refusal {
+        let real = |index: usize| locations.get(index).cloned().flatten();
+        let is_outside = |location: &&PathBuf| self.origin_of(location) != Some(Origin::Sandbox);
+        let lacks_grant =
+            matches!(error.kind(), ErrorKind::PathEscapesSandbox | ErrorKind::ReadOnly);
+        let outside = locations.iter().flatten().rfind(is_outside).filter(|_| lacks_grant);
+        let missing_grant = outside.map(|location| {
+            use Operation::{CreateDir, HardLink, Mknod, RemoveDir, RemoveFile, Rename, Symlink};
+            // Only what exists can be granted, and a name is its directory's to change.
+            #[allow(
+                clippy::disallowed_methods,
+                reason = "it is for a hint, and the command can ask too"
+            )]
+            let needs_parent = matches!(
+                event.operation,
+                CreateDir | HardLink | Mknod | RemoveDir | RemoveFile | Rename | Symlink
+            ) || (event.is_change() && !location.exists());
+            let granted = location.parent().filter(|_| needs_parent).unwrap_or(location);
+            let is_read = !event.is_change() && error.kind() != ErrorKind::ReadOnly;
+            (if is_read { Access::Read } else { Access::Write }, granted.to_owned())
+        });
+        let destination = real(1).or(error.destination().map(Path::to_owned));
+        Refusal::new(
+            error,
+            real(0).unwrap_or_else(|| error.path().to_owned()),
+            destination,
+            missing_grant,
+        )
+    }
+}

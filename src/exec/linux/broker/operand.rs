@@ -1,0 +1,194 @@
+//! Turns a call's arguments into what `vfs` takes: a start directory and a path.
+//!
+//! A working directory or a `dirfd` is placed in the view by the path that `/proc` gives for it. The
+//! command's own descriptor is never used to reach another file, so it does not matter where it is from.
+
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{Mode, OFlags, Stat};
+use rustix::io::Errno;
+use rustix::path::DecInt;
+
+use super::call::Argument;
+use super::handler::Handler;
+use crate::error::Cause;
+use crate::vfs::{At, Context, Follow, Intent, OwnedDir, PROCFS, Pinned, file_type, path};
+
+/// What the kernel appends to the path of a file that has lost that name.
+pub(super) const DELETED: &[u8] = b" (deleted)";
+
+/// The deepest working directory or `dirfd`, in bytes of its path.
+const MAX_DEPTH: usize = 1 << 20;
+
+pub(super) enum Operand {
+    /// From `/` if it has no start.
+    Path { start: Option<OwnedDir>, path: Vec<u8>, follow: Follow },
+    /// What one of the command's descriptors is on, and the path that the kernel gives for that.
+    Descriptor { fd: OwnedFd, path: Vec<u8> },
+    /// An entry of `/proc` that the caller may read.
+    Procfs { fd: OwnedFd, path: Vec<u8> },
+}
+
+impl Operand {
+    pub(super) fn spelling(&self) -> &[u8] {
+        let (Self::Path { path, .. } | Self::Descriptor { path, .. } | Self::Procfs { path, .. }) =
+            self;
+        path
+    }
+
+    /// For a call on a name. `/proc` has none that can be made or removed.
+    pub(super) fn at<'a>(&'a self, cx: &'a Context<'_>) -> Result<At<'a>, Cause> {
+        let Self::Path { start, path, .. } = self else { return Err(Errno::PERM.into()) };
+        let path = path::as_path(path);
+        Ok(start.as_ref().map_or_else(|| cx.at(path), |start| At::Path(start.as_dir(), path)))
+    }
+}
+
+pub(super) fn same_inode(a: &Stat, b: &Stat) -> bool {
+    (a.st_dev, a.st_ino) == (b.st_dev, b.st_ino)
+}
+
+impl Handler<'_> {
+    pub(super) fn operand(&self, cx: &Context<'_>, argument: &Argument) -> Result<Operand, Cause> {
+        let (dir, path, follow) = match *argument {
+            Argument::Descriptor(fd) => return self.descriptor(self.caller.pin(fd)?),
+            Argument::Path { dir, ref path, follow } => (dir, path.clone(), follow),
+        };
+        if path::is_absolute(&path) {
+            return Ok(Operand::Path { start: None, path, follow });
+        }
+        match self.caller.path_of(dir) {
+            Ok(start) if !start.ends_with(DELETED) => starting_at(cx, &start, path, follow),
+            // Until `execve` the launcher has the host's memory, and with it the host's dumpable flag.
+            Err(Errno::ACCESS) if self.server.started.get().is_none() => {
+                starting_at(cx, &self.server.config.first_dir, path, follow)
+            }
+            _ => self.beneath_descriptor(cx, self.caller.pin(dir)?, path, follow),
+        }
+    }
+
+    pub(super) fn descriptor(&self, fd: OwnedFd) -> Result<Operand, Cause> {
+        Ok(Operand::Descriptor { path: self.path_of(&fd)?, fd })
+    }
+
+    /// `path` from the directory `dir`.
+    pub(super) fn beneath_descriptor(
+        &self,
+        cx: &Context<'_>,
+        dir: OwnedFd,
+        path: Vec<u8>,
+        follow: Follow,
+    ) -> Result<Operand, Cause> {
+        let (stat, start) = (rustix::fs::fstat(&dir)?, self.path_of(&dir)?);
+        match start.strip_suffix(DELETED).filter(|_| stat.st_nlink == 0) {
+            None => starting_at(cx, &start, path, follow),
+            Some(_) if !file_type(&stat).is_dir() => Err(Errno::NOTDIR.into()),
+            // A removed directory has no entries but these two.
+            Some(start) => match path::names(&path).next() {
+                None => self.descriptor(dir),
+                Some(b"..") => {
+                    let rest =
+                        path::names(&path).skip(1).chain(path.ends_with(b"/").then_some(&b""[..]));
+                    let path = [&b"."[..]].into_iter().chain(rest).collect::<Vec<_>>().join(&b'/');
+                    starting_at(cx, &path::join(path::split_last(start).0, b"./"), path, follow)
+                }
+                Some(_) => Err(Errno::NOENT.into()),
+            },
+        }
+    }
+
+    fn path_of(&self, fd: &OwnedFd) -> Result<Vec<u8>, Errno> {
+        let read =
+            |fd| rustix::fs::readlinkat(&self.server.own_fds, DecInt::from_fd(fd), Vec::new());
+        match read(fd) {
+            Err(Errno::NAMETOOLONG) => {}
+            text => return Ok(text?.into_bytes()),
+        }
+        // The kernel spells no more than 4,096 bytes, so the last names are found as `getcwd` finds them.
+        let (mut names, mut len, mut dir) =
+            (Vec::new(), 0, rustix::io::fcntl_dupfd_cloexec(fd, 0)?);
+        while len < MAX_DEPTH {
+            let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+            let parent = rustix::fs::openat(&dir, c"..", flags, Mode::empty())
+                .map_err(|_| Errno::NAMETOOLONG)?;
+            let ino = rustix::fs::fstat(&dir)?.st_ino;
+            let mut entries = rustix::fs::Dir::read_from(&parent)?.map_while(Result::ok);
+            let name = entries.find(|entry| entry.ino() == ino).ok_or(Errno::NOENT)?;
+            len += 1 + names.push_mut(name.file_name().to_bytes().to_vec()).len();
+            dir = parent;
+            if let Ok(top) =
+                rustix::fs::readlinkat(&self.server.own_fds, DecInt::from_fd(&dir), Vec::new())
+            {
+                names.push(top.into_bytes());
+                names.reverse();
+                return Ok(names.join(&b'/'));
+            }
+        }
+        Err(Errno::NAMETOOLONG)
+    }
+}
+
+fn starting_at(
+    cx: &Context<'_>,
+    start: &[u8],
+    path: Vec<u8>,
+    follow: Follow,
+) -> Result<Operand, Cause> {
+    if !path::is_absolute(start) {
+        // Such as `pipe:[1234]`.
+        Err(Errno::NOTDIR.into())
+    } else if path::is_within(start, PROCFS) {
+        Ok(Operand::Path { start: None, path: [start, &path].join(&b'/'), follow })
+    } else {
+        Ok(Operand::Path { start: Some(cx.start_dir(start)?), path, follow })
+    }
+}
+
+impl super::Server {
+    /// Holds the inode that `operand` stands for, if `intent` is allowed there.
+    pub(super) fn pin(
+        &self,
+        cx: &Context<'_>,
+        operand: &Operand,
+        intent: Intent,
+    ) -> Result<Pinned, Cause> {
+        let (fd, path) = match operand {
+            Operand::Path { follow, .. } => return cx.pin(operand.at(cx)?, *follow, intent),
+            Operand::Procfs { .. } if intent.write || intent.change => {
+                return Err(Errno::ACCESS.into());
+            }
+            Operand::Procfs { fd, path } | Operand::Descriptor { fd, path } => (fd, path),
+        };
+        let stat = rustix::fs::fstat(fd)?;
+        let itself = |allows_devices| {
+            Ok(Pinned {
+                fd: fd.try_clone()?,
+                stat,
+                is_masked: false,
+                is_mount_point: true,
+                allows_devices,
+            })
+        };
+        // A pipe, a socket or a memfd: no path leads to it.
+        let is_nameless =
+            !path::is_absolute(path) || (stat.st_nlink == 0 && path.starts_with(b"/memfd:"));
+        if is_nameless || matches!(operand, Operand::Procfs { .. }) {
+            return itself(false);
+        }
+        if self.config.streams.iter().any(|stream| stream.allows(&stat, intent)) {
+            return itself(true);
+        }
+        match (cx.pin(cx.at(path::as_path(path)), Follow::No, intent), path.strip_suffix(DELETED)) {
+            (Ok(pinned), _) if same_inode(&pinned.stat, &stat) => Ok(pinned),
+            (_, Some(removed)) => {
+                for spelling in [removed, path] {
+                    cx.check_spelling(spelling, file_type(&stat), intent)?;
+                }
+                itself(false).map(|pinned| Pinned { is_mount_point: false, ..pinned })
+            }
+            (Err(cause), None) if !cause.is(crate::error::OsError::NoEntry) => Err(cause),
+            // It has just been moved, or is not in the view.
+            _ => Err(Cause::ResolveAgain),
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! Which mounts a command's view has, and so which of its calls the broker must see.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+
+use crate::error::Cause;
+use crate::exec::Tier;
+use crate::exec::allowed::{AllowedPath, AllowedPaths, NodeType, follow};
+use crate::exec::plan::{AccessMode, Origin};
+use crate::exec::rules::MountPlan;
+use crate::vfs::policy::{Effect, Meter};
+use crate::vfs::{MountPoint, Vfs, ViewMount};
+
+/// How much the broker has to do for a command.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::exec::linux) struct Scope {
+    /// Something is refused that Landlock would allow. The command's ruleset then allows no change.
+    pub(in crate::exec::linux) has_rules: bool,
+    /// That includes reading, which Landlock has to allow for the sake of `execve`.
+    pub(in crate::exec::linux) hides_contents: bool,
+    /// Opens for reading are brokered too.
+    pub(in crate::exec::linux) every_open: bool,
+}
+
+struct Entry {
+    at: PathBuf,
+    mount: ViewMount,
+    node_type: NodeType,
+    /// `None` for what is the command's own, such as its temporary folder.
+    origin: Option<Origin>,
+    /// The directory, if the command sees it on the host's own mounts.
+    handle: Option<OwnedFd>,
+}
+
+impl Entry {
+    fn hides_contents(&self) -> bool {
+        let all = &self.mount.restrictions;
+        all.may_match(Effect::Mask) || all.has_closures() || all.no_symlinks || self.mount.no_xdev
+    }
+
+    fn has_rules(&self) -> bool {
+        let all = &self.mount.restrictions;
+        let limits_changes = all.may_match(Effect::Protect)
+            || all.no_hard_link_writes
+            || all.quotas().counts(Meter::Entries);
+        self.hides_contents() || (self.is_writable() && limits_changes)
+    }
+
+    fn is_writable(&self) -> bool {
+        !self.mount.restrictions.read_only
+    }
+}
+
+/// A command's view, before there is a root to open it in.
+pub(in crate::exec::linux) struct ViewPlan {
+    tier: Tier,
+    /// Of several at one path, the last counts.
+    entries: Vec<Entry>,
+}
+
+impl ViewPlan {
+    pub(in crate::exec::linux) fn new(
+        tier: Tier,
+        mounts: &MountPlan<'_>,
+        paths: &AllowedPaths<'_>,
+    ) -> Result<Self, Cause> {
+        let mut plan = Self { tier, entries: Vec::new() };
+        let grants = || paths.list.iter().filter(|allowed| allowed.origin != Origin::Sandbox);
+        for allowed in grants() {
+            plan.add_grant(allowed, mounts, paths)?;
+        }
+        for (planned, allowed) in mounts.mounts.iter().zip(paths.mounts()) {
+            let mount = ViewMount::beneath(planned.mount, Path::new(""));
+            // A grant may show it at its host path too.
+            let is_also_on_host = allowed.at != allowed.host
+                && grants().any(|grant| allowed.host.starts_with(&grant.host));
+            if tier != Tier::Namespaces || is_also_on_host {
+                plan.add(allowed, &allowed.host, mount.clone())?;
+            }
+            if tier == Tier::Namespaces {
+                plan.add(allowed, &allowed.at, mount)?;
+            }
+        }
+        Ok(plan)
+    }
+
+    fn add_grant(
+        &mut self,
+        allowed: &AllowedPath<'_>,
+        mounts: &MountPlan<'_>,
+        paths: &AllowedPaths<'_>,
+    ) -> Result<(), Cause> {
+        let is_device = allowed.origin == Origin::System && allowed.access == AccessMode::Write;
+        let mut mount =
+            if is_device { ViewMount::new() } else { restrictions_in(allowed, mounts, paths)? };
+        mount.restrictions.read_only |= allowed.access == AccessMode::Read || is_device;
+        mount.restrictions.allows_devices = allowed.access == AccessMode::Write;
+        let at = if self.tier == Tier::Namespaces { &allowed.at } else { &allowed.host };
+        if allowed.origin == Origin::System && !is_device {
+            let holds = |other: &&AllowedPath<'_>| {
+                other.origin != Origin::System && at.starts_with(&other.at)
+            };
+            // What holds it allows as much, unless that has rules which are not for the system's folders.
+            let is_needless = match paths
+                .list
+                .iter()
+                .filter(holds)
+                .max_by_key(|other| other.at.as_os_str().len())
+            {
+                Some(other) => {
+                    other.origin == Origin::Sandbox
+                        || other.access == AccessMode::Write
+                        || !restrictions_in(other, mounts, paths)?.has_absolute_patterns
+                }
+                None => self.tier == Tier::Namespaces && !mount.restrictions.has_rules(),
+            };
+            if is_needless {
+                return Ok(());
+            }
+        }
+        Ok(self.add(allowed, at, mount)?)
+    }
+
+    fn add(&mut self, allowed: &AllowedPath<'_>, at: &Path, mount: ViewMount) -> io::Result<()> {
+        // A descriptor on the host's mounts would lead out of the command's root.
+        let handle = allowed
+            .handle
+            .as_ref()
+            .filter(|_| self.tier != Tier::Namespaces && allowed.node_type == NodeType::Dir);
+        let handle = handle.map(|handle| handle.as_fd().try_clone_to_owned()).transpose()?;
+        let origin = Some(allowed.origin);
+        self.entries.push(Entry {
+            at: at.to_owned(),
+            mount,
+            node_type: allowed.node_type,
+            origin,
+            handle,
+        });
+        Ok(())
+    }
+
+    /// Adds what only the command has: its temporary folders, and in a new root its pseudo-terminals.
+    pub(super) fn add_private(&mut self, scratch: &[PathBuf]) {
+        let terminals = (self.tier == Tier::Namespaces).then_some((Path::new("/dev/pts"), true));
+        for (at, allows_devices) in scratch.iter().map(|at| (&**at, false)).chain(terminals) {
+            let mut mount = ViewMount::new();
+            mount.restrictions.allows_devices = allows_devices;
+            self.entries.insert(
+                0,
+                Entry {
+                    at: at.to_owned(),
+                    mount,
+                    node_type: NodeType::Dir,
+                    origin: None,
+                    handle: None,
+                },
+            );
+        }
+    }
+
+    /// Where Landlock lets the command make sockets, even under rules.
+    pub(super) fn socket_dirs(&self) -> Vec<PathBuf> {
+        let free = self
+            .entries
+            .iter()
+            .filter(|entry| entry.is_writable() && self.is_free_of_rules(&entry.at));
+        free.map(|entry| entry.at.clone()).collect()
+    }
+
+    pub(in crate::exec::linux) fn scope(&self) -> Scope {
+        let hides_contents = self.entries.iter().any(Entry::hides_contents);
+        let has_rules = self.restricted().next().is_some();
+        Scope {
+            has_rules,
+            hides_contents,
+            every_open: hides_contents || self.tier != Tier::Namespaces,
+        }
+    }
+
+    /// The entries in which the broker refuses what Landlock would allow.
+    fn restricted(&self) -> impl Iterator<Item = &Entry> {
+        // In a new root, a read-only mount sees to this.
+        let is_read_only_part = |inner: &Entry| {
+            self.tier != Tier::Namespaces
+                && inner.origin == Some(Origin::Sandbox)
+                && !inner.is_writable()
+                && self
+                    .entries
+                    .iter()
+                    .any(|outer| outer.is_writable() && inner.at.starts_with(&outer.at))
+        };
+        self.entries.iter().filter(move |entry| entry.has_rules() || is_read_only_part(entry))
+    }
+
+    /// Whether an absolute pattern applies in a grant, where the scan does not look.
+    pub(in crate::exec::linux) fn has_rules_in_grants(&self) -> bool {
+        self.entries.iter().any(|entry| entry.has_rules() && entry.mount.has_absolute_patterns)
+    }
+
+    /// Whether a pattern denies or masks anything.
+    pub(in crate::exec::linux) fn denies(&self) -> bool {
+        self.entries.iter().any(|entry| entry.mount.restrictions.may_match(Effect::Mask))
+    }
+
+    /// Whether no rule applies in the directory `at`, or anywhere beneath it.
+    pub(in crate::exec::linux) fn is_free_of_rules(&self, at: &Path) -> bool {
+        !self.restricted().any(|entry| entry.at.starts_with(at) || at.starts_with(&entry.at))
+    }
+
+    pub(super) fn origins(&self) -> Vec<(PathBuf, Origin)> {
+        self.entries
+            .iter()
+            .map(|entry| (entry.at.clone(), entry.origin.unwrap_or(Origin::System)))
+            .collect()
+    }
+
+    /// Opens each mount through `root`, which is the command's own `/`.
+    pub(super) fn open(self, root: OwnedFd) -> io::Result<Arc<Vfs>> {
+        // A new root holds only what may be read.
+        let mut rest = ViewMount::new();
+        (rest.restrictions.read_only, rest.restrictions.no_access) =
+            (true, self.tier != Tier::Namespaces);
+        let mut others = Vec::new();
+        for Entry { mut at, mount, node_type, origin, handle } in self.entries {
+            if at.parent().is_none() {
+                rest = mount;
+                continue;
+            }
+            let is_file = node_type == NodeType::File;
+            let open = |at: &Path| {
+                let dir = Path::new(".").join(
+                    at.parent().filter(|_| is_file).unwrap_or(at).strip_prefix("/").unwrap_or(at),
+                );
+                let (flags, resolve) = (
+                    OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+                    ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
+                );
+                rustix::fs::openat2(&root, dir, flags, Mode::empty(), resolve)
+            };
+            let mut opened = handle.map_or_else(|| open(&at), Ok);
+            // The system's paths, and the temporary folder's, may pass through links.
+            let is_trusted = matches!(origin, None | Some(Origin::System));
+            if opened.is_err()
+                && is_trusted
+                && self.tier != Tier::Namespaces
+                && let Ok((real, _)) = follow(&at)
+            {
+                (opened, at) = (open(&real), real);
+            }
+            match opened {
+                Ok(dir) => others.push((mount, MountPoint { path: at, dir, is_file })),
+                // It is hidden by a mount, or has been removed. Leaving it out only takes access away.
+                Err(
+                    rustix::io::Errno::NOENT
+                    | rustix::io::Errno::NOTDIR
+                    | rustix::io::Errno::LOOP
+                    | rustix::io::Errno::ACCESS,
+                ) if origin != Some(Origin::Sandbox) && !mount.restrictions.has_rules() => {}
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        Ok(Vfs::view((rest, root), others))
+    }
+}
+
+/// What the sandbox's rules say of a grant: it may lie in one of the sandbox's mounts, be named by an
+/// absolute pattern, or hold an audit log.
+fn restrictions_in(
+    allowed: &AllowedPath<'_>,
+    mounts: &MountPlan<'_>,
+    paths: &AllowedPaths<'_>,
+) -> Result<ViewMount, Cause> {
+    let is_dir = allowed.node_type == NodeType::Dir;
+    let dir = allowed.host.parent().filter(|_| !is_dir).unwrap_or(&allowed.host);
+    let enclosing = mounts
+        .mounts
+        .iter()
+        .filter_map(|planned| Some((planned, dir.strip_prefix(&planned.host).ok()?)));
+    let nearest = enclosing.min_by_key(|(_, within)| within.as_os_str().len());
+    let mut mount = nearest
+        .map_or_else(ViewMount::new, |(planned, within)| ViewMount::beneath(planned.mount, within));
+    let Some(vfs) = mounts.vfs.filter(|_| allowed.origin == Origin::Caller) else {
+        return Ok(mount);
+    };
+    for (spelled, granted) in &paths.explicit {
+        vfs.add_absolute_patterns(&mut mount, dir, spelled, granted);
+    }
+    if is_dir && allowed.access == AccessMode::Write {
+        vfs.protect_files_in(&mut mount, dir)?;
+    }
+    Ok(mount)
+}

@@ -1,0 +1,121 @@
+//! Paths in `/proc`, which the resolver leaves to the broker.
+//!
+//! The kernel answers there according to who asks, and that would be the host: `self` would be the host,
+//! and the keeper's files would show the host's memory. So each name is translated for the caller, and
+//! a link such as `fd/3` becomes the descriptor that it stands for, to be checked like any other.
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+
+use super::handler::Handler;
+use super::operand::Operand;
+use crate::error::Cause;
+use crate::vfs::{Context, Follow, Intent, PROCFS, path};
+use crate::{FileType, exec::Tier};
+
+/// The caller's ids, as its own `/proc` spells them.
+struct Ids {
+    process: Vec<u8>,
+    thread: Vec<u8>,
+}
+
+impl Handler<'_> {
+    /// What `rest` stands for beneath `/proc`.
+    pub(super) fn in_procfs(
+        &self,
+        cx: &Context<'_>,
+        mut rest: &[u8],
+        follow: Follow,
+    ) -> Result<Operand, Cause> {
+        let status = self.caller.status()?;
+        let id = |name| {
+            status.numbers(name, 10).last().map(|id| id.to_string().into_bytes()).ok_or(Errno::SRCH)
+        };
+        let own = Ids { process: id("NStgid")?, thread: id("NSpid")? };
+        let mut names: Vec<&[u8]> = Vec::new();
+        while !rest.is_empty() {
+            let (name, after) = path::split_first(rest);
+            let is_followed = follow == Follow::Yes || name.len() < rest.len();
+            let tail = || if after.is_empty() { b".".to_vec() } else { after.to_vec() };
+            match (&names[..], name) {
+                (_, b"." | b"") => {}
+                ([], b"..") => {
+                    return Ok(Operand::Path { start: None, path: [b"/", after].concat(), follow });
+                }
+                (_, b"..") => drop(names.pop()),
+                ([], b"self") if is_followed => names.push(&own.process),
+                ([], b"thread-self") if is_followed => {
+                    names.extend([&own.process, &b"task"[..], &own.thread])
+                }
+                ([], b"mounts" | b"net") if is_followed => names.extend([&own.process, name]),
+                ([id] | [id, b"task", _], b"cwd" | b"root" | b"exe")
+                | ([id, b"fd"] | [id, b"task", _, b"fd"], _)
+                    if is_followed && is_process_id(id) =>
+                {
+                    names.push(name);
+                    self.check_process(&names, &own)?;
+                    // A last name is a magic link, which only the kernel can follow.
+                    let flags = OFlags::PATH | OFlags::CLOEXEC;
+                    let fd = rustix::fs::openat(
+                        &self.server.command_proc,
+                        names.join(&b'/'),
+                        flags,
+                        Mode::empty(),
+                    )?;
+                    return match name.len() < rest.len() {
+                        true => self.beneath_descriptor(cx, fd, tail(), follow),
+                        false => self.descriptor(fd),
+                    };
+                }
+                _ => names.push(name),
+            }
+            rest = after;
+        }
+
+        let within = if names.is_empty() { b".".to_vec() } else { names.join(&b'/') };
+        let path = path::join(PROCFS, &within);
+        if names.first().is_some_and(|id| is_process_id(id)) {
+            self.check_process(&names, &own)?;
+        }
+        let (flags, resolve) = (
+            OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+            ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
+        );
+        let fd =
+            rustix::fs::openat2(&self.server.command_proc, &within, flags, Mode::empty(), resolve)?;
+        // These go by the namespaces of whoever opens them.
+        let shows_host =
+            matches!(names[..], [b"sysvipc", _] | [b"keys" | b"key-users"] | [b"sys", b"net", ..]);
+        if shows_host && self.server.config.tier == Tier::Namespaces {
+            return Err(Errno::ACCESS.into());
+        }
+        // A process may read about itself, but its network and mounts are the host's without namespaces.
+        let is_own = names.first() == Some(&&*own.process)
+            && !names.iter().any(|name| *name == b"net" || name.starts_with(b"mount"));
+        if !is_own {
+            cx.check_spelling(&path, FileType::File, Intent { read: true, ..Intent::default() })?;
+        }
+        Ok(Operand::Procfs { fd, path })
+    }
+
+    /// `names` lead into a process's directory.
+    fn check_process(&self, names: &[&[u8]], own: &Ids) -> Result<(), Cause> {
+        // The broker may read any process of the command, even one that is running a denied program.
+        if names.iter().any(|name| *name == b"mem") {
+            return Err(Errno::ACCESS.into());
+        }
+        if names[0] == own.process || names[0] == own.thread {
+            return Ok(());
+        }
+        if self.server.config.tier != Tier::Namespaces || self.layers.is_some() {
+            return Err(Errno::ACCESS.into());
+        }
+        // Once the launch is over, all in that `/proc` are the command's own but the keeper.
+        self.server.started.wait();
+        if names[0] == b"1" { Err(Errno::NOENT.into()) } else { Ok(()) }
+    }
+}
+
+fn is_process_id(name: &[u8]) -> bool {
+    name.first().is_some_and(u8::is_ascii_digit)
+}

@@ -1,0 +1,306 @@
+//! Starting and stopping the broker's thread.
+
+use std::io::{self, IoSliceMut, Write};
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+
+use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, Stat};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+
+use super::caller::Caller;
+use super::listener::Listener;
+use super::log::Log;
+use super::operand::same_inode;
+use super::{Scope, Server, ViewPlan, filter};
+use crate::FileType;
+use crate::ambient;
+use crate::exec::allowed::{Handle, join};
+use crate::exec::guarantee::Availability;
+use crate::exec::linux::assess::Assessment;
+use crate::exec::linux::child::broker::BrokerLink;
+use crate::exec::linux::child::sys::{self, syscall};
+use crate::exec::refusal::Refusals;
+use crate::exec::stdio::Streams;
+use crate::exec::{Obstacle, Tier};
+use crate::vfs::{Intent, file_type};
+use rustix::path::DecInt;
+
+/// What the broker needs to know of its command.
+pub(super) struct Config {
+    pub(super) tier: Tier,
+    pub(super) scope: Scope,
+    /// Where the command starts.
+    pub(super) first_dir: Vec<u8>,
+    /// Where its Landlock ruleset lets it make sockets.
+    pub(super) socket_dirs: Vec<PathBuf>,
+    pub(super) max_file_size: Option<u64>,
+    pub(super) terminal: Option<OwnedFd>,
+    pub(super) streams: Vec<Stream>,
+}
+
+/// A standard stream, which is a grant of what it is open for.
+pub(super) struct Stream {
+    stat: Stat,
+    mode: OFlags,
+}
+
+impl Config {
+    fn new(
+        view: &ViewPlan,
+        assessment: &Assessment<'_>,
+        streams: &Streams,
+        standard: &[Handle<'_>],
+    ) -> io::Result<Self> {
+        let Assessment { tier, plan, paths, .. } = *assessment;
+        let root = paths
+            .mounts()
+            .next()
+            .map(|root| if tier == Tier::Namespaces { &root.at } else { &root.host });
+        let first_dir = join(root.map_or(Path::new("/"), |root| root), &plan.start)
+            .into_os_string()
+            .into_encoded_bytes();
+        let mut granted = Vec::new();
+        for stream in standard {
+            let (stat, flags) = (rustix::fs::fstat(stream)?, rustix::fs::fcntl_getfl(stream)?);
+            if file_type(&stat) != FileType::Device || rustix::termios::isatty(stream) {
+                granted.push(Stream { stat, mode: flags & (OFlags::ACCMODE | OFlags::PATH) });
+            }
+        }
+        // Not a copy that is open, which would keep the terminal from hanging up.
+        let pin = |terminal: &OwnedFd| {
+            let flags = OFlags::PATH | OFlags::CLOEXEC;
+            io::Result::Ok(rustix::fs::openat(
+                ambient::proc_fd_dir()?,
+                DecInt::from_fd(terminal),
+                flags,
+                Mode::empty(),
+            )?)
+        };
+        Ok(Self {
+            tier,
+            scope: view.scope(),
+            first_dir,
+            socket_dirs: view.socket_dirs(),
+            max_file_size: plan.max_file_size(),
+            terminal: streams.terminal.as_ref().map(pin).transpose()?,
+            streams: granted,
+        })
+    }
+}
+
+impl Stream {
+    pub(super) fn allows(&self, stat: &Stat, intent: Intent) -> bool {
+        let (reads, writes) = (intent.read, intent.write || intent.change);
+        same_inode(&self.stat, stat)
+            && (self.mode == OFlags::RDWR
+                || (self.mode == OFlags::RDONLY && !writes)
+                || (self.mode == OFlags::WRONLY && !reads))
+    }
+}
+
+#[allow(clippy::disallowed_methods, reason = "the host's /proc is checked to be the kernel's")]
+fn open_host_proc() -> io::Result<OwnedFd> {
+    let proc = rustix::fs::open(
+        c"/proc",
+        OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
+    // In another pid namespace's, the callers' ids would name other processes.
+    let is_own = rustix::fs::fstatfs(&proc)?.f_type == rustix::fs::PROC_SUPER_MAGIC
+        && rustix::fs::readlinkat(&proc, c"self", [])?.to_bytes()
+            == std::process::id().to_string().as_bytes();
+    if is_own { Ok(proc) } else { Err(io::ErrorKind::NotFound.into()) }
+}
+
+/// Whether a broker could read its command's calls. Only a launch can tell whether it gets them.
+pub(in crate::exec) fn check_host() -> Availability {
+    use rustix::process::{getegid, geteuid, getgid, getuid};
+    let Ok(proc) = open_host_proc() else {
+        return Err(Obstacle::new("the broker needs this process's /proc", "mount /proc"));
+    };
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+    let mut scope = [0];
+    match rustix::fs::openat2(
+        &proc,
+        c"sys/kernel/yama/ptrace_scope",
+        flags,
+        Mode::empty(),
+        ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
+    ) {
+        Ok(file) if rustix::io::read(&file, &mut scope) == Ok(1) && scope >= *b"2" => {
+            return Err(Obstacle::new(
+                "Yama keeps the broker from reading the command's memory",
+                "set the sysctl kernel.yama.ptrace_scope to 1",
+            ));
+        }
+        Err(rustix::io::Errno::NOSYS | rustix::io::Errno::PERM) => {
+            return Err(Obstacle::new(
+                "the broker needs openat2",
+                "let the container's seccomp profile pass that call",
+            ));
+        }
+        _ => {}
+    }
+    if getuid() != geteuid() || getgid() != getegid() {
+        return Err(Obstacle::new(
+            "the broker cannot read a command whose real and effective ids differ",
+            "make them the same",
+        ));
+    }
+    let itself = Caller { thread: std::process::id(), proc: proc.as_fd() };
+    itself.read(scope.as_ptr().expose_provenance() as u64, &mut [0]).map_err(|_| {
+        Obstacle::new(
+            "the broker needs process_vm_readv",
+            "let the container's seccomp profile pass that call",
+        )
+    })
+}
+
+/// The host's handle on a broker. Dropping it stops the thread.
+#[derive(Debug)]
+pub(in crate::exec::linux) struct Broker {
+    /// The command's end of the socket to the thread, which stops when this is shut down.
+    socket: UnixStream,
+    started: Arc<OnceLock<()>>,
+    thread: Option<JoinHandle<io::Result<Refusals>>>,
+    owner: u32,
+}
+
+impl Broker {
+    /// Starts a thread that waits for the child to use the link.
+    pub(in crate::exec::linux) fn start(
+        mut plan: ViewPlan,
+        assessment: &Assessment<'_>,
+        streams: &Streams,
+        standard: &[Handle<'_>],
+        scratch: &[PathBuf],
+    ) -> io::Result<(Self, BrokerLink)> {
+        plan.add_private(scratch);
+        let config = Config::new(&plan, assessment, streams, standard)?;
+        let sinks =
+            assessment.plan.mount_plan.vfs.map(|vfs| vfs.sinks().clone()).unwrap_or_default();
+        let (own, theirs) = UnixStream::pair()?;
+        // Above the standard streams, which the child replaces.
+        let socket = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(theirs, 3)?);
+        let link = BrokerLink { filter: filter::build(config.scope), socket: socket.as_raw_fd() };
+        let started = Arc::<OnceLock<()>>::default();
+        let log = Log::new(sinks, assessment.plan.id, plan.origins());
+        let run = {
+            let started = started.clone();
+            move || {
+                let served = run(&own, config, plan, log, started);
+                // A fork of the host may hold a copy, and the child may be waiting.
+                let _ = own.shutdown(Shutdown::Both);
+                served
+            }
+        };
+        let thread = std::thread::Builder::new().name("command-broker".into()).spawn(run)?;
+        Ok((Self { socket, started, thread: Some(thread), owner: std::process::id() }, link))
+    }
+
+    pub(in crate::exec::linux) fn launch_is_over(&self) {
+        let _ = self.started.set(());
+    }
+
+    /// Stops the thread. Gives what it refused, or why it could not serve.
+    pub(in crate::exec::linux) fn stop(&mut self) -> io::Result<Refusals> {
+        let Some(thread) = self.thread.take() else { return Ok(Refusals::default()) };
+        if std::process::id() != self.owner {
+            // A fork has no such thread.
+            std::mem::forget(thread);
+            return Ok(Refusals::default());
+        }
+        self.launch_is_over();
+        let _ = self.socket.shutdown(Shutdown::Both);
+        thread.join().unwrap_or_else(|_| Err(io::Error::other("the broker panicked")))
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        let _ = self.stop();
+    }
+}
+
+fn run(
+    mut socket: &UnixStream,
+    config: Config,
+    plan: ViewPlan,
+    log: Log,
+    started: Arc<OnceLock<()>>,
+) -> io::Result<Refusals> {
+    block_signals();
+    // SAFETY: takes no pointer. This thread's umask and working directory are then its own.
+    let has_own_fs = unsafe { syscall!(SYS_unshare, libc::CLONE_FS) }.is_ok();
+    let (host_proc, own_fds) = (open_host_proc()?, ambient::proc_fd_dir()?);
+    let itself =
+        Caller { thread: rustix::thread::gettid().as_raw_pid() as u32, proc: host_proc.as_fd() };
+    let shared_umask = (!has_own_fs).then(|| itself.umask()).transpose()?;
+    let host_program = rustix::fs::statat(&host_proc, c"thread-self/exe", AtFlags::empty())?;
+
+    let Some([listener, root]) = receive(socket)? else { return Ok(Refusals::default()) };
+    let command_proc = rustix::fs::openat(
+        &root,
+        c"proc",
+        OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
+    // With the host's capabilities still: it may have needed them to reach a grant.
+    let view = plan.open(root)?;
+    sys::capset(0, 0)?;
+    let server = Server {
+        config,
+        listener: Listener::new(listener),
+        view,
+        log,
+        domains: Default::default(),
+        host_proc,
+        command_proc,
+        own_fds,
+        shared_umask,
+        started,
+        host_program: (host_program.st_dev, host_program.st_ino),
+        known_programs: Default::default(),
+    };
+    // If this fails, the child has been killed.
+    if socket.write_all(&[0]).is_ok() {
+        server.serve(socket)?;
+    }
+    Ok(server.log.take_refusals())
+}
+
+/// So that none of the host's handlers runs here, without its capabilities or working directory.
+fn block_signals() {
+    let mut all = MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initializes the set. The C library leaves out the signals that it needs itself.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
+    }
+}
+
+/// The listener and the command's root. `None` if the launch has failed before that.
+fn receive(socket: &UnixStream) -> io::Result<Option<[OwnedFd; 2]>> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let message = rustix::net::recvmsg(
+        socket,
+        &mut [IoSliceMut::new(&mut [0])],
+        &mut control,
+        RecvFlags::CMSG_CLOEXEC,
+    )?;
+    let fds = control.drain().flat_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(fds) => fds.collect(),
+        _ => Vec::new(),
+    });
+    match Vec::from_iter(fds).try_into() {
+        Ok(fds) => Ok(Some(fds)),
+        Err(_) if message.bytes == 0 => Ok(None),
+        Err(_) => Err(rustix::io::Errno::MFILE.into()),
+    }
+}

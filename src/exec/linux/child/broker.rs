@@ -1,0 +1,50 @@
+//! Hands the child's path system calls over to the host's broker.
+
+use super::confine::Filter;
+use super::report::{At, Failure, Stage};
+use super::sys::{self, RawErrno, RawFd, syscall};
+
+#[derive(Debug)]
+pub(crate) struct BrokerLink {
+    pub(crate) filter: Filter,
+    /// Leads to the broker's thread. It is above the standard streams.
+    pub(crate) socket: RawFd,
+}
+
+/// A `cmsghdr` that carries two descriptors.
+#[repr(C)]
+struct Rights {
+    len: usize,
+    level: i32,
+    kind: i32,
+    fds: [RawFd; 2],
+}
+
+impl BrokerLink {
+    /// Returns once the broker is ready. The child must make no call that the filter traps before that.
+    pub(super) fn connect(&self) -> Result<(), Failure> {
+        const START: &str = "start the broker";
+        let root =
+            sys::openat(libc::AT_FDCWD, c"/", libc::O_PATH | libc::O_DIRECTORY, 0).at(START)?;
+        let listener = self.filter.enforce_with_listener().at(Stage::Listener)?;
+        let (level, kind) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+        let rights =
+            Rights { len: size_of::<Rights>(), level, kind, fds: [listener.raw(), root.raw()] };
+        let data = [c"".as_ptr().expose_provenance(), 1];
+        let message = [
+            0,
+            0,
+            data.as_ptr().expose_provenance(),
+            1,
+            (&raw const rights).expose_provenance(),
+            size_of::<Rights>(),
+            0,
+        ];
+        // SAFETY: `message` is laid out as `struct msghdr`, and `data` as `struct iovec`. Both are only read.
+        unsafe { syscall!(SYS_sendmsg, self.socket, message.as_ptr(), libc::MSG_NOSIGNAL) }
+            .at(START)?;
+        let is_ready = !sys::read(self.socket, &mut [0]).at(START)?.is_empty();
+        sys::close(self.socket);
+        if is_ready { Ok(()) } else { Err(RawErrno(libc::EPIPE)).at(START) }
+    }
+}

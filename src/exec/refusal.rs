@@ -1,0 +1,101 @@
+//! What a command was refused.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use crate::{Access, Error, ErrorKind, Operation};
+
+/// The most that a result lists.
+const MAX_LISTED: usize = 100;
+
+/// A system call of a command that the broker refused. See [`ExitStatus::refusals`](super::ExitStatus::refusals).
+///
+/// As text it is one line, with the paths quoted and escaped.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    operation: Operation,
+    path: PathBuf,
+    destination: Option<PathBuf>,
+    kind: ErrorKind,
+    rule: Option<String>,
+    reason: String,
+    missing_grant: Option<(Access, PathBuf)>,
+}
+
+impl Refusal {
+    pub(super) fn new(
+        error: &Error,
+        path: PathBuf,
+        destination: Option<PathBuf>,
+        missing_grant: Option<(Access, PathBuf)>,
+    ) -> Self {
+        let reason = match missing_grant {
+            Some(_) => "it is not granted".into(),
+            None => error.reason().to_string(),
+        };
+        let (operation, kind, rule) =
+            (error.operation(), error.kind(), error.rule().map(str::to_owned));
+        Self { operation, path, destination, kind, rule, reason, missing_grant }
+    }
+
+    /// The nearest of the library's operations. An open is `Read` or `Write`.
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// Where the call led; or, if it was refused on the way, the path as the command spelled it.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The second path of a rename or hard link, or a symlink's target.
+    pub fn destination(&self) -> Option<&Path> {
+        self.destination.as_deref()
+    }
+
+    /// The error that the library would give. What is not granted is `PathEscapesSandbox`.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The pattern or the name of the rule that refused it.
+    pub fn rule(&self) -> Option<&str> {
+        self.rule.as_deref()
+    }
+
+    /// Outside the sandbox, the grant that would allow it: `Read` for [`allow_read`](super::Command::allow_read),
+    /// or `Write` for [`allow_write`](super::Command::allow_write). The command chose that path, so do not
+    /// grant it unread.
+    pub fn missing_grant(&self) -> Option<(Access, &Path)> {
+        self.missing_grant.as_ref().map(|(access, path)| (*access, &**path))
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.operation, self.path)?;
+        self.destination.iter().try_for_each(|destination| write!(f, " to {destination:?}"))?;
+        write!(f, ": {}", self.reason)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Refusals {
+    pub(super) listed: Vec<Refusal>,
+    pub(super) omitted: u64,
+}
+
+impl Refusals {
+    pub(super) fn push(&mut self, refusal: Refusal) {
+        if self.listed.contains(&refusal) {
+        } else if self.listed.len() < MAX_LISTED {
+            self.listed.push(refusal);
+        } else {
+            self.omit();
+        }
+    }
+
+    pub(super) fn omit(&mut self) {
+        self.omitted += 1;
+    }
+}

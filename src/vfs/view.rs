@@ -1,0 +1,114 @@
+//! A command's view of the filesystem, as a [`Vfs`] in which its system calls are resolved.
+//!
+//! The view has a mount for each of the sandbox's, with the same restrictions, and one for each
+//! grant. Its root is the command's `/`. Paths behave as in the kernel: `..` leads out of a mount,
+//! and a link may lead into another.
+
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::backend::disk::DiskDir;
+use super::policy::{Layer, Restrictions};
+use super::resolve::{Mount, MountTable, OpenedRoot, PROCFS, Role};
+use super::{Vfs, narrow, path};
+use crate::error::Cause;
+
+/// A mount of a view, before its directory is opened.
+#[derive(Clone, Debug)]
+pub(crate) struct ViewMount {
+    pub(crate) restrictions: Restrictions,
+    pub(crate) no_xdev: bool,
+    pub(crate) has_absolute_patterns: bool,
+    opened_root: Arc<OpenedRoot>,
+    path_in_root: Vec<u8>,
+}
+
+/// Where a [`ViewMount`] appears.
+#[derive(Debug)]
+pub(crate) struct MountPoint {
+    /// A link-free path of the command's.
+    pub(crate) path: PathBuf,
+    /// The directory at `path`, or the one that holds it if it is a file.
+    pub(crate) dir: OwnedFd,
+    pub(crate) is_file: bool,
+}
+
+impl ViewMount {
+    /// With no restriction.
+    pub(crate) fn new() -> Self {
+        let (restrictions, path_in_root) = Default::default();
+        Self {
+            restrictions,
+            no_xdev: false,
+            has_absolute_patterns: false,
+            opened_root: OpenedRoot::new(None, None),
+            path_in_root,
+        }
+    }
+
+    /// The directory `within` one of a sandbox's mounts.
+    pub(crate) fn beneath(mount: &Mount, within: &Path) -> Self {
+        let within = path::to_bytes(within);
+        Self {
+            restrictions: mount.restrictions.beneath(&within),
+            no_xdev: mount.is_no_xdev(),
+            has_absolute_patterns: false,
+            opened_root: mount.opened_root.clone(),
+            path_in_root: path::append(&mount.path_in_root, &within),
+        }
+    }
+
+    fn mount(self, MountPoint { path, dir, is_file }: MountPoint) -> Mount {
+        let (mut location, dir) = (path::to_location(&path), DiskDir::root(dir.into()));
+        let mut role = Role::Top { alias: None };
+        if is_file {
+            let (parent, name) = path::split_last(&location);
+            (location, role) = (parent.to_vec(), Role::File { name: name.to_vec() });
+        } else if path::is_within(&location, PROCFS) {
+            // No path may start there, or it would not be handed to the broker.
+            role = Role::Inner;
+        }
+        let Self { restrictions, no_xdev, opened_root, path_in_root, .. } = self;
+        let dir = if no_xdev { dir.no_xdev() } else { dir };
+        Mount { location, restrictions, role, dir, opened_root, path_in_root }
+    }
+}
+
+impl Vfs {
+    /// Adds to `mount`, which is the host directory `dir`, those of the sandbox's patterns that spell a
+    /// path strictly beneath `grant`. That is the caller's spelling of `granted`, which holds `dir`.
+    pub(crate) fn add_absolute_patterns(
+        &self,
+        mount: &mut ViewMount,
+        dir: &Path,
+        grant: &Path,
+        granted: &Path,
+    ) {
+        let Ok(within) = dir.strip_prefix(granted) else { return };
+        let spellings = [grant, granted].map(path::to_location);
+        let layer = Layer::rebased(self.mounts.root().restrictions.patterns(), &spellings);
+        mount.has_absolute_patterns |= layer.has_patterns();
+        mount.restrictions.add_patterns(&layer, &path::to_bytes(within));
+    }
+
+    /// Protects the audit logs and policy files in `mount`, which is the host directory `dir`.
+    pub(crate) fn protect_files_in(&self, mount: &mut ViewMount, dir: &Path) -> Result<(), Cause> {
+        narrow::protect_in(&mut mount.restrictions, dir, &self.protected_files)
+    }
+
+    /// A view whose `/` is `root`. Of several mounts at one path, the last is seen.
+    pub(crate) fn view(
+        root: (ViewMount, OwnedFd),
+        others: Vec<(ViewMount, MountPoint)>,
+    ) -> Arc<Self> {
+        let point = MountPoint { path: "/".into(), dir: root.1, is_file: false };
+        let mut mounts = MountTable::new(root.0.mount(point));
+        (mounts.rooted, mounts.is_view) = (true, true);
+        for (mount, point) in others {
+            mounts.insert(Arc::new(mount.mount(point)));
+        }
+        let (sinks, protected_files) = Default::default();
+        Arc::new(Self { mounts, root_path: "/".into(), sinks, protected_files })
+    }
+}
