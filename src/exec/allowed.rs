@@ -152,6 +152,15 @@ impl<'a> AllowedPaths<'a> {
         self.list.iter().filter(|allowed| allowed.origin == Origin::Sandbox)
     }
 
+    /// The strongest of the sandbox's patterns that matches a host path.
+    pub(super) fn effect_at(&self, host: &Path, node_type: NodeType) -> Option<Effect> {
+        let in_mount = |(top, restrictions): &(PathBuf, &Restrictions)| {
+            let within = path::to_location(host.strip_prefix(top).ok()?);
+            restrictions.effect_at(&within, node_type == NodeType::Dir)
+        };
+        self.patterns.iter().filter_map(in_mount).max()
+    }
+
     fn add_mount(&mut self, mount: &PlannedMount<'a>) {
         let access = if mount.read_only { AccessMode::Read } else { AccessMode::Write };
         let mut subpath_rules: Vec<_> = mount.matches.iter().map(SubpathRule::from).collect();
@@ -188,17 +197,10 @@ impl<'a> AllowedPaths<'a> {
         let device = allowed.origin == Origin::System && allowed.access == AccessMode::Write;
         let denied = (ErrorKind::PolicyDenied, "the sandbox denies it");
         let protected = (ErrorKind::ReadOnly, "the sandbox may not change it");
-        for (top, restrictions) in self.patterns.iter().filter(|_| !device) {
-            let Ok(within) = allowed.host.strip_prefix(top) else { continue };
-            match restrictions
-                .effect_at(&path::to_bytes(within), allowed.node_type == NodeType::Dir)
-            {
-                Some(Effect::Deny | Effect::Mask) => return Err(denied),
-                Some(Effect::Protect) if allowed.access == AccessMode::Write => {
-                    return Err(protected);
-                }
-                _ => {}
-            }
+        match self.effect_at(&allowed.host, allowed.node_type).filter(|_| !device) {
+            Some(Effect::Deny | Effect::Mask) => return Err(denied),
+            Some(Effect::Protect) if allowed.access == AccessMode::Write => return Err(protected),
+            _ => {}
         }
         for rule in self.matches.iter().filter(|rule| rule.matters_with(allowed.access)) {
             if allowed.host.starts_with(&rule.path) && !device {

@@ -37,7 +37,7 @@ fn a_tier_that_fails_late_in_its_set_up_is_found_out() {
         let report = Scene::new().beneath("doctor").finish();
         assert!(report.code == Some(0) && report.out.contains("fix: "), "{report:?}");
         let verdicts = ["namespaces", "landlock", "path-rules"].map(|it| verdict(&report.out, it));
-        assert_eq!(verdicts, ["no", "yes", "no"]);
+        assert_eq!(verdicts, ["no", "yes", "yes"]);
     });
 }
 

@@ -77,10 +77,33 @@ fn the_command_is_audited_without_its_variables() {
     let scene = Scene::new();
     scene.shell("--audit log --env TOKEN=hush", "true").finish().expect(0, "");
     let log = scene.text("log").unwrap();
+    let operations = log.lines().map(|line| line.parse::<Value>().unwrap()["operation"].clone());
+    assert_eq!(Vec::from_iter(operations), ["command_start", "command", "command_exit"]);
+    assert!(log.contains("tree-kill") && !log.contains("hush"), "{log}");
+}
+
+#[test]
+fn refusals_are_summed_up_with_their_rule_or_the_flag_that_would_allow_them() {
+    let scene = Scene::new();
+    let script = "cat file; cat file; echo > ../new; echo > 'a\nb.lock'; true";
+    let run = |flags| {
+        scene
+            .shell(&format!("--tier landlock --deny file --protect *.lock {flags}"), script)
+            .finish()
+            .err
+    };
+    let errors = run("");
+    let lines: Vec<_> =
+        errors.lines().filter_map(|line| line.strip_prefix("beneath: refused ")).collect();
+    let [read, write, outside] = lines[..] else { panic!("{errors}") };
     assert!(
-        log.parse::<Value>().is_ok() && log.contains("tree-kill") && !log.contains("hush"),
-        "{log}"
+        read.starts_with("read \"/")
+            && read.ends_with(r#"/file": it is denied by the rule "file""#),
+        "{read}"
     );
+    assert!(write.ends_with(r#"/a\nb.lock": it is protected by the rule "*.lock""#), "{write}");
+    assert!(outside.contains("/new\": it is not granted; --write '/"), "{outside}");
+    assert!(!run("--quiet").contains("beneath:"));
 }
 
 #[test]
@@ -118,8 +141,11 @@ fn what_does_not_hold_is_a_warning_or_a_refusal() {
     assert_eq!(warning.lines().count(), 1);
     assert_eq!(run("--quiet").err, "");
     run("--quiet --require file-metadata").expect(125, "").complains(125, "file-metadata");
-    run("--deny file").expect(125, "").complains(125, "waive path-rules");
-    run("--deny file --waive path-rules,quotas").expect(0, "inside\n").complains(0, "path-rules");
+    run("--deny file").expect(1, "");
+    run("--no-broker --deny file").expect(125, "").complains(125, "waive path-rules");
+    run("--no-broker --deny file --waive path-rules,quotas")
+        .expect(0, "inside\n")
+        .complains(0, "path-rules");
     if has_tier(Tier::Namespaces) {
         assert_eq!(scene.shell("", "cat file").finish().expect(0, "inside\n").err, "");
     }

@@ -90,11 +90,12 @@ fn a_read_only_handle_gives_a_read_only_command() {
         }
         let mut around = shell(&reader, tier, &format!("touch ../beside; {change}"));
         around.allow_write(&scene.top);
-        if tier == Tier::Namespaces {
-            around.fails();
-            assert!(scene.top.join("beside").exists());
-        } else {
-            assert!(around.is_refused(ErrorKind::NotEnforceable).contains("path-rules"));
+        around.fails();
+        assert!(scene.top.join("beside").exists());
+        if tier == Tier::Landlock {
+            assert!(
+                around.no_broker().is_refused(ErrorKind::NotEnforceable).contains("path-rules")
+            );
         }
         assert_eq!(
             (names(&scene.root), get(scene.root.join("sub/file"))),

@@ -71,9 +71,9 @@ fn falls_back_to_landlock(remedy: &str) {
         panic!("{host:?}")
     };
     assert!(obstacle.remedy().contains(remedy) && obstacle.cause().starts_with("cannot "));
-    assert!(
-        host.enforcement().unwrap().not_enforced().any(|(name, _)| name == Guarantee::PathRules)
-    );
+    assert!(host.enforcement().unwrap().is_enforced(Guarantee::PathRules));
+    let agent = scene.sandbox.restrict(beneath::Policy::new().protect("new")).unwrap();
+    agent.shell("rm new").fails();
 }
 
 #[test]

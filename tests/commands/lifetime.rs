@@ -267,8 +267,9 @@ fn launches_from_many_threads_leak_nothing() {
             crowd(if tiers.is_empty() { 0 } else { 18 });
             let after = resources();
             assert_eq!((before.0, before.1, before.2), (after.0, after.1, after.2));
-            // Each thread leaves a cached stack and a heap, and a launch that leaked would add two.
-            assert!(after.3 <= before.3 + 24, "{} guard pages became {}", before.3, after.3);
+            // Each thread and its broker leave a cached stack and a heap. Each of the 144 launches would
+            // add two if it leaked.
+            assert!(after.3 <= before.3 + 48, "{} guard pages became {}", before.3, after.3);
             // SAFETY: the status pointer may be null.
             let child =
                 unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::WNOHANG | libc::__WALL) };

@@ -7,6 +7,7 @@
 #![allow(unsafe_code, reason = "the probes make system calls that std has no name for")]
 
 mod audit;
+mod broker;
 mod builder;
 #[path = "../support/churn.rs"]
 mod churn;
@@ -24,5 +25,7 @@ mod policy;
 mod probe;
 mod streams;
 mod support;
+#[path = "../support/syscalls.rs"]
+mod syscalls;
 mod trees;
 mod work;

@@ -86,13 +86,16 @@ fn the_file_api_and_a_shell_agree() {
         for case in cases {
             let (first, second) = case.split_once(' ').unwrap_or((case, ""));
             let context = format!("{script} on {case}");
-            let [for_api, for_shell, control] = [(); 3].map(|()| project());
+            let [for_api, for_broker, for_scan, control] = [(); 4].map(|()| project());
             assert_eq!(call(&narrowed(&for_api), first, second), allowed, "the API: {context}");
-            let mut command = shell(&narrowed(&for_shell), Tier::Namespaces, script);
-            let output = command.args([first, second]).output().unwrap();
-            assert_eq!(output.status.success(), allowed, "the shell: {context}: {output:?}");
-            for file in [".env", "keys/id", ".git/hooks/pre", "vendor/lib", "lock"] {
-                assert_eq!(get(for_shell.root.join(file)), file, "{context}");
+            for (scene, is_brokered) in [(for_broker, true), (for_scan, false)] {
+                let mut command = shell(&narrowed(&scene), Tier::Namespaces, script);
+                let command = if is_brokered { &mut command } else { command.no_broker() };
+                let output = command.args([first, second]).output().unwrap();
+                assert_eq!(output.status.success(), allowed, "the shell: {context}: {output:?}");
+                for file in [".env", "keys/id", ".git/hooks/pre", "vendor/lib", "lock"] {
+                    assert_eq!(get(scene.root.join(file)), file, "{context}");
+                }
             }
             for name in ["docs", "scratch"] {
                 fs::rename(control.top.join(name), control.root.join(name)).unwrap();
@@ -125,6 +128,9 @@ fn a_command_cannot_weaken_the_rules_for_the_next_one() {
     let agent = narrowed(&scene);
     for mode in ["0", "100", "400"] {
         shell(&agent, Tier::Namespaces, "chmod $1 src/deep").arg(mode).succeeds();
+        shell(&agent, Tier::Namespaces, "chmod 700 src/deep; cat src/deep/.ENV")
+            .no_broker()
+            .fails();
         shell(&agent, Tier::Namespaces, "chmod 700 src/deep; cat src/deep/.ENV").fails();
         fs::set_permissions(scene.root.join("src/deep"), fs::Permissions::from_mode(0o700))
             .unwrap();
@@ -188,6 +194,10 @@ fn what_a_tier_cannot_enforce_is_refused_by_name_unless_waived() {
     for tier in tiers() {
         for (sandbox, guarantee, unable) in &cases {
             let mut command = shell(sandbox, tier, "true");
+            if !matches!(guarantee, Guarantee::Mounts | Guarantee::Quotas) {
+                assert!(command.status().unwrap().enforcement().is_enforced(*guarantee));
+                command.no_broker();
+            }
             if unable.contains(&tier) {
                 let message = command.is_refused(ErrorKind::NotEnforceable);
                 assert!(message.contains(&format!("waive {guarantee}")), "{message}");
@@ -209,10 +219,12 @@ fn commands_are_recorded_with_what_held_and_without_their_variables() {
         let log = scene.outside.join("audit");
         let agent = scene.sandbox.audit(JsonLines::open(&log).unwrap()).unwrap();
         shell(&agent, tier, "true\n").env("TOKEN", "hunter2").succeeds();
-        agent.no_symlinks().command("true").is_refused(ErrorKind::NotEnforceable);
+        agent.no_symlinks().command("true").no_broker().is_refused(ErrorKind::NotEnforceable);
 
         let text = get(log);
-        let records: Vec<serde_json::Value> = text.lines().flat_map(serde_json::from_str).collect();
+        let mut records: Vec<serde_json::Value> =
+            text.lines().flat_map(serde_json::from_str).collect();
+        records.retain(|record| record["operation"] == "command");
         let [ran, refused] = &records[..] else { panic!("{text}") };
         assert_eq!((&ran["outcome"], &ran["tier"]), (&"done".into(), &tier.as_str().into()));
         assert!(ran["args"].as_array().unwrap().contains(&"true\n".into()));
@@ -241,9 +253,10 @@ fn a_command_cannot_alter_the_log_wherever_it_lies() {
             let attack = "echo forged >> $1/audit || rm -f $1/audit || mv $1 $1.old";
             let mut command = shell(&agent, tier, attack);
             command.arg(&folder).allow_write(&scene.outside);
+            command.fails();
             match tier {
-                Tier::Namespaces => command.fails(),
-                _ => command.is_refused(ErrorKind::NotEnforceable),
+                Tier::Namespaces => command.no_broker().fails(),
+                _ => command.no_broker().is_refused(ErrorKind::NotEnforceable),
             };
             assert!(get(folder.join("audit")).lines().all(|line| line.starts_with('{')));
             assert!(unconfined(&scene.root, attack, &[&folder]));
@@ -269,7 +282,7 @@ fn a_command_cannot_redirect_the_path_of_the_policy_file() {
 }
 
 #[test]
-fn a_command_that_cannot_be_recorded_does_not_run_on() {
+fn a_command_that_cannot_be_recorded_does_not_run() {
     struct Broken;
     impl Sink for Broken {
         fn record(&self, _: &Record) -> std::io::Result<()> {
@@ -279,7 +292,7 @@ fn a_command_that_cannot_be_recorded_does_not_run_on() {
     for tier in tiers() {
         let scene = Scene::new();
         let agent = scene.sandbox.audit(Broken).unwrap();
-        shell(&agent, tier, "sleep 100; touch late").is_refused(ErrorKind::AuditFailed);
+        shell(&agent, tier, "touch ran").is_refused(ErrorKind::AuditFailed);
         assert!(names(&scene.root).is_empty());
     }
 }

@@ -40,14 +40,16 @@ static BEFORE_THE_HARNESS: extern "C" fn() = {
     run
 };
 
+/// Makes a system call by its name in `libc`.
+#[macro_export]
 macro_rules! call {
     ($name:ident $(, $argument:expr)*) => {
         // SAFETY: each pointer is to a live value of the size that the call expects.
-        check(unsafe { libc::syscall(libc::$name $(, $argument as usize)*) })
+        $crate::probe::check(unsafe { libc::syscall(libc::$name $(, $argument as usize)*) })
     };
 }
 
-fn check(result: c_long) -> io::Result<c_long> {
+pub(crate) fn check(result: c_long) -> io::Result<c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
@@ -98,6 +100,7 @@ fn act(action: &str, target: &str) -> io::Result<()> {
             let read_only = flags.contains(rustix::fs::StatVfsMountFlags::RDONLY);
             if read_only { Err(io::ErrorKind::ReadOnlyFilesystem.into()) } else { Ok(()) }
         }
+        "broker" => crate::broker::probes::act(target),
         "use-memory" => {
             drop(std::hint::black_box(vec![1_u8; (number() as usize) << 20]));
             Ok(())

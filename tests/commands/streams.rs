@@ -110,7 +110,8 @@ fn a_stream_that_cannot_be_narrowed_costs_its_guarantees() {
     let missing = |input: File| {
         let mut command = shell(&sandbox, Tier::Namespaces, "true");
         let status = command.stdin(input).waive(Guarantee::PathRules).output().unwrap().status;
-        status.enforcement().not_enforced().map(|(name, _)| name).collect::<Vec<_>>()
+        let missing = status.enforcement().not_enforced().map(|(name, _)| name);
+        missing.filter(|name| *name != Guarantee::ExecRules).collect::<Vec<_>>()
     };
     assert_eq!(missing(File::open(scene.root.join("conf")).unwrap()), []);
     assert_eq!(missing(File::open("/dev/zero").unwrap()), [Guarantee::FileMetadata]);
@@ -143,8 +144,9 @@ fn a_denied_file_cannot_be_read_through_standard_output() {
     let peek = "exec 3>&1; cat /proc/self/fd/3 >&2";
     assert_eq!(bare_shell(peek).stdout(append(".env")).output().unwrap().stderr, b"SECRET");
     let mut command = shell(&sandbox, Tier::Namespaces, peek);
-    command.stdout(append(".env")).is_refused(ErrorKind::NotEnforceable);
+    assert!(!command.stdout(append(".env")).fails().contains("SECRET"));
     command.stdout(append("log")).require(Guarantee::FileMetadata).succeeds();
+    command.stdout(append(".env")).no_broker().is_refused(ErrorKind::NotEnforceable);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Rules hold, and commands start, in trees that are changing, deep or crowded.
+//! Without the broker, rules hold and commands start in trees that are changing, deep or crowded.
 
 use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,7 +16,7 @@ fn guarded(scene: &Scene) -> Sandbox {
 }
 
 fn run(sandbox: &Sandbox, script: &str) -> Command {
-    shell(sandbox, Tier::Namespaces, script)
+    shell(sandbox, Tier::Namespaces, script).no_broker().clone()
 }
 
 /// Folders that take a while to scan, so that a change has time to fall inside the scan.

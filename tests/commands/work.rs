@@ -39,6 +39,7 @@ fn git_with_its_hooks_protected() {
     let scene = Scene::new();
     let agent = scene.sandbox.restrict(Policy::new().protect(".git/hooks").deny(".env")).unwrap();
     let run = |script: &str| shell(&agent, Tier::Namespaces, script);
+    assert!(unconfined(&scene.root, "git init -q", &[]));
     for file in ["one", "two"] {
         put(scene.root.join(file), file);
         run(COMMIT).succeeds();

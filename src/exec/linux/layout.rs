@@ -356,8 +356,11 @@ impl Planner<'_> {
                 self.forbid_renaming_ancestors(index, &within.join(name), Expected::Present);
             }
             if is_missing {
-                let read_only =
-                    allowed.subpath_rules.iter().any(|rule| within.starts_with(&rule.path));
+                let read_only = allowed
+                    .subpath_rules
+                    .iter()
+                    .any(|rule| within.starts_with(&rule.path))
+                    || self.paths.effect_at(&allowed.host.join(&within), NodeType::Dir).is_some();
                 if allowed.access == AccessMode::Read || read_only {
                     return self.mirror(index, &at, &within, &folder, name);
                 }

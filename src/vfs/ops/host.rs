@@ -16,7 +16,7 @@ use crate::vfs::backend::{self, Replace};
 use crate::vfs::context::both;
 use crate::vfs::resolve::{Dentry, Ending, Last, OwnedDir, Reach, RealPath};
 use crate::vfs::{At, Context, Follow, path};
-use crate::{Access, FileType};
+use crate::{Access, ErrorKind, FileType};
 
 /// What a command wants to do with an inode.
 #[derive(Clone, Copy, Debug, Default)]
@@ -135,6 +135,22 @@ impl Context<'_> {
             path.check(Access::Read, file_type)?;
         }
         if intent.write || intent.change { path.check(Access::Write, file_type) } else { Ok(()) }
+    }
+
+    /// [`Self::check_spelling`] for an inode that has lost that name. Any that it has left may be outside.
+    pub(crate) fn check_removed(
+        &self,
+        spelling: &[u8],
+        stat: &Stat,
+        intent: Intent,
+    ) -> Result<(), Cause> {
+        self.check_spelling(spelling, file_type(stat), intent)?;
+        let has_other_names = stat.st_nlink > 0 && !file_type(stat).is_dir();
+        let restrictions = RealPath::spelled(self.mounts(), spelling).restrictions();
+        if has_other_names && restrictions.no_hard_link_writes && (intent.write || intent.change) {
+            return Err(Cause::new(ErrorKind::HardLinkRefused, "the file has another hard link"));
+        }
+        Ok(())
     }
 
     /// Has `make` create an entry, given its directory and its one name.

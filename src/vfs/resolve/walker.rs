@@ -283,8 +283,15 @@ impl<'a> Walker<'a> {
         }
         if self.mounts.is_view {
             self.expect_searchable()?;
-            let parent = self.mounts.dir_at(path::split_last(self.stack.location()).0)?;
-            self.stack = stack_at(parent.as_dir());
+            // The whole way down is stacked, to be opened when needed, so that the next `..` is a pop.
+            let parent = path::split_last(self.stack.location()).0.to_vec();
+            let (top, rest) = self.mounts.start_absolute(&parent)?;
+            self.stack = stack_at(top);
+            for name in path::names(rest) {
+                let dir = self.stack.real_path(name);
+                let level = Level::new(&dir, None, dir.state_as(FileType::Dir));
+                self.stack.push(name, level, ());
+            }
         }
         if self.mounts.rooted { Ok(()) } else { Err(Cause::ESCAPE) }
     }

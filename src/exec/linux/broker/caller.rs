@@ -5,6 +5,7 @@
 
 use std::io::Read;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::{Arc, mpsc};
 
 use rustix::fs::{AtFlags, Mode, OFlags, Stat};
 use rustix::io::{Errno, Result};
@@ -90,12 +91,41 @@ impl Caller<'_> {
             .map_err(unless_closed)
     }
 
-    /// The very open file, as `dup` would give it. Docker's default profile refuses this.
-    pub(super) fn duplicate(self, fd: i32) -> Result<OwnedFd> {
+    pub(super) fn pidfd(self) -> Result<OwnedFd> {
         let process =
             self.status()?.numbers("Tgid", 10).next().and_then(|id| Pid::from_raw(id as i32));
-        let pidfd = rustix::process::pidfd_open(process.ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
-        rustix::process::pidfd_getfd(pidfd, fd, PidfdGetfdFlags::empty())
+        rustix::process::pidfd_open(process.ok_or(Errno::SRCH)?, PidfdFlags::empty())
+    }
+
+    /// The very open file, as `dup` would give it. Docker's default profile refuses this.
+    pub(super) fn duplicate(self, fd: i32, closing: &Closing) -> Result<Duplicate> {
+        if Arc::strong_count(&closing.0) > MAX_CLOSING {
+            return Err(Errno::AGAIN);
+        }
+        let (send, receive) = mpsc::channel();
+        let counted = closing.0.clone();
+        let close = move || drop((receive.recv(), counted));
+        std::thread::Builder::new().spawn(close).map_err(|_| Errno::AGAIN)?;
+        let fd = rustix::process::pidfd_getfd(self.pidfd()?, fd, PidfdGetfdFlags::empty())?;
+        Ok(Duplicate { fd: Some(fd), closer: send })
+    }
+
+    /// Whether an open would find a number below the caller's limit.
+    pub(super) fn has_free_descriptor(self, status: &Fields) -> Result<bool> {
+        let [limit, _] = prlimit(self.thread, libc::RLIMIT_NOFILE as _, None)?;
+        if status.numbers("FDSize", 10).any(|table| table < limit) {
+            return Ok(true);
+        }
+        let open = rustix::fs::openat(
+            self.proc,
+            self.entry("fd"),
+            OFlags::RDONLY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
+        let numbers = rustix::fs::Dir::new(open)?
+            .flatten()
+            .filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok());
+        Ok((numbers.filter(|number: &u64| *number < limit).count() as u64) < limit)
     }
 
     pub(super) fn stat_program(self) -> Result<Stat> {
@@ -118,10 +148,6 @@ impl Caller<'_> {
         self.read_file("status").map(Fields)
     }
 
-    pub(super) fn umask(self) -> Result<u32> {
-        Ok(self.status()?.numbers("Umask", 8).next().ok_or(Errno::SRCH)? as u32)
-    }
-
     /// The device number of the controlling terminal, or zero.
     pub(super) fn terminal(self) -> Result<u64> {
         // The name comes before it, in brackets, and may hold anything.
@@ -129,6 +155,43 @@ impl Caller<'_> {
         let after_name = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
         let field = str::from_utf8(after_name).ok().and_then(|text| text.split_whitespace().nth(4));
         Ok(field.and_then(|field| field.parse::<i32>().ok()).ok_or(Errno::SRCH)? as u32 as u64)
+    }
+}
+
+/// Gives the soft and the hard limit, and sets both if there is a new one.
+pub(super) fn prlimit(thread: u32, resource: i32, new: Option<u64>) -> Result<[u64; 2]> {
+    let (new, mut old) = (new.map(|limit| [limit; 2]), [0_u64; 2]);
+    let new = new.as_ref().map_or(std::ptr::null(), |new| new.as_ptr());
+    // SAFETY: both are null or laid out as `struct rlimit64`.
+    let result = unsafe { syscall!(SYS_prlimit64, thread, resource, new, old.as_mut_ptr()) };
+    result.map(|_| old).map_err(|errno| Errno::from_raw_os_error(errno.0))
+}
+
+const MAX_CLOSING: usize = 32;
+
+/// Counts a command's [`Duplicate`]s that are not yet closed.
+#[derive(Default)]
+pub(super) struct Closing(Arc<()>);
+
+/// One of the command's open files. It is closed on a thread of its own, since the last close of a
+/// socket can linger for as long as the command likes.
+pub(super) struct Duplicate {
+    /// Until the drop.
+    fd: Option<OwnedFd>,
+    closer: mpsc::Sender<Option<OwnedFd>>,
+}
+
+impl std::ops::Deref for Duplicate {
+    type Target = OwnedFd;
+
+    fn deref(&self) -> &OwnedFd {
+        self.fd.as_ref().expect("only the drop takes it")
+    }
+}
+
+impl Drop for Duplicate {
+    fn drop(&mut self) {
+        let _ = self.closer.send(self.fd.take());
     }
 }
 
@@ -140,6 +203,10 @@ fn unless_closed(errno: Errno) -> Errno {
 pub(super) struct Fields(pub(super) Vec<u8>);
 
 impl Fields {
+    pub(super) fn umask(&self) -> Result<u32> {
+        Ok(self.numbers("Umask", 8).next().ok_or(Errno::SRCH)? as u32)
+    }
+
     pub(super) fn numbers(&self, name: &str, radix: u32) -> impl Iterator<Item = u64> {
         let mut lines = self.0.split(|&byte| byte == b'\n');
         let value = lines.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"));

@@ -37,9 +37,13 @@ pub(super) fn build(scope: Scope) -> Filter {
         add(call, Action::Fail(ENOSYS), &[]);
     }
     // These change a file through a descriptor that can only read: `FS_IOC_SETVERSION` in two forms,
-    // `FS_IOC_ENABLE_VERITY` and `FS_IOC_SET_ENCRYPTION_POLICY`.
-    for request in [0x4008_7602_u32, 0x4008_6604, 0x4080_6685, 0x800c_6613] {
+    // `FS_IOC_ENABLE_VERITY`, `FS_IOC_SET_ENCRYPTION_POLICY`, `EXT4_IOC_MIGRATE` and `FAT_IOCTL_SET_ATTRIBUTES`.
+    for request in [0x4008_7602_u32, 0x4008_6604, 0x4080_6685, 0x800c_6613, 0x6609, 0x4004_7211] {
         add(libc::SYS_ioctl, Action::Fail(EPERM), &[is(1, request as c_int)]);
+    }
+    // So do some of those of F2FS and bcachefs.
+    for kind in [0xf500, 0xbc00] {
+        add(libc::SYS_ioctl, Action::Fail(EPERM), &[masked(1, 0xff00, kind)]);
     }
     // So do Btrfs's, which make and remove subvolumes. `FICLONE` and `FICLONERANGE` share their type.
     let btrfs = [masked(1, 0xff00, 0x9400), not(masked(1, 0xff, 9)), not(masked(1, 0xff, 13))];

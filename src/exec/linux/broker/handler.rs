@@ -1,17 +1,18 @@
 //! One call, from its notification to its reply.
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::os::fd::AsFd;
 
+use rustix::fs::OFlags;
 use rustix::io::Errno;
 
+use super::Server;
 use super::call::{self, Action, Argument};
 use super::caller::Caller;
 use super::listener::{Notification, Reply};
 use super::log::Event;
+use super::nested::Layers;
 use super::open::Blocked;
 use super::operand::Operand;
-use super::{Server, nested};
 use crate::ErrorKind;
 use crate::error::Cause;
 use crate::exec::Tier;
@@ -38,8 +39,7 @@ pub(super) struct Handler<'a> {
     pub(super) server: &'a Server,
     pub(super) caller: Caller<'a>,
     pub(super) notification: &'a Notification,
-    /// The Landlock rulesets that the caller has put on itself, if it has any.
-    pub(super) layers: Option<Vec<Arc<OwnedFd>>>,
+    pub(super) layers: Layers,
 }
 
 impl Server {
@@ -48,9 +48,8 @@ impl Server {
         // With no rules Landlock has all the grants, so the kernel can be left to decide.
         let can_defer =
             !self.config.scope.has_rules && call::is_governed_by_landlock(notification.call);
-        let layers = match self.domains.layers_of(caller.thread) {
-            Ok(None) => None,
-            _ if can_defer => return Reply::Continue.into(),
+        let layers = match self.domains.layers_of(caller.thread, self.config.scope.has_rules) {
+            Ok(Layers::InKernel) | Err(_) if can_defer => return Reply::Continue.into(),
             Ok(layers) => layers,
             Err(errno) => return Reply::Fail(errno).into(),
         };
@@ -87,13 +86,23 @@ impl Handler<'_> {
         let (action, arguments) = call::decode(self.notification, self.caller)?;
         match action {
             Action::Other => return Ok(Reply::Continue.into()),
-            Action::RestrictSelf { ruleset } => return Ok(self.restrict_self(ruleset)?.into()),
+            Action::RestrictSelf { ruleset } => return Ok(self.restrict_self(ruleset).into()),
             _ if server.config.scope.hides_contents => self.check_running_program()?,
             _ => {}
         }
         let event = Event::new(&action, &arguments);
         server.log.check_sinks(&event)?;
-        let umask = if action.creates() { self.caller.umask()? } else { 0 };
+        let mut umask = 0;
+        if action.creates()
+            || matches!(action, Action::Open { flags, .. } if flags.contains(OFlags::TRUNC))
+        {
+            let status = self.caller.status()?;
+            // The kernel says so before it makes or empties the file.
+            if matches!(action, Action::Open { .. }) && !self.caller.has_free_descriptor(&status)? {
+                return Err(Errno::MFILE.into());
+            }
+            umask = status.umask()?;
+        }
         let mut operands = Vec::new();
         let mut attempts = 0;
         loop {
@@ -101,14 +110,9 @@ impl Handler<'_> {
             let (prepared, mut locations) =
                 server.view.run_for_command(|cx| self.prepare(cx, &arguments, &mut operands));
             let result = prepared.and_then(|()| {
-                let perform = || {
-                    server.view.run_for_command(|cx| self.perform(cx, &action, &operands, umask))
-                };
+                let perform = |cx: &Context<'_>| self.perform(cx, &action, &operands, umask);
                 let result;
-                (result, locations) = match &self.layers {
-                    None => perform(),
-                    Some(layers) => nested::within(layers, perform)?,
-                };
+                (result, locations) = self.layers.run(|| server.view.run_for_command(perform));
                 result
             });
             match result {
@@ -160,20 +164,21 @@ impl Handler<'_> {
         }
     }
 
-    /// Notes the new layer, and lets the kernel add it.
-    fn restrict_self(&self, ruleset: i32) -> Result<Reply, Cause> {
-        // With no rules the caller's calls are left to the kernel, and the ruleset is not needed.
-        let is_needed = self.server.config.scope.has_rules && ruleset != -1;
-        let copy = is_needed.then(|| self.caller.duplicate(ruleset)).transpose();
-        let copy =
-            copy.map_err(|errno| if errno == Errno::BADF { errno } else { Errno::OPNOTSUPP })?;
-        self.expect_waiting()?;
-        let layers = self.layers.iter().flatten().cloned().chain(copy.map(Arc::new)).collect();
-        // The kernel must not add a layer that the broker does not know of.
-        Ok(self
-            .server
-            .domains
-            .enter(self.caller.thread, layers)
-            .map_or_else(Reply::Fail, |()| Reply::Continue))
+    /// Notes the new layer, and lets the kernel add it. It must add none that the broker does not know of.
+    fn restrict_self(&self, ruleset: i32) -> Reply {
+        let note = || {
+            let mut domain = None;
+            if self.server.config.scope.has_rules {
+                let copy = self.caller.duplicate(ruleset, &self.server.closing);
+                let copy = copy
+                    .map_err(|errno| if errno == Errno::BADF { errno } else { Errno::OPNOTSUPP })?;
+                domain = Some(self.layers.with(&copy)?);
+            }
+            self.expect_waiting()?;
+            Ok(self.server.domains.enter(self.caller.thread, domain)?)
+        };
+        // With no ruleset, the call changes only what is logged.
+        let noted = if ruleset == -1 { Ok(()) } else { note() };
+        noted.map_or_else(|cause| Reply::Fail(self.server.errno(&cause)), |()| Reply::Continue)
     }
 }

@@ -59,6 +59,7 @@ struct Server {
     view: Arc<Vfs>,
     log: log::Log,
     domains: nested::Domains,
+    closing: caller::Closing,
     host_proc: OwnedFd,
     command_proc: OwnedFd,
     /// This thread's descriptors in `/proc`.

@@ -1,7 +1,7 @@
 //! Landlock layers that a command puts on itself, as `beneath` does inside `beneath`.
 //!
 //! The broker's thread is not under them, so it would do for a process what that has given up. Instead
-//! it keeps a copy of each ruleset, and makes such a process's calls on a thread that enforces them.
+//! it starts a thread under each new layer, and makes such a process's calls there.
 //!
 //! To know which processes are under which layers, it marks the one that adds a layer by lowering an
 //! unused resource limit. Children inherit that, and the filter lets no process change it.
@@ -10,7 +10,8 @@ use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 
 use rustix::io::Errno;
 
@@ -19,13 +20,23 @@ use crate::exec::linux::child::sys::{self, Setting, syscall};
 /// The kernel has not used it since 2.4.
 pub(super) const MARKER: c_int = libc::RLIMIT_LOCKS as c_int;
 
-/// Each may hold a descriptor. The processes of the one that has been idle for longest then get `EACCES`.
-const MAX_DOMAINS: usize = 256;
+/// The most threads for one command. Past it, the processes of the idlest domain get `EACCES`.
+const MAX_DOMAINS: usize = 64;
 
-/// As in the kernel.
-const MAX_LAYERS: usize = 16;
+type Job = Box<dyn FnOnce() + Send>;
 
-type Layers = Vec<Arc<OwnedFd>>;
+/// A thread that is under some layers. It ends when the last of these is dropped.
+#[derive(Clone, Debug)]
+pub(super) struct Domain(mpsc::Sender<Job>);
+
+/// What a process has put on itself.
+#[derive(Clone, Debug)]
+pub(super) enum Layers {
+    None,
+    /// The command has no rules, so the kernel can be left to make this process's calls.
+    InKernel,
+    Copied(Domain),
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Domains(Mutex<State>);
@@ -35,16 +46,12 @@ struct State {
     /// The limit of a process with no layer, and the lowest mark so far. `None` until there is a mark.
     marks: Option<(u64, u64)>,
     /// The most recently used comes last.
-    domains: VecDeque<(u64, Layers)>,
+    domains: VecDeque<(u64, Domain)>,
 }
 
-/// Gives the hard limit, and sets both limits if there is a new one.
+/// Gives the mark, and sets it if there is a new one.
 fn prlimit(thread: u32, new: Option<u64>) -> Result<u64, Errno> {
-    let (new, mut old) = (new.map(|limit| [limit; 2]), [0_u64; 2]);
-    let new = new.as_ref().map_or(std::ptr::null(), |new| new.as_ptr());
-    // SAFETY: both are null or laid out as `struct rlimit64`.
-    let result = unsafe { syscall!(SYS_prlimit64, thread, MARKER, new, old.as_mut_ptr()) };
-    result.map(|_| old[1]).map_err(|errno| Errno::from_raw_os_error(errno.0))
+    super::caller::prlimit(thread, MARKER, new).map(|[_, hard]| hard)
 }
 
 impl Domains {
@@ -52,24 +59,21 @@ impl Domains {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// `None` if the thread's process has added no layer.
-    pub(super) fn layers_of(&self, thread: u32) -> Result<Option<Layers>, Errno> {
+    /// `has_rules` says whether there are copies of them.
+    pub(super) fn layers_of(&self, thread: u32, has_rules: bool) -> Result<Layers, Errno> {
         let mut state = self.state();
-        let Some((unmarked, _)) = state.marks else { return Ok(None) };
+        let Some((unmarked, _)) = state.marks else { return Ok(Layers::None) };
         let mark = prlimit(thread, None)?;
-        if mark == unmarked {
-            return Ok(None);
+        if mark == unmarked || !has_rules {
+            return Ok(if mark == unmarked { Layers::None } else { Layers::InKernel });
         }
         let index = state.domains.iter().position(|(known, _)| *known == mark);
         let domain = index.and_then(|index| state.domains.remove(index)).ok_or(Errno::ACCESS)?;
-        Ok(Some(state.domains.push_back_mut(domain).1.clone()))
+        Ok(Layers::Copied(state.domains.push_back_mut(domain).1.clone()))
     }
 
-    /// Puts the thread's process, and its future children, under `layers`.
-    pub(super) fn enter(&self, thread: u32, layers: Layers) -> Result<(), Errno> {
-        if layers.len() > MAX_LAYERS {
-            return Err(Errno::TOOBIG);
-        }
+    /// Marks the thread's process, and its future children, as being in `domain`.
+    pub(super) fn enter(&self, thread: u32, domain: Option<Domain>) -> Result<(), Errno> {
         let mut state = self.state();
         let (unmarked, lowest) = match state.marks {
             Some(marks) => marks,
@@ -81,26 +85,41 @@ impl Domains {
         if state.domains.len() == MAX_DOMAINS {
             state.domains.pop_front();
         }
-        state.domains.push_back((mark, layers));
+        state.domains.extend(domain.map(|domain| (mark, domain)));
         Ok(())
     }
 }
 
-/// Runs `work` on a new thread that is under `layers`.
-pub(super) fn within<T: Send>(
-    layers: &[Arc<OwnedFd>],
-    work: impl FnOnce() -> T + Send,
-) -> io::Result<T> {
-    let restricted = || {
-        sys::prctl(Setting::NoNewPrivileges)?;
-        for ruleset in layers {
+impl Layers {
+    /// Runs `work` under these layers.
+    pub(super) fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let Self::Copied(Domain(jobs)) = self else { return work() };
+        let (mut result, (done, wait)) = (None, mpsc::channel::<()>());
+        let slot = &mut result;
+        let job: Box<dyn FnOnce() + Send + '_> = Box::new(move || {
+            *slot = Some(catch_unwind(AssertUnwindSafe(work)));
+            drop(done);
+        });
+        // SAFETY: only the lifetime changes. The job drops `done` after its last use of a borrow, and
+        // this function waits for that. A job that cannot be sent is dropped here.
+        drop(jobs.send(unsafe { std::mem::transmute::<Box<dyn FnOnce() + Send + '_>, Job>(job) }));
+        let _ = wait.recv();
+        result
+            .unwrap_or_else(|| Err(Box::new("the domain's thread is gone")))
+            .unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    /// Starts a thread that is under these layers and `ruleset`, as that is now.
+    pub(super) fn with(&self, ruleset: &OwnedFd) -> io::Result<Domain> {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let serve = || queue.into_iter().for_each(|job| job());
+        self.run(|| std::thread::Builder::new().name("command-domain".into()).spawn(serve))?;
+        let domain = Domain(jobs);
+        Self::Copied(domain.clone()).run(|| {
+            sys::prctl(Setting::NoNewPrivileges)?;
             // SAFETY: takes no pointer.
-            unsafe { syscall!(SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) }?;
-        }
-        Ok(work())
-    };
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, restricted)?;
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+            unsafe { syscall!(SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) }
+        })?;
+        Ok(domain)
+    }
 }

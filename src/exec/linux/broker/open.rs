@@ -75,7 +75,11 @@ impl Handler<'_> {
             _ if is_exclusive => return Err(Errno::EXIST.into()),
             _ => return self.open_existing(operand, server.pin(cx, operand, intent)?, flags),
         };
-        if !is_exclusive && !operand.spelling().ends_with(b"/") {
+        // Whatever is there, `name/` cannot be created.
+        let last = operand.spelling().rsplit(|&byte| byte == b'/').find(|name| !name.is_empty());
+        let is_name_with_slash =
+            operand.spelling().ends_with(b"/") && !matches!(last, None | Some(b"." | b".."));
+        if !is_exclusive && !is_name_with_slash {
             match server.pin(cx, operand, intent) {
                 Err(cause) if cause.is(OsError::NoEntry) || cause.is(OsError::NotDir) => {
                     cx.forget_locations()

@@ -18,7 +18,7 @@ use crate::vfs::{At, Context, Follow, Intent, OwnedDir, PROCFS, Pinned, file_typ
 pub(super) const DELETED: &[u8] = b" (deleted)";
 
 /// The deepest working directory or `dirfd`, in bytes of its path.
-const MAX_DEPTH: usize = 1 << 20;
+const MAX_DEPTH: usize = 32 << 10;
 
 pub(super) enum Operand {
     /// From `/` if it has no start.
@@ -68,7 +68,11 @@ impl Handler<'_> {
     }
 
     pub(super) fn descriptor(&self, fd: OwnedFd) -> Result<Operand, Cause> {
-        Ok(Operand::Descriptor { path: self.path_of(&fd)?, fd })
+        let path = self.path_of(&fd)?;
+        Ok(match path.starts_with(b"/") && path::is_within(&path, PROCFS) {
+            true => Operand::Path { start: None, path, follow: Follow::No },
+            false => Operand::Descriptor { fd, path },
+        })
     }
 
     /// `path` from the directory `dir`.
@@ -79,21 +83,30 @@ impl Handler<'_> {
         path: Vec<u8>,
         follow: Follow,
     ) -> Result<Operand, Cause> {
-        let (stat, start) = (rustix::fs::fstat(&dir)?, self.path_of(&dir)?);
-        match start.strip_suffix(DELETED).filter(|_| stat.st_nlink == 0) {
-            None => starting_at(cx, &start, path, follow),
-            Some(_) if !file_type(&stat).is_dir() => Err(Errno::NOTDIR.into()),
+        let (mut dir, mut rest) = (dir, &*path);
+        loop {
+            let stat = rustix::fs::fstat(&dir)?;
+            if !file_type(&stat).is_dir() {
+                return Err(Errno::NOTDIR.into());
+            }
+            let start = self.path_of(&dir)?;
+            if stat.st_nlink > 0 || !start.ends_with(DELETED) {
+                return starting_at(cx, &start, rest.into(), follow);
+            }
             // A removed directory has no entries but these two.
-            Some(start) => match path::names(&path).next() {
-                None => self.descriptor(dir),
-                Some(b"..") => {
-                    let rest =
-                        path::names(&path).skip(1).chain(path.ends_with(b"/").then_some(&b""[..]));
-                    let path = [&b"."[..]].into_iter().chain(rest).collect::<Vec<_>>().join(&b'/');
-                    starting_at(cx, &path::join(path::split_last(start).0, b"./"), path, follow)
+            match path::split_first(rest) {
+                (b".", b"") => return self.descriptor(dir),
+                (name @ (b"." | b".."), after) => {
+                    dir = rustix::fs::openat(
+                        &dir,
+                        name,
+                        OFlags::PATH | OFlags::CLOEXEC,
+                        Mode::empty(),
+                    )?;
+                    rest = if after.is_empty() { b"." } else { after };
                 }
-                Some(_) => Err(Errno::NOENT.into()),
-            },
+                _ => return Err(Errno::NOENT.into()),
+            }
         }
     }
 
@@ -182,7 +195,7 @@ impl super::Server {
             (Ok(pinned), _) if same_inode(&pinned.stat, &stat) => Ok(pinned),
             (_, Some(removed)) => {
                 for spelling in [removed, path] {
-                    cx.check_spelling(spelling, file_type(&stat), intent)?;
+                    cx.check_removed(spelling, &stat, intent)?;
                 }
                 itself(false).map(|pinned| Pinned { is_mount_point: false, ..pinned })
             }

@@ -8,7 +8,7 @@ use rustix::fs::{self as sys, AtFlags, Gid, Mode, OFlags, RenameFlags, Uid};
 use rustix::io::Errno;
 use rustix::path::DecInt;
 
-use super::call::{Action, Change};
+use super::call::{Action, Change, FS_IOC_FSSETXATTR};
 use super::handler::{Handler, Outcome};
 use super::listener::Reply;
 use super::operand::Operand;
@@ -163,6 +163,12 @@ impl Handler<'_> {
                 if !matches!(file_type(&file.stat), FileType::File | FileType::Dir) =>
             {
                 Err(Errno::NOTTY)
+            }
+            // It holds the project id, which only the first user namespace may change.
+            Change::InodeFlags { request: FS_IOC_FSSETXATTR, .. }
+                if self.server.config.tier == Tier::Namespaces =>
+            {
+                Err(Errno::PERM)
             }
             Change::InodeFlags { request, value } => {
                 let flags = |mode| mode | OFlags::NONBLOCK;

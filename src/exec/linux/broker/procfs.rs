@@ -8,6 +8,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::handler::Handler;
+use super::nested::Layers;
 use super::operand::Operand;
 use crate::error::Cause;
 use crate::vfs::{Context, Follow, Intent, PROCFS, path};
@@ -107,7 +108,7 @@ impl Handler<'_> {
         if names[0] == own.process || names[0] == own.thread {
             return Ok(());
         }
-        if self.server.config.tier != Tier::Namespaces || self.layers.is_some() {
+        if self.server.config.tier != Tier::Namespaces || !matches!(self.layers, Layers::None) {
             return Err(Errno::ACCESS.into());
         }
         // Once the launch is over, all in that `/proc` are the command's own but the keeper.

@@ -11,7 +11,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::PoisonError;
 
 use rustix::fs::OFlags;
-use rustix::process::{Pid, PidfdFlags, Signal};
+use rustix::process::Signal;
 
 use super::call::Argument;
 use super::handler::Handler;
@@ -112,16 +112,7 @@ impl Handler<'_> {
     }
 
     fn kill(&self) -> Result<(), Cause> {
-        let process = self
-            .caller
-            .status()?
-            .numbers("Tgid", 10)
-            .next()
-            .and_then(|id| Pid::from_raw(id as i32));
-        let pidfd = rustix::process::pidfd_open(
-            process.ok_or(rustix::io::Errno::SRCH)?,
-            PidfdFlags::empty(),
-        )?;
+        let pidfd = self.caller.pidfd()?;
         self.expect_waiting()?;
         Ok(rustix::process::pidfd_send_signal(pidfd, Signal::KILL)?)
     }

@@ -13,7 +13,6 @@ use super::listener::Reply;
 use super::operand::Operand;
 use crate::FileType;
 use crate::error::{Cause, OsError};
-use crate::exec::Tier;
 use crate::vfs::{Context, NewEntry};
 
 impl Handler<'_> {
@@ -29,10 +28,9 @@ impl Handler<'_> {
             if self.server.lets_kernel_bind(dir)? {
                 return Ok(Reply::Continue);
             }
-            match self.caller.duplicate(socket) {
+            match self.caller.duplicate(socket, &self.server.closing) {
                 Ok(socket) => self.bind_in(&socket, dir, name, umask)?,
-                // A socket that is made here belongs to the host's network namespace.
-                Err(Errno::PERM | Errno::NOSYS) if self.server.config.tier == Tier::Landlock => {
+                Err(Errno::PERM | Errno::NOSYS) if self.server.config.may_make_sockets => {
                     let (twin, close_on_exec) = self.twin_of(socket)?;
                     self.bind_in(&twin, dir, name, umask)?;
                     self.server.listener.replace_fd(
@@ -59,6 +57,10 @@ impl Handler<'_> {
         umask: u32,
     ) -> io::Result<()> {
         self.expect_waiting().map_err(|_| Errno::SRCH)?;
+        // It may be any descriptor at all, and its mode is about to be set.
+        if rustix::net::sockopt::socket_domain(socket)? != AddressFamily::UNIX {
+            return Err(Errno::INVAL.into());
+        }
         // There is no `bindat`.
         let path = match self.server.shared_umask {
             None => rustix::process::fchdir(dir).map(|()| name.to_owned())?,

@@ -38,6 +38,8 @@ pub(super) struct Config {
     pub(super) first_dir: Vec<u8>,
     /// Where its Landlock ruleset lets it make sockets.
     pub(super) socket_dirs: Vec<PathBuf>,
+    /// Whether it could make a Unix socket just like one that the broker makes, in the host's network.
+    pub(super) may_make_sockets: bool,
     pub(super) max_file_size: Option<u64>,
     pub(super) terminal: Option<OwnedFd>,
     pub(super) streams: Vec<Stream>,
@@ -86,6 +88,7 @@ impl Config {
             scope: view.scope(),
             first_dir,
             socket_dirs: view.socket_dirs(),
+            may_make_sockets: tier == Tier::Landlock && assessment.unix_sockets(),
             max_file_size: plan.max_file_size(),
             terminal: streams.terminal.as_ref().map(pin).transpose()?,
             streams: granted,
@@ -240,7 +243,7 @@ fn run(
     let (host_proc, own_fds) = (open_host_proc()?, ambient::proc_fd_dir()?);
     let itself =
         Caller { thread: rustix::thread::gettid().as_raw_pid() as u32, proc: host_proc.as_fd() };
-    let shared_umask = (!has_own_fs).then(|| itself.umask()).transpose()?;
+    let shared_umask = (!has_own_fs).then(|| itself.status()?.umask()).transpose()?;
     let host_program = rustix::fs::statat(&host_proc, c"thread-self/exe", AtFlags::empty())?;
 
     let Some([listener, root]) = receive(socket)? else { return Ok(Refusals::default()) };
@@ -259,6 +262,7 @@ fn run(
         view,
         log,
         domains: Default::default(),
+        closing: Default::default(),
         host_proc,
         command_proc,
         own_fds,
