@@ -91,7 +91,7 @@ fn an_interrupt_that_ends_the_command_ends_beneath_alike() {
 fn killing_beneath_kills_the_whole_tree() {
     let scene = Scene::new();
     for tier in tiers() {
-        let script = "setsid sh -c 'echo ready; sleep 10; echo survived' & wait";
+        let script = "setsid sh -c 'echo ready; sleep 10 && echo survived' & wait";
         let mut running = with_signals(&scene, "", &tier, script);
         running.send(Signal::KILL);
         assert_eq!(running.line(), None);

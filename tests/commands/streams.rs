@@ -109,9 +109,10 @@ fn a_stream_that_cannot_be_narrowed_costs_its_guarantees() {
     let sandbox = with_rules(&scene);
     let missing = |input: File| {
         let mut command = shell(&sandbox, Tier::Namespaces, "true");
-        let status = command.stdin(input).waive(Guarantee::PathRules).output().unwrap().status;
+        command.no_broker().stdin(input).waive(Guarantee::PathRules);
+        let status = command.output().unwrap().status;
         let missing = status.enforcement().not_enforced().map(|(name, _)| name);
-        missing.filter(|name| *name != Guarantee::ExecRules).collect::<Vec<_>>()
+        missing.filter(|name| *name != Guarantee::LiveRules).collect::<Vec<_>>()
     };
     assert_eq!(missing(File::open(scene.root.join("conf")).unwrap()), []);
     assert_eq!(missing(File::open("/dev/zero").unwrap()), [Guarantee::FileMetadata]);
@@ -127,8 +128,14 @@ fn a_stream_that_cannot_be_narrowed_costs_its_guarantees() {
 
     let hook = moved(&scene.root.join("hooks/hook"));
     let mut command = shell(&sandbox, Tier::Namespaces, "true");
-    let message = command.stdin(hook.try_clone().unwrap()).is_refused(ErrorKind::NotEnforceable);
+    command.no_broker().stdin(hook.try_clone().unwrap());
+    let message = command.is_refused(ErrorKind::NotEnforceable);
     assert!(message.contains("path-rules: standard input"), "{message}");
+    // The broker needs no mount to protect it.
+    let change = "chmod 777 /dev/stdin || echo x > /dev/stdin";
+    let mut command = shell(&sandbox, Tier::Namespaces, change);
+    assert!(!command.stdin(hook.try_clone().unwrap()).output().unwrap().status.success());
+    assert!(bare_shell(change).stdin(hook.try_clone().unwrap()).status().unwrap().success());
     assert_eq!(missing(hook), [Guarantee::FileMetadata, Guarantee::PathRules]);
 }
 

@@ -19,6 +19,8 @@ struct Input<'a> {
     climbs: usize,
     /// Every descriptor that has been opened, whether or not it is a directory.
     open: Vec<i32>,
+    /// Whether a path of the current call starts in a directory that has been removed.
+    has_removed_start: bool,
 }
 
 impl Input<'_> {
@@ -46,6 +48,7 @@ impl Input<'_> {
     /// A start and a path, which may go through `/proc` instead.
     fn at(&mut self) -> (i32, CString) {
         let (fd, path) = (self.fd(), self.path());
+        self.has_removed_start |= stat_of(fd).st_nlink == 0;
         let link = if fd < 0 { "cwd".into() } else { format!("fd/{fd}") };
         match self.pick(&[false, false, false, false, false, false, false, true]) {
             true => {
@@ -55,15 +58,17 @@ impl Input<'_> {
         }
     }
 
-    /// Each keeps a directory searchable: the broker reaches a `dirfd` by its path.
+    /// Each keeps a directory searchable and readable: the broker reaches a `dirfd` by its path, and
+    /// lists a directory before it moves it.
     fn mode(&mut self) -> u32 {
-        self.pick(&[0o777, 0o755, 0o700, 0o777, 0o500, 0o300])
+        self.pick(&[0o777, 0o755, 0o700, 0o777, 0o500, 0o555])
     }
 }
 
 /// Makes one call, and describes it with its result.
 fn step(input: &mut Input<'_>) -> String {
     use libc::*;
+    input.has_removed_start = false;
     let (call, (dir, path)) = (input.pick(&Vec::from_iter(0..20)), input.at());
     let (at, nofollow) = (path.as_ptr(), input.pick(&[0, AT_SYMLINK_NOFOLLOW]));
     // SAFETY: each pointer is to a C string, or to a live value of the size that the call expects.
@@ -90,7 +95,11 @@ fn step(input: &mut Input<'_>) -> String {
                 let fd = openat(dir, at, flags, input.mode());
                 if fd >= 0 {
                     // Whether this fails depends on the flags, and shows in the tree.
-                    write(fd, c"x".as_ptr().cast(), usize::from(fstat_mode(fd) == S_IFREG));
+                    write(
+                        fd,
+                        c"x".as_ptr().cast(),
+                        usize::from(stat_of(fd).st_mode & S_IFMT == S_IFREG),
+                    );
                     input.open.push(fd);
                 }
                 (format!("open {flags:#o}"), fd.min(0))
@@ -128,17 +137,29 @@ fn step(input: &mut Input<'_>) -> String {
             },
         }
     };
-    let outcome =
-        if result < 0 { std::io::Error::last_os_error().to_string() } else { result.to_string() };
-    format!("{dir} {path:?} {what}: {outcome}")
+    let (call, error) = (format!("{dir} {path:?} {what}"), std::io::Error::last_os_error());
+    // POSIX lets a call with two faults report either, and kernels differ in their choice.
+    let has_two_paths = what.starts_with("rename") || what.starts_with("link");
+    let may_have_two_faults = input.has_removed_start
+        || match error.raw_os_error().unwrap() {
+            ENOENT | ENOTDIR | EBUSY => has_two_paths,
+            ENOTEMPTY | EINVAL => has_two_paths && call.contains("/\""),
+            ELOOP | EISDIR => has_two_paths || what.starts_with("open"),
+            _ => false,
+        };
+    match result {
+        0.. => format!("{call}: {result}"),
+        _ if may_have_two_faults => format!("{call}: an os error"),
+        _ => format!("{call}: {error}"),
+    }
 }
 
-fn fstat_mode(fd: i32) -> u32 {
+fn stat_of(fd: i32) -> libc::stat {
     // SAFETY: `stat` is plain integers, and the call fills it in.
     unsafe {
         let mut stat: libc::stat = std::mem::zeroed();
-        libc::fstat(fd, &mut stat);
-        stat.st_mode & libc::S_IFMT
+        libc::fstatat(fd, c"".as_ptr(), &mut stat, libc::AT_EMPTY_PATH);
+        stat
     }
 }
 
@@ -146,7 +167,8 @@ fn fstat_mode(fd: i32) -> u32 {
 pub(crate) fn run_standard_input() {
     let mut bytes = Vec::new();
     std::io::Read::read_to_end(&mut std::io::stdin(), &mut bytes).unwrap();
-    let mut input = Input { bytes: bytes.iter(), climbs: 6, open: Vec::new() };
+    let mut input =
+        Input { bytes: bytes.iter(), climbs: 6, open: Vec::new(), has_removed_start: false };
     while input.bytes.len() > 0 {
         println!("{}", step(&mut input));
     }

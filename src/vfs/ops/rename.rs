@@ -69,7 +69,8 @@ impl<'a> Move<'a> {
     ) -> Result<Self, Cause> {
         let is_restricted =
             |end: &Dentry<'_>| end.restrictions().read_only || end.restrictions().has_rules();
-        let needs_type = is_restricted(from) || is_restricted(to);
+        // `check_endings` refuses a destination that is no entry, whether or not the source exists.
+        let needs_type = (is_restricted(from) || is_restricted(to)) && to.is_entry();
         let found = needs_type.then(|| from.stat(Access::Remove)).transpose()?;
         let file_type = found.as_ref().map_or(FileType::File, |found| found.file_type);
         // At its new name an entry might be read and changed, so that must be allowed at the old one.
