@@ -45,6 +45,9 @@ impl FileType {
 pub struct Permissions(u32);
 
 impl Permissions {
+    /// What a directory is made with by default, before the umask.
+    pub(crate) const DIR: Self = Self(0o777);
+
     /// The permissions in the low twelve bits of a Unix mode.
     pub fn from_mode(mode: u32) -> Self {
         Self(mode & 0o7777)
@@ -159,7 +162,11 @@ pub struct Metadata {
     pub(crate) file_type: FileType,
     pub(crate) permissions: Permissions,
     pub(crate) len: u64,
+    /// In units of 512 bytes.
+    pub(crate) blocks: u64,
     pub(crate) nlink: u64,
+    pub(crate) rdev: u64,
+    pub(crate) is_block_device: bool,
     pub(crate) uid: u32,
     pub(crate) gid: u32,
     pub(crate) accessed: Timestamp,
@@ -225,6 +232,41 @@ impl Metadata {
     /// Where the filesystem keeps none.
     pub fn created(&self) -> io::Result<SystemTime> {
         self.created.ok_or(io::ErrorKind::Unsupported)?.to_system()
+    }
+
+    /// When the inode last changed in any way, in seconds since 1970. No caller can set it. On
+    /// Windows it is the time of last modification.
+    pub fn ctime(&self) -> i64 {
+        self.changed.unwrap_or(self.modified).seconds
+    }
+
+    /// The nanoseconds that follow [`ctime`](Self::ctime).
+    pub fn ctime_nsec(&self) -> i64 {
+        self.changed.unwrap_or(self.modified).nanos.into()
+    }
+
+    /// The file type and the permission bits, as `st_mode`.
+    pub fn mode(&self) -> u32 {
+        let file_type = match self.file_type {
+            FileType::Fifo => 0o01,
+            FileType::Device if self.is_block_device => 0o06,
+            FileType::Device => 0o02,
+            FileType::Dir => 0o04,
+            FileType::File => 0o10,
+            FileType::Symlink => 0o12,
+            FileType::Socket => 0o14,
+        };
+        (file_type << 12) | self.permissions.mode()
+    }
+
+    /// The space that the file takes, in units of 512 bytes. On Windows it is reckoned from the length.
+    pub fn blocks(&self) -> u64 {
+        self.blocks
+    }
+
+    /// The device that this file stands for, if it is one, and otherwise zero.
+    pub fn rdev(&self) -> u64 {
+        self.rdev
     }
 
     /// The device that holds the file.

@@ -50,7 +50,7 @@ impl File {
     }
 
     /// Takes an exclusive advisory lock until this file is closed, as [`std::fs::File::try_lock`]
-    /// does. In memory there are no locks, and it always succeeds.
+    /// does.
     ///
     /// # Errors
     /// `WouldBlock` if another holds the lock.

@@ -7,7 +7,7 @@ use std::io::{self, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Create, Dir, DirRef, Entries, File, LookupError, Node, Open, Replace};
+use super::{Create, Dir, DirRef, Entries, File, LockKind, LookupError, Node, Open, Replace};
 use crate::metadata::FileId;
 use crate::{FileTimes, Metadata, Permissions};
 
@@ -34,7 +34,7 @@ pub enum Call {
     Remove,
     /// Starting to list a directory.
     List,
-    /// Asking for metadata.
+    /// Asking for metadata or extended attributes.
     Metadata,
     /// Reading a symlink's target.
     ReadLink,
@@ -44,9 +44,9 @@ pub enum Call {
     Write,
     /// Moving a file's position.
     Seek,
-    /// Cutting or extending an open file.
+    /// Cutting or extending an open file, or allocating space for it.
     SetLen,
-    /// Setting permissions, times or the owner.
+    /// Setting permissions, times, the owner or an extended attribute.
     SetMetadata,
     /// Syncing a file or a directory.
     Sync,
@@ -130,6 +130,11 @@ impl Dir for InterceptedDir {
         Ok(self.child(self.inner.pin(name)?, name))
     }
 
+    fn pin_entry(&self, name: &[u8]) -> Result<Box<dyn Node>, LookupError> {
+        self.interceptor.admit(Call::Open, &[name])?;
+        Ok(self.child(self.inner.pin_entry(name)?, name))
+    }
+
     fn metadata(&self, name: &[u8]) -> Result<Metadata, LookupError> {
         self.interceptor.admit(Call::Metadata, &[name])?;
         self.inner.metadata(name)
@@ -140,9 +145,9 @@ impl Dir for InterceptedDir {
         self.inner.read_link(name)
     }
 
-    fn create_dir(&self, name: &[u8]) -> io::Result<()> {
+    fn create_dir(&self, name: &[u8], permissions: Permissions) -> io::Result<()> {
         self.interceptor.admit(Call::CreateDir, &[name])?;
-        self.inner.create_dir(name)
+        self.inner.create_dir(name, permissions)
     }
 
     fn symlink(&self, target: &Path, name: &[u8]) -> io::Result<()> {
@@ -216,6 +221,26 @@ impl<T: Node + ?Sized> Node for Intercepted<T> {
     fn set_times(&self, times: FileTimes) -> io::Result<()> {
         self.admit(Call::SetMetadata)?.set_times(times)
     }
+
+    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
+        self.admit(Call::SetMetadata)?.set_owner(uid, gid)
+    }
+
+    fn get_xattr(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        self.admit(Call::Metadata)?.get_xattr(name)
+    }
+
+    fn set_xattr(&self, name: &[u8], value: &[u8]) -> io::Result<()> {
+        self.admit(Call::SetMetadata)?.set_xattr(name, value)
+    }
+
+    fn remove_xattr(&self, name: &[u8]) -> io::Result<bool> {
+        self.admit(Call::SetMetadata)?.remove_xattr(name)
+    }
+
+    fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>> {
+        self.admit(Call::Metadata)?.list_xattrs()
+    }
 }
 
 /// It keeps the host's file to itself, or a copy would go round the interceptor.
@@ -237,10 +262,6 @@ impl File for Intercepted<dyn File> {
         self.admit(Call::SetLen)?.set_len(len)
     }
 
-    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
-        self.admit(Call::SetMetadata)?.set_owner(uid, gid)
-    }
-
     fn sync_all(&self) -> io::Result<()> {
         self.admit(Call::Sync)?.sync_all()
     }
@@ -249,7 +270,33 @@ impl File for Intercepted<dyn File> {
         self.admit(Call::Sync)?.sync_data()
     }
 
-    fn try_lock(&self) -> Result<(), TryLockError> {
-        self.inner.try_lock()
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        self.admit(Call::Read)?.read_at(buffer, offset)
+    }
+
+    fn write_at(&self, data: &[u8], offset: u64) -> io::Result<usize> {
+        let count = self.interceptor.before(Call::Write, &[&self.name], data.len())?;
+        self.inner.write_at(&data[..count], offset)
+    }
+
+    fn allocate(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.admit(Call::SetLen)?.allocate(offset, len)
+    }
+
+    fn try_clone(&self) -> io::Result<Box<dyn File>> {
+        let (interceptor, name) = (Arc::clone(&self.interceptor), self.name.clone());
+        Ok(Box::new(Self { inner: self.inner.try_clone()?, interceptor, name }))
+    }
+
+    fn lock(&self, kind: LockKind) -> io::Result<()> {
+        self.inner.lock(kind)
+    }
+
+    fn try_lock(&self, kind: LockKind) -> Result<(), TryLockError> {
+        self.inner.try_lock(kind)
+    }
+
+    fn unlock(&self) -> io::Result<()> {
+        self.inner.unlock()
     }
 }

@@ -11,6 +11,7 @@ pub(crate) mod sparse;
 
 use std::any::Any;
 use std::fmt::Debug;
+use std::fs::TryLockError;
 use std::io::{self, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -85,13 +86,17 @@ pub(crate) trait Dir: Any + Debug + Send + Sync {
     /// Holds an entry of any type without opening its data. A link gives `ResolveAgain`.
     fn pin(&self, name: &[u8]) -> Result<Box<dyn Node>, LookupError>;
 
+    /// [`Self::pin`] that holds a link itself.
+    fn pin_entry(&self, name: &[u8]) -> Result<Box<dyn Node>, LookupError>;
+
     /// Of a link, the link's own.
     fn metadata(&self, name: &[u8]) -> Result<Metadata, LookupError>;
 
     /// Anything but a link gives `Invalid`.
     fn read_link(&self, name: &[u8]) -> io::Result<PathBuf>;
 
-    fn create_dir(&self, name: &[u8]) -> io::Result<()>;
+    /// The umask applies to `permissions`.
+    fn create_dir(&self, name: &[u8], permissions: Permissions) -> io::Result<()>;
 
     fn symlink(&self, target: &Path, name: &[u8]) -> io::Result<()>;
 
@@ -103,7 +108,8 @@ pub(crate) trait Dir: Any + Debug + Send + Sync {
 
     fn remove_dir(&self, name: &[u8]) -> io::Result<()>;
 
-    /// A writable file that has no name yet and vanishes in a crash, if the store has such files.
+    /// A file, open for reading and writing, that has no name yet and vanishes in a crash, if the
+    /// store has such files.
     fn create_unnamed(&self, permissions: Permissions) -> io::Result<Option<Box<dyn File>>>;
 
     /// Gives a file from `create_unnamed` its first name.
@@ -123,6 +129,14 @@ pub(crate) trait Node: Any + Debug + Send + Sync {
     fn metadata(&self) -> io::Result<Metadata>;
     fn set_permissions(&self, permissions: Permissions) -> io::Result<()>;
     fn set_times(&self, times: FileTimes) -> io::Result<()>;
+    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()>;
+
+    /// `None` if it has no such extended attribute.
+    fn get_xattr(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>>;
+    fn set_xattr(&self, name: &[u8], value: &[u8]) -> io::Result<()>;
+    /// Gives whether it had one.
+    fn remove_xattr(&self, name: &[u8]) -> io::Result<bool>;
+    fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>>;
 }
 
 /// An inode that is open for its data.
@@ -131,9 +145,24 @@ pub(crate) trait File: Node {
     fn write(&self, data: &[u8]) -> io::Result<usize>;
     fn seek(&self, to: SeekFrom) -> io::Result<u64>;
     fn set_len(&self, len: u64) -> io::Result<()>;
-    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()>;
     fn sync_all(&self) -> io::Result<()>;
     fn sync_data(&self) -> io::Result<()>;
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
+
+    /// As on Linux, a file that was opened for appending is written at its end all the same.
+    fn write_at(&self, data: &[u8], offset: u64) -> io::Result<usize>;
+
+    /// Reserves space for a range, and extends the file to its end, as `posix_fallocate` does.
+    fn allocate(&self, offset: u64, len: u64) -> io::Result<()>;
+
+    /// The clone shares the position and the lock, as after `dup`.
+    fn try_clone(&self) -> io::Result<Box<dyn File>>;
+
+    /// As `flock`: the lock belongs to this open file and its clones, and replaces any that they held.
+    fn lock(&self, kind: LockKind) -> io::Result<()>;
+    fn try_lock(&self, kind: LockKind) -> Result<(), TryLockError>;
+    fn unlock(&self) -> io::Result<()>;
 
     /// Whether the open itself has shown this to be a regular file.
     fn is_known_regular(&self) -> bool {
@@ -143,10 +172,6 @@ pub(crate) trait File: Node {
     /// The type and the length alone, which may be cheaper than all the metadata.
     fn type_and_len(&self) -> io::Result<(FileType, u64)> {
         self.metadata().map(|metadata| (metadata.file_type, metadata.len))
-    }
-
-    fn try_lock(&self) -> Result<(), std::fs::TryLockError> {
-        self.host().map_or(Ok(()), std::fs::File::try_lock)
     }
 
     /// The host's file, for copies that the kernel can do by itself.
@@ -221,4 +246,10 @@ pub(crate) enum Create {
 pub(crate) enum Replace {
     Yes,
     No,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LockKind {
+    Shared,
+    Exclusive,
 }

@@ -9,13 +9,16 @@ use crate::vfs::context::both;
 use crate::vfs::policy::{Meter, Reservation};
 use crate::vfs::resolve::{Dentry, Dir, Ending, Last, Missing, Reach};
 use crate::vfs::{At, Context, path};
-use crate::{Access, FileType, Metadata};
+use crate::{Access, FileType, Metadata, Permissions};
 
 impl Context<'_> {
     pub(crate) fn mkdir(&self, at: At<'_>) -> Result<(), Cause> {
         self.change_entry(at, |dentry| {
             let new = dentry.authorize_create(FileType::Dir)?;
-            dentry.restrictions().quotas().create(|| new.apply(|dir, name| dir.create_dir(name)))
+            dentry
+                .restrictions()
+                .quotas()
+                .create(|| new.apply(|dir, name| dir.create_dir(name, Permissions::DIR)))
         })
     }
 
@@ -37,7 +40,7 @@ impl Context<'_> {
                 Some(entry) => entry,
                 None => dentry.restrictions().quotas().reserve(Meter::Entries, 1)?,
             };
-            new.apply(|dir, name| dir.create_dir(name))?;
+            new.apply(|dir, name| dir.create_dir(name, Permissions::DIR))?;
             entry.spend(1);
             Ok(())
         };

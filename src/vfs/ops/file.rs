@@ -202,6 +202,6 @@ impl File {
     }
 
     pub(crate) fn try_lock(&self) -> Result<(), TryLockError> {
-        self.file.try_lock()
+        self.file.try_lock(backend::LockKind::Exclusive)
     }
 }

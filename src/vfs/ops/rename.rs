@@ -10,7 +10,7 @@ use crate::vfs::context::both;
 use crate::vfs::lock::RenameGuard;
 use crate::vfs::resolve::{Authorized, Dentry, Ending, MountTable};
 use crate::vfs::{At, Context, path};
-use crate::{Access, FileType, Metadata};
+use crate::{Access, FileType, Metadata, Permissions};
 
 impl Context<'_> {
     pub(crate) fn rename(&self, from: At<'_>, to: At<'_>, how: Replace) -> Result<(), Cause> {
@@ -166,7 +166,7 @@ fn emulate_noreplace(
     use io::ErrorKind::Unsupported;
     let (old, new) = (from.name(), to.name());
     if from.peek()?.is_dir() {
-        to_dir.create_dir(new)?;
+        to_dir.create_dir(new, Permissions::DIR)?;
         // This can replace only an empty directory.
         let renamed = from_dir.rename(old, to_dir, new, Replace::Yes);
         return Ok(renamed.inspect_err(|_| drop(to_dir.remove_dir(new)))?);

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -15,7 +15,7 @@ use rustix::fs::{self as sys, AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::path::DecInt;
 
-use super::{DiskDir, DiskFile, regular, single};
+use super::{DiskDir, DiskFile, regular, single, xattr};
 use crate::ambient::proc_fd_dir;
 use crate::metadata::{FileId, Timestamp};
 use crate::vfs::backend::{Create, DirRef, Entries, Entry, Node, Open};
@@ -215,7 +215,10 @@ fn stat(fd: BorrowedFd<'_>, name: &[u8]) -> io::Result<Metadata> {
         file_type: file_type(sys::FileType::from_raw_mode(found.stx_mode.into())),
         permissions: Permissions::from_mode(found.stx_mode.into()),
         len: found.stx_size,
+        blocks: found.stx_blocks,
         nlink: found.stx_nlink.into(),
+        rdev: sys::makedev(found.stx_rdev_major, found.stx_rdev_minor),
+        is_block_device: is_block_device(found.stx_mode.into()),
         uid: found.stx_uid,
         gid: found.stx_gid,
         accessed: time(found.stx_atime),
@@ -234,15 +237,23 @@ fn from_stat(found: &sys::Stat) -> Metadata {
         file_type: file_type(sys::FileType::from_raw_mode(found.st_mode)),
         permissions: Permissions::from_mode(found.st_mode),
         len: found.st_size as _,
+        blocks: found.st_blocks as _,
         nlink: found.st_nlink as _,
+        rdev: found.st_rdev as _,
+        is_block_device: is_block_device(found.st_mode),
         uid: found.st_uid,
         gid: found.st_gid,
         accessed: Timestamp { seconds: found.st_atime as _, nanos: found.st_atime_nsec as _ },
         modified: Timestamp { seconds: found.st_mtime as _, nanos: found.st_mtime_nsec as _ },
         is_mounted: false,
-        changed: None,
+        changed: Some(Timestamp { seconds: found.st_ctime as _, nanos: found.st_ctime_nsec as _ }),
         created: None,
     }
+}
+
+#[inline]
+fn is_block_device(mode: u32) -> bool {
+    sys::FileType::from_raw_mode(mode) == sys::FileType::BlockDevice
 }
 
 #[inline]
@@ -320,10 +331,22 @@ pub(super) fn pin(at: &DiskDir, path: &[u8]) -> io::Result<Box<dyn Node>> {
     Ok(Box::new(Pinned(open(at, path, OFlags::PATH, Mode::empty())?)))
 }
 
+pub(super) fn pin_entry(at: &DiskDir, name: &[u8]) -> io::Result<Box<dyn Node>> {
+    single(name)?;
+    Ok(Box::new(Pinned(open(at, name, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?)))
+}
+
 /// An `O_PATH` descriptor. `fchmod` and `futimens` refuse those, but its link in `/proc` leads to
 /// the same inode whatever has become of the name.
 #[derive(Debug)]
 struct Pinned(OwnedFd);
+
+impl Pinned {
+    fn xattrs(&self) -> io::Result<xattr::Target<'_>> {
+        proc_fd_dir()?;
+        Ok(xattr::Target::Proc(format!("/proc/thread-self/fd/{}", self.0.as_raw_fd())))
+    }
+}
 
 impl Node for Pinned {
     fn metadata(&self) -> io::Result<Metadata> {
@@ -355,6 +378,27 @@ impl Node for Pinned {
             result => Ok(result?),
         }
     }
+
+    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
+        let (uid, gid) = (uid.map(sys::Uid::from_raw), gid.map(sys::Gid::from_raw));
+        Ok(sys::chownat(&self.0, c"", uid, gid, AtFlags::EMPTY_PATH)?)
+    }
+
+    fn get_xattr(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        self.xattrs()?.get(name)
+    }
+
+    fn set_xattr(&self, name: &[u8], value: &[u8]) -> io::Result<()> {
+        self.xattrs()?.set(name, value)
+    }
+
+    fn remove_xattr(&self, name: &[u8]) -> io::Result<bool> {
+        self.xattrs()?.remove(name)
+    }
+
+    fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>> {
+        self.xattrs()?.list()
+    }
 }
 
 pub(super) fn remove_file(dir: &Dir, name: &Path) -> io::Result<()> {
@@ -370,7 +414,7 @@ pub(super) fn create_unnamed(dir: &Dir, permissions: Permissions) -> io::Result<
         // It could never be given a name.
         return Ok(None);
     }
-    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+    let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
     match sys::openat(dir, c".", flags, Mode::from_raw_mode(permissions.mode())) {
         Err(Errno::OPNOTSUPP | Errno::ISDIR) => Ok(None),
         result => Ok(Some(result?.into())),

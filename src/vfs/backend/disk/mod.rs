@@ -3,23 +3,26 @@
 //! This is the second wall: it trusts no name from the resolver. Each call goes through cap-std
 //! or `RESOLVE_BENEATH`, or goes by single names that are checked here not to be `..`.
 
+mod file;
 #[cfg_attr(all(target_os = "linux", not(beneath_portable)), path = "linux.rs")]
 #[cfg_attr(any(not(target_os = "linux"), beneath_portable), path = "portable.rs")]
 mod os;
 #[cfg(all(target_os = "linux", not(beneath_portable)))]
 mod regular;
+mod xattr;
 
 use std::borrow::Cow;
 use std::fs;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use self::file::DiskFile;
 use super::{Dir, DirRef, Entries, File, LookupError, Node, Open, Replace};
 use crate::error::OsError;
 use crate::metadata::FileId;
 use crate::vfs::path;
-use crate::{FileTimes, FileType, Metadata, Permissions};
+use crate::{Metadata, Permissions};
 
 #[derive(Debug)]
 pub(crate) enum DiskDir {
@@ -111,6 +114,10 @@ impl Dir for DiskDir {
         os::pin(self, name).map_err(LookupError::from_nofollow)
     }
 
+    fn pin_entry(&self, name: &[u8]) -> Result<Box<dyn Node>, LookupError> {
+        os::pin_entry(self, name).map_err(LookupError::from_nofollow)
+    }
+
     fn metadata(&self, name: &[u8]) -> Result<Metadata, LookupError> {
         os::metadata(self, name).map_err(LookupError::from_nofollow)
     }
@@ -119,8 +126,12 @@ impl Dir for DiskDir {
         self.dir().read_link_contents(single(name)?)
     }
 
-    fn create_dir(&self, name: &[u8]) -> io::Result<()> {
-        self.dir().create_dir(single(name)?)
+    #[cfg_attr(not(unix), expect(unused_variables, reason = "Windows has no modes"))]
+    fn create_dir(&self, name: &[u8], permissions: Permissions) -> io::Result<()> {
+        let builder = &mut cap_std::fs::DirBuilder::new();
+        #[cfg(unix)]
+        cap_std::fs::DirBuilderExt::mode(builder, permissions.mode());
+        self.dir().create_dir_with(single(name)?, builder)
     }
 
     fn symlink(&self, target: &Path, name: &[u8]) -> io::Result<()> {
@@ -190,87 +201,6 @@ pub(crate) fn has_reliable_ctime(_: &fs::File) -> bool {
     false
 }
 
-#[derive(Debug)]
-struct DiskFile {
-    file: fs::File,
-    is_known_regular: bool,
-}
-
-impl DiskFile {
-    fn new(file: fs::File) -> Self {
-        Self { file, is_known_regular: false }
-    }
-}
-
-impl Node for DiskFile {
-    fn metadata(&self) -> io::Result<Metadata> {
-        os::file_metadata(&self.file)
-    }
-
-    fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
-        #[cfg(unix)]
-        let host = std::os::unix::fs::PermissionsExt::from_mode(permissions.mode());
-        #[cfg(not(unix))]
-        let host = {
-            let mut host = self.file.metadata()?.permissions();
-            host.set_readonly(permissions.readonly());
-            host
-        };
-        self.file.set_permissions(host)
-    }
-
-    fn set_times(&self, times: FileTimes) -> io::Result<()> {
-        let host = fs::FileTimes::new();
-        let host = times.accessed.map_or(host, |time| host.set_accessed(time));
-        self.file.set_times(times.modified.map_or(host, |time| host.set_modified(time)))
-    }
-}
-
-impl File for DiskFile {
-    fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        (&self.file).read(buffer)
-    }
-
-    fn write(&self, data: &[u8]) -> io::Result<usize> {
-        (&self.file).write(data)
-    }
-
-    fn seek(&self, to: SeekFrom) -> io::Result<u64> {
-        (&self.file).seek(to)
-    }
-
-    fn set_len(&self, len: u64) -> io::Result<()> {
-        self.file.set_len(len)
-    }
-
-    #[cfg_attr(not(unix), expect(unused_variables, reason = "Windows has no numeric owners"))]
-    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
-        #[cfg(unix)]
-        std::os::unix::fs::fchown(&self.file, uid, gid)?;
-        Ok(())
-    }
-
-    fn sync_all(&self) -> io::Result<()> {
-        self.file.sync_all()
-    }
-
-    fn sync_data(&self) -> io::Result<()> {
-        self.file.sync_data()
-    }
-
-    fn is_known_regular(&self) -> bool {
-        self.is_known_regular
-    }
-
-    fn type_and_len(&self) -> io::Result<(FileType, u64)> {
-        os::type_and_len(&self.file)
-    }
-
-    fn host(&self) -> Option<&fs::File> {
-        Some(&self.file)
-    }
-}
-
 #[cfg(all(test, unix))]
 mod tests {
     use super::*;
@@ -304,8 +234,9 @@ mod tests {
                 dir.list(bytes).is_ok(),
                 dir.open_file(bytes, Open::CREATE).is_ok(),
                 dir.pin(bytes).is_ok(),
+                dir.pin_entry(bytes).is_ok(),
                 dir.metadata(bytes).is_ok(),
-                dir.create_dir(bytes).is_ok(),
+                dir.create_dir(bytes, Permissions::from_mode(0o777)).is_ok(),
                 dir.symlink(Path::new("x"), bytes).is_ok(),
                 dir.hard_link(bytes, &*dir, b"n").is_ok(),
                 dir.hard_link(b"f", &*dir, bytes).is_ok(),
@@ -314,7 +245,7 @@ mod tests {
                 dir.remove_file(bytes).is_ok(),
                 dir.remove_dir(bytes).is_ok(),
             ];
-            assert_eq!(passed, [false; 13], "{name}");
+            assert_eq!(passed, [false; 14], "{name}");
         }
         assert_eq!(fs::read(at("root/l/f")).unwrap(), b"kept");
     }

@@ -12,7 +12,7 @@ use cap_fs_ext::{
 };
 use cap_std::fs::{Dir, OpenOptions};
 
-use super::{DiskDir, DiskFile, single};
+use super::{DiskDir, DiskFile, single, xattr};
 use crate::error::OsError;
 use crate::metadata::{FileId, Timestamp};
 use crate::vfs::backend::{Create, DirRef, Entries, Entry, Node, Open};
@@ -86,6 +86,15 @@ fn convert(found: &cap_std::fs::Metadata) -> Metadata {
     };
     #[cfg(not(unix))]
     let (mode, uid, gid) = (if found.permissions().readonly() { 0o444 } else { 0o666 }, 0, 0);
+    #[cfg(unix)]
+    let (blocks, rdev, changed) = {
+        use cap_std::fs::MetadataExt as Unix;
+        let changed =
+            Timestamp { seconds: Unix::ctime(found), nanos: Unix::ctime_nsec(found) as u32 };
+        (Unix::blocks(found), Unix::rdev(found), Some(changed))
+    };
+    #[cfg(not(unix))]
+    let (blocks, rdev, changed) = (found.len().div_ceil(512), 0, None);
     let time = |time: io::Result<cap_std::time::SystemTime>| {
         time.ok().map(|time| Timestamp::from(time.into_std()))
     };
@@ -94,13 +103,16 @@ fn convert(found: &cap_std::fs::Metadata) -> Metadata {
         file_type: file_type(found.file_type()),
         permissions: Permissions::from_mode(mode),
         len: found.len(),
+        blocks,
         nlink: found.nlink(),
+        rdev,
+        is_block_device: found.file_type().is_block_device(),
         uid,
         gid,
         accessed: time(found.accessed()).unwrap_or_default(),
         modified: time(found.modified()).unwrap_or_default(),
         is_mounted: false,
-        changed: None,
+        changed,
         created: time(found.created()),
     }
 }
@@ -133,6 +145,11 @@ pub(super) fn pin(at: &DiskDir, name: &[u8]) -> io::Result<Box<dyn Node>> {
     if metadata(at, name)?.is_symlink() {
         return Err(OsError::Loop.into());
     }
+    pin_entry(at, name)
+}
+
+pub(super) fn pin_entry(at: &DiskDir, name: &[u8]) -> io::Result<Box<dyn Node>> {
+    metadata(at, name)?;
     Ok(Box::new(Named { dir: at.dir().try_clone()?, name: single(name)?.into_owned() }))
 }
 
@@ -142,6 +159,14 @@ pub(super) fn pin(at: &DiskDir, name: &[u8]) -> io::Result<Box<dyn Node>> {
 struct Named {
     dir: Dir,
     name: PathBuf,
+}
+
+impl Named {
+    fn open(&self) -> io::Result<File> {
+        let mut options = OpenOptions::new();
+        options.read(true).follow(FollowSymlinks::No).nonblock(true).maybe_dir(true);
+        Ok(self.dir.open_with(&self.name, &options)?.into_std())
+    }
 }
 
 impl Node for Named {
@@ -178,6 +203,34 @@ impl Node for Named {
         }
         let spec = |time| SystemTimeSpec::Absolute(cap_std::time::SystemTime::from_std(time));
         self.dir.set_symlink_times(&self.name, times.accessed.map(spec), times.modified.map(spec))
+    }
+
+    #[cfg(unix)]
+    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
+        use rustix::fs::{AtFlags, Gid, Uid, chownat};
+        let (uid, gid) = (uid.map(Uid::from_raw), gid.map(Gid::from_raw));
+        Ok(chownat(&self.dir, &self.name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+
+    #[cfg(not(unix))]
+    fn set_owner(&self, _: Option<u32>, _: Option<u32>) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn get_xattr(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        xattr::Target::File(&self.open()?).get(name)
+    }
+
+    fn set_xattr(&self, name: &[u8], value: &[u8]) -> io::Result<()> {
+        xattr::Target::File(&self.open()?).set(name, value)
+    }
+
+    fn remove_xattr(&self, name: &[u8]) -> io::Result<bool> {
+        xattr::Target::File(&self.open()?).remove(name)
+    }
+
+    fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>> {
+        xattr::Target::File(&self.open()?).list()
     }
 }
 

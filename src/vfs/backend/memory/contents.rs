@@ -29,6 +29,28 @@ impl Contents {
         self.cost
     }
 
+    /// The pages that are not holes, in units of 512 bytes.
+    pub(super) fn blocks(&self) -> u64 {
+        self.pages.size() as u64 * (PAGE / 512)
+    }
+
+    /// A copy with no hole in `range`, unless that raises the cost by more than `room`.
+    pub(super) fn allocated(&self, range: Range<u64>, room: u64) -> Option<Self> {
+        let ceiling = self.cost.saturating_add(room);
+        let mut filled = (range.end - range.start <= ceiling).then(|| self.clone())?;
+        let mut offset = range.start;
+        while offset < range.end {
+            let (index, start, length) = span(offset, (range.end - offset).min(PAGE) as usize);
+            let stored = self.stored(index, start, length).len();
+            let zeros = &[0; PAGE as usize][stored..length];
+            if filled.write_at(offset + stored as u64, zeros, ceiling - filled.cost) < zeros.len() {
+                return None;
+            }
+            offset += length as u64;
+        }
+        Some(filled)
+    }
+
     /// What is not a hole, in order, by offset.
     pub(crate) fn pieces(&self) -> impl Iterator<Item = (u64, &[u8])> {
         self.pages.iter().map(|(index, page)| (index * PAGE, &**page))

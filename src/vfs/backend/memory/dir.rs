@@ -96,6 +96,10 @@ impl Dir for MemoryDir {
         Ok(Box::new(handle.map_err(LookupError::from_nofollow)?))
     }
 
+    fn pin_entry(&self, name: &[u8]) -> Result<Box<dyn Node>, LookupError> {
+        Ok(Box::new(self.hold(|state| state.find(self.at(name)))?))
+    }
+
     fn metadata(&self, name: &[u8]) -> Result<Metadata, LookupError> {
         let state = self.0.volume.lock();
         Ok(self.0.volume.metadata(&state, state.find(self.at(name))?)?)
@@ -109,8 +113,8 @@ impl Dir for MemoryDir {
         }
     }
 
-    fn create_dir(&self, name: &[u8]) -> io::Result<()> {
-        self.0.volume.lock().create_dir(self.at(name))
+    fn create_dir(&self, name: &[u8], permissions: Permissions) -> io::Result<()> {
+        self.0.volume.lock().create_dir(self.at(name), permissions.mode())
     }
 
     fn symlink(&self, target: &Path, name: &[u8]) -> io::Result<()> {
@@ -142,7 +146,7 @@ impl Dir for MemoryDir {
 
     fn create_unnamed(&self, permissions: Permissions) -> io::Result<Option<Box<dyn File>>> {
         let handle = self.hold(|state| state.create_unnamed(self.0.ino, permissions.mode()))?;
-        Ok(Some(Box::new(MemoryFile::new(handle, Open::CREATE))))
+        Ok(Some(Box::new(MemoryFile::new(handle, Open { read: true, ..Open::CREATE }))))
     }
 
     fn link_unnamed(&self, file: &dyn File, name: &[u8]) -> io::Result<()> {

@@ -1,15 +1,18 @@
 //! An open file in memory.
 
 use std::any::Any;
+use std::fs::TryLockError;
 use std::io::{self, SeekFrom};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::contents::Contents;
 use super::journal::Synced;
+use super::locks::LockOwner;
 use super::tree::{Body, Ino};
-use super::volume::{Handle, OWNER, State};
+use super::volume::{Handle, State};
 use crate::error::OsError;
-use crate::vfs::backend::{File, Node, Open};
+use crate::vfs::backend::{File, LockKind, Node, Open};
 use crate::{FileTimes, Metadata, Permissions};
 
 /// The greatest offset, as on tmpfs.
@@ -19,13 +22,25 @@ const MAX_OFFSET: u64 = i64::MAX as u64;
 pub(crate) struct MemoryFile {
     pub(super) handle: Handle,
     how: Open,
+    description: Arc<Description>,
+}
+
+/// What a file shares with its clones: POSIX's open file description.
+#[derive(Debug)]
+struct Description {
     /// Used only under the volume's lock.
     position: AtomicU64,
+    lock: LockOwner,
 }
 
 impl MemoryFile {
     pub(super) fn new(handle: Handle, how: Open) -> Self {
-        Self { handle, how, position: AtomicU64::new(0) }
+        let lock = LockOwner::new(&handle.volume.locks, handle.ino);
+        Self {
+            handle,
+            how,
+            description: Arc::new(Description { position: AtomicU64::new(0), lock }),
+        }
     }
 
     pub(crate) fn of(file: &dyn File) -> Option<&Self> {
@@ -34,7 +49,7 @@ impl MemoryFile {
 
     /// All of the file, in pages that are shared with it.
     pub(crate) fn contents(&self) -> io::Result<Contents> {
-        self.start(self.how.read, 0)?;
+        check_transfer(self.how.read, 0, 0)?;
         match &self.handle.volume.lock().tree.get(self.handle.ino)?.body {
             Body::File(contents) => Ok(contents.clone()),
             _ => Err(OsError::IsDir.into()),
@@ -43,7 +58,7 @@ impl MemoryFile {
 
     /// The inverse of [`Self::contents`].
     pub(crate) fn set_contents(&self, contents: &Contents) -> io::Result<()> {
-        self.start(self.how.write, 0)?;
+        check_transfer(self.how.write, 0, 0)?;
         let (mut state, ino) = (self.handle.volume.lock(), self.handle.ino);
         state.admit(contents.cost().saturating_sub(state.tree.get(ino)?.body.cost()))?;
         state.set_len(ino, 0);
@@ -51,13 +66,47 @@ impl MemoryFile {
         Ok(())
     }
 
-    /// Where a transfer of `count` bytes starts, if the file is open for it.
-    fn start(&self, allowed: bool, count: usize) -> io::Result<u64> {
-        match self.position.load(Relaxed) {
-            _ if !allowed => Err(OsError::BadHandle.into()),
-            position if count as u64 > MAX_OFFSET - position => Err(OsError::Invalid.into()),
-            position => Ok(position),
+    fn position(&self) -> &AtomicU64 {
+        &self.description.position
+    }
+
+    fn read_from(&self, state: &State, start: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        check_transfer(self.how.read, start, buffer.len())?;
+        match &state.tree.get(self.handle.ino)?.body {
+            Body::File(contents) => Ok(contents.read_at(start, buffer)),
+            _ => Err(OsError::IsDir.into()),
         }
+    }
+
+    /// Gives the number of bytes written, and where they end.
+    fn write_from(
+        &self,
+        state: &mut State,
+        mut start: u64,
+        data: &[u8],
+    ) -> io::Result<(usize, u64)> {
+        check_transfer(self.how.write, start, data.len())?;
+        if data.is_empty() {
+            return Ok((0, start));
+        }
+        if self.how.append {
+            start = state.tree.get(self.handle.ino)?.body.len();
+        }
+        let fitting = (MAX_OFFSET - start).min(data.len() as u64) as usize;
+        if fitting == 0 {
+            return Err(OsError::TooLarge.into());
+        }
+        let count = state.write_at(self.handle.ino, start, &data[..fitting])?;
+        Ok((count, start + count as u64))
+    }
+}
+
+/// Fails unless the file is open for a transfer of `count` bytes from `start`, and it ends in range.
+fn check_transfer(is_open_for_it: bool, start: u64, count: usize) -> io::Result<()> {
+    match MAX_OFFSET.checked_sub(start) {
+        Some(_) if !is_open_for_it => Err(OsError::BadHandle.into()),
+        Some(room) if count as u64 <= room => Ok(()),
+        _ => Err(OsError::Invalid.into()),
     }
 }
 
@@ -97,49 +146,62 @@ impl Node for MemoryFile {
     fn set_times(&self, times: FileTimes) -> io::Result<()> {
         self.handle.set_times(times)
     }
+
+    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
+        self.handle.set_owner(uid, gid)
+    }
+
+    fn get_xattr(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        self.handle.get_xattr(name)
+    }
+
+    fn set_xattr(&self, name: &[u8], value: &[u8]) -> io::Result<()> {
+        self.handle.set_xattr(name, value)
+    }
+
+    fn remove_xattr(&self, name: &[u8]) -> io::Result<bool> {
+        self.handle.remove_xattr(name)
+    }
+
+    fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>> {
+        self.handle.list_xattrs()
+    }
 }
 
 impl File for MemoryFile {
     fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         let state = self.handle.volume.lock();
-        let start = self.start(self.how.read, buffer.len())?;
-        let Body::File(contents) = &state.tree.get(self.handle.ino)?.body else {
-            return Err(OsError::IsDir.into());
-        };
-        let count = contents.read_at(start, buffer);
-        self.position.store(start + count as u64, Relaxed);
+        let count = self.read_from(&state, self.position().load(Relaxed), buffer)?;
+        self.position().fetch_add(count as u64, Relaxed);
         Ok(count)
     }
 
     fn write(&self, data: &[u8]) -> io::Result<usize> {
-        let (mut state, ino) = (self.handle.volume.lock(), self.handle.ino);
-        let mut start = self.start(self.how.write, data.len())?;
-        if data.is_empty() {
-            return Ok(0);
-        }
-        if self.how.append {
-            start = state.tree.get(ino)?.body.len();
-        }
-        let fitting = (MAX_OFFSET - start).min(data.len() as u64) as usize;
-        if fitting == 0 {
-            return Err(OsError::TooLarge.into());
-        }
-        let count = state.write_at(ino, start, &data[..fitting])?;
-        self.position.store(start + count as u64, Relaxed);
+        let mut state = self.handle.volume.lock();
+        let (count, end) = self.write_from(&mut state, self.position().load(Relaxed), data)?;
+        self.position().store(end, Relaxed);
         Ok(count)
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        self.read_from(&self.handle.volume.lock(), offset, buffer)
+    }
+
+    fn write_at(&self, data: &[u8], offset: u64) -> io::Result<usize> {
+        Ok(self.write_from(&mut self.handle.volume.lock(), offset, data)?.0)
     }
 
     fn seek(&self, to: SeekFrom) -> io::Result<u64> {
         let state = self.handle.volume.lock();
         let position = match to {
             SeekFrom::Start(offset) => Some(offset),
-            SeekFrom::Current(step) => self.position.load(Relaxed).checked_add_signed(step),
+            SeekFrom::Current(step) => self.position().load(Relaxed).checked_add_signed(step),
             SeekFrom::End(step) => {
                 state.tree.get(self.handle.ino)?.body.len().checked_add_signed(step)
             }
         };
         let position = position.filter(|&offset| offset <= MAX_OFFSET).ok_or(OsError::Invalid)?;
-        self.position.store(position, Relaxed);
+        self.position().store(position, Relaxed);
         Ok(position)
     }
 
@@ -151,9 +213,40 @@ impl File for MemoryFile {
         Ok(())
     }
 
-    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
-        let is_same = [uid, gid].into_iter().flatten().all(|id| id == OWNER);
-        if is_same { Ok(()) } else { Err(OsError::NotPermitted.into()) }
+    fn allocate(&self, offset: u64, len: u64) -> io::Result<()> {
+        if len == 0 || offset.max(len) > MAX_OFFSET {
+            return Err(OsError::Invalid.into());
+        }
+        check_transfer(self.how.write, 0, 0)?;
+        let end = Some(offset + len).filter(|&end| end <= MAX_OFFSET).ok_or(OsError::TooLarge)?;
+        let (mut state, ino) = (self.handle.volume.lock(), self.handle.ino);
+        let Body::File(contents) = &state.tree.get(ino)?.body else {
+            return Err(OsError::IsDir.into());
+        };
+        let filled = contents.allocated(offset..end, state.room()).ok_or(OsError::NoSpace)?;
+        let now = state.tree.tick();
+        state.tree.edit(ino, |inode| (inode.body, inode.modified) = (Body::File(filled), now));
+        Ok(())
+    }
+
+    fn try_clone(&self) -> io::Result<Box<dyn File>> {
+        let Handle { volume, ino } = &self.handle;
+        let handle = volume.hold(&mut volume.lock(), *ino);
+        Ok(Box::new(Self { handle, how: self.how, description: Arc::clone(&self.description) }))
+    }
+
+    fn lock(&self, kind: LockKind) -> io::Result<()> {
+        self.description.lock.lock(kind);
+        Ok(())
+    }
+
+    fn try_lock(&self, kind: LockKind) -> Result<(), TryLockError> {
+        self.description.lock.try_lock(kind).then_some(()).ok_or(TryLockError::WouldBlock)
+    }
+
+    fn unlock(&self) -> io::Result<()> {
+        self.description.lock.unlock();
+        Ok(())
     }
 
     fn sync_all(&self) -> io::Result<()> {

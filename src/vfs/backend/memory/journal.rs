@@ -28,7 +28,7 @@ pub(super) struct Journal {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Synced {
     All,
-    /// All but the mode.
+    /// All but the mode and the extended attributes.
     Data,
 }
 
@@ -42,7 +42,7 @@ pub(crate) enum Kept {
 
 fn cost_of(inode: &Inode) -> u64 {
     let names = inode.children().map_or(0, |children| children.size() as u64);
-    inode.body.cost() + (1 + names) * NAME_COST
+    inode.cost() + (1 + names) * NAME_COST
 }
 
 impl Journal {
@@ -92,7 +92,7 @@ impl State {
         let Some(journal) = &mut self.journal else { return };
         let Ok(mut inode) = self.tree.get(ino).cloned() else { return };
         if let (Synced::Data, Ok(old)) = (what, journal.version(ino)) {
-            inode.permissions = old.permissions;
+            (inode.permissions, inode.xattrs) = (old.permissions, old.xattrs.clone());
         }
         journal.cuts.remove(&ino);
         journal.cost += cost_of(&inode);

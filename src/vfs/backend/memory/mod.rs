@@ -9,6 +9,7 @@ mod file;
 mod image;
 #[cfg_attr(not(feature = "testing"), expect(dead_code, reason = "only faults can start one"))]
 mod journal;
+mod locks;
 mod names;
 mod tree;
 mod volume;

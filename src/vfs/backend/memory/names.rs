@@ -89,9 +89,9 @@ impl State {
         Ok(ino)
     }
 
-    pub(super) fn create_dir(&mut self, at: DirName<'_>) -> io::Result<()> {
+    pub(super) fn create_dir(&mut self, at: DirName<'_>, mode: u32) -> io::Result<()> {
         let inherited = self.tree.get(at.dir)?.permissions.mode() & SETGID;
-        self.create(at, Body::empty_dir(at.dir), masked(0o777 | inherited)).map(drop)
+        self.create(at, Body::empty_dir(at.dir), masked((mode & 0o1777) | inherited)).map(drop)
     }
 
     pub(super) fn create_unnamed(&mut self, dir: Ino, mode: u32) -> io::Result<Ino> {

@@ -87,10 +87,41 @@ pub(crate) struct Inode {
     pub(super) lineage: u64,
     pub(super) accessed: Timestamp,
     pub(super) modified: Timestamp,
+    pub(super) changed: Timestamp,
     pub(super) created: Timestamp,
+    pub(super) xattrs: Xattrs,
+}
+
+/// Extended attributes, by name.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Xattrs {
+    pub(super) values: RedBlackTreeMapSync<Name, Box<[u8]>>,
+    cost: u64,
+}
+
+impl Xattrs {
+    pub(super) fn cost_of(value: &[u8]) -> u64 {
+        NAME_COST + value.len() as u64
+    }
+
+    pub(super) fn set(&mut self, name: &[u8], value: &[u8]) {
+        self.remove(name);
+        self.cost += Self::cost_of(value);
+        self.values.insert_mut(name.into(), value.into());
+    }
+
+    pub(super) fn remove(&mut self, name: &[u8]) -> bool {
+        self.cost -= self.values.get(name).map_or(0, |old| Self::cost_of(old));
+        self.values.remove_mut(name)
+    }
 }
 
 impl Inode {
+    /// The memory that it stands for, without a directory's names.
+    pub(super) fn cost(&self) -> u64 {
+        self.body.cost() + self.xattrs.cost
+    }
+
     pub(crate) fn children(&self) -> io::Result<&Children> {
         match &self.body {
             Body::Dir { children, .. } => Ok(children),
@@ -140,9 +171,12 @@ impl Tree {
     /// Changes an inode, if there is one, and keeps the cost up to date.
     pub(crate) fn edit<T>(&mut self, ino: Ino, change: impl FnOnce(&mut Inode) -> T) -> Option<T> {
         let inode = self.inodes.get_mut(&ino)?;
-        self.cost -= inode.body.cost();
+        self.cost -= inode.cost();
         let result = change(inode);
-        self.cost += inode.body.cost();
+        self.cost += inode.cost();
+        // Not every change moves the clock, but each must show.
+        let nanos = (inode.changed.nanos + 1).min(999_999_999);
+        inode.changed = self.now.max(Timestamp { nanos, ..inode.changed });
         Some(result)
     }
 
@@ -159,7 +193,9 @@ impl Tree {
             lineage,
             accessed: now,
             modified: now,
+            changed: now,
             created: now,
+            xattrs: Xattrs::default(),
         };
         self.inodes.insert_mut(ino, inode);
         ino
@@ -174,8 +210,9 @@ impl Tree {
     pub(super) fn adopt(&mut self, ino: Ino, inode: &Inode) {
         let body = if inode.is_dir() { Body::empty_dir(Ino::ROOT) } else { inode.body.clone() };
         let nlink = if ino == Ino::ROOT { 2 } else { 0 };
-        self.cost += body.cost();
-        self.inodes.insert_mut(ino, Inode { body, nlink, ..*inode });
+        let inode = Inode { body, nlink, xattrs: inode.xattrs.clone(), ..*inode };
+        self.cost += inode.cost();
+        self.inodes.insert_mut(ino, inode);
     }
 
     pub(super) fn inos(&self) -> impl Iterator<Item = Ino> {
@@ -185,7 +222,7 @@ impl Tree {
     /// Drops an inode if it has no name.
     pub(super) fn reclaim(&mut self, ino: Ino) {
         if let Some(inode) = self.inodes.get(&ino).filter(|inode| inode.nlink == 0) {
-            self.cost -= inode.body.cost();
+            self.cost -= inode.cost();
             self.inodes.remove_mut(&ino);
         }
     }

@@ -6,14 +6,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
 use super::journal::Journal;
-use super::tree::{Ino, Tree};
+use super::locks::Locks;
+use super::names::Need;
+use super::tree::{Body, Ino, Tree, Xattrs};
 use crate::error::OsError;
 use crate::metadata::FileId;
 use crate::vfs::backend::Node;
 use crate::{FileTimes, Metadata, Permissions};
 
 /// The user and the group that own everything.
-pub(super) const OWNER: u32 = 1000;
+const OWNER: u32 = 1000;
 
 /// What most filesystems give as the length of a small directory.
 const DIR_LEN: u64 = 4096;
@@ -22,6 +24,7 @@ pub(super) struct Volume {
     /// Not zero, which stands for the disk.
     id: usize,
     state: Mutex<State>,
+    pub(super) locks: Arc<Locks>,
 }
 
 pub(super) struct State {
@@ -37,7 +40,7 @@ impl Volume {
     pub(super) fn new(tree: Tree, capacity: u64) -> Arc<Self> {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
         let state = Mutex::new(State { tree, capacity, held: BTreeMap::new(), journal: None });
-        Arc::new(Self { id: NEXT.fetch_add(1, Relaxed), state })
+        Arc::new(Self { id: NEXT.fetch_add(1, Relaxed), state, locks: Arc::default() })
     }
 
     /// No [`Handle`] may be dropped while this is held.
@@ -61,13 +64,19 @@ impl Volume {
             file_type: inode.body.file_type(),
             permissions: inode.permissions,
             len: if inode.is_dir() { DIR_LEN } else { inode.body.len() },
+            blocks: match &inode.body {
+                Body::File(contents) => contents.blocks(),
+                _ => 0,
+            },
             nlink: inode.nlink,
+            rdev: 0,
+            is_block_device: false,
             uid: OWNER,
             gid: OWNER,
             accessed: inode.accessed,
             modified: inode.modified,
             is_mounted: false,
-            changed: None,
+            changed: Some(inode.changed),
             created: Some(inode.created),
         })
     }
@@ -125,6 +134,38 @@ impl Node for Handle {
             inode.modified = times.modified.map_or(inode.modified, Into::into);
         });
         Ok(())
+    }
+
+    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
+        let is_same = [uid, gid].into_iter().flatten().all(|id| id == OWNER);
+        if is_same { Ok(()) } else { Err(OsError::NotPermitted.into()) }
+    }
+
+    fn get_xattr(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        let state = self.volume.lock();
+        state.require(self.ino, Need::Read)?;
+        Ok(state.tree.get(self.ino)?.xattrs.values.get(name).map(|value| value.to_vec()))
+    }
+
+    fn set_xattr(&self, name: &[u8], value: &[u8]) -> io::Result<()> {
+        let mut state = self.volume.lock();
+        state.require(self.ino, Need::Write)?;
+        let old = state.tree.get(self.ino)?.xattrs.values.get(name);
+        let freed = old.map_or(0, |old| Xattrs::cost_of(old));
+        state.admit(Xattrs::cost_of(value).saturating_sub(freed))?;
+        state.tree.edit(self.ino, |inode| inode.xattrs.set(name, value));
+        Ok(())
+    }
+
+    fn remove_xattr(&self, name: &[u8]) -> io::Result<bool> {
+        let mut state = self.volume.lock();
+        state.require(self.ino, Need::Write)?;
+        Ok(state.tree.edit(self.ino, |inode| inode.xattrs.remove(name)) == Some(true))
+    }
+
+    fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>> {
+        let state = self.volume.lock();
+        Ok(state.tree.get(self.ino)?.xattrs.values.keys().map(|name| name.to_vec()).collect())
     }
 }
 
