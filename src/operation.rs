@@ -59,6 +59,9 @@ operations! {
     Restore => "restore",
     Fork => "fork",
     Command => "command",
+    SetSymlinkTimes => "set_symlink_times",
+    Chown => "chown",
+    Lchown => "lchown",
 }
 
 impl fmt::Display for Operation {

@@ -1,4 +1,4 @@
-//! Changing permissions and times.
+//! Changing permissions, times and owners.
 
 use std::path::Path;
 
@@ -28,5 +28,35 @@ impl Sandbox {
     pub fn set_times(&self, path: impl AsRef<Path>, times: FileTimes) -> Result<()> {
         let path = path.as_ref();
         self.run(Operation::SetTimes, path, |cx| cx.set_attr(cx.at(path), Attribute::Times(times)))
+    }
+
+    /// [`set_times`](Self::set_times) that follows no link at the end of `path`, and so sets a
+    /// link's own times.
+    ///
+    /// # Errors
+    /// Those of `set_times`.
+    pub fn set_symlink_times(&self, path: impl AsRef<Path>, times: FileTimes) -> Result<()> {
+        let (path, attribute) = (path.as_ref(), Attribute::Times(times));
+        self.run(Operation::SetSymlinkTimes, path, |cx| cx.set_link_attr(cx.at(path), attribute))
+    }
+
+    /// Sets the owner and the group of what `path` leads to, as `std::os::unix::fs::chown` does.
+    /// `None` leaves one as it is. In memory, all belongs to user and group 1000, and stays so.
+    ///
+    /// # Errors
+    /// The [usual errors](Self#errors), and `PermissionDenied` if this process may not give the
+    /// file away. `Unsupported` on Windows.
+    pub fn chown(&self, path: impl AsRef<Path>, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
+        let (path, attribute) = (path.as_ref(), Attribute::Owner { uid, gid });
+        self.run(Operation::Chown, path, |cx| cx.set_attr(cx.at(path), attribute))
+    }
+
+    /// [`chown`](Self::chown) that follows no link at the end of `path`.
+    ///
+    /// # Errors
+    /// Those of `chown`.
+    pub fn lchown(&self, path: impl AsRef<Path>, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
+        let (path, attribute) = (path.as_ref(), Attribute::Owner { uid, gid });
+        self.run(Operation::Lchown, path, |cx| cx.set_link_attr(cx.at(path), attribute))
     }
 }

@@ -2,6 +2,7 @@
 
 mod attributes;
 mod contents;
+mod dir_builder;
 mod dir_entry;
 mod entries;
 mod file;
@@ -14,6 +15,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use self::dir_builder::DirBuilder;
 pub use self::dir_entry::DirEntry;
 pub use self::file::File;
 pub use self::open::OpenOptions;

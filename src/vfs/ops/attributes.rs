@@ -1,4 +1,4 @@
-//! Changing permissions and times.
+//! Changing permissions, times and owners.
 
 use std::io;
 
@@ -6,7 +6,7 @@ use crate::error::Cause;
 use crate::vfs::backend::Node;
 use crate::vfs::resolve::{Last, Reach};
 use crate::vfs::{At, Context};
-use crate::{FileTimes, FileType, Metadata, Operation, Permissions};
+use crate::{Access, FileTimes, FileType, Metadata, Operation, Permissions};
 
 /// A new value for part of an inode's metadata.
 #[derive(Clone, Copy, Debug)]
@@ -14,6 +14,10 @@ pub(crate) enum Attribute {
     /// Setuid and setgid are dropped from anything but a directory.
     Permissions(Permissions),
     Times(FileTimes),
+    Owner {
+        uid: Option<u32>,
+        gid: Option<u32>,
+    },
 }
 
 impl Attribute {
@@ -21,6 +25,7 @@ impl Attribute {
         match self {
             Self::Permissions(_) => Operation::SetPermissions,
             Self::Times(_) => Operation::SetTimes,
+            Self::Owner { .. } => Operation::Chown,
         }
     }
 
@@ -28,6 +33,11 @@ impl Attribute {
         match self {
             Self::Permissions(permissions) => node.set_permissions(permissions.safe_for(file_type)),
             Self::Times(times) => node.set_times(times),
+            Self::Owner { uid, gid } => {
+                // To the kernel, -1 means no change.
+                let [uid, gid] = [uid, gid].map(|id| id.filter(|&id| id != u32::MAX));
+                node.set_owner(uid, gid)
+            }
         }
     }
 }
@@ -36,6 +46,22 @@ impl Context<'_> {
     /// Changes what `at` leads to.
     pub(crate) fn set_attr(&self, at: At<'_>, attribute: Attribute) -> Result<(), Cause> {
         self.set_attr_if(at, attribute, |_| true)
+    }
+
+    /// [`Self::set_attr`] that changes a link itself. A link has no permissions to change.
+    pub(crate) fn set_link_attr(&self, at: At<'_>, attribute: Attribute) -> Result<(), Cause> {
+        self.begin_change();
+        self.resolve(at, Last::Keep, Reach::Name, |dentry| {
+            let seen = dentry.stat(Access::Write)?;
+            let authorized = dentry.authorize(Access::Write, seen.file_type)?;
+            let node = authorized.apply(|dir, name| dir.pin_entry(name))?;
+            let found = node.metadata()?;
+            if found.file_type != seen.file_type {
+                return Err(Cause::ResolveAgain);
+            }
+            dentry.check_links(&found)?;
+            Ok(attribute.set_on(&*node, found.file_type)?)
+        })
     }
 
     /// [`Self::set_attr`], which takes the entry to have been replaced unless it `is_expected`.

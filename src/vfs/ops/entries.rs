@@ -13,17 +13,30 @@ use crate::{Access, FileType, Metadata, Permissions};
 
 impl Context<'_> {
     pub(crate) fn mkdir(&self, at: At<'_>) -> Result<(), Cause> {
+        self.mkdir_with(at, Permissions::DIR)
+    }
+
+    pub(crate) fn mkdir_with(&self, at: At<'_>, permissions: Permissions) -> Result<(), Cause> {
         self.change_entry(at, |dentry| {
             let new = dentry.authorize_create(FileType::Dir)?;
             dentry
                 .restrictions()
                 .quotas()
-                .create(|| new.apply(|dir, name| dir.create_dir(name, Permissions::DIR)))
+                .create(|| new.apply(|dir, name| dir.create_dir(name, permissions)))
         })
     }
 
     /// Makes a directory and its missing parents. If any would be refused, none is made.
     pub(crate) fn mkdir_all(&self, path: &Path) -> Result<(), Cause> {
+        self.mkdir_all_with(path, Permissions::DIR)
+    }
+
+    /// [`Self::mkdir_all`], where each new directory gets `permissions`.
+    pub(crate) fn mkdir_all_with(
+        &self,
+        path: &Path,
+        permissions: Permissions,
+    ) -> Result<(), Cause> {
         self.begin_change();
         let (mounts, start) = (self.mounts(), Dir::root_of(self.mounts().root()));
         let existing = mounts.resolve(start, path, Last::Follow, Reach::Path, |dentry| {
@@ -40,7 +53,7 @@ impl Context<'_> {
                 Some(entry) => entry,
                 None => dentry.restrictions().quotas().reserve(Meter::Entries, 1)?,
             };
-            new.apply(|dir, name| dir.create_dir(name, Permissions::DIR))?;
+            new.apply(|dir, name| dir.create_dir(name, permissions))?;
             entry.spend(1);
             Ok(())
         };
