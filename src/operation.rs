@@ -62,6 +62,15 @@ operations! {
     SetSymlinkTimes => "set_symlink_times",
     Chown => "chown",
     Lchown => "lchown",
+    CreateAtomic => "create_atomic",
+    Tempfile => "tempfile_in",
+    Allocate => "allocate",
+    IntoStd => "into_std",
+    GetXattr => "get_xattr",
+    SetXattr => "set_xattr",
+    RemoveXattr => "remove_xattr",
+    ListXattr => "list_xattr",
+    RecountUsage => "recount_usage",
 }
 
 impl fmt::Display for Operation {

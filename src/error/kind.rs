@@ -1,6 +1,6 @@
 //! The classes of failure, and how they map to and from `std::io`.
 
-use std::io;
+use std::{fmt, io};
 
 use crate::error::OsError;
 
@@ -40,6 +40,7 @@ kinds! {
     /// The handle or the filesystem is read-only.
     ReadOnly => "read_only", ReadOnlyFilesystem;
     /// A quota of a [`Policy`](crate::Policy), or the user's disk quota, would be passed.
+    /// [`Error::quota`](crate::Error::quota) says which.
     QuotaExceeded => "quota_exceeded", QuotaExceeded;
     /// The path holds a symlink, and the handle follows none.
     SymlinkRefused => "symlink_refused", PermissionDenied;
@@ -85,6 +86,13 @@ kinds! {
     Unsupported => "unsupported", Unsupported;
     /// Any other failure; see the error's source. A later release may give some their own kind.
     Other => "other", Other;
+}
+
+impl fmt::Display for ErrorKind {
+    /// The name in words, as in `path escapes sandbox`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.as_str().replace('_', " "))
+    }
 }
 
 impl ErrorKind {

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 pub use self::kind::ErrorKind;
 pub(crate) use self::os::OsError;
-use crate::Operation;
+use crate::{Operation, Quota};
 
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -94,6 +94,14 @@ impl Error {
         }
     }
 
+    /// For [`ErrorKind::QuotaExceeded`], the quota that refused, unless it was the system's.
+    pub fn quota(&self) -> Option<Quota> {
+        match &self.0.cause {
+            Cause::Quota { quota, .. } => Some(*quota),
+            _ => None,
+        }
+    }
+
     /// The message without the operation and the path.
     pub fn reason(&self) -> impl fmt::Display {
         self.0.reason()
@@ -102,17 +110,30 @@ impl Error {
     pub(crate) fn cause(&self) -> &Cause {
         &self.0.cause
     }
+
+    /// As an open file reports it: the operating system's error stays as it came.
+    pub(crate) fn into_file_error(self) -> io::Error {
+        match *self.0 {
+            Details { cause: Cause::Os(error), audit_failure: None, .. } => error,
+            details => Self(Box::new(details)).into(),
+        }
+    }
 }
 
 impl fmt::Display for Details {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (first, second) = match (self.operation, &self.destination) {
+            // In the order of the arguments, as for a hard link.
+            (Operation::Symlink, Some(target)) => (target, Some(&self.path)),
+            (_, destination) => (&self.path, destination.as_ref()),
+        };
         match self.operation {
             Operation::LoadPolicy if self.path.as_os_str().is_empty() => f.write_str("policy")?,
             Operation::LoadPolicy => write!(f, "policy {}", Quoted(&self.path))?,
-            operation => write!(f, "{operation} {}", Quoted(&self.path))?,
+            operation => write!(f, "{operation} {}", Quoted(first))?,
         }
-        if let Some(destination) = &self.destination {
-            write!(f, " to {}", Quoted(destination))?;
+        if let Some(second) = second {
+            write!(f, " to {}", Quoted(second))?;
         }
         write!(f, ": {}", self.reason())
     }
@@ -188,6 +209,8 @@ pub(crate) enum Cause {
     Os(#[from] io::Error),
     #[error("{why} the rule {name:?}")]
     Rule { why: &'static str, name: Arc<str> },
+    #[error("it would pass the quota {quota} = {limit}")]
+    Quota { quota: Quota, limit: u64 },
     #[error("it was done, but the audit sink failed: {0}")]
     Audit(io::Error),
     /// The entry is a link, or has changed since it was checked. The resolver acts on this, and
@@ -216,6 +239,7 @@ impl Cause {
         match self {
             Self::Os(error) => ErrorKind::of(error),
             Self::Rule { .. } => ErrorKind::PolicyDenied,
+            Self::Quota { .. } => ErrorKind::QuotaExceeded,
             Self::Audit(_) => ErrorKind::AuditFailed,
             Self::ResolveAgain => ErrorKind::ResourceBusy,
             Self::Plain(kind, _) => *kind,
@@ -231,7 +255,7 @@ impl Cause {
         match self {
             Self::Os(_) => self.is(OsError::CrossDevice),
             Self::Audit(_) | Self::ResolveAgain => false,
-            Self::Rule { .. } => true,
+            Self::Rule { .. } | Self::Quota { .. } => true,
             Self::Plain(kind, _) => *kind != ErrorKind::InvalidData,
         }
     }

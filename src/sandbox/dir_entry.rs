@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{File, Sandbox};
+use super::{File, ReadDir, Sandbox};
 use crate::error::Cause;
 use crate::vfs::{At, Context, Entry, Follow, Open, WeakDir, path};
 use crate::{FileType, Metadata, Operation, Result};
@@ -22,8 +22,7 @@ pub(super) struct Parent {
 /// An entry from [`Sandbox::read_dir`] or [`Sandbox::walk`], as [`std::fs::DirEntry`].
 ///
 /// It holds no descriptor, so any number can be kept. While the listing has its directory open,
-/// [`metadata`](Self::metadata) and [`open`](Self::open) work from that handle. Afterwards they
-/// resolve [`path`](Self::path) in the sandbox anew.
+/// its methods work from that handle. Afterwards they resolve [`path`](Self::path) in the sandbox anew.
 #[derive(Clone)]
 pub struct DirEntry {
     parent: Arc<Parent>,
@@ -76,6 +75,47 @@ impl DirEntry {
         self.run(Operation::Open, |cx, at| cx.open(at, Open::READ)).map(File)
     }
 
+    /// [`Sandbox::read_dir`] on this entry.
+    ///
+    /// # Errors
+    /// Those of [`Sandbox::read_dir`].
+    pub fn read_dir(&self) -> Result<ReadDir> {
+        let listing = self.run(Operation::ReadDir, |cx, at| cx.read_dir(at))?;
+        Ok(ReadDir::new(self.parent.sandbox.start_walk(Operation::ReadDir, &self.path, listing)))
+    }
+
+    /// [`Sandbox::subdir`] on this entry.
+    ///
+    /// # Errors
+    /// Those of [`Sandbox::subdir`].
+    pub fn subdir(&self) -> Result<Sandbox> {
+        Ok(self.parent.sandbox.with_vfs(self.run(Operation::Subdir, |cx, at| cx.subdir(at))?))
+    }
+
+    /// [`Sandbox::remove_file`] on this entry.
+    ///
+    /// # Errors
+    /// Those of [`Sandbox::remove_file`].
+    pub fn remove_file(&self) -> Result<()> {
+        self.run(Operation::RemoveFile, |cx, at| cx.unlink(at))
+    }
+
+    /// [`Sandbox::remove_dir`] on this entry.
+    ///
+    /// # Errors
+    /// Those of [`Sandbox::remove_dir`].
+    pub fn remove_dir(&self) -> Result<()> {
+        self.run(Operation::RemoveDir, |cx, at| cx.rmdir(at))
+    }
+
+    /// [`Sandbox::remove_dir_all`] on this entry.
+    ///
+    /// # Errors
+    /// Those of [`Sandbox::remove_dir_all`].
+    pub fn remove_dir_all(&self) -> Result<()> {
+        self.run(Operation::RemoveDirAll, |cx, at| cx.remove_tree(at))
+    }
+
     fn run<T>(
         &self,
         operation: Operation,
@@ -84,7 +124,7 @@ impl DirEntry {
         let (Parent { sandbox, dir, .. }, name) =
             (&*self.parent, self.file_name().as_encoded_bytes());
         sandbox.run(operation, &self.path, |cx| {
-            match dir.with_entry(cx, name, |dentry| act(cx, dentry.into())) {
+            match dir.with_entry(cx, name, |dentry| cx.on_entry(dentry, |at| act(cx, at))) {
                 None | Some(Err(Cause::ResolveAgain)) => act(cx, cx.at(&self.path)),
                 Some(result) => result,
             }

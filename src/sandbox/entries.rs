@@ -58,6 +58,17 @@ impl Sandbox {
         self.run(Operation::RemoveDirAll, path, |cx| cx.remove_tree(cx.at(path)))
     }
 
+    /// [`remove_dir_all`](Self::remove_dir_all) for a tree with read-only directories, such as Go's
+    /// module cache. Each directory in it is first opened to its owner, if the handle may change it.
+    ///
+    /// # Errors
+    /// Those of `remove_dir_all`. A tree that a rule could match is checked before anything is changed,
+    /// so its directories must be readable.
+    pub fn force_remove_dir_all(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        self.run(Operation::RemoveDirAll, path, |cx| cx.force_remove_tree(cx.at(path)))
+    }
+
     /// Renames an entry, replacing what is at `to`, as [`std::fs::rename`] does. Links at either
     /// end are not followed.
     ///
@@ -92,7 +103,8 @@ impl Sandbox {
     /// Makes a symlink at `link` that holds the text `target`.
     ///
     /// Any target is stored, since it is following a link that is checked. Remember that programs
-    /// outside the sandbox will follow it too. On Windows the target must be relative.
+    /// outside the sandbox will follow it too: see [`no_escaping_symlinks`](Self::no_escaping_symlinks).
+    /// On Windows the target must be relative.
     ///
     /// # Errors
     /// The [usual errors](Self#errors), and [`AlreadyExists`](crate::ErrorKind::AlreadyExists) if `link` is taken.

@@ -1,5 +1,7 @@
 //! [`Sandbox`]: the public API, shaped like `std::fs`. Each method is a thin call into `vfs`.
 
+mod across;
+mod atomic;
 mod attributes;
 mod contents;
 mod dir_builder;
@@ -9,12 +11,16 @@ mod file;
 mod inspect;
 mod narrow;
 mod open;
+#[cfg(feature = "camino")]
+mod utf8;
 mod walk;
+mod xattr;
 
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use self::atomic::AtomicFile;
 pub use self::dir_builder::DirBuilder;
 pub use self::dir_entry::DirEntry;
 pub use self::file::File;
@@ -85,6 +91,7 @@ impl Sandbox {
     }
 
     /// Takes over a directory that is already open. It has no host path: see [`root`](Self::root).
+    /// [`beneath::cap_std`](crate::cap_std) is the version of that crate that this takes.
     pub fn from_dir(dir: cap_std::fs::Dir) -> Self {
         Self::from_vfs(Vfs::from_dir(dir))
     }

@@ -54,13 +54,31 @@ impl Sandbox {
     }
 
     /// A handle that also obeys `policy`, in every mount. Patterns are relative to this handle's
-    /// root, and to each folder that is mounted outside it. Quotas start from zero.
+    /// root, and to each folder that is mounted outside it. Quotas start from zero, except that
+    /// [`max_usage`](Policy::max_usage) counts the tree now.
     ///
     /// # Errors
-    /// [`InvalidPolicy`](crate::ErrorKind::InvalidPolicy) if a pattern is malformed.
+    /// [`InvalidPolicy`](crate::ErrorKind::InvalidPolicy) if a pattern is malformed. Under `max_usage`,
+    /// the error of a directory that cannot be read.
     pub fn restrict(&self, policy: Policy) -> Result<Self> {
         let error = |cause| Error::new(Operation::Restrict, self.root(), cause);
         Ok(self.with_vfs(self.vfs.restrict(policy).map_err(error)?))
+    }
+
+    /// The bytes that the tree takes, as the innermost [`max_usage`](Policy::max_usage) counts them,
+    /// with those set aside for writes in progress. `None` if this handle is under no such quota.
+    pub fn usage(&self) -> Option<u64> {
+        self.vfs.usage()
+    }
+
+    /// Counts again the tree of each [`max_usage`](Policy::max_usage) that this handle is under, after
+    /// changes that did not go through it. Each counts all of the tree that it was made for.
+    ///
+    /// # Errors
+    /// [`ResourceBusy`](crate::ErrorKind::ResourceBusy) if other threads keep changing the tree under
+    /// that quota, or the error of a directory that cannot be read. The count then stays as it was.
+    pub fn recount_usage(&self) -> Result<()> {
+        self.run(Operation::RecountUsage, Path::new("."), |cx| cx.recount_usage())
     }
 
     /// A handle that also tells `sink` of each refusal, change and command.
@@ -100,6 +118,26 @@ impl Sandbox {
     #[must_use]
     pub fn no_hard_link_writes(&self) -> Self {
         self.with_vfs(self.vfs.no_hard_link_writes())
+    }
+
+    /// A handle that makes and moves no symlink so that another program, following it, would leave
+    /// the root or the mount that it is in. It fails with
+    /// [`PathEscapesSandbox`](crate::ErrorKind::PathEscapesSandbox) instead.
+    ///
+    /// A target must be relative, with its `..` all at the start, and no more of them than the link
+    /// is deep. A directory moves towards the root only if that holds for each link in it. A link
+    /// that led outside before stays as it is, and others can lead through it.
+    ///
+    /// ```
+    /// let site = beneath::Sandbox::temp()?.no_escaping_symlinks();
+    /// site.create_dir("docs")?;
+    /// site.symlink("../logo.png", "docs/logo.png")?;
+    /// assert!(site.rename("docs/logo.png", "logo2.png").is_err());
+    /// # Ok::<(), beneath::Error>(())
+    /// ```
+    #[must_use]
+    pub fn no_escaping_symlinks(&self) -> Self {
+        self.with_vfs(self.vfs.no_escaping_symlinks())
     }
 
     /// A handle that steps onto none of the host's mounts beneath the root, bind mounts included,

@@ -15,7 +15,7 @@ impl Sandbox {
     /// # Errors
     /// The [usual errors](Self#errors), and those of [`std::fs::read_dir`].
     pub fn read_dir(&self, path: impl AsRef<Path>) -> Result<ReadDir> {
-        Ok(ReadDir(self.walk_as(Operation::ReadDir, path.as_ref())?.max_depth(1)))
+        self.walk_as(Operation::ReadDir, path.as_ref()).map(ReadDir::new)
     }
 
     /// Everything beneath the directory at `path`, each directory before its contents. Denied
@@ -29,7 +29,11 @@ impl Sandbox {
 
     fn walk_as(&self, operation: Operation, path: &Path) -> Result<Walk> {
         let listing = self.run(operation, path, |cx| cx.read_dir(cx.at(path)))?;
-        Ok(Walk {
+        Ok(self.start_walk(operation, path, listing))
+    }
+
+    pub(super) fn start_walk(&self, operation: Operation, path: &Path, listing: Listing) -> Walk {
+        Walk {
             sandbox: self.clone(),
             operation,
             start: path.to_owned(),
@@ -38,13 +42,19 @@ impl Sandbox {
             to_enter: None,
             last: None,
             max_depth: usize::MAX,
-        })
+        }
     }
 }
 
 /// The entries of one directory, in no set order. See [`Sandbox::read_dir`].
 #[derive(Debug)]
 pub struct ReadDir(Walk);
+
+impl ReadDir {
+    pub(super) fn new(walk: Walk) -> Self {
+        Self(walk.max_depth(1))
+    }
+}
 
 impl Iterator for ReadDir {
     type Item = Result<DirEntry>;

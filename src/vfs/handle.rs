@@ -83,6 +83,19 @@ impl Vfs {
         &self.sinks
     }
 
+    pub(crate) fn usage(&self) -> Option<u64> {
+        self.mounts.root().restrictions.quotas().usage()
+    }
+
+    /// This handle, with the sinks of `other` as well.
+    pub(crate) fn with_sinks_of(self: &Arc<Self>, other: &Self) -> Arc<Self> {
+        let mut joined = Arc::clone(self);
+        if !other.sinks.is_empty() {
+            Arc::make_mut(&mut joined).sinks.extend(&other.sinks);
+        }
+        joined
+    }
+
     pub(crate) fn is_read_only(&self) -> bool {
         self.mounts.iter().all(|mount| mount.restrictions.read_only)
     }

@@ -12,7 +12,8 @@
 //! the operations, and only `Vfs::run` makes the `Context` that they need. Inside `vfs`, a
 //! `Dentry` keeps its handle to itself until a check has passed.
 //!
-//! The one exception is `export`, which lends the root directories to the command launcher.
+//! `export` lends the root directories to the command launcher, and an open `File` gives up its
+//! descriptor where that allows nothing more than the handle does.
 //! `lock` gives the lock order.
 
 mod backend;
@@ -31,14 +32,16 @@ mod temp_name;
 
 #[cfg(feature = "testing")]
 pub use self::backend::intercept::Call;
-pub(crate) use self::backend::{Create, Entry, Open, Replace};
+pub(crate) use self::backend::{Create, Entry, LockKind, Open, Replace};
 #[cfg(feature = "testing")]
 pub(crate) use self::backend::{intercept::Interceptor, memory::Kept};
 pub(crate) use self::context::{At, Context, Failure, Request};
 #[cfg(feature = "exec")]
 pub(crate) use self::export::{ScanDir, ScanEntries};
 pub(crate) use self::handle::Vfs;
-pub(crate) use self::ops::{Attribute, File, Follow, Identity, Listed, Listing, Reader};
+pub(crate) use self::ops::{
+    AtomicFile, Attribute, File, Follow, Identity, Listed, Listing, Reader, Xattr,
+};
 #[cfg(feature = "exec")]
 pub(crate) use self::resolve::Mount;
 pub(crate) use self::resolve::{Bookmark, Dentry, Order, RealPath, WeakDir};

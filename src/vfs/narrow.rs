@@ -5,13 +5,25 @@ use std::sync::Arc;
 
 use super::policy::{Layer, Restrictions};
 use super::resolve::Mount;
-use super::{Vfs, path};
+use super::{Vfs, ops, path};
 use crate::audit::Sink;
 use crate::error::{Cause, ErrorKind};
 use crate::{Policy, ambient};
 
 impl Vfs {
-    pub(crate) fn restrict(&self, policy: Policy) -> Result<Self, Cause> {
+    pub(crate) fn restrict(&self, mut policy: Policy) -> Result<Self, Cause> {
+        let max_usage = policy.take_max_usage();
+        let narrowed = self.with_policy(policy)?;
+        let Some(max_usage) = max_usage else { return Ok(narrowed) };
+        // The quota keeps the tree as it is seen now, so that no narrower handle can have less of it
+        // counted. That tree is not under the quota, or the two would keep each other alive.
+        let limited = narrowed.with_policy(max_usage)?;
+        let scan = Box::new(move || ops::scan_usage(&narrowed.mounts));
+        limited.mounts.root().restrictions.quotas().start_usage(scan)?;
+        Ok(limited)
+    }
+
+    fn with_policy(&self, policy: Policy) -> Result<Self, Cause> {
         let root = self.mounts.root();
         let layer = Layer::new(&policy, &root.location)?;
         let mut narrowed = self.with_mounts(|mount| {
@@ -46,6 +58,10 @@ impl Vfs {
 
     pub(crate) fn no_hard_link_writes(&self) -> Self {
         self.with_restrictions(|all| all.no_hard_link_writes = true)
+    }
+
+    pub(crate) fn no_escaping_symlinks(&self) -> Self {
+        self.with_restrictions(|all| all.no_escaping_symlinks = true)
     }
 
     pub(crate) fn no_mount_crossing(&self) -> Self {

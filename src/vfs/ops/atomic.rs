@@ -1,25 +1,111 @@
 //! Replacing a file so that a crash leaves the old contents or the new.
 
-use std::io::{self, Write};
+use std::io;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use super::contents::Counted;
+use super::counted::Budget;
 use super::open::special_file;
+use super::temp_file::TempFile;
 use crate::error::{Cause, OsError};
-use crate::vfs::backend::{self, Create, Open, Replace};
-use crate::vfs::policy::{Extent, Meter};
+use crate::vfs::backend::{self, Replace};
+use crate::vfs::policy::{Extent, Meter, Reservation};
 use crate::vfs::resolve::{Authorized, Dentry, Ending, Last, Reach};
-use crate::vfs::temp_name::TempName;
-use crate::vfs::{At, Context};
-use crate::{Access, FileType, Metadata, Permissions};
+use crate::vfs::{At, Context, Request, Vfs};
+use crate::{Access, Error, FileType, Metadata, Operation, Permissions, Result};
+
+/// New contents that are being written.
+pub(crate) struct AtomicFile {
+    temp: TempFile,
+    len: u64,
+    /// The file that it is to replace, as it was at the start.
+    old: Option<Metadata>,
+    /// A part is missing, so this must never take the old file's place.
+    has_failed: bool,
+    vfs: Arc<Vfs>,
+    /// As the caller spelled it.
+    spelling: PathBuf,
+}
+
+// For the same reason as `Vfs`.
+impl RefUnwindSafe for AtomicFile {}
+impl UnwindSafe for AtomicFile {}
 
 impl Context<'_> {
     pub(crate) fn write_atomic(&self, at: At<'_>, data: &[u8]) -> Result<(), Cause> {
         self.begin_change();
-        self.resolve(at, Last::Create, Reach::Name, |dentry| replace(dentry, data))
+        self.resolve(at, Last::Create, Reach::Name, |dentry| {
+            let (target, old) = examine(dentry)?;
+            let (quotas, len) = (dentry.restrictions().quotas(), data.len() as u64);
+            let bytes = quotas.reserve_file(Extent::dense(len))?;
+            let name = reserve_name(dentry, old.as_ref())?;
+            let mut budget = Budget { bytes, room: quotas.reserve(Meter::Usage, len)? };
+            let temp = start(target, old.as_ref())?;
+            temp.quotas.write_all(&*temp.file, data, 0, &mut budget)?;
+            finish(temp, old.as_ref(), Replace::Yes, name)
+        })
+    }
+
+    pub(crate) fn create_atomic(&self, at: At<'_>) -> Result<AtomicFile, Cause> {
+        self.resolve(at, Last::Create, Reach::Name, |dentry| {
+            let (target, old) = examine(dentry)?;
+            // So that the caller does not write all of it first.
+            reserve_name(dentry, old.as_ref())?;
+            let (temp, vfs) = (start(target, old.as_ref())?, self.vfs.clone());
+            Ok(AtomicFile { temp, len: 0, old, has_failed: false, vfs, spelling: self.path.into() })
+        })
     }
 }
 
-fn replace(dentry: &Dentry<'_>, data: &[u8]) -> Result<(), Cause> {
+impl AtomicFile {
+    pub(crate) fn path(&self) -> &Path {
+        &self.spelling
+    }
+
+    pub(crate) fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        let TempFile { file, quotas, target } = &self.temp;
+        let offset = quotas.needs_offset().then_some(self.len);
+        let written = quotas.write(&**file, data, offset, &mut Budget::new(&quotas.quotas));
+        let written = written.or_else(|cause| match cause {
+            Cause::Os(error) => Err(error),
+            refusal => {
+                let reported = self.vfs.run(Request::new(Operation::Write, &self.spelling), |cx| {
+                    cx.note(target.get().dentry());
+                    Err(refusal)
+                });
+                reported.map_err(Error::into_file_error)
+            }
+        });
+        match &written {
+            Ok(count) => self.len += *count as u64,
+            Err(error) => self.has_failed |= error.kind() != io::ErrorKind::Interrupted,
+        }
+        written
+    }
+
+    pub(crate) fn commit(self, how: Replace) -> Result<()> {
+        let Self { temp, old, has_failed, vfs, spelling, .. } = self;
+        vfs.run(Request::new(Operation::WriteAtomic, &spelling), |cx| {
+            cx.begin_change();
+            let dentry = *temp.target.get().dentry();
+            cx.note(&dentry);
+            if has_failed {
+                let why = "a write to it failed, so its contents are not complete";
+                return Err(io::Error::new(io::ErrorKind::InvalidData, why).into());
+            }
+            if how == Replace::No && dentry.peek().is_ok() {
+                return Err(OsError::Exists.into());
+            }
+            let (_, now) = examine(&dentry)?;
+            let name = reserve_name(&dentry, now.as_ref())?;
+            finish(temp, now.or(old).as_ref(), how, name)
+        })
+    }
+}
+
+/// Checks that a regular file may be put at `dentry`, and gives the one that is there.
+fn examine<'a>(dentry: &Dentry<'a>) -> Result<(Authorized<'a>, Option<Metadata>), Cause> {
     let target = dentry.authorize(Access::Write, FileType::File)?;
     if dentry.ending != Ending::Name {
         return Err(OsError::IsDir.into());
@@ -29,26 +115,36 @@ fn replace(dentry: &Dentry<'_>, data: &[u8]) -> Result<(), Cause> {
         found => Some(found?),
     };
     match old.as_ref().map(|old| old.file_type) {
-        None | Some(FileType::File) => {}
-        Some(FileType::Symlink) => return Err(Cause::ResolveAgain),
-        Some(FileType::Dir) => return Err(OsError::IsDir.into()),
-        Some(special) => return Err(special_file(special)),
+        None | Some(FileType::File) => Ok((target, old)),
+        Some(FileType::Symlink) => Err(Cause::ResolveAgain),
+        Some(FileType::Dir) => Err(OsError::IsDir.into()),
+        Some(special) => Err(special_file(special)),
     }
-    let quotas = dentry.restrictions().quotas();
-    let bytes = quotas.reserve_file(Extent::dense(data.len() as u64))?;
-    let mut entry = quotas.reserve(Meter::Entries, old.is_none().into())?;
+}
 
+fn reserve_name(dentry: &Dentry<'_>, old: Option<&Metadata>) -> Result<Reservation, Cause> {
+    dentry.restrictions().quotas().reserve(Meter::Names, old.is_none().into())
+}
+
+fn start(target: Authorized<'_>, old: Option<&Metadata>) -> Result<TempFile, Cause> {
     // A replacement is private until it has its owner, and only then gets the old permissions.
-    let initial = old.as_ref().map_or(0o666, |old| old.permissions.mode() & 0o600);
-    let mut temp = TempFile::new(target, Permissions::from_mode(initial))?;
-    Counted::private(&*temp.file, bytes).write_all(data)?;
-    if let Some(old) = &old {
+    let initial = old.map_or(0o666, |old| old.permissions.mode() & 0o600);
+    TempFile::new(target, Permissions::from_mode(initial))
+}
+
+fn finish(
+    mut temp: TempFile,
+    old: Option<&Metadata>,
+    how: Replace,
+    mut name: Reservation,
+) -> Result<(), Cause> {
+    if let Some(old) = old {
         temp.copy_ownership(old)?;
     }
     temp.file.sync_all()?;
-    temp.persist(old.is_some())?;
-    entry.spend(1);
-    Ok(sync_if_possible(target.parent_dir())?)
+    temp.persist(how, old.is_some())?;
+    name.spend(1);
+    Ok(sync_if_possible(temp.target.get().parent_dir())?)
 }
 
 /// A drop box can be written but not opened, and some filesystems cannot sync a directory at all.
@@ -59,76 +155,5 @@ fn sync_if_possible(dir: &dyn backend::Dir) -> io::Result<()> {
             Ok(())
         }
         synced => synced,
-    }
-}
-
-/// The new file. Its temporary name, if it has one, is removed when this is dropped.
-struct TempFile<'a> {
-    target: Authorized<'a>,
-    file: Box<dyn backend::File>,
-    name: Option<TempName>,
-}
-
-impl<'a> TempFile<'a> {
-    fn new(target: Authorized<'a>, permissions: Permissions) -> Result<Self, Cause> {
-        if let Some(file) = target.apply(|dir, _| dir.create_unnamed(permissions))? {
-            return Ok(Self { target, file, name: None });
-        }
-        let (name, permissions) = (TempName::new(), permissions.mode());
-        let how = Open { create: Create::New, truncate: false, permissions, ..Open::CREATE };
-        let file = target.temporary(&name).apply(|dir, name| dir.open_file(name, how))?;
-        Ok(Self { target, file, name: Some(name) })
-    }
-
-    /// Takes the owner, group, ACL and permissions of the file that it is to replace.
-    fn copy_ownership(&self, old: &Metadata) -> io::Result<()> {
-        let new = self.file.metadata()?;
-        let mut mode = old.permissions.safe_for(FileType::File).mode();
-        if new.gid != old.gid && self.file.set_owner(None, Some(old.gid)).is_err() {
-            // Another group gets no more than everyone had.
-            mode &= !0o070 | ((mode & 0o007) << 3);
-        }
-        if self.target.apply(|dir, name| dir.copy_acl(name, &*self.file)).is_err() {
-            // With an ACL the group bits are only its mask, and would open the file to the group.
-            mode &= !0o070;
-        }
-        self.file.set_permissions(Permissions::from_mode(mode))?;
-        if new.uid != old.uid {
-            // Only root may give a file away.
-            let _ = self.file.set_owner(Some(old.uid), None);
-        }
-        Ok(())
-    }
-
-    fn persist(&mut self, target_exists: bool) -> Result<(), Cause> {
-        let (target, file) = (self.target, &*self.file);
-        let link = |at: Authorized<'_>| at.apply(|dir, name| dir.link_unnamed(file, name));
-        if self.name.is_none() && !target_exists {
-            match link(target) {
-                Err(cause) if cause.is(OsError::Exists) => {}
-                linked => return linked,
-            }
-        }
-        let name = match &self.name {
-            Some(name) => name,
-            // A link cannot replace a name, so the file needs one of its own to be renamed from.
-            None => {
-                let name = TempName::new();
-                link(target.temporary(&name))?;
-                self.name.insert(name)
-            }
-        };
-        target
-            .apply_locked(|dir, target| dir.rename(name.as_bytes(), dir, target, Replace::Yes))?;
-        self.name = None;
-        Ok(())
-    }
-}
-
-impl Drop for TempFile<'_> {
-    fn drop(&mut self) {
-        if let Some(name) = &self.name {
-            let _ = self.target.parent_dir().remove_file(name.as_bytes());
-        }
     }
 }

@@ -1,14 +1,13 @@
 //! Reading, writing and copying whole files.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 
-use super::open::{Opened, open_for_reading, open_for_writing};
+use super::counted::Budget;
+use super::open::{Opened, Writable, open_for_reading, open_for_writing};
 use crate::error::{Cause, OsError};
-use crate::metadata::FileId;
 use crate::vfs::backend::{self, Open, sparse};
 use crate::vfs::context::both;
-use crate::vfs::lock::Key;
-use crate::vfs::policy::{Extent, Reservation};
+use crate::vfs::policy::{Extent, Meter, Reservation};
 use crate::vfs::resolve::{Last, Reach, RealPath};
 use crate::vfs::tree::Contents;
 use crate::vfs::{At, Context};
@@ -25,9 +24,9 @@ impl Context<'_> {
 
     /// Makes or replaces a file's contents. If a quota refuses them, the old ones stay.
     pub(crate) fn write(&self, at: At<'_>, data: &[u8]) -> Result<(), Cause> {
-        let (file, found, bytes) =
+        let (Writable { file, quotas, .. }, mut budget) =
             self.open_whole(at, Open::CREATE, Extent::dense(data.len() as u64))?;
-        Ok(Counted::new(&*file, found.id, bytes).write_all(data)?)
+        quotas.write_all(&*file, data, 0, &mut budget)
     }
 
     /// Gives a file sparse contents and permissions, unless `accept` turns down what `how` has opened.
@@ -40,7 +39,8 @@ impl Context<'_> {
     ) -> Result<bool, Cause> {
         let permissions = Permissions::from_mode(how.permissions).safe_for(FileType::File);
         let how = Open { truncate: false, append: false, permissions: permissions.mode(), ..how };
-        let (file, found, mut bytes) = self.open_whole(at, how, sparse::extent(contents))?;
+        let extent = sparse::extent(contents);
+        let (Writable { file, found, quotas }, mut budget) = self.open_whole(at, how, extent)?;
         if !accept(&found) {
             return Ok(false);
         }
@@ -48,16 +48,19 @@ impl Context<'_> {
         if found.permissions != permissions {
             file.set_permissions(permissions)?;
         }
-        bytes.spend(bytes.unspent());
-        let _size = bytes.quotas.limits_size().then(|| Key::Size(found.id).lock());
-        sparse::store(&*file, found.len, contents)?;
-        Ok(true)
+        budget.bytes.spend(extent.data);
+        let store = || sparse::store(&*file, found.len, contents);
+        quotas.resize(&*file, |_| extent.len, &mut budget.room, store).map(|()| true)
     }
 
     /// Copies a file's contents and permissions, and gives the number of bytes.
     pub(crate) fn copy(&self, from: At<'_>, to: At<'_>) -> Result<u64, Cause> {
         self.begin_change();
-        let source = self.resolve(from, Last::Follow, Reach::Path, |dentry| {
+        self.copy_from(self.open_source(from), to)
+    }
+
+    pub(super) fn open_source(&self, at: At<'_>) -> Result<Source, Cause> {
+        self.resolve(at, Last::Follow, Reach::Path, |dentry| {
             if dentry.is_masked() {
                 // A copy of its emptiness could be taken for a backup, or replace real data.
                 dentry.check(Access::Read, FileType::File)?;
@@ -67,9 +70,16 @@ impl Context<'_> {
                 let why = "the source is a directory, not a regular file";
                 return Err(io::Error::new(io::ErrorKind::InvalidInput, why).into());
             }
-            Ok((source.file.metadata()?, source.file))
-        });
-        let (original, source) = match (source, to) {
+            Ok(Source { original: source.file.metadata()?, file: source.file })
+        })
+    }
+
+    pub(super) fn copy_from(
+        &self,
+        source: Result<Source, Cause>,
+        to: At<'_>,
+    ) -> Result<u64, Cause> {
+        let Source { original, file: source } = match (source, to) {
             (failed @ Err(_), At::Path(start, to)) => {
                 both(failed, self.mounts().locate(start, to, |_| Ok(())))?.0
             }
@@ -77,23 +87,31 @@ impl Context<'_> {
         };
         let permissions = original.permissions.safe_for(FileType::File);
         let how = Open { truncate: false, permissions: permissions.mode(), ..Open::CREATE };
-        let (target, found, bytes) = self.open_whole(to, how, Extent::dense(original.len))?;
+        let (Writable { file: target, found, quotas }, mut budget) =
+            self.open_whole(to, how, Extent::dense(original.len))?;
         if found.id == original.id {
             return Err(Cause::new(ErrorKind::InvalidInput, "they are the same file"));
         }
         target.set_permissions(permissions)?;
         if found.len > 0 {
-            target.set_len(0)?;
+            quotas.set_len(&*target, 0, &mut budget.room)?;
         }
         let (mut source, mut target) = (&*source, &*target);
-        Ok(match (source.host(), target.host()) {
-            // No more than was reserved, even if the source grows.
-            _ if !bytes.quotas.is_empty() => {
-                io::copy(&mut source.take(original.len), &mut Counted::new(target, found.id, bytes))
-            }
-            (Some(mut source), Some(mut target)) => io::copy(&mut source, &mut target),
-            _ => io::copy(&mut source, &mut target),
-        }?)
+        if !quotas.quotas.limits_bytes() {
+            return Ok(match (source.host(), target.host()) {
+                (Some(mut source), Some(mut target)) => io::copy(&mut source, &mut target),
+                _ => io::copy(&mut source, &mut target),
+            }?);
+        }
+        const CHUNK: u64 = 64 << 10;
+        let (mut chunk, mut copied) = (Vec::with_capacity(original.len.min(CHUNK) as usize), 0);
+        // No more than was reserved, even if the source grows.
+        while source.take((original.len - copied).min(CHUNK)).read_to_end(&mut chunk)? > 0 {
+            quotas.write_all(target, &chunk, copied, &mut budget)?;
+            copied += chunk.len() as u64;
+            chunk.clear();
+        }
+        Ok(copied)
     }
 
     /// Opens a file that is to be written from its start, once the quotas have agreed to all of it.
@@ -102,14 +120,20 @@ impl Context<'_> {
         at: At<'_>,
         how: Open,
         extent: Extent,
-    ) -> Result<(Box<dyn backend::File>, Metadata, Reservation), Cause> {
+    ) -> Result<(Writable, Budget), Cause> {
         self.begin_change();
         self.resolve(at, how.last(), Reach::Path, |dentry| {
             let bytes = reserve_file(dentry, extent)?;
-            let (file, found) = open_for_writing(dentry, how)?;
-            Ok((file, found, bytes))
+            let mut room = dentry.restrictions().quotas().begin(Meter::Usage);
+            Ok((open_for_writing(dentry, how, extent.len, &mut room)?, Budget { bytes, room }))
         })
     }
+}
+
+/// A file that is to be copied.
+pub(super) struct Source {
+    file: Box<dyn backend::File>,
+    original: Metadata,
 }
 
 fn reserve_file(path: &RealPath<'_>, extent: Extent) -> Result<Reservation, Cause> {
@@ -165,37 +189,5 @@ impl Reader {
     /// Whether every write to the file moves its time of change.
     pub(crate) fn has_reliable_ctime(&self) -> bool {
         self.0.file.host().is_some_and(backend::disk::has_reliable_ctime)
-    }
-}
-
-/// Writes to a file, spending exactly what reaches it.
-pub(super) struct Counted<'a> {
-    file: &'a dyn backend::File,
-    /// Under a size limit, another thread's append must not be measured in the middle of a write.
-    size_lock: Option<Key>,
-    bytes: Reservation,
-}
-
-impl<'a> Counted<'a> {
-    fn new(file: &'a dyn backend::File, id: FileId, bytes: Reservation) -> Self {
-        Self { file, size_lock: bytes.quotas.limits_size().then_some(Key::Size(id)), bytes }
-    }
-
-    /// For a file that nobody else can have open.
-    pub(super) fn private(file: &'a dyn backend::File, bytes: Reservation) -> Self {
-        Self { file, size_lock: None, bytes }
-    }
-}
-
-impl Write for Counted<'_> {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        let _size = self.size_lock.map(Key::lock);
-        let written = self.file.write(data)?;
-        self.bytes.spend(written as u64);
-        Ok(written)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

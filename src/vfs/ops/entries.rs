@@ -4,10 +4,12 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::path::Path;
 
+use super::symlinks;
+use super::usage::releasing;
 use crate::error::{Cause, OsError};
 use crate::vfs::context::both;
 use crate::vfs::policy::{Meter, Reservation};
-use crate::vfs::resolve::{Dentry, Dir, Ending, Last, Missing, Reach};
+use crate::vfs::resolve::{Authorized, Dentry, Dir, Ending, Last, Missing, OwnedDentry, Reach};
 use crate::vfs::{At, Context, path};
 use crate::{Access, FileType, Metadata, Permissions};
 
@@ -105,7 +107,7 @@ impl Context<'_> {
                 Ending::DotDot => OsError::NotEmpty,
                 Ending::Mount => OsError::Busy,
                 _ if dentry.holds_mount(self.mounts()) => OsError::NotEmpty,
-                _ => return authorized.apply_locked(|dir, name| dir.remove_dir(name)),
+                _ => return remove_dir(authorized),
             };
             Err(errno.into())
         })
@@ -117,6 +119,8 @@ impl Context<'_> {
         self.change_entry(at, |dentry| {
             let new = dentry.authorize_create(FileType::Symlink)?;
             dentry.expect_new_name()?;
+            let _depth = symlinks::lock_depth(dentry, FileType::Symlink)?;
+            symlinks::check_target(target, dentry)?;
             dentry
                 .restrictions()
                 .quotas()
@@ -128,23 +132,18 @@ impl Context<'_> {
     pub(crate) fn link(&self, from: At<'_>, to: At<'_>) -> Result<(), Cause> {
         self.begin_change();
         self.retry(|| {
-            let from = self.resolve(from, Last::Keep, Reach::Name, |dentry| {
-                Ok((dentry.stat(Access::Write)?, dentry.to_owned_dentry()))
-            });
-            let ((found, from), to) = both(from, self.entry(to))?;
+            let ((found, from), to) = both(self.link_source(from), self.entry(to))?;
             let (from, to) = (from.as_dentry(), to.as_dentry());
-            let source = from.authorize(Access::Read, found.file_type)?;
-            let destination = to.authorize_destination(found.file_type)?;
-            to.expect_new_name()?;
-            if !from.shares_mount_with(&to) {
-                return Err(OsError::CrossDevice.into());
-            }
-            to.restrictions().quotas().create(|| {
-                source.apply_with(&destination, |from_dir, to_dir| {
-                    expect_same_type(&from, &found)?;
-                    Ok(from_dir.hard_link(from.name(), to_dir, to.name())?)
-                })
+            link(&from, &found, &to, || match from.shares_mount_with(&to) {
+                true => Ok(()),
+                false => Err(OsError::CrossDevice.into()),
             })
+        })
+    }
+
+    pub(super) fn link_source(&self, at: At<'_>) -> Result<(Metadata, OwnedDentry), Cause> {
+        self.resolve(at, Last::Keep, Reach::Name, |dentry| {
+            Ok((dentry.stat(Access::Write)?, dentry.to_owned_dentry()))
         })
     }
 
@@ -158,16 +157,42 @@ impl Context<'_> {
     }
 }
 
+/// `check_mounts` says whether a link may join the two ends.
+pub(super) fn link(
+    from: &Dentry<'_>,
+    found: &Metadata,
+    to: &Dentry<'_>,
+    check_mounts: impl FnOnce() -> Result<(), Cause>,
+) -> Result<(), Cause> {
+    let source = from.authorize(Access::Read, found.file_type)?;
+    let destination = to.authorize_destination(found.file_type)?;
+    to.expect_new_name()?;
+    check_mounts()?;
+    let _depth = symlinks::lock_depth(to, found.file_type)?;
+    to.restrictions().quotas().create(|| {
+        source.apply_with(&destination, |from_dir, to_dir| {
+            if from.restrictions().limits_changes() || to.restrictions().limits_changes() {
+                expect_same_type(from, found)?;
+            }
+            symlinks::check_new_name(from, from_dir, found.file_type, to)?;
+            Ok(from_dir.hard_link(from.name(), to_dir, to.name())?)
+        })
+    })
+}
+
 pub(super) fn unlink(dentry: &Dentry<'_>) -> Result<(), Cause> {
-    dentry
-        .authorize(Access::Remove, FileType::File)?
-        .apply_locked(|dir, name| dir.remove_file(name))
+    remove_file(dentry.authorize(Access::Remove, FileType::File)?)
+}
+
+pub(super) fn remove_file(entry: Authorized<'_>) -> Result<(), Cause> {
+    entry.apply_locked(|dir, name| releasing(entry.dentry(), || Ok(dir.remove_file(name)?)))
+}
+
+pub(super) fn remove_dir(entry: Authorized<'_>) -> Result<(), Cause> {
+    entry.apply_locked(|dir, name| releasing(entry.dentry(), || Ok(dir.remove_dir(name)?)))
 }
 
 /// Rules depend on an entry's type, which may have changed before its name was locked.
 pub(super) fn expect_same_type(dentry: &Dentry<'_>, checked: &Metadata) -> Result<(), Cause> {
-    if dentry.restrictions().has_rules() && dentry.peek()?.file_type != checked.file_type {
-        return Err(Cause::ResolveAgain);
-    }
-    Ok(())
+    if dentry.peek()?.file_type == checked.file_type { Ok(()) } else { Err(Cause::ResolveAgain) }
 }

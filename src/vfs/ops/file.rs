@@ -1,25 +1,30 @@
 //! An open file, which stays under the rules and quotas of the handle that opened it.
 
+use std::borrow::Cow;
 use std::fs::TryLockError;
 use std::io::{self, SeekFrom};
 use std::panic::{RefUnwindSafe, UnwindSafe};
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::Attribute;
-use super::open::{open_for_reading, open_for_writing};
-use crate::error::Cause;
-use crate::vfs::backend::{self, Open};
-use crate::vfs::lock::Key;
-use crate::vfs::policy::{Meter, Quotas};
+use smallvec::SmallVec;
+
+use super::counted::{Budget, FileQuotas};
+use super::open::{Writable, open_for_reading, open_for_writing};
+use super::{Attribute, Xattr, xattr};
+use crate::error::{Cause, OsError};
+use crate::vfs::backend::{self, LockKind, Open};
+use crate::vfs::policy::Meter;
 use crate::vfs::resolve::{Dentry, OwnedRealPath, Reach};
-use crate::vfs::{At, Context, Request, Vfs};
-use crate::{Access, Metadata, Operation};
+use crate::vfs::{At, Context, Request, Vfs, path};
+use crate::{Access, Error, ErrorKind, FileType, Metadata, Operation};
 
 pub(crate) struct File {
     file: Box<dyn backend::File>,
-    /// `None` if there is nothing to check, count or record.
-    origin: Option<Box<Origin>>,
+    /// As the caller spelled it. Most paths fit without an allocation.
+    spelling: SmallVec<[u8; 48]>,
+    /// `None` if there is nothing to check, count or record. Clones share it.
+    origin: Option<Arc<Origin>>,
 }
 
 // For the same reason as `Vfs`.
@@ -29,14 +34,14 @@ impl UnwindSafe for File {}
 /// Where and how a file was opened.
 struct Origin {
     vfs: Arc<Vfs>,
-    /// As the caller spelled it.
-    spelling: PathBuf,
-    path: OwnedRealPath,
+    /// `None` for a temporary file, which no rule can match.
+    path: Option<OwnedRealPath>,
     how: Open,
     /// The file when it was opened, if its links matter. It may lose its name here and keep another.
     opened: Option<Metadata>,
-    /// Only of a file that is open for writing under a size limit.
-    size_lock: Option<Key>,
+    quotas: FileQuotas,
+    /// Takes the place of the kernel's, if a quota must know where each write goes.
+    position: Option<Mutex<u64>>,
 }
 
 impl Context<'_> {
@@ -51,142 +56,307 @@ impl Context<'_> {
             Reach::Path,
             #[inline(always)]
             |dentry| {
-                let (file, found) = match how.write {
-                    true => {
-                        open_for_writing(dentry, how).map(|(file, found)| (file, Some(found)))?
-                    }
-                    false => (open_for_reading(dentry)?.file, None),
-                };
                 let restrictions = dentry.restrictions();
+                let (file, quotas) = if how.write {
+                    let room = &mut restrictions.quotas().begin(Meter::Usage);
+                    let Writable { file, quotas, .. } = open_for_writing(dentry, how, 0, room)?;
+                    (file, Some(quotas))
+                } else {
+                    (open_for_reading(dentry)?.file, None)
+                };
                 let is_free = !restrictions.limits_changes()
                     && restrictions.quotas().is_empty()
                     && self.vfs.sinks.is_empty();
                 let origin = (!is_free)
-                    .then(|| Origin::new(self, dentry, &*file, how, found))
+                    .then(|| Origin::of_entry(self, dentry, &*file, how, quotas))
                     .transpose()?;
-                Ok(File { file, origin })
+                Ok(File::new(self, file, origin))
             },
         )
     }
 }
 
 impl Origin {
-    fn new(
+    fn new(cx: &Context<'_>, how: Open, quotas: FileQuotas) -> Self {
+        let position = (how.write && !how.append && quotas.needs_offset()).then(Mutex::default);
+        Self { vfs: cx.vfs.clone(), path: None, how, opened: None, quotas, position }
+    }
+
+    fn of_entry(
         cx: &Context<'_>,
         dentry: &Dentry<'_>,
         file: &dyn backend::File,
         how: Open,
-        found: Option<Metadata>,
-    ) -> Result<Box<Self>, Cause> {
+        quotas: Option<FileQuotas>,
+    ) -> Result<Arc<Self>, Cause> {
         let restrictions = dentry.restrictions();
-        let limited = found.filter(|_| restrictions.quotas().limits_size());
         let opened = restrictions.no_hard_link_writes.then(|| file.metadata()).transpose()?;
-        if let Some(sole) = opened.as_ref().filter(|found| found.nlink <= 1) {
+        if let Some(sole) = opened.as_ref().filter(|found| found.nlink <= 1 && !dentry.is_masked())
+        {
             dentry.check_links(sole)?;
         }
-        let size_lock = limited.map(|found| Key::Size(found.id));
-        let (vfs, spelling) = (cx.vfs.clone(), cx.path.into());
-        Ok(Box::new(Self {
-            vfs,
-            spelling,
-            path: OwnedRealPath::new(dentry),
-            how,
-            opened,
-            size_lock,
-        }))
+        let quotas = match quotas {
+            Some(quotas) => quotas,
+            None => {
+                // A reader, too, keeps a removed file's space from being freed.
+                let is_tracked = restrictions.quotas().limits_usage() && !dentry.is_masked();
+                match is_tracked.then(|| file.metadata()).transpose()?.filter(Metadata::is_file) {
+                    Some(found) => FileQuotas::open(restrictions.quotas(), file, found.id)?,
+                    None => FileQuotas::sizeless(restrictions.quotas()),
+                }
+            }
+        };
+        let path = Some(OwnedRealPath::new(dentry));
+        Ok(Arc::new(Self { path, opened, ..Self::new(cx, how, quotas) }))
+    }
+
+    fn is_masked(&self) -> bool {
+        self.path.as_ref().is_some_and(|path| path.as_path().is_masked())
+    }
+
+    fn check(&self, access: Access, found: &Metadata) -> Result<(), Cause> {
+        self.path.iter().try_for_each(|path| path.as_path().check(access, found.file_type))
+    }
+
+    /// The kernel lets even a read-only descriptor change metadata, so each change is checked afresh.
+    fn check_change(&self, found: &Metadata) -> Result<(), Cause> {
+        self.check(Access::Write, found)?;
+        let Some(path) = &self.path else { return Ok(()) };
+        let mut states = self.opened.iter().chain([found]);
+        states.try_for_each(|state| path.as_path().restrictions().check_links(state))
+    }
+
+    /// Whether whoever had the descriptor could do nothing that the handle would refuse.
+    fn check_export(&self, found: &Metadata) -> Result<(), Cause> {
+        self.check_change(found)?;
+        if !self.quotas.quotas.is_empty() {
+            let why = "its descriptor would get round the handle's quotas";
+            return Err(Cause::new(ErrorKind::Unsupported, why));
+        }
+        Ok(())
+    }
+}
+
+impl File {
+    #[inline(always)]
+    fn new(cx: &Context<'_>, file: Box<dyn backend::File>, origin: Option<Arc<Origin>>) -> Self {
+        Self { file, spelling: SmallVec::from_slice(&path::to_bytes(cx.path)), origin }
+    }
+
+    pub(super) fn temporary(
+        cx: &Context<'_>,
+        file: Box<dyn backend::File>,
+        quotas: FileQuotas,
+    ) -> Self {
+        let how = Open { read: true, ..Open::CREATE };
+        Self::new(cx, file, Some(Arc::new(Origin::new(cx, how, quotas))))
+    }
+
+    pub(crate) fn path(&self) -> Cow<'_, Path> {
+        path::to_os(&self.spelling)
     }
 
     /// Runs `work` as an operation on the file, for its error and its audit record.
     fn run<T>(
         &self,
         operation: Operation,
-        work: impl FnOnce(&Context<'_>) -> Result<T, Cause>,
+        work: impl FnOnce(Option<(&Context<'_>, &Origin)>) -> Result<T, Cause>,
     ) -> io::Result<T> {
-        Ok(self.vfs.run(Request::new(operation, &self.spelling), |cx| {
-            cx.note(&self.path.as_path());
-            work(cx)
-        })?)
-    }
-
-    fn quotas(&self) -> &Quotas {
-        self.path.as_path().restrictions().quotas()
-    }
-}
-
-impl File {
-    /// Keeps the length and the position as they are, so that a write ends where it was checked to.
-    fn lock_size(&self) -> Option<impl Sized> {
-        self.origin.as_ref()?.size_lock.map(Key::lock)
-    }
-
-    pub(crate) fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        let _size = self.lock_size();
-        self.file.read(buffer)
-    }
-
-    pub(crate) fn seek(&self, to: SeekFrom) -> io::Result<u64> {
-        let _size = self.lock_size();
-        self.file.seek(to)
-    }
-
-    /// A write that would pass a quota is refused whole.
-    pub(crate) fn write(&self, data: &[u8]) -> io::Result<usize> {
-        let is_counted = |origin: &&Origin| origin.how.write && !origin.quotas().is_empty();
-        let Some(origin) = self.origin.as_deref().filter(is_counted) else {
-            return self.file.write(data);
+        let path = self.path();
+        let result = match &self.origin {
+            None => work(None).map_err(|cause| Error::new(operation, &path, cause)),
+            Some(origin) => origin.vfs.run(Request::new(operation, &path), |cx| {
+                origin.path.iter().for_each(|real| cx.note(&real.as_path()));
+                work(Some((cx, origin)))
+            }),
         };
-        self.write_counted(origin, data).or_else(|cause| match cause {
-            Cause::Os(error) => Err(error),
-            refusal => origin.run(Operation::Write, |_| Err(refusal)),
+        result.map_err(Error::into_file_error)
+    }
+
+    /// [`Self::run`] for `change`, if the handle may change the file.
+    fn change<T>(
+        &self,
+        operation: Operation,
+        change: impl FnOnce(&FileQuotas) -> Result<T, Cause>,
+    ) -> io::Result<T> {
+        self.run(operation, |restricted| {
+            let Some((cx, origin)) = restricted else { return change(&FileQuotas::default()) };
+            cx.begin_change();
+            origin.check_change(&self.metadata()?)?;
+            change(&origin.quotas)
         })
     }
 
-    fn write_counted(&self, origin: &Origin, data: &[u8]) -> Result<usize, Cause> {
-        let size = self.lock_size();
-        if size.is_some() && !data.is_empty() {
-            let start = match origin.how.append {
-                true => self.file.type_and_len()?.1,
-                false => self.file.seek(SeekFrom::Current(0))?,
-            };
-            origin.quotas().check_size(start.saturating_add(data.len() as u64))?;
+    #[inline]
+    fn position(&self) -> Option<MutexGuard<'_, u64>> {
+        let position = self.origin.as_ref()?.position.as_ref()?;
+        Some(position.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub(crate) fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Some(mut position) = self.position() else { return self.file.read(buffer) };
+        self.file.read_at(buffer, *position).inspect(|&count| *position += count as u64)
+    }
+
+    #[inline]
+    pub(crate) fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        self.file.read_at(buffer, offset)
+    }
+
+    pub(crate) fn seek(&self, to: SeekFrom) -> io::Result<u64> {
+        let Some(mut position) = self.position() else { return self.file.seek(to) };
+        let to = match to {
+            SeekFrom::Current(step) => {
+                SeekFrom::Start(position.checked_add_signed(step).ok_or(OsError::Invalid)?)
+            }
+            fixed => fixed,
+        };
+        self.file.seek(to).inspect(|&reached| *position = reached)
+    }
+
+    #[inline]
+    fn counting(&self) -> Option<&Origin> {
+        self.origin.as_deref().filter(|origin| origin.how.write && !origin.quotas.quotas.is_empty())
+    }
+
+    pub(crate) fn write(&self, data: &[u8]) -> io::Result<usize> {
+        let Some(origin) = self.counting() else { return self.file.write(data) };
+        let mut position = self.position();
+        let written = self.write_counted(origin, data, position.as_deref().copied());
+        if let (Some(position), Ok(count)) = (position.as_deref_mut(), &written) {
+            *position += *count as u64;
         }
-        let mut bytes = origin.quotas().reserve(Meter::Bytes, data.len() as u64)?;
-        let written = self.file.write(data)?;
-        bytes.spend(written as u64);
-        Ok(written)
+        drop(position);
+        written.or_else(|cause| self.report_write(cause))
+    }
+
+    #[inline]
+    pub(crate) fn write_at(&self, data: &[u8], offset: u64) -> io::Result<usize> {
+        let Some(origin) = self.counting() else { return self.file.write_at(data, offset) };
+        // Linux would append, whatever the offset.
+        let offset = (!origin.how.append).then_some(offset);
+        self.write_counted(origin, data, offset).or_else(|cause| self.report_write(cause))
+    }
+
+    fn write_counted(
+        &self,
+        origin: &Origin,
+        data: &[u8],
+        offset: Option<u64>,
+    ) -> Result<usize, Cause> {
+        origin.quotas.write(&*self.file, data, offset, &mut Budget::new(&origin.quotas.quotas))
+    }
+
+    #[cold]
+    fn report_write(&self, cause: Cause) -> io::Result<usize> {
+        match cause {
+            Cause::Os(error) => Err(error),
+            refusal => self.run(Operation::Write, |_| Err(refusal)),
+        }
     }
 
     pub(crate) fn set_len(&self, len: u64) -> io::Result<()> {
-        let Some(origin) = &self.origin else { return self.file.set_len(len) };
-        origin.run(Operation::SetLen, |cx| {
-            self.check_change(cx, origin)?;
-            let _size = self.lock_size();
-            match origin.quotas().check_size(len) {
-                Err(exceeded) if len > self.metadata()?.len => Err(exceeded),
-                _ => Ok(self.file.set_len(len)?),
-            }
+        self.change(Operation::SetLen, |quotas| {
+            quotas.set_len(&*self.file, len, &mut quotas.quotas.begin(Meter::Usage))
+        })
+    }
+
+    pub(crate) fn allocate(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.change(Operation::Allocate, |quotas| {
+            let end = offset.saturating_add(len);
+            quotas.quotas.check_size(end)?;
+            // It fills the disk as a write does.
+            let mut budget = Budget::new(&quotas.quotas);
+            budget.bytes.top_up(len)?;
+            let allocate = || self.file.allocate(offset, len);
+            quotas.resize(&*self.file, |old| old.max(end), &mut budget.room, allocate)?;
+            budget.bytes.spend(len);
+            Ok(())
         })
     }
 
     pub(crate) fn set_attr(&self, attribute: Attribute) -> io::Result<()> {
-        let set = || attribute.set_on(&*self.file, self.file.type_and_len()?.0);
-        let Some(origin) = &self.origin else { return set() };
-        origin.run(attribute.operation(), |cx| {
-            self.check_change(cx, origin)?;
-            Ok(set()?)
+        self.change(attribute.operation(), |_| {
+            Ok(attribute.set_on(&*self.file, self.file.type_and_len()?.0)?)
         })
     }
 
-    /// The kernel lets even a read-only descriptor change metadata, so each change is checked afresh.
-    fn check_change(&self, cx: &Context<'_>, origin: &Origin) -> Result<(), Cause> {
-        cx.begin_change();
-        let (path, found) = (origin.path.as_path(), self.metadata()?);
-        path.check(Access::Write, found.file_type)?;
-        origin
-            .opened
-            .iter()
-            .chain([&found])
-            .try_for_each(|state| path.restrictions().check_links(state))
+    pub(crate) fn change_xattr(&self, change: Xattr<'_>) -> io::Result<()> {
+        self.change(change.operation(), |quotas| change.apply(&*self.file, &quotas.quotas))
+    }
+
+    pub(crate) fn get_xattr(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        self.read_xattrs(Operation::GetXattr, |node| xattr::get(node, name))
+    }
+
+    pub(crate) fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>> {
+        self.read_xattrs(Operation::ListXattr, xattr::list)
+    }
+
+    /// A file that was opened for writing alone has not been checked for reading.
+    fn read_xattrs<T>(
+        &self,
+        operation: Operation,
+        read: impl FnOnce(Option<&dyn backend::Node>) -> Result<T, Cause>,
+    ) -> io::Result<T> {
+        self.run(operation, |restricted| {
+            match restricted {
+                Some((_, origin)) if origin.is_masked() => return read(None),
+                Some((_, origin)) => origin.check(Access::Read, &self.metadata()?)?,
+                None => {}
+            }
+            read(Some(&*self.file))
+        })
+    }
+
+    /// A descriptor for the same open file, if it allows nothing that the handle would refuse.
+    pub(crate) fn export(&self) -> io::Result<std::fs::File> {
+        self.run(Operation::IntoStd, |restricted| {
+            if let Some((cx, origin)) = restricted {
+                cx.begin_change();
+                origin.check_export(&self.metadata()?)?;
+            }
+            self.duplicate()
+        })
+    }
+
+    /// A descriptor for a command's stream, or `None` for a masked file. The launcher sees to it that
+    /// a file which is open for reading alone can only be read.
+    #[cfg(feature = "exec")]
+    pub(crate) fn export_stream(&self) -> io::Result<Option<std::fs::File>> {
+        match self.origin.as_deref() {
+            Some(origin) if origin.is_masked() => Ok(None),
+            Some(origin) if !origin.how.write => {
+                self.run(Operation::IntoStd, |_| self.duplicate()).map(Some)
+            }
+            _ => self.export().map(Some),
+        }
+    }
+
+    fn duplicate(&self) -> Result<std::fs::File, Cause> {
+        // From a directory's descriptor, `..` would lead out.
+        if self.file.type_and_len()?.0 != FileType::File {
+            return Err(Cause::new(
+                ErrorKind::IsADirectory,
+                "it is a directory, not a regular file",
+            ));
+        }
+        let why = "it is in memory, or has faults put on it, and so has no descriptor to give";
+        let host = self.file.host().ok_or(Cause::new(ErrorKind::Unsupported, why))?;
+        // That was only to keep a FIFO from blocking the open. io_uring would heed it.
+        #[cfg(unix)]
+        {
+            use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+            let cleared =
+                fcntl_getfl(host).and_then(|flags| fcntl_setfl(host, flags - OFlags::NONBLOCK));
+            cleared.map_err(io::Error::from)?;
+        }
+        Ok(host.try_clone()?)
+    }
+
+    pub(crate) fn try_clone(&self) -> io::Result<Self> {
+        let (spelling, origin) = (self.spelling.clone(), self.origin.clone());
+        Ok(Self { file: self.file.try_clone()?, spelling, origin })
     }
 
     pub(crate) fn metadata(&self) -> io::Result<Metadata> {
@@ -201,7 +371,15 @@ impl File {
         self.file.sync_data()
     }
 
-    pub(crate) fn try_lock(&self) -> Result<(), TryLockError> {
-        self.file.try_lock(backend::LockKind::Exclusive)
+    pub(crate) fn lock(&self, kind: LockKind) -> io::Result<()> {
+        self.file.lock(kind)
+    }
+
+    pub(crate) fn try_lock(&self, kind: LockKind) -> Result<(), TryLockError> {
+        self.file.try_lock(kind)
+    }
+
+    pub(crate) fn unlock(&self) -> io::Result<()> {
+        self.file.unlock()
     }
 }

@@ -29,6 +29,20 @@ pub(crate) enum Listed {
 }
 
 impl Context<'_> {
+    /// Calls `act` on an entry that was listed, and notes where it is unless it must be resolved anew.
+    #[inline]
+    pub(crate) fn on_entry<T>(
+        &self,
+        dentry: &Dentry<'_>,
+        act: impl FnOnce(At<'_>) -> Result<T, Cause>,
+    ) -> Result<T, Cause> {
+        let result = act(dentry.into());
+        if !matches!(result, Err(Cause::ResolveAgain)) {
+            self.note(dentry);
+        }
+        result
+    }
+
     pub(crate) fn read_dir(&self, at: At<'_>) -> Result<Listing, Cause> {
         let descent = self.resolve(at, Last::Follow, Reach::Path, |dentry| {
             // Whatever is not a directory must be refused as what it is.

@@ -57,6 +57,10 @@ impl Context<'_> {
     ) -> Result<Vfs, Cause> {
         let mut fork = Vfs::clone(self.vfs);
         fork.mounts.try_update(|mount| {
+            if mount.restrictions.quotas().limits_usage() {
+                let why = "max_usage counts one tree; make the copy first, and restrict that";
+                return Err(Cause::new(ErrorKind::Unsupported, why));
+            }
             let is_root = mount.location == self.mounts().root().location;
             match MemoryDir::of(&*mount.dir) {
                 Some(dir) => mount.dir = copy(dir)?,

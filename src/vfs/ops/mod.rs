@@ -1,9 +1,11 @@
 //! The operations, as methods of [`Context`](super::Context). Each resolves its path, checks the
 //! policy, and only then calls the backend.
 
+mod across;
 mod atomic;
 mod attributes;
 mod contents;
+mod counted;
 mod entries;
 mod file;
 mod listing;
@@ -13,10 +15,17 @@ mod open;
 mod remove_tree;
 mod rename;
 mod stat;
+mod symlinks;
+mod temp_file;
+mod usage;
+mod xattr;
 
+pub(crate) use self::atomic::AtomicFile;
 pub(crate) use self::attributes::Attribute;
 pub(crate) use self::contents::Reader;
 pub(crate) use self::file::File;
 pub(crate) use self::listing::{Listed, Listing};
 pub(super) use self::remove_tree::{Unwritable, empty_tree};
 pub(crate) use self::stat::{Follow, Identity};
+pub(super) use self::usage::scan_usage;
+pub(crate) use self::xattr::Xattr;

@@ -1,10 +1,11 @@
 //! Opening the file that a path has been resolved to.
 
+use super::counted::FileQuotas;
 use crate::error::{Cause, OsError};
 use crate::vfs::backend::memory::{MemoryDir, NAME_COST};
 use crate::vfs::backend::{self, Create, Open};
-use crate::vfs::policy::Meter;
-use crate::vfs::resolve::{Authorized, Dentry, Ending, Last};
+use crate::vfs::policy::{Meter, Reservation};
+use crate::vfs::resolve::{Dentry, Ending, Last};
 use crate::{Access, ErrorKind, FileType, Metadata};
 
 impl Open {
@@ -66,11 +67,21 @@ fn open_as(dentry: &Dentry<'_>, expected: FileType) -> Result<Opened, Cause> {
     Ok(Opened { file, file_type, len: Some(len) })
 }
 
-/// Gives a regular file, and its metadata from before any truncation.
+/// A regular file, open for writing.
+pub(super) struct Writable {
+    pub(super) file: Box<dyn backend::File>,
+    /// From before any truncation.
+    pub(super) found: Metadata,
+    pub(super) quotas: FileQuotas,
+}
+
+/// Nothing is made or cut unless `room` can be had for the file to become `len` bytes long.
 pub(super) fn open_for_writing(
     dentry: &Dentry<'_>,
     how: Open,
-) -> Result<(Box<dyn backend::File>, Metadata), Cause> {
+    len: u64,
+    room: &mut Reservation,
+) -> Result<Writable, Cause> {
     if how.read {
         dentry.check(Access::Read, FileType::File)?;
     }
@@ -78,37 +89,41 @@ pub(super) fn open_for_writing(
     if how.create != Create::No && dentry.ending == Ending::Slash {
         return Err(OsError::IsDir.into());
     }
-    // The links must be counted before anything is lost.
-    let truncate_later = how.truncate && dentry.restrictions().no_hard_link_writes;
-    let file = open_counted(authorized, Open { truncate: how.truncate && !truncate_later, ..how })
-        .map_err(|cause| explain(dentry, cause))?;
+    // The links and the length must be counted before anything is lost.
+    let restrictions = dentry.restrictions();
+    let truncate_later =
+        how.truncate && (restrictions.no_hard_link_writes || restrictions.quotas().limits_usage());
+    let mut is_new = false;
+    let file = create_counted(dentry, how.create, |create| {
+        is_new = create == Create::New;
+        room.top_up(if is_new { len } else { 0 })?;
+        let how = Open { create, truncate: how.truncate && !truncate_later, ..how };
+        authorized.apply(|dir, name| dir.open_file(name, how))
+    })
+    .map_err(|cause| explain(dentry, cause))?;
     let found = file.metadata()?;
     if !found.is_file() {
         return Err(special_file(found.file_type));
     }
     dentry.check_links(&found)?;
+    let quotas = FileQuotas::open(restrictions.quotas(), &*file, found.id)?;
+    room.top_up(len.saturating_sub(found.len))?;
     let safe = found.permissions.safe_for(FileType::File);
     if safe != found.permissions {
         // The kernel drops these bits at the first write, except for root, who can always do this.
         let _ = file.set_permissions(safe);
     }
-    if truncate_later {
-        file.set_len(0)?;
+    if truncate_later && !is_new {
+        quotas.set_len(&*file, 0, room)?;
     }
-    Ok((file, found))
-}
-
-fn open_counted(authorized: Authorized<'_>, how: Open) -> Result<Box<dyn backend::File>, Cause> {
-    create_counted(authorized.dentry(), how.create, |create| {
-        authorized.apply(|dir, name| dir.open_file(name, Open { create, ..how }))
-    })
+    Ok(Writable { file, found, quotas })
 }
 
 /// Calls `open`, and counts an entry only if that call is the one that makes the file.
 pub(super) fn create_counted<T>(
     dentry: &Dentry<'_>,
     create: Create,
-    open: impl Fn(Create) -> Result<T, Cause>,
+    mut open: impl FnMut(Create) -> Result<T, Cause>,
 ) -> Result<T, Cause> {
     let quotas = dentry.restrictions().quotas();
     if create == Create::No || !quotas.counts(Meter::Entries) {

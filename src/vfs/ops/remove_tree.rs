@@ -1,6 +1,6 @@
 //! Removing a directory with all that it holds.
 
-use super::entries::unlink;
+use super::entries::{remove_dir, unlink};
 use crate::error::{Cause, OsError};
 use crate::vfs::resolve::{Dentry, Descent, Ending, Last, MountTable, Reach, RealPath, Visit};
 use crate::vfs::{At, Context};
@@ -8,12 +8,27 @@ use crate::{Access, ErrorKind, FileType, Permissions};
 
 impl Context<'_> {
     pub(crate) fn remove_tree(&self, at: At<'_>) -> Result<(), Cause> {
+        self.remove_tree_with(at, Unwritable::Fail)
+    }
+
+    /// [`Self::remove_tree`] that first makes each directory writable, if the handle may.
+    pub(crate) fn force_remove_tree(&self, at: At<'_>) -> Result<(), Cause> {
+        self.remove_tree_with(at, Unwritable::Chmod)
+    }
+
+    fn remove_tree_with(&self, at: At<'_>, unwritable: Unwritable) -> Result<(), Cause> {
         self.begin_change();
-        self.resolve(at, Last::Entry, Reach::Name, |dentry| remove_tree(self.mounts(), dentry))
+        self.resolve(at, Last::Entry, Reach::Name, |dentry| {
+            remove_tree(self.mounts(), dentry, unwritable)
+        })
     }
 }
 
-fn remove_tree(mounts: &MountTable, dentry: &Dentry<'_>) -> Result<(), Cause> {
+fn remove_tree(
+    mounts: &MountTable,
+    dentry: &Dentry<'_>,
+    unwritable: Unwritable,
+) -> Result<(), Cause> {
     let found = dentry.stat(Access::Remove)?;
     if matches!(dentry.ending, Ending::Dot | Ending::DotDot) {
         let why = "it is the root, or ends in `.` or `..`; name the directory itself";
@@ -28,7 +43,8 @@ fn remove_tree(mounts: &MountTable, dentry: &Dentry<'_>) -> Result<(), Cause> {
         _ => return Err(OsError::NotDir.into()),
     }
     check_tree(mounts, dentry, |entry, _, file_type| entry.check(Access::Remove, file_type))?;
-    empty_tree(mounts, dentry, Unwritable::Fail)?;
+    dentry.with_no_xdev(|dentry| unwritable.prepare(dentry));
+    empty_tree(mounts, dentry, unwritable)?;
     rmdir(dentry)
 }
 
@@ -64,6 +80,19 @@ pub(in crate::vfs) enum Unwritable {
     Chmod,
 }
 
+impl Unwritable {
+    /// If this fails, so does the removal, with the better error.
+    fn prepare(self, dentry: &Dentry<'_>) {
+        if self == Self::Chmod
+            && let Ok((dir, found)) = dentry.pin_for_change()
+            && found.is_dir()
+            && found.permissions.mode() & 0o700 != 0o700
+        {
+            let _ = dir.set_permissions(Permissions::from_mode(found.permissions.mode() | 0o700));
+        }
+    }
+}
+
 /// Removes all that the directory at `dentry` holds.
 pub(in crate::vfs) fn empty_tree(
     mounts: &MountTable,
@@ -82,11 +111,7 @@ pub(in crate::vfs) fn empty_tree(
         if entry.file_type.is_dir() {
             let dentry = descent.dentry(mounts, &entry.name)?;
             dentry.check(Access::Remove, FileType::Dir)?;
-            if unwritable == Unwritable::Chmod
-                && let Ok((dir, _)) = dentry.pin_for_change()
-            {
-                let _ = dir.set_permissions(Permissions::from_mode(0o700));
-            }
+            unwritable.prepare(&dentry);
             match descent.enter(mounts, &entry.name) {
                 // It has been swapped for a link or a file, which is removed as such.
                 Err(cause) if matches!(cause, Cause::ResolveAgain) || cause.is(OsError::NotDir) => {
@@ -103,8 +128,7 @@ pub(in crate::vfs) fn empty_tree(
 }
 
 fn rmdir(dentry: &Dentry<'_>) -> Result<(), Cause> {
-    let authorized = dentry.authorize(Access::Remove, FileType::Dir)?;
-    unless_gone(authorized.apply_locked(|dir, name| dir.remove_dir(name)))
+    unless_gone(remove_dir(dentry.authorize(Access::Remove, FileType::Dir)?))
 }
 
 /// Someone else may be removing the same tree.

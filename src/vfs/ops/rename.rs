@@ -4,11 +4,14 @@ use std::io;
 
 use super::entries::expect_same_type;
 use super::remove_tree::check_tree;
+use super::symlinks;
+use super::usage::releasing;
 use crate::error::{Cause, OsError};
 use crate::vfs::backend::{self, Replace};
 use crate::vfs::context::both;
 use crate::vfs::lock::RenameGuard;
-use crate::vfs::resolve::{Authorized, Dentry, Ending, MountTable};
+use crate::vfs::policy::Meter;
+use crate::vfs::resolve::{Authorized, Dentry, Ending, MountTable, RealPath};
 use crate::vfs::{At, Context, path};
 use crate::{Access, FileType, Metadata, Permissions};
 
@@ -22,23 +25,38 @@ impl Context<'_> {
     }
 }
 
-fn rename(
+pub(super) fn rename(
     mounts: &MountTable,
     from: &Dentry<'_>,
     to: &Dentry<'_>,
     how: Replace,
 ) -> Result<(), Cause> {
     let checked = Move::check(mounts, from, to)?;
-    // A closure may allow making an entry, and not the removal of one that appears meanwhile.
-    let mut allowed = how;
-    if to.restrictions().has_closures() {
-        match to.peek() {
-            Ok(replaced) => to.check(Access::Remove, replaced.file_type)?,
-            Err(_) => allowed = Replace::No,
-        }
-    }
+    let allowed = check_replace(to, how)?;
     check_endings(mounts, from, to, how)?;
-    checked.apply(|from_dir, to_dir| {
+    checked.apply(|from_dir, to_dir| rename_locked((from, from_dir), (to, to_dir), how, allowed))
+}
+
+/// A closure may allow making an entry, and not the removal of one that appears meanwhile.
+pub(super) fn check_replace(to: &Dentry<'_>, how: Replace) -> Result<Replace, Cause> {
+    if !to.restrictions().has_closures() {
+        return Ok(how);
+    }
+    match to.peek() {
+        Ok(replaced) => to.check(Access::Remove, replaced.file_type).map(|()| how),
+        Err(_) => Ok(Replace::No),
+    }
+}
+
+/// Renames while both names are locked. If the caller would have an entry replaced, and that is not
+/// `allowed`, it has the resolver start again.
+pub(super) fn rename_locked(
+    (from, from_dir): (&Dentry<'_>, &dyn backend::Dir),
+    (to, to_dir): (&Dentry<'_>, &dyn backend::Dir),
+    how: Replace,
+    allowed: Replace,
+) -> Result<(), Cause> {
+    let rename = |allowed| {
         let renamed = match from_dir.rename(from.name(), to_dir, to.name(), allowed) {
             Err(error) if allowed == Replace::No && lacks_noreplace(&error, from, to) => {
                 emulate_noreplace(from, from_dir, to, to_dir)
@@ -49,7 +67,19 @@ fn rename(
             Err(cause) if allowed != how && cause.is(OsError::Exists) => Err(Cause::ResolveAgain),
             renamed => renamed,
         }
-    })
+    };
+    if !to.restrictions().quotas().limits_usage() {
+        return rename(allowed);
+    }
+    // A scan could miss an entry that moves, or meet it twice.
+    let _change = to.restrictions().quotas().begin(Meter::Usage);
+    match to.peek() {
+        // A file that is made there meanwhile must not be replaced without being counted.
+        Err(_) => rename(Replace::No),
+        // Nothing is removed if both are names of one file.
+        Ok(replaced) if from.peek()?.id == replaced.id => rename(allowed),
+        Ok(_) => releasing(to, || rename(allowed)),
+    }
 }
 
 /// The move of one entry, which the policy has allowed.
@@ -67,17 +97,33 @@ impl<'a> Move<'a> {
         from: &Dentry<'a>,
         to: &Dentry<'a>,
     ) -> Result<Self, Cause> {
-        let is_restricted =
-            |end: &Dentry<'_>| end.restrictions().read_only || end.restrictions().has_rules();
+        let is_restricted = |end: &Dentry<'_>| {
+            let restrictions = end.restrictions();
+            restrictions.read_only || restrictions.no_escaping_symlinks || restrictions.has_rules()
+        };
         let needs_type = is_restricted(from) || is_restricted(to);
         let found = needs_type.then(|| from.stat(Access::Remove)).transpose()?;
+        Self::new(from, found, to, || {
+            from.shares_mount_with(to).then(|| lock_and_check_tree(mounts, from, to)).transpose()
+        })
+    }
+
+    /// `lock_tree` is called if a directory is to move.
+    pub(super) fn new(
+        from: &Dentry<'a>,
+        found: Option<Metadata>,
+        to: &Dentry<'a>,
+        lock_tree: impl FnOnce() -> Result<Option<RenameGuard<'a>>, Cause>,
+    ) -> Result<Self, Cause> {
         let file_type = found.as_ref().map_or(FileType::File, |found| found.file_type);
         // At its new name an entry might be read and changed, so that must be allowed at the old one.
         from.check(Access::Read, file_type)?;
         let source = from.authorize(Access::Write, file_type)?;
         let destination = to.authorize_destination(file_type)?;
-        let moves_tree = file_type.is_dir() && from.is_entry() && from.shares_mount_with(to);
-        let _tree = moves_tree.then(|| lock_and_check_tree(mounts, from, to)).transpose()?;
+        let _tree = match file_type {
+            FileType::Dir if from.is_entry() => lock_tree()?,
+            _ => symlinks::lock_depth(to, file_type)?,
+        };
         Ok(Self { source, destination, found, _tree })
     }
 
@@ -93,6 +139,10 @@ impl<'a> Move<'a> {
     ) -> Result<(), Cause> {
         self.source.apply_with(&self.destination, |from_dir, to_dir| {
             self.expect_unchanged()?;
+            if let Some(found) = &self.found {
+                let (from, to) = (self.source.dentry(), self.destination.dentry());
+                symlinks::check_new_name(from, from_dir, found.file_type, to)?;
+            }
             rename(from_dir, to_dir)
         })
     }
@@ -112,16 +162,28 @@ fn lock_and_check_tree<'a>(
         return Err(Cause::rule("it would carry a directory into or out of the reach of", name));
     }
     let guard = from.lock_for_move(to)?;
-    restrictions.check_holds_no_root(&from.path_in_mount())?;
     let destination = to.path_in_mount();
+    check_may_leave(mounts, from, |entry, inside| {
+        let moved = || path::join(&path::join(&destination, inside), entry.name());
+        restrictions.check(Access::Write, &after, moved)
+    })?;
+    symlinks::check_tree(mounts, from, to)?;
+    Ok(guard)
+}
+
+/// Whether all that a directory holds may be moved. `may_arrive` is asked too, as by [`check_tree`].
+pub(super) fn check_may_leave(
+    mounts: &MountTable,
+    from: &Dentry<'_>,
+    may_arrive: impl Fn(&RealPath<'_>, &[u8]) -> Result<(), Cause>,
+) -> Result<(), Cause> {
+    from.restrictions().check_holds_no_root(&from.path_in_mount())?;
     check_tree(mounts, from, |entry, inside, file_type| {
         for access in [Access::Remove, Access::Read, Access::Write] {
             entry.check(access, file_type)?;
         }
-        let moved = || path::join(&path::join(&destination, inside), entry.name());
-        restrictions.check(Access::Write, &after, moved)
-    })?;
-    Ok(guard)
+        may_arrive(entry, inside)
+    })
 }
 
 /// The kernel's objections to what it does not get to see: the endings, and the sandbox's mounts.

@@ -132,10 +132,11 @@ fn read_table(text: &str) -> Result<Policy, SyntaxError> {
             "max_bytes_written" => policy.limits.bytes_written = Some(number(value)?),
             "max_entries_created" => policy.limits.entries_created = Some(number(value)?),
             "max_file_size" => policy.limits.file_size = Some(number(value)?),
+            "max_usage" => policy.limits.usage = Some(number(value)?),
             unknown => {
                 let why = format!(
                     "unknown key {unknown:?}; the keys are version, deny, protect, mask, read_only, \
-                     max_bytes_written, max_entries_created and max_file_size"
+                     max_bytes_written, max_entries_created, max_file_size and max_usage"
                 );
                 return Err(SyntaxError(key.span().start, why));
             }

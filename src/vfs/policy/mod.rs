@@ -12,7 +12,8 @@ use std::sync::Arc;
 
 pub(crate) use self::glob::fold_case;
 pub(crate) use self::patterns::{Effect, MatchState, Patterns};
-pub(crate) use self::quota::{Extent, Meter, Quotas, Reservation};
+pub use self::quota::Quota;
+pub(crate) use self::quota::{ENTRY_COST, Extent, Meter, Quotas, Reservation};
 pub(crate) use self::restrictions::{Layer, Restrictions};
 
 /// Rules and quotas, for [`Sandbox::restrict`](crate::Sandbox::restrict).
@@ -139,6 +140,35 @@ impl Policy {
         self.limits.entries_created = Some(entries);
         self
     }
+
+    /// Limits the space that the tree takes: each file's length, holes included, and 4,096 bytes
+    /// for each entry. `restrict` counts what is there. Room comes back when a file is cut, or has
+    /// lost its last name and been closed.
+    ///
+    /// It sees the changes of the handle that `restrict` gives and of those that come from it, from
+    /// any thread. After changes by other handles, processes or commands, call
+    /// [`recount_usage`](crate::Sandbox::recount_usage).
+    ///
+    /// ```
+    /// use beneath::{Policy, Quota, Sandbox};
+    ///
+    /// let tenant = Sandbox::temp()?.restrict(Policy::new().max_usage(10_000))?;
+    /// tenant.write("a", [0; 5000])?;
+    /// assert_eq!(tenant.usage(), Some(4096 + 5000));
+    /// assert_eq!(tenant.write("b", "").unwrap_err().quota(), Some(Quota::Usage));
+    /// tenant.remove_file("a")?;
+    /// tenant.write("b", "")?;
+    /// # Ok::<(), beneath::Error>(())
+    /// ```
+    pub fn max_usage(mut self, bytes: u64) -> Self {
+        self.limits.usage = Some(bytes);
+        self
+    }
+
+    /// Moves `max_usage`, if it is set, to a policy of its own.
+    pub(super) fn take_max_usage(&mut self) -> Option<Self> {
+        self.limits.usage.take().map(|bytes| Self::new().max_usage(bytes))
+    }
 }
 
 /// What an operation needs of an entry, as a [`Policy::rule`] sees it.
@@ -151,9 +181,9 @@ impl Policy {
 pub enum Access {
     /// Learning that it exists, and its metadata. Listings leave out what may not be inspected.
     Inspect,
-    /// Reading a file's contents, a directory's entries or a link's target.
+    /// Reading a file's contents, a directory's entries, a link's target or extended attributes.
     Read,
-    /// Making it, or changing its contents, permissions or times.
+    /// Making it, or changing its contents or any of its metadata.
     Write,
     /// Taking its name away.
     Remove,

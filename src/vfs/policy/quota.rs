@@ -1,21 +1,59 @@
 //! Counters that every handle under one `restrict` draws on.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
-use crate::error::{Cause, ErrorKind};
+use crate::error::Cause;
+
+/// What a name counts as under `max_usage`: a block, as a directory takes on most filesystems.
+pub(crate) const ENTRY_COST: u64 = 4096;
+
+/// One of the quotas of a [`Policy`](crate::Policy), as [`Error::quota`](crate::Error::quota) names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Quota {
+    /// [`max_bytes_written`](crate::Policy::max_bytes_written)
+    BytesWritten,
+    /// [`max_entries_created`](crate::Policy::max_entries_created)
+    EntriesCreated,
+    /// [`max_file_size`](crate::Policy::max_file_size)
+    FileSize,
+    /// [`max_usage`](crate::Policy::max_usage)
+    Usage,
+}
+
+impl fmt::Display for Quota {
+    /// The name of its method, and of its key in a policy file.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::BytesWritten => "max_bytes_written",
+            Self::EntriesCreated => "max_entries_created",
+            Self::FileSize => "max_file_size",
+            Self::Usage => "max_usage",
+        })
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Limits {
     pub(super) bytes_written: Option<u64>,
     pub(super) entries_created: Option<u64>,
     pub(super) file_size: Option<u64>,
+    pub(super) usage: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug)]
+/// What a reservation is of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Meter {
+    /// Bytes written.
     Bytes,
+    /// New entries, with the space that they take.
     Entries,
+    /// New names for files whose space is counted already.
+    Names,
+    /// Bytes of space.
+    Usage,
 }
 
 /// How much a whole file takes.
@@ -32,70 +70,169 @@ impl Extent {
     }
 }
 
-#[derive(Debug)]
-struct Quota {
+/// Adds up the tree that a usage quota was made for.
+type Scan = Box<dyn Fn() -> Result<u64, Cause> + Send + Sync>;
+
+/// The counters of one policy.
+#[derive(Default)]
+struct Counters {
     limits: Limits,
     bytes_written: AtomicU64,
     entries_created: AtomicU64,
+    usage: AtomicU64,
+    /// The part of `usage` that no scan can find: open files that have no name.
+    nameless: AtomicU64,
+    /// How many changes to `usage` have begun and ended. A scan that overlaps one is void.
+    begun: AtomicU64,
+    ended: AtomicU64,
+    scan: OnceLock<Scan>,
 }
 
-impl Quota {
-    /// The amount used, and its limit.
-    fn counter(&self, meter: Meter) -> Option<(&AtomicU64, u64)> {
-        match meter {
-            Meter::Bytes => Some((&self.bytes_written, self.limits.bytes_written?)),
-            Meter::Entries => Some((&self.entries_created, self.limits.entries_created?)),
-        }
+impl fmt::Debug for Counters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.limits.fmt(f)
+    }
+}
+
+/// One counter, as a meter draws on it.
+struct Counter<'a> {
+    quota: Quota,
+    used: &'a AtomicU64,
+    limit: u64,
+    /// What one of the meter's units counts as.
+    weight: u64,
+}
+
+impl Counter<'_> {
+    fn take(&self, amount: u64) -> Result<(), Cause> {
+        let add = |used: u64| used.checked_add(amount.checked_mul(self.weight)?);
+        let taken = self
+            .used
+            .fetch_update(SeqCst, SeqCst, |used| add(used).filter(|&total| total <= self.limit));
+        taken.map(drop).map_err(|_| Cause::Quota { quota: self.quota, limit: self.limit })
+    }
+
+    fn give_back(&self, amount: u64) {
+        subtract(self.used, amount.saturating_mul(self.weight));
+    }
+}
+
+/// It stops at zero, since a file that another process has made was never counted.
+fn subtract(counter: &AtomicU64, amount: u64) {
+    let _ = counter.fetch_update(SeqCst, SeqCst, |used| Some(used.saturating_sub(amount)));
+}
+
+impl Counters {
+    fn of(&self, meter: Meter) -> impl Iterator<Item = Counter<'_>> {
+        let counter = |quota, used, limit: Option<u64>, weight| {
+            limit.map(|limit| Counter { quota, used, limit, weight })
+        };
+        let Limits { bytes_written, entries_created, usage, .. } = self.limits;
+        let total = match meter {
+            Meter::Bytes => counter(Quota::BytesWritten, &self.bytes_written, bytes_written, 1),
+            Meter::Entries | Meter::Names => {
+                counter(Quota::EntriesCreated, &self.entries_created, entries_created, 1)
+            }
+            Meter::Usage => None,
+        };
+        let space = match meter {
+            Meter::Entries => counter(Quota::Usage, &self.usage, usage, ENTRY_COST),
+            Meter::Usage => counter(Quota::Usage, &self.usage, usage, 1),
+            Meter::Bytes | Meter::Names => None,
+        };
+        total.into_iter().chain(space)
+    }
+
+    /// Fails with [`Cause::ResolveAgain`] if a change overlaps the scan.
+    fn recount(&self) -> Result<(), Cause> {
+        let Some(scan) = self.scan.get() else { return Ok(()) };
+        let ended = self.ended.load(SeqCst);
+        let is_quiet = || self.begun.load(SeqCst) == ended;
+        let (before, nameless) = (self.usage.load(SeqCst), self.nameless.load(SeqCst));
+        let found = is_quiet().then(scan).transpose()?.filter(|_| is_quiet());
+        let found = found.ok_or(Cause::ResolveAgain)?.saturating_add(nameless);
+        let replaced = self.usage.compare_exchange(before, found, SeqCst, SeqCst);
+        replaced.map(drop).map_err(|_| Cause::ResolveAgain)
     }
 }
 
 /// The quotas of a stack of policies, outermost first.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Quotas(Vec<Arc<Quota>>);
+pub(crate) struct Quotas(Option<Arc<Vec<Arc<Counters>>>>);
 
 impl Quotas {
     pub(super) fn new(limits: Limits) -> Self {
-        let (bytes_written, entries_created) = Default::default();
-        let quota = || Arc::new(Quota { limits, bytes_written, entries_created });
-        Self((limits != Limits::default()).then(quota).into_iter().collect())
+        let counters = || Arc::new(vec![Arc::new(Counters { limits, ..Counters::default() })]);
+        Self((limits != Limits::default()).then(counters))
+    }
+
+    #[inline]
+    fn all(&self) -> impl DoubleEndedIterator<Item = &Arc<Counters>> {
+        self.0.as_deref().map_or(&[][..], Vec::as_slice).iter()
+    }
+
+    fn with_usage(&self) -> impl DoubleEndedIterator<Item = &Arc<Counters>> {
+        self.all().filter(|counters| counters.limits.usage.is_some())
+    }
+
+    fn counters(&self, meter: Meter) -> impl Iterator<Item = Counter<'_>> {
+        self.all().flat_map(move |counters| counters.of(meter))
     }
 
     pub(super) fn extend(&mut self, inner: &Self) {
-        self.0.extend_from_slice(&inner.0);
+        if !inner.is_empty() {
+            Arc::make_mut(self.0.get_or_insert_default()).extend(inner.all().cloned());
+        }
+    }
+
+    /// Those that `other` is not under.
+    pub(crate) fn without(&self, other: &Self) -> Self {
+        let is_own = |own: &&Arc<Counters>| !other.all().any(|theirs| Arc::ptr_eq(own, theirs));
+        let rest: Vec<_> = self.all().filter(is_own).cloned().collect();
+        Self((!rest.is_empty()).then(|| Arc::new(rest)))
     }
 
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.0.is_none()
     }
 
+    #[inline]
     pub(crate) fn counts(&self, meter: Meter) -> bool {
-        self.0.iter().any(|quota| quota.counter(meter).is_some())
+        !self.is_empty() && self.counters(meter).next().is_some()
+    }
+
+    /// Whether a write that goes round the handle, as a command's does, could pass one of them.
+    pub(crate) fn limits_bytes(&self) -> bool {
+        self.counts(Meter::Bytes) || self.limits_size() || self.limits_usage()
+    }
+
+    #[inline]
+    pub(crate) fn limits_size(&self) -> bool {
+        self.all().any(|counters| counters.limits.file_size.is_some())
+    }
+
+    #[inline]
+    pub(crate) fn limits_usage(&self) -> bool {
+        self.with_usage().next().is_some()
+    }
+
+    /// A reservation of nothing yet. While one of space exists, the tree counts as being changed.
+    #[inline]
+    pub(crate) fn begin(&self, meter: Meter) -> Reservation {
+        let quotas = if self.counts(meter) { self.clone() } else { Self::default() };
+        let reservation = Reservation { quotas, meter, unspent: 0 };
+        reservation.changing().for_each(|counters| _ = counters.begun.fetch_add(1, SeqCst));
+        reservation
     }
 
     /// Sets `amount` aside in every quota, or in none.
     pub(crate) fn reserve(&self, meter: Meter, amount: u64) -> Result<Reservation, Cause> {
-        let mut reservation = Reservation { quotas: Self::default(), meter, unspent: amount };
-        for quota in &self.0 {
-            let fits = |(used, limit): &(&AtomicU64, u64)| {
-                let add = |used: u64| used.checked_add(amount).filter(|total| total <= limit);
-                used.fetch_update(Relaxed, Relaxed, add).is_ok()
-            };
-            if let Some((_, limit)) = quota.counter(meter).filter(|counter| !fits(counter)) {
-                return Err(exceeded(
-                    limit,
-                    match meter {
-                        Meter::Bytes => "max_bytes_written",
-                        Meter::Entries => "max_entries_created",
-                    },
-                ));
-            }
-            reservation.quotas.0.push(quota.clone());
-        }
-        Ok(reservation)
+        let mut reservation = self.begin(meter);
+        reservation.top_up(amount).map(|()| reservation)
     }
 
-    /// Sets aside the bytes of a whole file.
+    /// Sets aside the bytes that are written to a whole file.
     pub(crate) fn reserve_file(&self, extent: Extent) -> Result<Reservation, Cause> {
         self.check_size(extent.len)?;
         self.reserve(Meter::Bytes, extent.data)
@@ -111,43 +248,87 @@ impl Quotas {
 
     /// Refuses a file of `size` bytes if that is too many.
     pub(crate) fn check_size(&self, size: u64) -> Result<(), Cause> {
-        match self.0.iter().filter_map(|quota| quota.limits.file_size).min() {
-            Some(limit) if size > limit => Err(exceeded(limit, "max_file_size")),
+        match self.all().filter_map(|counters| counters.limits.file_size).min() {
+            Some(limit) if size > limit => Err(Cause::Quota { quota: Quota::FileSize, limit }),
             _ => Ok(()),
         }
     }
 
-    pub(crate) fn limits_size(&self) -> bool {
-        self.0.iter().any(|quota| quota.limits.file_size.is_some())
+    /// What the innermost usage quota has counted.
+    pub(crate) fn usage(&self) -> Option<u64> {
+        self.with_usage().next_back().map(|counters| counters.usage.load(SeqCst))
     }
-}
 
-fn exceeded(limit: u64, name: &str) -> Cause {
-    Cause::new(ErrorKind::QuotaExceeded, format!("it would pass the quota {name} = {limit}"))
+    /// Tells the innermost usage quota, which is new, how to count its tree, and counts it.
+    pub(crate) fn start_usage(&self, scan: Scan) -> Result<(), Cause> {
+        let Some(newest) = self.with_usage().next_back() else { return Ok(()) };
+        newest.scan.get_or_init(|| scan);
+        newest.recount()
+    }
+
+    /// Counts each usage quota's tree again. Fails with [`Cause::ResolveAgain`] if it is being changed.
+    pub(crate) fn recount_usage(&self) -> Result<(), Cause> {
+        self.with_usage().try_for_each(|counters| counters.recount())
+    }
+
+    /// Notes that a file with no name took `old` bytes of the usage, and now takes `new`.
+    pub(crate) fn note_nameless(&self, old: u64, new: u64) {
+        for counters in self.with_usage() {
+            counters.nameless.fetch_add(new.wrapping_sub(old), SeqCst);
+        }
+    }
 }
 
 /// An amount set aside. What is not spent goes back when this is dropped.
 #[derive(Debug)]
 pub(crate) struct Reservation {
-    pub(crate) quotas: Quotas,
+    quotas: Quotas,
     meter: Meter,
     unspent: u64,
 }
 
 impl Reservation {
-    pub(crate) fn unspent(&self) -> u64 {
-        self.unspent
+    /// Sets more aside, if less than `amount` is left.
+    #[inline]
+    pub(crate) fn top_up(&mut self, amount: u64) -> Result<(), Cause> {
+        let lacking = amount.saturating_sub(self.unspent);
+        if lacking == 0 || self.quotas.is_empty() {
+            return Ok(());
+        }
+        for (index, counter) in self.quotas.counters(self.meter).enumerate() {
+            if let Err(exceeded) = counter.take(lacking) {
+                self.quotas
+                    .counters(self.meter)
+                    .take(index)
+                    .for_each(|earlier| earlier.give_back(lacking));
+                return Err(exceeded);
+            }
+        }
+        self.unspent = amount;
+        Ok(())
     }
 
     pub(crate) fn spend(&mut self, amount: u64) {
         self.unspent = self.unspent.saturating_sub(amount);
     }
+
+    /// Takes over an amount that has been freed, so that no other thread gets it first.
+    pub(crate) fn refund(&mut self, amount: u64) {
+        self.unspent = self.unspent.saturating_add(amount);
+    }
+
+    #[inline]
+    fn changing(&self) -> impl Iterator<Item = &Arc<Counters>> {
+        self.quotas.with_usage().filter(|_| matches!(self.meter, Meter::Entries | Meter::Usage))
+    }
 }
 
 impl Drop for Reservation {
+    #[inline]
     fn drop(&mut self) {
-        for (used, _) in self.quotas.0.iter().filter_map(|quota| quota.counter(self.meter)) {
-            used.fetch_sub(self.unspent, Relaxed);
+        if self.unspent > 0 {
+            self.quotas.counters(self.meter).for_each(|counter| counter.give_back(self.unspent));
         }
+        self.changing().for_each(|counters| _ = counters.ended.fetch_add(1, SeqCst));
     }
 }

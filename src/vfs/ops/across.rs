@@ -1,0 +1,161 @@
+//! Renames, copies and hard links from one handle to another.
+//!
+//! Each end is checked by its own handle. Where the two differ in a way that the move would get
+//! round, it fails with `EXDEV`, as between two project quotas on XFS, and the caller can copy instead.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::entries::link;
+use super::rename::{Move, check_may_leave, check_replace, rename, rename_locked};
+use crate::error::{Cause, OsError};
+use crate::vfs::backend::Replace;
+use crate::vfs::context::both;
+use crate::vfs::policy::{ENTRY_COST, Extent, Meter, Quotas};
+use crate::vfs::resolve::{Dentry, Ending, MountTable, OwnedDentry};
+use crate::vfs::{At, Context, Vfs};
+use crate::{Access, ErrorKind, FileType, Metadata};
+
+impl Context<'_> {
+    pub(crate) fn copy_to(&self, from: At<'_>, other: &Arc<Vfs>, to: &Path) -> Result<u64, Cause> {
+        self.begin_change();
+        let source = self.open_source(from);
+        self.on(other, |cx| cx.copy_from(source, cx.at(to)))
+    }
+
+    pub(crate) fn link_to(&self, from: At<'_>, other: &Arc<Vfs>, to: &Path) -> Result<(), Cause> {
+        self.begin_change();
+        self.retry(|| {
+            let ((found, from), to) = both(self.link_source(from), self.entry_in(other, to))?;
+            let (from, to) = (from.as_dentry(), to.as_dentry());
+            link(&from, &found, &to, || {
+                let Difference { gained, lost } = Difference::between(&from, &to);
+                if gained.limits_bytes() || lost.limits_usage() {
+                    return Err(crosses("a file cannot have names under different byte quotas"));
+                }
+                check_links(&from, &found, &to)
+            })
+        })
+    }
+
+    pub(crate) fn rename_to(&self, from: At<'_>, other: &Arc<Vfs>, to: &Path) -> Result<(), Cause> {
+        self.begin_change();
+        self.retry(|| {
+            let (from, to) = both(self.entry(from), self.entry_in(other, to))?;
+            let (from, to) = (from.as_dentry(), to.as_dentry());
+            if from.shares_mount_with(&to) && !to.holds_mount(&other.mounts) {
+                return rename(self.mounts(), &from, &to, Replace::Yes);
+            }
+            rename_across((self.mounts(), &from), (&other.mounts, &to))
+        })
+    }
+
+    fn entry_in(&self, other: &Arc<Vfs>, path: &Path) -> Result<OwnedDentry, Cause> {
+        self.on(other, |cx| cx.entry(cx.at(path)))
+    }
+}
+
+fn rename_across(
+    (from_mounts, from): (&MountTable, &Dentry<'_>),
+    (to_mounts, to): (&MountTable, &Dentry<'_>),
+) -> Result<(), Cause> {
+    let (found, quotas) = (from.stat(Access::Remove)?, Difference::between(from, to));
+    let is_dir = found.is_dir();
+    let checked = Move::new(from, Some(found), to, || {
+        check_dir_may_cross(from, to, &quotas)?;
+        let guard = from.lock_for_move(from)?;
+        check_may_leave(from_mounts, from, |_, _| Ok(())).map(|()| Some(guard))
+    })?;
+    let allowed = check_replace(to, Replace::Yes)?;
+    if !from.is_entry()
+        || !to.is_entry()
+        || from.holds_mount(from_mounts)
+        || to.holds_mount(to_mounts)
+    {
+        return Err(OsError::Busy.into());
+    } else if !is_dir && [from.ending, to.ending].contains(&Ending::Slash) {
+        return Err(OsError::NotDir.into());
+    }
+    checked.apply(|from_dir, to_dir| {
+        let found = from.peek()?;
+        check_links(from, &found, to)?;
+        quotas.transfer(&found, || {
+            rename_locked((from, from_dir), (to, to_dir), Replace::Yes, allowed)
+        })
+    })
+}
+
+/// A handle on a directory stays under its old restrictions wherever that directory goes. So a
+/// directory may not come under new ones, nor take along what the old ones keep out of reach.
+fn check_dir_may_cross(
+    from: &Dentry<'_>,
+    to: &Dentry<'_>,
+    quotas: &Difference,
+) -> Result<(), Cause> {
+    let (old, new) = (from.restrictions(), to.restrictions());
+    let is_no_xdev =
+        |end: &Dentry<'_>| Arc::ptr_eq(&end.mount().dir, &end.mount().dir.clone().no_xdev());
+    if new.has_closures()
+        || new.no_escaping_symlinks
+        || to.state_as(FileType::Dir).can_match_beneath()
+    {
+        Err(crosses("a directory cannot be moved under another handle's rules"))
+    } else if !quotas.gained.is_empty() || quotas.lost.limits_usage() {
+        Err(crosses("a directory cannot be moved from one quota to another"))
+    } else if (old.no_hard_link_writes && !new.no_hard_link_writes)
+        || (is_no_xdev(from) && !is_no_xdev(to))
+    {
+        Err(crosses("a directory cannot leave a handle that guards its hard links or mounts"))
+    } else {
+        Ok(())
+    }
+}
+
+/// A file that may not be changed because of its links does not go to a handle that would change it.
+fn check_links(from: &Dentry<'_>, found: &Metadata, to: &Dentry<'_>) -> Result<(), Cause> {
+    if to.restrictions().no_hard_link_writes {
+        Ok(())
+    } else {
+        from.restrictions().check_links(found)
+    }
+}
+
+/// The quotas that only one end is under.
+struct Difference {
+    gained: Quotas,
+    lost: Quotas,
+}
+
+impl Difference {
+    fn between(from: &Dentry<'_>, to: &Dentry<'_>) -> Self {
+        let (old, new) = (from.restrictions().quotas(), to.restrictions().quotas());
+        Self { gained: new.without(old), lost: old.without(new) }
+    }
+
+    /// Counts the entry as written at its new place and removed at its old, if `rename` succeeds.
+    fn transfer(
+        &self,
+        found: &Metadata,
+        rename: impl FnOnce() -> Result<(), Cause>,
+    ) -> Result<(), Cause> {
+        if found.is_file()
+            && found.nlink > 1
+            && (self.gained.limits_bytes() || self.lost.limits_usage())
+        {
+            return Err(crosses("a file cannot have names under different byte quotas"));
+        }
+        let len = if found.is_file() { found.len } else { 0 };
+        let mut bytes = self.gained.reserve_file(Extent::dense(len))?;
+        let mut room = self.gained.reserve(Meter::Usage, len)?;
+        let mut freed = self.lost.begin(Meter::Usage);
+        self.gained.create(rename)?;
+        bytes.spend(len);
+        room.spend(len);
+        freed.refund(len.saturating_add(ENTRY_COST));
+        Ok(())
+    }
+}
+
+fn crosses(why: &'static str) -> Cause {
+    Cause::new(ErrorKind::CrossesDevices, why)
+}

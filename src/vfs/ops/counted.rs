@@ -1,0 +1,156 @@
+//! Writing to a file, and changing its length, under quotas.
+
+use std::io;
+use std::sync::Arc;
+
+use super::usage::Tracked;
+use crate::error::Cause;
+use crate::metadata::FileId;
+use crate::vfs::backend;
+use crate::vfs::lock::Key;
+use crate::vfs::policy::{Meter, Quotas, Reservation};
+
+/// The quotas as they apply to one open file.
+#[derive(Default)]
+pub(super) struct FileQuotas {
+    pub(super) quotas: Quotas,
+    /// Under a size limit, an append must not be measured in the middle of another write.
+    size_lock: Option<Key>,
+    pub(super) tracked: Option<Arc<Tracked>>,
+}
+
+/// What has been set aside for one change, which tops it up as it needs.
+pub(super) struct Budget {
+    pub(super) bytes: Reservation,
+    pub(super) room: Reservation,
+}
+
+impl Budget {
+    pub(super) fn new(quotas: &Quotas) -> Self {
+        Self { bytes: quotas.begin(Meter::Bytes), room: quotas.begin(Meter::Usage) }
+    }
+}
+
+impl FileQuotas {
+    /// For a regular file that has just been opened by name.
+    pub(super) fn open(
+        quotas: &Quotas,
+        file: &dyn backend::File,
+        id: FileId,
+    ) -> Result<Self, Cause> {
+        let tracked = quotas.limits_usage().then(|| Tracked::open(quotas, file, id)).transpose()?;
+        Ok(Self::new(quotas, id, tracked))
+    }
+
+    /// For a file that has just been made with no name, and counted as an entry.
+    pub(super) fn unnamed(quotas: &Quotas, id: FileId) -> Self {
+        Self::new(quotas, id, quotas.limits_usage().then(|| Tracked::unnamed(quotas, id)))
+    }
+
+    /// For a file whose length is neither changed nor counted.
+    pub(super) fn sizeless(quotas: &Quotas) -> Self {
+        Self { quotas: quotas.clone(), ..Self::default() }
+    }
+
+    fn new(quotas: &Quotas, id: FileId, tracked: Option<Arc<Tracked>>) -> Self {
+        let size_lock = quotas.limits_size().then_some(Key::Size(id));
+        Self { quotas: quotas.clone(), size_lock, tracked }
+    }
+
+    /// Whether it matters where a write goes.
+    pub(super) fn needs_offset(&self) -> bool {
+        self.size_lock.is_some() || self.tracked.is_some()
+    }
+
+    /// Writes at `offset`, or at the file's position, which must be its end if that
+    /// [matters](Self::needs_offset). A write that would pass a quota is refused whole.
+    pub(super) fn write(
+        &self,
+        file: &dyn backend::File,
+        data: &[u8],
+        offset: Option<u64>,
+        budget: &mut Budget,
+    ) -> Result<usize, Cause> {
+        let write = || offset.map_or_else(|| file.write(data), |at| file.write_at(data, at));
+        if data.is_empty() {
+            return Ok(write()?);
+        }
+        let count = data.len() as u64;
+        let size = self.size_lock.map(Key::lock);
+        if size.is_some() {
+            let start = offset.map_or_else(|| file.type_and_len().map(|(_, len)| len), Ok)?;
+            self.quotas.check_size(start.saturating_add(count))?;
+        }
+        budget.bytes.top_up(count)?;
+        let written = match &self.tracked {
+            None => write()?,
+            Some(tracked) => {
+                let mut state = tracked.lock();
+                let (len, start) = (state.len(), offset.unwrap_or(state.len()));
+                budget.room.top_up(start.saturating_add(count).saturating_sub(len))?;
+                let written = write()?;
+                if written > 0 {
+                    state.set_len(len.max(start + written as u64), &mut budget.room);
+                }
+                written
+            }
+        };
+        budget.bytes.spend(written as u64);
+        Ok(written)
+    }
+
+    /// Writes all of `data` at `offset`, which must be the file's position.
+    pub(super) fn write_all(
+        &self,
+        file: &dyn backend::File,
+        mut data: &[u8],
+        mut offset: u64,
+        budget: &mut Budget,
+    ) -> Result<(), Cause> {
+        while !data.is_empty() {
+            match self.write(file, data, self.needs_offset().then_some(offset), budget) {
+                Ok(0) => return Err(io::Error::from(io::ErrorKind::WriteZero).into()),
+                Ok(written) => (data, offset) = (&data[written..], offset + written as u64),
+                Err(Cause::Os(error)) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(())
+    }
+
+    /// Calls `change`, which takes the file from its length to `new_len` of that.
+    pub(super) fn resize(
+        &self,
+        file: &dyn backend::File,
+        new_len: impl Fn(u64) -> u64,
+        room: &mut Reservation,
+        change: impl FnOnce() -> io::Result<()>,
+    ) -> Result<(), Cause> {
+        let size = self.size_lock.map(Key::lock);
+        if size.is_some() {
+            // A file that is too long already may still be cut.
+            let old = file.type_and_len()?.1;
+            if new_len(old) > old {
+                self.quotas.check_size(new_len(old))?;
+            }
+        }
+        let Some(tracked) = &self.tracked else { return Ok(change()?) };
+        let mut state = tracked.lock();
+        let wanted = new_len(state.len());
+        room.top_up(wanted.saturating_sub(state.len()))?;
+        let changed = change();
+        // A change that fails may have got part of the way.
+        let len = if changed.is_ok() { wanted } else { file.type_and_len()?.1 };
+        state.set_len(len, room);
+        Ok(changed?)
+    }
+
+    pub(super) fn set_len(
+        &self,
+        file: &dyn backend::File,
+        len: u64,
+        room: &mut Reservation,
+    ) -> Result<(), Cause> {
+        self.resize(file, |_| len, room, || file.set_len(len))
+    }
+}

@@ -1,0 +1,88 @@
+//! Under `no_escaping_symlinks`, the links that a handle makes or moves stay inside for any program.
+//!
+//! A target is relative, and has its `..` only at the start, no more of them than the link is deep.
+//! Those lead through real directories, and each later name is a directory or another such link. A
+//! `..` further on would depend on what the name before it is, which can change.
+
+use std::path::Path;
+
+use crate::error::Cause;
+use crate::vfs::lock::RenameGuard;
+use crate::vfs::resolve::{Dentry, Descent, MountTable, Visit};
+use crate::vfs::{backend, path};
+use crate::{Access, ErrorKind, FileType};
+
+/// How many directories lie between the mount's root and the entry.
+fn depth(dentry: &Dentry<'_>) -> usize {
+    path::names(&dentry.path_in_mount()).count().saturating_sub(1)
+}
+
+fn check_at_depth(target: &Path, depth: usize) -> Result<(), Cause> {
+    let target = path::parse(target)?;
+    let names = || path::names(&target).filter(|name| *name != b".");
+    let climbs = names().take_while(|name| *name == b"..").count();
+    let why = if path::is_absolute(&target) {
+        "the symlink would have an absolute target"
+    } else if climbs > depth {
+        "the symlink would lead outside the sandbox"
+    } else if names().skip(climbs).any(|name| name == b"..") {
+        "the symlink would have a `..` after a name, which could lead outside the sandbox"
+    } else {
+        return Ok(());
+    };
+    Err(Cause::new(ErrorKind::PathEscapesSandbox, why))
+}
+
+/// Keeps a new entry at its depth, if it is a link and that matters.
+pub(super) fn lock_depth<'a>(
+    new: &Dentry<'a>,
+    file_type: FileType,
+) -> Result<Option<RenameGuard<'a>>, Cause> {
+    let matters = file_type.is_symlink() && new.restrictions().no_escaping_symlinks;
+    matters.then(|| new.lock_for_move(new)).transpose()
+}
+
+pub(super) fn check_target(target: &Path, new: &Dentry<'_>) -> Result<(), Cause> {
+    if new.restrictions().no_escaping_symlinks {
+        check_at_depth(target, depth(new))
+    } else {
+        Ok(())
+    }
+}
+
+/// For an entry that is about to get the name `to`. Both names must be locked.
+pub(super) fn check_new_name(
+    from: &Dentry<'_>,
+    from_dir: &dyn backend::Dir,
+    file_type: FileType,
+    to: &Dentry<'_>,
+) -> Result<(), Cause> {
+    if file_type.is_symlink() && to.restrictions().no_escaping_symlinks {
+        check_target(&from_dir.read_link(from.name())?, to)?;
+    }
+    Ok(())
+}
+
+/// For a directory that is locked for its move. Only a move towards the root can lead a link out.
+pub(super) fn check_tree(
+    mounts: &MountTable,
+    from: &Dentry<'_>,
+    to: &Dentry<'_>,
+) -> Result<(), Cause> {
+    if !to.restrictions().no_escaping_symlinks || depth(to) >= depth(from) {
+        return Ok(());
+    }
+    let (mut descent, top) = (Descent::new(mounts, from)?, depth(to) + 1);
+    while let Some(visit) = descent.next() {
+        let Visit::Entry(entry) = visit? else { continue };
+        if entry.file_type.is_dir() {
+            descent.enter(mounts, &entry.name)?;
+        } else if entry.file_type.is_symlink() {
+            let link =
+                descent.dentry(mounts, &entry.name)?.authorize(Access::Read, entry.file_type)?;
+            let target = link.apply(|dir, name| dir.read_link(name))?;
+            check_at_depth(&target, top + descent.depth())?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! Files that have no name, or only a temporary one.
+
+use std::io;
+use std::path::Path;
+
+use super::File;
+use super::counted::FileQuotas;
+use super::entries::remove_file;
+use super::rename::rename_locked;
+use crate::error::{Cause, OsError};
+use crate::vfs::backend::{self, Create, Open, Replace};
+use crate::vfs::policy::{ENTRY_COST, Meter};
+use crate::vfs::resolve::{Authorized, Last, OwnedAuthorized, Reach};
+use crate::vfs::temp_name::TempName;
+use crate::vfs::{Context, path};
+use crate::{Access, FileType, Metadata, Permissions};
+
+impl Context<'_> {
+    /// A file in the directory at `path` that never gets a name.
+    pub(crate) fn tempfile(&self, path: &Path) -> Result<File, Cause> {
+        self.begin_change();
+        path::parse(path)?;
+        // With a `.` at the end, the resolver opens the directory itself.
+        let inside = path.join(".");
+        self.resolve(self.at(&inside), Last::Follow, Reach::Name, |dentry| {
+            let dir = dentry.authorize(Access::Write, FileType::Dir)?;
+            let mut name = dentry.restrictions().quotas().reserve(Meter::Names, 1)?;
+            let temp = TempFile::new(dir, Permissions::from_mode(0o600))?;
+            let (file, quotas) = temp.into_unnamed()?;
+            name.spend(1);
+            Ok(File::temporary(self, file, quotas))
+        })
+    }
+}
+
+/// A new file beside `target`. Unless it takes that name, it is gone when this is dropped.
+pub(super) struct TempFile {
+    pub(super) file: Box<dyn backend::File>,
+    pub(super) quotas: FileQuotas,
+    pub(super) target: Target,
+}
+
+/// Where the file is to go, and the temporary name that it has meanwhile, if any.
+pub(super) struct Target {
+    entry: OwnedAuthorized,
+    temp_name: Option<TempName>,
+}
+
+impl Target {
+    pub(super) fn get(&self) -> Authorized<'_> {
+        self.entry.get()
+    }
+
+    fn remove_temp_name(&mut self) -> Result<(), Cause> {
+        let Some(name) = self.temp_name.take() else { return Ok(()) };
+        match remove_file(self.get().temporary(&name)) {
+            // The directory has moved, which matters to a closure but not to this name.
+            Err(Cause::ResolveAgain) => Ok(self.get().parent_dir().remove_file(name.as_bytes())?),
+            removed => removed,
+        }
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        let _ = self.remove_temp_name();
+    }
+}
+
+impl TempFile {
+    pub(super) fn new(entry: Authorized<'_>, permissions: Permissions) -> Result<Self, Cause> {
+        let all = entry.dentry().restrictions().quotas();
+        let mut room = all.reserve(Meter::Usage, ENTRY_COST)?;
+        let mut target = Target { entry: OwnedAuthorized::new(entry), temp_name: None };
+        let file = match entry.apply(|dir, _| dir.create_unnamed(permissions))? {
+            Some(file) => file,
+            None => {
+                let (name, permissions) = (TempName::new(), permissions.mode());
+                let how = Open { write: true, create: Create::New, permissions, ..Open::READ };
+                let file = entry.temporary(&name).apply(|dir, name| dir.open_file(name, how))?;
+                target.temp_name = Some(name);
+                room.spend(ENTRY_COST);
+                file
+            }
+        };
+        let quotas = match &target.temp_name {
+            _ if !all.limits_bytes() => FileQuotas::sizeless(all),
+            Some(_) => FileQuotas::open(all, &*file, file.metadata()?.id)?,
+            None => FileQuotas::unnamed(all, file.metadata()?.id),
+        };
+        room.spend(ENTRY_COST);
+        Ok(Self { file, quotas, target })
+    }
+
+    fn into_unnamed(mut self) -> Result<(Box<dyn backend::File>, FileQuotas), Cause> {
+        self.target.remove_temp_name().map(|()| (self.file, self.quotas))
+    }
+
+    /// Takes the owner, group, ACL and permissions of the file that it is to replace.
+    pub(super) fn copy_ownership(&self, old: &Metadata) -> io::Result<()> {
+        let new = self.file.metadata()?;
+        let mut mode = old.permissions.safe_for(FileType::File).mode();
+        if new.gid != old.gid && self.file.set_owner(None, Some(old.gid)).is_err() {
+            // Another group gets no more than everyone had.
+            mode &= !0o070 | ((mode & 0o007) << 3);
+        }
+        if self.target.get().apply(|dir, name| dir.copy_acl(name, &*self.file)).is_err() {
+            // With an ACL the group bits are only its mask, and would open the file to the group.
+            mode &= !0o070;
+        }
+        self.file.set_permissions(Permissions::from_mode(mode))?;
+        if new.uid != old.uid {
+            // Only root may give a file away.
+            let _ = self.file.set_owner(Some(old.uid), None);
+        }
+        Ok(())
+    }
+
+    /// Gives the file the target's name. `exists` says whether that was taken when last seen.
+    pub(super) fn persist(&mut self, how: Replace, exists: bool) -> Result<(), Cause> {
+        const MAX_ATTEMPTS: usize = 40;
+        if self.target.temp_name.is_none() && (how == Replace::No || !exists) {
+            match self.link(self.target.get()) {
+                Err(cause) if cause.is(OsError::Exists) && how == Replace::Yes => {}
+                linked => return linked,
+            }
+        }
+        let name = match &self.target.temp_name {
+            Some(name) => name,
+            // A link cannot replace a name, so the file needs one of its own to be renamed from.
+            None => {
+                let name = TempName::new();
+                self.link(self.target.get().temporary(&name))?;
+                self.target.temp_name.insert(name)
+            }
+        };
+        let to = self.target.entry.get();
+        let from = to.temporary(name);
+        let rename = || {
+            from.apply_with(&to, |dir, _| {
+                rename_locked((from.dentry(), dir), (to.dentry(), dir), how, how)
+            })
+        };
+        let is_settled = |result: &Result<(), Cause>| !matches!(result, Err(Cause::ResolveAgain));
+        let mut attempts = std::iter::repeat_with(rename).take(MAX_ATTEMPTS);
+        attempts.find(is_settled).unwrap_or(Err(Cause::ResolveAgain))?;
+        self.target.temp_name = None;
+        Ok(())
+    }
+
+    /// Gives a file that has no name its first, whose space is counted already.
+    fn link(&self, at: Authorized<'_>) -> Result<(), Cause> {
+        let _change = self.quotas.quotas.begin(Meter::Usage);
+        at.apply(|dir, name| {
+            let mut state = self.quotas.tracked.as_ref().map(|tracked| tracked.lock());
+            dir.link_unnamed(&*self.file, name)?;
+            state.iter_mut().for_each(|state| state.set_payer(None));
+            Ok::<_, io::Error>(())
+        })
+    }
+}

@@ -1,0 +1,247 @@
+//! What `max_usage` needs besides a counter: the first count, and knowing when space is freed.
+//!
+//! A file's space is freed when it has neither a name nor an open descriptor. So each file that is
+//! open under a usage quota is tracked, and one that loses its last name is paid for until the last
+//! of those is closed.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use crate::error::{Cause, OsError};
+use crate::metadata::FileId;
+use crate::vfs::Context;
+use crate::vfs::backend;
+use crate::vfs::policy::{ENTRY_COST, Meter, Quotas, Reservation};
+use crate::vfs::resolve::{Dentry, Descent, MountTable, Visit};
+use crate::{Access, ErrorKind, Metadata};
+
+/// One inode, shared by all that have it open under a usage quota.
+pub(super) struct Tracked {
+    id: FileId,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    len: u64,
+    /// Set once it has no name: the quotas that get its space back when it is closed.
+    payer: Option<Quotas>,
+}
+
+fn table(id: FileId) -> MutexGuard<'static, BTreeMap<FileId, Weak<Tracked>>> {
+    const SHARDS: usize = 64;
+    static TABLES: [Mutex<BTreeMap<FileId, Weak<Tracked>>>; SHARDS] =
+        [const { Mutex::new(BTreeMap::new()) }; SHARDS];
+    TABLES[id.ino as usize % SHARDS].lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Tracked {
+    fn get(id: FileId) -> Arc<Self> {
+        let mut table = table(id);
+        let slot = table.entry(id).or_default();
+        slot.upgrade().unwrap_or_else(|| {
+            let tracked = Arc::new(Self { id, state: Mutex::default() });
+            *slot = Arc::downgrade(&tracked);
+            tracked
+        })
+    }
+
+    /// For a file that has just been opened by name.
+    pub(super) fn open(
+        quotas: &Quotas,
+        file: &dyn backend::File,
+        id: FileId,
+    ) -> Result<Arc<Self>, Cause> {
+        let tracked = Self::get(id);
+        let mut state = tracked.lock();
+        let found = file.metadata()?;
+        state.refresh(&found);
+        if found.nlink == 0 && state.payer.is_none() {
+            // It was removed, and its space given back, before this could be known to be open.
+            let room = quotas.reserve(Meter::Usage, state.cost());
+            room.map_err(|_| Cause::ResolveAgain)?.spend(state.cost());
+            state.set_payer(Some(quotas));
+        }
+        drop(state);
+        Ok(tracked)
+    }
+
+    /// For a file that has just been made with no name, and counted as an entry.
+    pub(super) fn unnamed(quotas: &Quotas, id: FileId) -> Arc<Self> {
+        let tracked = Self::get(id);
+        let mut state = tracked.lock();
+        state.release();
+        state.len = 0;
+        state.set_payer(Some(quotas));
+        drop(state);
+        tracked
+    }
+
+    /// Holds the length and the last name still, as the kernel's lock on the inode does.
+    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Tracked {
+    fn drop(&mut self) {
+        self.lock().release();
+        let mut table = table(self.id);
+        if table.get(&self.id).is_some_and(|known| known.strong_count() == 0) {
+            table.remove(&self.id);
+        }
+    }
+}
+
+impl State {
+    pub(super) fn len(&self) -> u64 {
+        self.len
+    }
+
+    fn cost(&self) -> u64 {
+        self.len.saturating_add(ENTRY_COST)
+    }
+
+    /// Pays for growth out of `room`, or puts what was freed there.
+    pub(super) fn set_len(&mut self, len: u64, room: &mut Reservation) {
+        room.spend(len.saturating_sub(self.len));
+        room.refund(self.len.saturating_sub(len));
+        self.payer.iter().for_each(|payer| payer.note_nameless(self.len, len));
+        self.len = len;
+    }
+
+    /// `None` when the file has been given a name.
+    pub(super) fn set_payer(&mut self, payer: Option<&Quotas>) {
+        self.payer.iter().for_each(|old| old.note_nameless(self.cost(), 0));
+        payer.iter().for_each(|new| new.note_nameless(0, self.cost()));
+        self.payer = payer.cloned();
+    }
+
+    fn refresh(&mut self, found: &Metadata) {
+        if found.nlink > 0 {
+            // If it had no name, it is gone, and this is a new file with the same number.
+            self.release();
+        }
+        if self.payer.is_none() {
+            self.len = found.len;
+        }
+    }
+
+    fn release(&mut self) {
+        if let Some(mut room) = self.payer.as_ref().map(|payer| payer.begin(Meter::Usage)) {
+            room.refund(self.cost());
+            self.set_payer(None);
+        }
+    }
+}
+
+/// Calls `remove`, which takes the name of `dentry` away, and gives back the space that this frees.
+/// The name must be locked.
+#[inline]
+pub(super) fn releasing(
+    dentry: &Dentry<'_>,
+    remove: impl FnOnce() -> Result<(), Cause>,
+) -> Result<(), Cause> {
+    let quotas = dentry.restrictions().quotas();
+    if !quotas.limits_usage() {
+        return remove();
+    }
+    let mut room = quotas.begin(Meter::Usage);
+    let seen = dentry.peek()?;
+    if !seen.is_file() {
+        return remove().map(|()| room.refund(ENTRY_COST));
+    }
+    let tracked = Tracked::get(seen.id);
+    let mut state = tracked.lock();
+    let found = dentry.peek()?;
+    if found.id != seen.id {
+        return Err(Cause::ResolveAgain);
+    }
+    state.refresh(&found);
+    remove()?;
+    if found.nlink > 1 {
+        room.refund(ENTRY_COST)
+    } else {
+        state.set_payer(Some(quotas))
+    }
+    Ok(())
+}
+
+impl Context<'_> {
+    pub(crate) fn recount_usage(&self) -> Result<(), Cause> {
+        const ATTEMPTS: usize = 3;
+        let recount = || self.mounts().root().restrictions.quotas().recount_usage();
+        let is_settled = |result: &Result<(), Cause>| !matches!(result, Err(Cause::ResolveAgain));
+        std::iter::repeat_with(recount).take(ATTEMPTS).find(is_settled).unwrap_or_else(|| {
+            let why = "the tree kept changing while it was counted";
+            Err(std::io::Error::new(std::io::ErrorKind::ResourceBusy, why).into())
+        })
+    }
+}
+
+/// The space taken by the root and by each mount that can be changed.
+pub(in crate::vfs) fn scan_usage(mounts: &MountTable) -> Result<u64, Cause> {
+    let mut scan = Scan { total: 0, seen: HashSet::new() };
+    for mount in mounts.iter() {
+        if Arc::ptr_eq(mount, mounts.root()) || !mount.restrictions.read_only {
+            scan.add_mount(mounts, &Dentry::root_of(mount)).map_err(|cause| match cause {
+                Cause::Os(error) => {
+                    let why = format!("the tree cannot be counted for max_usage: {error}");
+                    std::io::Error::new(error.kind(), why).into()
+                }
+                cause => cause,
+            })?;
+        }
+    }
+    Ok(scan.total)
+}
+
+struct Scan {
+    total: u64,
+    /// Directories, which may be mounted twice, and files with several names.
+    seen: HashSet<FileId>,
+}
+
+impl Scan {
+    fn add_mount(&mut self, mounts: &MountTable, root: &Dentry<'_>) -> Result<(), Cause> {
+        if !self.seen.insert(root.peek()?.id) {
+            return Ok(());
+        }
+        let mut descent = Descent::new(mounts, root)?;
+        while let Some(visit) = descent.next() {
+            let Visit::Entry(entry) = visit? else { continue };
+            let counted = descent.dentry(mounts, &entry.name).and_then(|dentry| self.add(&dentry));
+            let entered = counted
+                .and_then(|enter| if enter { descent.enter(mounts, &entry.name) } else { Ok(()) });
+            match entered {
+                // It has gone since it was listed, or the handle cannot go there.
+                Err(Cause::ResolveAgain) => {}
+                Err(cause) if cause.is(OsError::NoEntry) || cause.is(OsError::NotDir) => {}
+                Err(cause) if cause.kind() == ErrorKind::CrossesDevices => {}
+                entered => entered?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives whether it is a directory that is still to be counted. What the handle can neither see
+    /// nor change is left out, so that the total tells nothing of it.
+    fn add(&mut self, dentry: &Dentry<'_>) -> Result<bool, Cause> {
+        if !dentry.is_entry() {
+            return Ok(false);
+        }
+        let found = dentry.peek()?;
+        let allows = |access| dentry.check(access, found.file_type).is_ok();
+        let is_counted = [Access::Inspect, Access::Write, Access::Remove].into_iter().any(allows);
+        if is_counted {
+            let has_data = found.is_file()
+                && !dentry.is_masked()
+                && (found.nlink <= 1 || self.seen.insert(found.id));
+            let len = if has_data { found.len } else { 0 };
+            self.total = self.total.saturating_add(len).saturating_add(ENTRY_COST);
+        }
+        // A closure that refuses a directory may allow what it holds.
+        let may_hold_more = is_counted || dentry.restrictions().has_closures();
+        Ok(found.is_dir() && may_hold_more && self.seen.insert(found.id))
+    }
+}
