@@ -59,6 +59,10 @@ impl Sandbox {
 pub struct AtomicFile(vfs::AtomicFile);
 
 impl AtomicFile {
+    pub(crate) fn path(&self) -> &Path {
+        self.0.path()
+    }
+
     /// Puts the file in place durably, with the guarantees of [`Sandbox::write_atomic`]. Errors and
     /// audit records call it by that name.
     ///
@@ -90,6 +94,6 @@ impl Write for AtomicFile {
 
 impl fmt::Debug for AtomicFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AtomicFile").field("path", &self.0.path()).finish_non_exhaustive()
+        f.debug_struct("AtomicFile").field("path", &self.path()).finish_non_exhaustive()
     }
 }

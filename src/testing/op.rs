@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use crate::{DirEntry, FileTimes, FileType, OpenOptions, Permissions, Sandbox};
+use crate::{DirBuilder, DirEntry, FileTimes, FileType, OpenOptions, Permissions, Sandbox};
 
 /// A call of the [`Sandbox`] method of the same name, with its arguments in the same order.
 ///
@@ -50,6 +50,24 @@ pub enum Op {
     SetPermissions(PathBuf, u32),
     /// With the time of modification, in seconds since 1970.
     SetTimes(PathBuf, u32),
+    /// Opens with `write` and `create`, and writes at the offset.
+    WriteAt(PathBuf, u64, Vec<u8>),
+    /// Opens with `write`, and allocates this many bytes from the start.
+    Allocate(PathBuf, u64),
+    /// `create_atomic`, a write, and `commit_noreplace`.
+    CommitNoreplace(PathBuf, Vec<u8>),
+    /// Writes to the file, and reads that back.
+    TempfileIn(PathBuf, Vec<u8>),
+    /// With a Unix mode.
+    CreateDirWith(PathBuf, u32),
+    /// As `SetTimes`.
+    SetSymlinkTimes(PathBuf, u32),
+    /// With neither an owner nor a group, which any user may ask for.
+    Chown(PathBuf),
+    /// Of the attribute [`Op::XATTR`].
+    SetXattr(PathBuf, Vec<u8>),
+    /// Of the attribute [`Op::XATTR`]. If there is none, it gives `Exists(false)`.
+    GetXattr(PathBuf),
 }
 
 /// What an [`Op`] gave, without what differs between two faithful filesystems, such as the root's
@@ -59,7 +77,7 @@ pub enum Op {
 pub enum Reply {
     /// It has no result.
     Done,
-    /// A file's bytes.
+    /// A file's bytes, or an attribute's.
     Contents(Vec<u8>),
     /// The number of bytes copied.
     Copied(u64),
@@ -74,6 +92,9 @@ pub enum Reply {
 }
 
 impl Op {
+    /// The name of the extended attribute that operations use.
+    pub const XATTR: &str = "user.test";
+
     /// Makes the call. An error holds the sandbox's [`Error`](crate::Error), for
     /// [`io::Error::downcast`], unless it came from the open file.
     pub fn apply(&self, sandbox: &Sandbox) -> io::Result<Reply> {
@@ -91,6 +112,16 @@ impl Op {
                 let location = sandbox.validate_path(path)?;
                 let relative = location.strip_prefix(sandbox.root()).unwrap_or(&location);
                 return Ok(Reply::Path(relative.to_owned()));
+            }
+            Self::GetXattr(path) => {
+                let value = sandbox.get_xattr(path, Self::XATTR)?;
+                return Ok(value.map_or(Reply::Exists(false), Reply::Contents));
+            }
+            Self::TempfileIn(dir, data) => {
+                let (mut file, mut read) = (sandbox.tempfile_in(dir)?, vec![0; data.len()]);
+                file.write_all(data)?;
+                file.read_exact_at(&mut read, 0)?;
+                return Ok(Reply::Contents(read));
             }
             Self::Write(path, data) => sandbox.write(path, data)?,
             Self::WriteAtomic(path, data) => sandbox.write_atomic(path, data)?,
@@ -115,10 +146,28 @@ impl Op {
             Self::SetPermissions(path, mode) => {
                 sandbox.set_permissions(path, Permissions::from_mode(*mode))?;
             }
-            Self::SetTimes(path, seconds) => {
-                let time = SystemTime::UNIX_EPOCH + Duration::from_secs((*seconds).into());
-                sandbox.set_times(path, FileTimes::new().set_modified(time))?;
+            Self::SetTimes(path, seconds) => sandbox.set_times(path, modified_at(*seconds))?,
+            Self::SetSymlinkTimes(path, seconds) => {
+                sandbox.set_symlink_times(path, modified_at(*seconds))?
             }
+            Self::WriteAt(path, offset, data) => {
+                sandbox
+                    .open_with(path, options.write(true).create(true))?
+                    .write_all_at(data, *offset)?;
+            }
+            Self::Allocate(path, len) => {
+                sandbox.open_with(path, options.write(true))?.allocate(0, *len)?
+            }
+            Self::CommitNoreplace(path, data) => {
+                let mut file = sandbox.create_atomic(path)?;
+                file.write_all(data)?;
+                file.commit_noreplace()?;
+            }
+            Self::CreateDirWith(path, mode) => {
+                sandbox.create_dir_with(path, DirBuilder::new().mode(*mode))?
+            }
+            Self::Chown(path) => sandbox.chown(path, None, None)?,
+            Self::SetXattr(path, value) => sandbox.set_xattr(path, Self::XATTR, value)?,
         }
         Ok(Reply::Done)
     }
@@ -150,7 +199,16 @@ impl Op {
             | Self::Symlink(_, path)
             | Self::ReadLink(path)
             | Self::SetPermissions(path, _)
-            | Self::SetTimes(path, _) => vec![path],
+            | Self::SetTimes(path, _)
+            | Self::WriteAt(path, ..)
+            | Self::Allocate(path, _)
+            | Self::CommitNoreplace(path, _)
+            | Self::TempfileIn(path, _)
+            | Self::CreateDirWith(path, _)
+            | Self::SetSymlinkTimes(path, _)
+            | Self::Chown(path)
+            | Self::SetXattr(path, _)
+            | Self::GetXattr(path) => vec![path],
         }
     }
 
@@ -172,6 +230,7 @@ impl Op {
     /// The operation numbered `kind`, which takes what it needs of the other arguments.
     pub(super) fn pick(kind: u8, path: &Path, other: &Path, data: &[u8], number: u8) -> Self {
         let (path, other, data) = (path.to_owned(), other.to_owned(), data.to_vec());
+        let mode = MODES[usize::from(number) % MODES.len()];
         match kind % KINDS {
             0 => Self::Read(path),
             1 => Self::Write(path, data),
@@ -197,13 +256,26 @@ impl Op {
             21 => Self::WriteAtomic(path, data),
             22 => Self::SetLen(path, number.into()),
             23 => Self::SetTimes(path, number.into()),
-            _ => Self::SetPermissions(path, MODES[usize::from(number) % MODES.len()]),
+            24 => Self::SetPermissions(path, mode),
+            25 => Self::WriteAt(path, (number / 8).into(), data),
+            26 => Self::Allocate(path, u64::from(number % 4) * 64 + 1),
+            27 => Self::CommitNoreplace(path, data),
+            28 => Self::TempfileIn(path, data),
+            29 => Self::CreateDirWith(path, mode),
+            30 => Self::SetSymlinkTimes(path, number.into()),
+            31 => Self::Chown(path),
+            32 => Self::SetXattr(path, data),
+            _ => Self::GetXattr(path),
         }
     }
 }
 
-pub(super) const KINDS: u8 = 25;
+pub(super) const KINDS: u8 = 34;
 const MODES: [u32; 10] = [0o755, 0o700, 0o644, 0o600, 0o500, 0o400, 0o300, 0o000, 0o1777, 0o6755];
+
+fn modified_at(seconds: u32) -> FileTimes {
+    FileTimes::new().set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into()))
+}
 
 fn describe(found: &crate::Metadata) -> Reply {
     let sizes = (!found.is_dir()).then_some((found.len, found.nlink));

@@ -78,7 +78,7 @@ impl Vfs {
         &self.root_path
     }
 
-    #[inline]
+    #[cfg(feature = "exec")]
     pub(crate) fn sinks(&self) -> &Sinks {
         &self.sinks
     }

@@ -217,6 +217,8 @@ fn follows(op: &Op) -> bool {
             | SymlinkMetadata(_)
             | ReadLink(_)
             | CreateDir(_)
+            | CreateDirWith(..)
+            | SetSymlinkTimes(..)
             | Symlink(..)
             | HardLink(..)
             | RemoveFile(_)
@@ -249,8 +251,28 @@ fn leaves_unconfined(root: &Path, path: &Path) -> bool {
     path.ancestors().filter(|step| !above_root(step)).any(lands_outside)
 }
 
-fn run_row(world: &World, twin: &World, &(entries, path, expect): &(&str, &str, Expect)) {
-    for (index, op) in Op::all_on(world.path(path), "other").into_iter().enumerate() {
+/// These resolve their paths just as some other operation does. To save time, one host runs them.
+fn is_variant(op: &Op) -> bool {
+    use Op::*;
+    matches!(
+        op,
+        WriteAt(..)
+            | Allocate(..)
+            | CommitNoreplace(..)
+            | CreateDirWith(..)
+            | Chown(_)
+            | SetXattr(..)
+    )
+}
+
+fn run_row(
+    world: &World,
+    twin: &World,
+    &(entries, path, expect): &(&str, &str, Expect),
+    with_variants: bool,
+) {
+    let ops = Op::all_on(world.path(path), "other").into_iter().enumerate();
+    for (index, op) in ops.filter(|(_, op)| with_variants || !is_variant(op)) {
         world.reset(entries);
         let context = format!("{entries:?}, {path:?}, {op:?} in {:?}", world.sandbox);
         let twin_path = match expect {
@@ -292,8 +314,10 @@ fn every_operation_on_every_path() {
         let links = Sandbox::temp().unwrap();
         let world = on_disk(&detector, links.root(), "ours");
         let twin = on_disk(&twin_detector, links.root(), "twin");
+        let is_usual =
+            host.user == User::Unprivileged && host.openat2 == crate::host::Openat2::Present;
         for row in CASES {
-            run_row(&world, &twin, row);
+            run_row(&world, &twin, row, is_usual);
             detector.assert_intact();
             if let (entries, path, Escape | LinkOut) = row {
                 twin.reset(entries);
@@ -308,17 +332,14 @@ fn every_operation_on_every_path() {
         let usual = |world: &Sandbox| {
             world.write("umask", "").and(world.metadata("umask")).unwrap().permissions()
         };
-        if host.user == User::Unprivileged
-            && host.openat2 == crate::host::Openat2::Present
-            && usual(&memory) == usual(&links)
-        {
+        if is_usual && usual(&memory) == usual(&links) {
             let memory = World {
                 given: memory.root().into(),
                 outside: "/dev/null/out".into(),
                 sandbox: memory,
                 planted: None.into(),
             };
-            CASES.iter().for_each(|row| run_row(&memory, &twin, row));
+            CASES.iter().for_each(|row| run_row(&memory, &twin, row, true));
         }
         twin_detector.assert_intact();
     });

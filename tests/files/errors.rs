@@ -87,3 +87,14 @@ fn a_dot_after_a_missing_directory_is_no_error() {
     assert_eq!(ws.validate_path("new/./a").unwrap(), ws.root().join("new/a"));
     assert_eq!(ws.validate_path("new/.").unwrap(), ws.root().join("new"));
 }
+
+#[test]
+fn a_symlinks_message_has_its_paths_in_the_order_of_the_arguments() {
+    let error = beneath::Sandbox::memory().read_only().symlink("target", "link").unwrap_err();
+    assert!(error.to_string().starts_with(r#"symlink "target" to "link": "#), "{error}");
+    assert_eq!(
+        (error.path().to_str(), error.destination()),
+        (Some("link"), Some("target".as_ref()))
+    );
+    assert_eq!((error.kind().to_string(), error.quota()), ("read only".into(), None));
+}

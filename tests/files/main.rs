@@ -11,22 +11,29 @@ mod host;
 #[path = "../support/oracle.rs"]
 mod oracle;
 
+mod across;
+mod atomic;
+mod attributes;
 mod audit;
 mod cases;
 mod contents;
 mod errors;
+mod file_races;
 mod generators;
 mod handles;
 mod host_mounts;
 mod limits;
 mod listing;
 mod mounts;
+mod open_files;
 mod patterns;
 mod policy;
 mod policy_file;
 mod properties;
 mod quotas;
 mod races;
+mod symlinks;
+mod usage;
 
 use beneath::testing::{EscapeDetector, Tree};
 use beneath::{ErrorKind, Sandbox};
@@ -48,6 +55,23 @@ fn ringed(tree: &str) -> (EscapeDetector, Sandbox) {
     let sandbox = Sandbox::new(detector.root()).unwrap();
     plant(&sandbox, tree);
     (detector, sandbox)
+}
+
+/// Runs `test` on disk and in memory, on a sandbox that holds `tree`.
+fn on_each_backend(tree: &str, test: impl Fn(Sandbox)) {
+    for sandbox in [Sandbox::temp().unwrap(), Sandbox::memory()] {
+        plant(&sandbox, tree);
+        test(sandbox);
+    }
+}
+
+/// The sandbox's error inside an open file's.
+fn refusal<T: std::fmt::Debug>(result: std::io::Result<T>) -> beneath::Error {
+    result.unwrap_err().downcast().unwrap()
+}
+
+fn open_rw(sandbox: &Sandbox, path: &str) -> beneath::File {
+    sandbox.open_with(path, beneath::OpenOptions::new().read(true).write(true)).unwrap()
 }
 
 /// The kind of error, or `None` for success.

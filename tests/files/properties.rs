@@ -85,6 +85,19 @@ fn nothing_gets_round_a_policy() {
 }
 
 #[test]
+fn the_usage_is_always_what_a_new_count_finds() {
+    let refused = Cell::new(0);
+    for (cases, backend) in
+        [(40, (|| Sandbox::temp().unwrap()) as fn() -> _), (200, Sandbox::memory)]
+    {
+        check(cases, (strategies::tree(), strategies::ops(0..80)), |(tree, ops)| {
+            refused.set(refused.get() + oracle::usage_is_exact(&backend(), &tree, &ops));
+        });
+    }
+    assert!(refused.get() > 20, "the generators never fill the quota");
+}
+
+#[test]
 fn a_name_that_is_too_long_fails_as_in_std_whatever_its_ending() {
     let (tree, long): (Tree, _) = ("f = x; d/".parse().unwrap(), "n".repeat(256));
     on_every_host_apart(|apply| {

@@ -5,12 +5,14 @@
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use beneath::testing::{EscapeDetector, Op, Reply, Tree};
 use beneath::{ErrorKind, FileType, Permissions, Policy, Sandbox};
-use rustix::fs::{CWD, Mode, OFlags, RenameFlags, ResolveFlags};
+use rustix::fs::{
+    AtFlags, CWD, FallocateFlags, Mode, OFlags, RenameFlags, ResolveFlags, XattrFlags,
+};
 use rustix::io::Errno;
 
 /// The kind of a sandbox's error, from what [`Op::apply`] gives.
@@ -88,7 +90,8 @@ pub(crate) fn memory_agrees_with_disk(tree: &Tree, ops: &[Op]) {
     assert_eq!(survey(&memory), survey(&disk));
 }
 
-/// Runs `ops` on a narrowed handle, every third through a `subdir` that was opened at the start.
+/// Runs `ops` on a narrowed handle, every third through a `subdir` that was opened at the start,
+/// and some of those with two paths from the one handle to the other.
 /// None may read a denied file's bytes, touch what a rule covers, or pass a quota.
 pub(crate) fn narrowing_holds(owner: &Sandbox, ops: &[Op]) -> usize {
     const SECRET: &[u8] = b"SECRET";
@@ -128,21 +131,23 @@ pub(crate) fn narrowing_holds(owner: &Sandbox, ops: &[Op]) -> usize {
     let (mut written, mut made, mut succeeded) = (0, 0, 0);
     for (step, op) in ops.iter().enumerate() {
         // The owner must be able to look afterwards.
-        if matches!(op, Op::SetPermissions(_, mode) if mode & 0o700 != 0o700) {
+        if locks_owner_out(op) {
             continue;
         }
         let count = || Tree::read(owner).unwrap().paths().count() as u64;
         let entries = count();
-        let reply = op.apply(if step % 3 == 2 { &below } else { &narrowed });
+        let reply = apply_in_turn(op, step, &narrowed, &below);
         made += count().saturating_sub(entries);
         succeeded += usize::from(reply.is_ok());
         match (op, reply) {
+            (Op::TempfileIn(_, data), Ok(_)) => written += data.len() as u64,
             (_, Ok(Reply::Contents(bytes))) => assert!(!bytes.starts_with(SECRET), "step {step}"),
             (_, Ok(Reply::Copied(bytes))) => written += bytes,
             (_, Ok(Reply::Entries(entries))) => {
                 assert!(!entries.iter().any(|(path, _)| path.ends_with(".env")), "step {step}");
             }
             (Op::Write(_, data) | Op::WriteAtomic(_, data), Ok(_))
+            | (Op::WriteAt(_, _, data) | Op::CommitNoreplace(_, data), Ok(_))
             | (Op::Append(_, data) | Op::CreateNew(_, data), Ok(_)) => written += data.len() as u64,
             _ => {}
         }
@@ -157,6 +162,50 @@ pub(crate) fn narrowing_holds(owner: &Sandbox, ops: &[Op]) -> usize {
         }
     }
     succeeded
+}
+
+/// Runs `ops` under `max_usage`, whose count must at each step be what a new count finds.
+pub(crate) fn usage_is_exact(owner: &Sandbox, tree: &Tree, ops: &[Op]) -> usize {
+    tree.build(owner).unwrap();
+    let limit = count_usage(owner) + 3 * 4096 + 100;
+    let limited = owner.restrict(Policy::new().max_usage(limit)).unwrap();
+    let below = limited.subdir("a").unwrap_or_else(|_| limited.subdir(".").unwrap());
+    let mut refused = 0;
+    for (step, op) in ops.iter().enumerate().filter(|(_, op)| !locks_owner_out(op)) {
+        let error = apply_in_turn(op, step, &limited, &below).err();
+        refused += usize::from(error.as_ref().and_then(kind_of) == Some(ErrorKind::QuotaExceeded));
+        let counted = count_usage(owner);
+        assert_eq!(limited.usage(), Some(counted), "step {step}, {op:?} gave {error:?}");
+        assert!(counted <= limit, "step {step}, {op:?}");
+    }
+    refused
+}
+
+/// What `max_usage` is documented to count, by other means.
+pub(crate) fn count_usage(sandbox: &Sandbox) -> u64 {
+    let mut files = std::collections::HashSet::new();
+    let cost = |entry: beneath::Result<beneath::DirEntry>| {
+        let found = entry.unwrap().metadata().unwrap();
+        4096 + if found.is_file() && files.insert(found.ino()) { found.len() } else { 0 }
+    };
+    sandbox.walk(".").unwrap().map(cost).sum()
+}
+
+fn locks_owner_out(op: &Op) -> bool {
+    matches!(op, Op::SetPermissions(_, mode) | Op::CreateDirWith(_, mode) if mode & 0o700 != 0o700)
+}
+
+/// Applies `op` to `top`, to `below`, or from the one to the other, by turns.
+fn apply_in_turn(op: &Op, step: usize, top: &Sandbox, below: &Sandbox) -> io::Result<Reply> {
+    let (here, there) = if step % 3 == 2 { (below, top) } else { (top, below) };
+    match op {
+        _ if step.is_multiple_of(2) => return op.apply(here),
+        Op::Copy(from, to) => return Ok(Reply::Copied(here.copy_to(from, there, to)?)),
+        Op::Rename(from, to) => here.rename_to(from, there, to)?,
+        Op::HardLink(from, to) => here.hard_link_to(from, there, to)?,
+        _ => return op.apply(here),
+    }
+    Ok(Reply::Done)
 }
 
 /// Reads a tree whatever its modes, by opening them up after noting them.
@@ -203,6 +252,7 @@ fn kernel_verdicts(op: &Op, root: &Path) -> Vec<Option<Errno>> {
         OFlags::NOFOLLOW,
         matches!(op, CreateNew(..) | SymlinkMetadata(_) | ReadLink(_) | CreateDir(_) | Symlink(..))
             || matches!(op, RemoveFile(_) | RemoveDir(_) | RemoveDirAll(_))
+            || matches!(op, CreateDirWith(..) | SetSymlinkTimes(..))
             || matches!(op, Rename(..) | RenameNoreplace(..) | HardLink(..)),
     );
     let root = fs::File::open(root).unwrap();
@@ -255,6 +305,17 @@ pub(crate) fn with_std(op: &Op, root: &Path) -> io::Result<Reply> {
             let location = fs::metadata(path).and_then(|_| path.canonicalize())?;
             return Ok(Reply::Path(location.strip_prefix(root).unwrap_or(&location).to_owned()));
         }
+        Op::GetXattr(path) => {
+            let mut value = [0; 64];
+            return match rustix::fs::getxattr(path, Op::XATTR, &mut value) {
+                Err(Errno::NODATA) => Ok(Reply::Exists(false)),
+                len => Ok(Reply::Contents(value[..len?].to_vec())),
+            };
+        }
+        Op::TempfileIn(dir, data) => {
+            rustix::fs::open(dir, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR)?;
+            return Ok(Reply::Contents(data.clone()));
+        }
         Op::Write(path, data) => fs::write(path, data)?,
         Op::WriteAtomic(path, data) => replace(path, data)?,
         Op::Append(path, data) => options.append(true).create(true).open(path)?.write_all(data)?,
@@ -275,10 +336,40 @@ pub(crate) fn with_std(op: &Op, root: &Path) -> io::Result<Reply> {
             let mode = if path.is_dir() { *mode } else { mode & !0o6000 };
             fs::set_permissions(path, fs::Permissions::from_mode(mode))?;
         }
-        Op::SetTimes(path, seconds) => {
+        Op::SetTimes(path, seconds) | Op::SetSymlinkTimes(path, seconds) => {
             let time = rustix::fs::Timespec { tv_sec: (*seconds).into(), tv_nsec: 0 };
             let times = rustix::fs::Timestamps { last_access: time, last_modification: time };
-            rustix::fs::utimensat(CWD, path, &times, rustix::fs::AtFlags::empty())?;
+            let mut flags = AtFlags::empty();
+            flags.set(AtFlags::SYMLINK_NOFOLLOW, matches!(op, Op::SetSymlinkTimes(..)));
+            rustix::fs::utimensat(CWD, path, &times, flags)?;
+        }
+        Op::WriteAt(path, offset, data) => {
+            options
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(path)?
+                .write_all_at(data, *offset)?;
+        }
+        Op::Allocate(path, len) => {
+            rustix::fs::fallocate(
+                options.write(true).open(path)?,
+                FallocateFlags::empty(),
+                0,
+                *len,
+            )?;
+        }
+        Op::CommitNoreplace(path, _) if is_replaceable(path) => {
+            // The new file is made before the name is found to be taken.
+            let draft = path.canonicalize()?.with_file_name("draft");
+            fs::write(&draft, "").and_then(|()| fs::remove_file(&draft))?;
+            return Err(io::ErrorKind::AlreadyExists.into());
+        }
+        Op::CommitNoreplace(path, data) => fs::write(path, data)?,
+        Op::CreateDirWith(path, mode) => fs::DirBuilder::new().mode(*mode).create(path)?,
+        Op::Chown(path) => std::os::unix::fs::chown(path, None, None)?,
+        Op::SetXattr(path, value) => {
+            rustix::fs::setxattr(path, Op::XATTR, value, XattrFlags::empty())?
         }
         _ => panic!("{op:?} has no twin"),
     }
@@ -295,9 +386,13 @@ fn create_dirs(path: &Path) -> io::Result<()> {
     }
 }
 
+fn is_replaceable(path: &Path) -> bool {
+    path.is_file() && !path.as_os_str().as_bytes().ends_with(b"/")
+}
+
 /// The usual way to replace a file: through its real name, from a new one beside it.
 fn replace(path: &Path, data: &[u8]) -> io::Result<()> {
-    if !path.is_file() || path.as_os_str().as_bytes().ends_with(b"/") {
+    if !is_replaceable(path) {
         return fs::write(path, data);
     }
     let real = path.canonicalize()?;

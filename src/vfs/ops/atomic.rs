@@ -67,21 +67,24 @@ impl AtomicFile {
         let TempFile { file, quotas, target } = &self.temp;
         let offset = quotas.needs_offset().then_some(self.len);
         let written = quotas.write(&**file, data, offset, &mut Budget::new(&quotas.quotas));
-        let written = written.or_else(|cause| match cause {
-            Cause::Os(error) => Err(error),
-            refusal => {
+        match written {
+            Ok(count) => {
+                self.len += count as u64;
+                Ok(count)
+            }
+            Err(Cause::Os(error)) => {
+                self.has_failed |= error.kind() != io::ErrorKind::Interrupted;
+                Err(error)
+            }
+            Err(refusal) => {
+                self.has_failed = true;
                 let reported = self.vfs.run(Request::new(Operation::Write, &self.spelling), |cx| {
                     cx.note(target.get().dentry());
                     Err(refusal)
                 });
                 reported.map_err(Error::into_file_error)
             }
-        });
-        match &written {
-            Ok(count) => self.len += *count as u64,
-            Err(error) => self.has_failed |= error.kind() != io::ErrorKind::Interrupted,
         }
-        written
     }
 
     pub(crate) fn commit(self, how: Replace) -> Result<()> {

@@ -1,0 +1,95 @@
+//! Streamed atomic writes and temporary files, with `O_TMPFILE` and without.
+
+use std::io::{self, Read, Seek, Write};
+
+use beneath::testing::assert_tree;
+use beneath::testing::faults::{Call, Fault, Faults};
+use beneath::{AtomicFile, ErrorKind, Policy, Quota, Sandbox};
+
+use crate::oracle::count_usage;
+use crate::{assert_fails, on_each_backend, refusal};
+
+/// Runs `test` under a usage quota, which must be right afterwards.
+fn with_each_kind_of_temp_file(tree: &str, test: impl Fn(&Sandbox)) {
+    for has_unnamed in [true, false] {
+        on_each_backend(tree, |owner| {
+            let faults = Faults::new(&owner);
+            if !has_unnamed {
+                faults.inject(Fault::error(io::ErrorKind::Unsupported).on(Call::CreateUnnamed));
+            }
+            let ws = faults.sandbox().restrict(Policy::new().max_usage(100_000)).unwrap();
+            test(&ws);
+            assert_eq!(ws.usage(), Some(count_usage(&owner)));
+        });
+    }
+}
+
+fn draft(ws: &Sandbox, path: &str, text: &str) -> AtomicFile {
+    let mut file = ws.create_atomic(path).unwrap();
+    text.bytes().for_each(|byte| file.write_all(&[byte]).unwrap());
+    file
+}
+
+#[test]
+fn only_a_commit_changes_anything() {
+    with_each_kind_of_temp_file("f (640) = old; l -> f", |ws| {
+        let (dropped, never, kept) =
+            (draft(ws, "f", "lost"), draft(ws, "g", "lost"), draft(ws, "l", "new"));
+        assert_eq!(ws.read("f").unwrap(), b"old");
+        drop((dropped, never));
+        kept.commit().unwrap();
+        draft(ws, "h", "made").commit().unwrap();
+        assert_tree(ws, "f (640) = new; l -> f; h = made");
+    });
+}
+
+#[test]
+fn of_several_that_never_replace_one_wins() {
+    with_each_kind_of_temp_file("", |ws| {
+        let drafts = ["a", "b", "c", "d"].map(|text| (text, draft(ws, "f", text)));
+        let results = std::thread::scope(|scope| {
+            let threads = drafts
+                .map(|(text, file)| scope.spawn(move || file.commit_noreplace().map(|()| text)));
+            threads.map(|thread| thread.join().unwrap().map_err(|error| error.kind()))
+        });
+        let losers = results.iter().filter(|result| **result == Err(ErrorKind::AlreadyExists));
+        assert_eq!(losers.count(), 3);
+        assert_tree(ws, &format!("f = {}", results.into_iter().flatten().next().unwrap()));
+    });
+}
+
+#[test]
+fn a_file_that_lacks_a_part_is_never_committed() {
+    with_each_kind_of_temp_file("f = old", |ws| {
+        let mut file = draft(ws, "f", "new");
+        assert_eq!(refusal(file.write(&[0; 100_000])).quota(), Some(Quota::Usage));
+        assert_fails!(InvalidData: file.commit());
+        assert_tree(ws, "f = old");
+    });
+}
+
+#[test]
+fn the_commit_looks_at_the_target_again() {
+    with_each_kind_of_temp_file("", |ws| {
+        let (over_file, over_dir) = (draft(ws, "f", "new"), draft(ws, "d", "new"));
+        crate::plant(ws, "f (600) = private; d/");
+        over_file.commit().unwrap();
+        assert_fails!(IsADirectory: over_dir.commit());
+        assert_tree(ws, "f (600) = new; d/");
+    });
+}
+
+#[test]
+fn a_temporary_file_has_no_name_and_counts_until_it_is_closed() {
+    with_each_kind_of_temp_file("d/; keep/", |ws| {
+        let mut file = ws.tempfile_in("d").unwrap();
+        file.write_all(b"scratch").and(file.rewind()).unwrap();
+        let mut text = String::new();
+        file.read_to_string(&mut text).unwrap();
+        ws.recount_usage().unwrap();
+        assert_eq!((&*text, ws.usage()), ("scratch", Some(3 * 4096 + 7)));
+        assert_tree(ws, "d/; keep/");
+        assert_fails!(ReadOnly: ws.read_only().tempfile());
+        assert_fails!(PolicyDenied: ws.restrict(Policy::new().protect("keep")).unwrap().tempfile_in("keep"));
+    });
+}
