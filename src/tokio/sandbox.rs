@@ -27,8 +27,7 @@ macro_rules! forward {
         /// # Errors
         /// Those of that method.
         pub async fn $name(&self, $path: impl AsRef<Path> $(, $argument: $type)*) -> Result<$output> {
-            let (sandbox, owned) = (self.0.clone(), $path.as_ref().to_owned());
-            $(let $argument = $owned;)*
+            let (sandbox, owned $(, $argument)*) = (self.0.clone(), $path.as_ref().to_owned() $(, $owned)*);
             let work = move || sandbox.$name(owned $(, $passed)*);
             unblock(Operation::$operation, $path.as_ref(), work).await.map(Into::into)
         }

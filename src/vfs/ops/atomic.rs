@@ -65,7 +65,7 @@ impl AtomicFile {
 
     pub(crate) fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         let TempFile { file, quotas, target } = &self.temp;
-        let offset = quotas.needs_offset().then_some(self.len);
+        let offset = quotas.sequential(self.len);
         let written = quotas.write(&**file, data, offset, &mut Budget::new(&quotas.quotas));
         match written {
             Ok(count) => {

@@ -25,6 +25,16 @@ pub(super) struct Budget {
     pub(super) room: Reservation,
 }
 
+/// Where a write goes.
+#[derive(Clone, Copy)]
+pub(super) enum Offset {
+    /// At the file's position, which must be its end if that [matters](FileQuotas::needs_offset).
+    Position,
+    At(u64),
+    /// At the end, leaving the position as it is. Only where the offset matters.
+    End,
+}
+
 impl Budget {
     pub(super) fn new(quotas: &Quotas) -> Self {
         Self { bytes: quotas.begin(Meter::Bytes), room: quotas.begin(Meter::Usage) }
@@ -62,33 +72,41 @@ impl FileQuotas {
         self.size_lock.is_some() || self.tracked.is_some()
     }
 
-    /// Writes at `offset`, or at the file's position, which must be its end if that
-    /// [matters](Self::needs_offset). A write that would pass a quota is refused whole.
+    /// For writing a file from its start, of which `position` bytes are written.
+    pub(super) fn sequential(&self, position: u64) -> Offset {
+        if self.needs_offset() { Offset::At(position) } else { Offset::Position }
+    }
+
+    /// A write that would pass a quota is refused whole.
     pub(super) fn write(
         &self,
         file: &dyn backend::File,
         data: &[u8],
-        offset: Option<u64>,
+        offset: Offset,
         budget: &mut Budget,
     ) -> Result<usize, Cause> {
-        let write = || offset.map_or_else(|| file.write(data), |at| file.write_at(data, at));
-        if data.is_empty() {
-            return Ok(write()?);
+        let write = |start| match offset {
+            Offset::Position => file.write(data),
+            Offset::At(_) | Offset::End => file.write_at(data, start),
+        };
+        let fixed = if let Offset::At(start) = offset { Some(start) } else { None };
+        let (mut start, count) = (fixed.unwrap_or(0), data.len() as u64);
+        if count == 0 {
+            return Ok(write(start)?);
         }
-        let count = data.len() as u64;
         let size = self.size_lock.map(Key::lock);
         if size.is_some() {
-            let start = offset.map_or_else(|| file.type_and_len().map(|(_, len)| len), Ok)?;
+            start = fixed.map_or_else(|| file.type_and_len().map(|(_, len)| len), Ok)?;
             self.quotas.check_size(start.saturating_add(count))?;
         }
         budget.bytes.top_up(count)?;
         let written = match &self.tracked {
-            None => write()?,
+            None => write(start)?,
             Some(tracked) => {
                 let mut state = tracked.lock();
-                let (len, start) = (state.len(), offset.unwrap_or(state.len()));
+                let (len, start) = (state.len(), fixed.unwrap_or(state.len()));
                 budget.room.top_up(start.saturating_add(count).saturating_sub(len))?;
-                let written = write()?;
+                let written = write(start)?;
                 if written > 0 {
                     state.set_len(len.max(start + written as u64), &mut budget.room);
                 }
@@ -108,7 +126,7 @@ impl FileQuotas {
         budget: &mut Budget,
     ) -> Result<(), Cause> {
         while !data.is_empty() {
-            match self.write(file, data, self.needs_offset().then_some(offset), budget) {
+            match self.write(file, data, self.sequential(offset), budget) {
                 Ok(0) => return Err(io::Error::from(io::ErrorKind::WriteZero).into()),
                 Ok(written) => (data, offset) = (&data[written..], offset + written as u64),
                 Err(Cause::Os(error)) if error.kind() == io::ErrorKind::Interrupted => {}

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use smallvec::SmallVec;
 
-use super::counted::{Budget, FileQuotas};
+use super::counted::{Budget, FileQuotas, Offset};
 use super::open::{Writable, open_for_reading, open_for_writing};
 use super::{Attribute, Xattr, xattr};
 use crate::error::{Cause, OsError};
@@ -222,7 +222,8 @@ impl File {
     pub(crate) fn write(&self, data: &[u8]) -> io::Result<usize> {
         let Some(origin) = self.counting() else { return self.file.write(data) };
         let mut position = self.position();
-        let written = self.write_counted(origin, data, position.as_deref().copied());
+        let offset = position.as_deref().copied().map_or(Offset::Position, Offset::At);
+        let written = self.write_counted(origin, data, offset);
         if let (Some(position), Ok(count)) = (position.as_deref_mut(), &written) {
             *position += *count as u64;
         }
@@ -234,16 +235,12 @@ impl File {
     pub(crate) fn write_at(&self, data: &[u8], offset: u64) -> io::Result<usize> {
         let Some(origin) = self.counting() else { return self.file.write_at(data, offset) };
         // Linux would append, whatever the offset.
-        let offset = (!origin.how.append).then_some(offset);
+        let appends = origin.how.append && origin.quotas.needs_offset();
+        let offset = if appends { Offset::End } else { Offset::At(offset) };
         self.write_counted(origin, data, offset).or_else(|cause| self.report_write(cause))
     }
 
-    fn write_counted(
-        &self,
-        origin: &Origin,
-        data: &[u8],
-        offset: Option<u64>,
-    ) -> Result<usize, Cause> {
+    fn write_counted(&self, origin: &Origin, data: &[u8], offset: Offset) -> Result<usize, Cause> {
         origin.quotas.write(&*self.file, data, offset, &mut Budget::new(&origin.quotas.quotas))
     }
 
