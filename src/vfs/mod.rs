@@ -13,7 +13,9 @@
 //! `Dentry` keeps its handle to itself until a check has passed.
 //!
 //! Commands need the kernel's own descriptors. `export` lends the root directories to the launcher,
-//! and `ops::host` lends the broker a descriptor once its check has passed.
+//! and `ops::host` lends the broker a descriptor once its check has passed. An open `File` gives up
+//! its descriptor where that allows nothing more than the handle does.
+//!
 //! `lock` gives the lock order.
 
 mod backend;
@@ -34,14 +36,16 @@ mod view;
 
 #[cfg(feature = "testing")]
 pub use self::backend::intercept::Call;
-pub(crate) use self::backend::{Create, Entry, Open, Replace};
+pub(crate) use self::backend::{Create, Entry, LockKind, Open, Replace};
 #[cfg(feature = "testing")]
 pub(crate) use self::backend::{intercept::Interceptor, memory::Kept};
 pub(crate) use self::context::{At, Context, Failure, Request};
 #[cfg(feature = "exec")]
 pub(crate) use self::export::{ScanDir, ScanEntries};
 pub(crate) use self::handle::Vfs;
-pub(crate) use self::ops::{Attribute, File, Follow, Identity, Listed, Listing, Reader};
+pub(crate) use self::ops::{
+    AtomicFile, Attribute, File, Follow, Identity, Listed, Listing, Reader, Xattr,
+};
 #[cfg(feature = "exec")]
 pub(crate) use self::resolve::Mount;
 pub(crate) use self::resolve::{Bookmark, Dentry, Order, RealPath, WeakDir};
