@@ -19,6 +19,8 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `exec` (default) | `Sandbox::command` and `Sandbox::shell`: processes confined by the kernel |
+//! | `tokio` | `beneath::tokio`: the same sandbox for async code |
+//! | `camino` | `*_utf8` forms of the methods that give a path |
 //! | `tools` | read, edit, list, glob and grep for agents |
 //! | `testing` | faults, generators and assertions for test harnesses |
 //! | `contract` | drop-in versions of three existing sandbox APIs |
@@ -41,15 +43,21 @@ mod sandbox;
 pub mod snapshot;
 #[cfg(feature = "testing")]
 pub mod testing;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 #[cfg(feature = "tools")]
 pub mod tools;
 mod vfs;
 
+pub use cap_std;
+
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::metadata::{FileTimes, FileType, Metadata, Permissions};
 pub use crate::operation::Operation;
-pub use crate::sandbox::{DirEntry, File, OpenOptions, ReadDir, Sandbox, Walk};
-pub use crate::vfs::policy::{Access, Policy};
+pub use crate::sandbox::{
+    AtomicFile, DirBuilder, DirEntry, File, OpenOptions, ReadDir, Sandbox, Walk,
+};
+pub use crate::vfs::policy::{Access, Policy, Quota};
 
 #[cfg(all(doctest, feature = "exec"))]
 #[doc = include_str!("../README.md")]

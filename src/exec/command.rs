@@ -306,7 +306,16 @@ impl Command {
     ///
     /// Those [of starting](Self#errors), and those of [`Child::wait_with_output`].
     pub fn output(&mut self) -> Result<Output> {
-        self.start(&Stdio::piped(), Some(CAPTURE_TIMEOUT))?.wait_with_output()
+        self.spawn_captured()?.wait_with_output()
+    }
+
+    pub(crate) fn spawn_captured(&mut self) -> Result<Child> {
+        self.start(&Stdio::piped(), Some(CAPTURE_TIMEOUT))
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn program(&self) -> &OsStr {
+        &self.request.program
     }
 
     /// Runs the command to its end. Output that was set to be piped is discarded.

@@ -104,7 +104,7 @@ impl Plan<'_> {
         if self.mount_plan.mounts.iter().any(|mount| mount.has_custom_rules) {
             add(Guarantee::CustomRules, self.broker.clone());
         }
-        if any(|all| !all.read_only && all.quotas().counts(Meter::Bytes)) {
+        if any(|all| !all.read_only && all.quotas().limits_bytes()) {
             let cause = "what a command writes to an open file cannot be counted";
             add(
                 Guarantee::Quotas,

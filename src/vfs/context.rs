@@ -211,6 +211,17 @@ impl<'v> Context<'v> {
         self.locations.iter().for_each(|all| drop(all.take()));
     }
 
+    /// Runs the part of this operation that is on another handle.
+    pub(super) fn on<T>(&self, vfs: &Arc<Vfs>, work: impl FnOnce(&Context<'_>) -> T) -> T {
+        let locations = self.locations.as_ref().map(|_| RefCell::default());
+        let other = Context { vfs, path: self.path, is_change: Cell::new(false), locations };
+        let result = work(&other);
+        for location in other.locations.into_iter().flat_map(RefCell::into_inner) {
+            self.note_location(|| location);
+        }
+        result
+    }
+
     /// Notes where a path led, if [`Self::resolve`] did not find that out.
     pub(super) fn note(&self, path: &RealPath<'_>) {
         self.note_location(|| Some(path.to_record_path()));

@@ -86,7 +86,8 @@ fn a_protected_path_can_be_read_and_nothing_else() {
                 let reads = matches!(
                     op,
                     Read(_) | Metadata(_) | SymlinkMetadata(_) | TryExists(_) | ValidatePath(_)
-                ) || matches!(op, ReadDir(_) | Walk(_) | ReadLink(_))
+                ) || matches!(op, ReadDir(_) | Walk(_) | ReadLink(_) | GetXattr(_))
+                    || matches!(&op, TempfileIn(dir, _) if dir != ".git/hooks")
                     || matches!(&op, Copy(_, to) if to == "other");
                 if reads || op == CreateDirAll(".git/hooks".into()) {
                     assert!(!is_denied(&op, &ws), "{op:?}");

@@ -51,7 +51,8 @@ fn target(op: &Op) -> &'static str {
         Op::CreateNew(..) | Op::CreateDir(_) | Op::CreateDirAll(_) | Op::Symlink(..) => {
             "t/real/new"
         }
-        Op::ReadDir(_) | Op::Walk(_) | Op::RemoveDirAll(_) => "t/real/b",
+        Op::CommitNoreplace(..) | Op::CreateDirWith(..) => "t/real/new",
+        Op::ReadDir(_) | Op::Walk(_) | Op::RemoveDirAll(_) | Op::TempfileIn(..) => "t/real/b",
         Op::HardLink(from, _) | Op::RenameNoreplace(from, _) if from == "other" => "t/real/new",
         _ => "t/real/a",
     }
@@ -113,7 +114,11 @@ fn the_control_does_escape() {
         return cannot_run("the control needs two processors to lose its race");
     }
     // These have nothing outside to show or to change.
-    let harmless = |op: &Op| matches!(op, Op::TryExists(_) | Op::ReadLink(_) | Op::RemoveDir(_));
+    let harmless = |op: &Op| {
+        matches!(op, Op::TryExists(_) | Op::ReadLink(_) | Op::RemoveDir(_))
+ // The detector does not see these. `file_races` has their control.
+ || matches!(op, Op::TempfileIn(..) | Op::Chown(_) | Op::SetXattr(..) | Op::GetXattr(_))
+    };
     for mut op in raced_ops().filter(|op| !harmless(op)) {
         let (detector, ws) = ringed(TREE);
         let (root, real, relative) = (ws.root(), ws.subdir("t/real").unwrap(), op.clone());

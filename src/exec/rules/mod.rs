@@ -140,7 +140,8 @@ fn plan_mount<'a>(
         has_patterns: state.can_match_beneath() || state.matched().is_some(),
         has_custom_rules: restrictions.has_closures()
             || restrictions.no_symlinks
-            || (restrictions.no_hard_link_writes && !restrictions.read_only)
+            || ((restrictions.no_hard_link_writes || restrictions.no_escaping_symlinks)
+                && !restrictions.read_only)
             || mount.is_no_xdev(),
         matches: if scan == Scan::Yes {
             scan::find_matches(vfs, mount, prefix, began)?

@@ -186,6 +186,10 @@ impl Context<'_> {
                     .and(dentry.authorize_create(FileType::File))?,
                 NewEntry::File { .. } => dentry.authorize_create(FileType::File)?,
                 NewEntry::Node(file_type) => dentry.authorize_create(file_type)?,
+                // Its target, which the broker has not read, may lead outside from the new place.
+                NewEntry::Link(FileType::Symlink) if dentry.restrictions().no_escaping_symlinks => {
+                    return Err(OsError::NotPermitted.into());
+                }
                 NewEntry::Link(file_type) => dentry.authorize_destination(file_type)?,
             };
             let quotas = dentry.restrictions().quotas();
@@ -198,6 +202,10 @@ impl Context<'_> {
         self.retry(|| {
             let (a, b) = both(self.entry(a), self.entry(b))?;
             let (a, b, mounts) = (a.as_dentry(), b.as_dentry(), self.mounts());
+            if a.restrictions().no_escaping_symlinks {
+                // As a filesystem answers that cannot swap.
+                return Err(rustix::io::Errno::INVAL.into());
+            }
             let (there, back) = (Move::check(mounts, &a, &b)?, Move::check(mounts, &b, &a)?);
             for (from, to) in [(&a, &b), (&b, &a)] {
                 check_endings(mounts, from, &to.without_slash(), Replace::Yes)?;

@@ -138,7 +138,13 @@ impl TempFile {
         let from = to.temporary(name);
         let rename = || {
             from.apply_with(&to, |dir, _| {
-                rename_locked((from.dentry(), dir), (to.dentry(), dir), how, how)
+                // If the old file has been moved away since, this makes an entry after all.
+                let quotas = to.dentry().restrictions().quotas();
+                let is_new = exists && quotas.counts(Meter::Names) && to.dentry().peek().is_err();
+                let mut entry = quotas.reserve(Meter::Names, is_new.into())?;
+                rename_locked((from.dentry(), dir), (to.dentry(), dir), how, how)?;
+                entry.spend(1);
+                Ok(())
             })
         };
         let is_settled = |result: &Result<(), Cause>| !matches!(result, Err(Cause::ResolveAgain));

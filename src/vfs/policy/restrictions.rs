@@ -155,6 +155,7 @@ pub(crate) struct Restrictions {
     pub(crate) read_only: bool,
     pub(crate) no_symlinks: bool,
     pub(crate) no_hard_link_writes: bool,
+    pub(crate) no_escaping_symlinks: bool,
     /// Only in a command's view: this is the part of the host that it was not granted.
     pub(crate) no_access: bool,
     /// Only in a command's view: a device may be opened, even for writing if `read_only` is set.
@@ -282,7 +283,7 @@ impl Restrictions {
 
     /// Whether some change could be refused, quotas aside.
     pub(crate) fn limits_changes(&self) -> bool {
-        self.read_only || self.no_hard_link_writes || self.has_rules()
+        self.read_only || self.no_hard_link_writes || self.no_escaping_symlinks || self.has_rules()
     }
 
     /// Whether `access` is allowed to an entry with this `state`, whose path in the mount `within` gives.

@@ -1,6 +1,6 @@
 //! The step from a policy check to the backend. No other code gets a [`Dentry`]'s handle.
 
-use super::Dentry;
+use super::{Dentry, OwnedDentry};
 use crate::error::Cause;
 use crate::vfs::backend;
 use crate::vfs::lock::{Key, Mode, RenameGuard};
@@ -11,6 +11,19 @@ use crate::{Access, ErrorKind, FileType};
 /// An entry that has passed a policy check.
 #[derive(Clone, Copy)]
 pub(in crate::vfs) struct Authorized<'a>(Dentry<'a>);
+
+/// An [`Authorized`] that keeps its directory open.
+pub(in crate::vfs) struct OwnedAuthorized(OwnedDentry);
+
+impl OwnedAuthorized {
+    pub(in crate::vfs) fn new(authorized: Authorized<'_>) -> Self {
+        Self(authorized.0.to_owned_dentry())
+    }
+
+    pub(in crate::vfs) fn get(&self) -> Authorized<'_> {
+        Authorized(self.0.as_dentry())
+    }
+}
 
 impl<'a> Dentry<'a> {
     #[inline(always)]
@@ -70,12 +83,13 @@ impl<'a> Dentry<'a> {
         self.lock_paths(Mode::Exclusive, Some(to))
     }
 
-    /// `other` is on the same mount. Fails if either has moved since it was resolved.
+    /// `other` is beneath the same opened root. Fails if either has moved since it was resolved.
     #[inline(never)]
     fn lock_paths(&self, mode: Mode, other: Option<&Dentry<'_>>) -> Result<RenameGuard<'a>, Cause> {
         let mount = self.mount();
-        let in_root =
-            |dentry: &Dentry<'_>| path::append(&mount.path_in_root, &dentry.path_in_mount());
+        let in_root = |dentry: &Dentry<'_>| {
+            path::append(&dentry.mount().path_in_root, &dentry.path_in_mount())
+        };
         let paths = [in_root(self)].into_iter().chain(other.map(in_root));
         let guard = mount.rename_lock().lock(mode, paths)?;
         if self.has_moved() || other.is_some_and(Dentry::has_moved) {
@@ -97,7 +111,7 @@ impl<'a> Dentry<'a> {
     fn name_lock(&self) -> Result<Option<Key>, Cause> {
         let restrictions = self.restrictions();
         // A link that is being made must be counted before the file can lose its last name here.
-        let is_needed = restrictions.depends_on_names() || restrictions.no_hard_link_writes;
+        let is_needed = restrictions.depends_on_names() || restrictions.limits_changes();
         Ok(is_needed.then(|| self.dir.id()).transpose()?.map(|dir| Key::name(dir, self.name())))
     }
 }
@@ -128,18 +142,29 @@ impl<'a> Authorized<'a> {
         })
     }
 
-    /// Makes a backend call on this entry's directory and that of `other`, which is on the same
-    /// mount. Both names keep their inodes meanwhile.
+    /// Makes a backend call on this entry's directory and that of `other`. Both names keep their inodes meanwhile.
     pub(in crate::vfs) fn apply_with<T>(
         &self,
         other: &Authorized<'_>,
         call: impl FnOnce(&dyn backend::Dir, &dyn backend::Dir) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
         let (this, other) = (&self.0, &other.0);
-        let keys = this.name_lock()?.zip(other.name_lock()?);
-        let has_closures = this.restrictions().has_closures();
-        let _paths =
-            has_closures.then(|| this.lock_paths(Mode::Shared, Some(other))).transpose()?;
+        let (first, second) = (this.name_lock()?, other.name_lock()?);
+        let keys = first.or(second).zip(second.or(first));
+        let has_closures =
+            this.restrictions().has_closures() || other.restrictions().has_closures();
+        let root = |end: &Dentry<'_>| std::ptr::from_ref(end.mount().rename_lock());
+        let (low, high) = if root(this) <= root(other) { (this, other) } else { (other, this) };
+        let _paths = match has_closures {
+            false => (None, None),
+            true if root(low) == root(high) => {
+                (Some(low.lock_paths(Mode::Shared, Some(high))?), None)
+            }
+            true => (
+                Some(low.lock_paths(Mode::Shared, None)?),
+                Some(high.lock_paths(Mode::Shared, None)?),
+            ),
+        };
         let _names = keys.map(|(first, second)| first.lock_with(second));
         call(&**this.dir, &**other.dir)
     }

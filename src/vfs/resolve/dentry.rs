@@ -131,7 +131,9 @@ impl<'a> Dentry<'a> {
         let found = self.while_in_place(|| self.peek())?;
         self.check(access, found.as_ref().map_or(FileType::File, |found| found.file_type))?;
         match found? {
-            found if found.is_file() && self.is_masked() => Ok(Metadata { len: 0, ..found }),
+            found if found.is_file() && self.is_masked() => {
+                Ok(Metadata { len: 0, blocks: 0, ..found })
+            }
             found => Ok(found),
         }
     }
@@ -141,7 +143,7 @@ impl<'a> Dentry<'a> {
     pub(in crate::vfs) fn stat_target(&self, access: Access) -> Result<Metadata, Cause> {
         match self.stat(access)? {
             found if found.is_symlink() && self.is_masked() => {
-                Ok(Metadata { file_type: FileType::File, len: 0, ..found })
+                Ok(Metadata { file_type: FileType::File, len: 0, blocks: 0, ..found })
             }
             found if found.is_symlink() => Err(Cause::ResolveAgain),
             found => Ok(found),

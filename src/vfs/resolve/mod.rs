@@ -19,7 +19,7 @@ mod walker;
 
 use std::path::Path;
 
-pub(super) use self::authorized::Authorized;
+pub(super) use self::authorized::{Authorized, OwnedAuthorized};
 pub(super) use self::dentry::Ending;
 pub(crate) use self::dentry::{Bookmark, Dentry, OwnedDentry};
 pub(crate) use self::descent::Order;

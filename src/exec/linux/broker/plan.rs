@@ -46,6 +46,7 @@ impl Entry {
         let all = &self.mount.restrictions;
         let limits_changes = all.may_match(Effect::Protect)
             || all.no_hard_link_writes
+            || all.no_escaping_symlinks
             || all.quotas().counts(Meter::Entries);
         self.hides_contents() || (self.is_writable() && limits_changes)
     }
