@@ -104,7 +104,9 @@ impl Plan<'_> {
         if self.mount_plan.mounts.iter().any(|mount| mount.has_custom_rules) {
             add(Guarantee::CustomRules, self.broker.clone());
         }
-        if any(|all| !all.read_only && all.quotas().limits_bytes()) {
+        if any(|all| {
+            !all.read_only && (all.quotas().counts(Meter::Bytes) || all.quotas().limits_usage())
+        }) {
             let cause = "what a command writes to an open file cannot be counted";
             add(
                 Guarantee::Quotas,

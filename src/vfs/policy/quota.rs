@@ -202,7 +202,7 @@ impl Quotas {
         !self.is_empty() && self.counters(meter).next().is_some()
     }
 
-    /// Whether a write that goes round the handle, as a command's does, could pass one of them.
+    /// Whether a write that goes round the handle could pass one of them.
     pub(crate) fn limits_bytes(&self) -> bool {
         self.counts(Meter::Bytes) || self.limits_size() || self.limits_usage()
     }
