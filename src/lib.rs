@@ -29,6 +29,7 @@
 //! It is tested on Linux. For macOS and Windows it is only type-checked.
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+#![warn(clippy::missing_errors_doc)]
 
 mod ambient;
 pub mod audit;

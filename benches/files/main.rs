@@ -1,7 +1,9 @@
-//! The file API beside its peers. Arguments pick groups: `calls`, `policy`, `trees`, `scale`.
+//! The file API beside its peers. Arguments pick groups: `calls`, `policy`, `writers`, `trees`, `scale`, `growth`.
 
 #[cfg(target_os = "linux")]
 mod calls;
+#[cfg(target_os = "linux")]
+mod growth;
 #[cfg(target_os = "linux")]
 #[path = "../../tests/support/host.rs"]
 mod host;
@@ -10,14 +12,18 @@ mod host;
 mod support;
 #[cfg(target_os = "linux")]
 mod trees;
+#[cfg(target_os = "linux")]
+mod writers;
 
 fn main() {
     #[cfg(target_os = "linux")]
     for (group, run) in [
         ("calls", calls::single_calls as fn()),
         ("policy", calls::policy),
+        ("writers", writers::writers),
         ("trees", trees::whole_trees),
         ("scale", trees::scale),
+        ("growth", growth::growth),
     ] {
         if support::wanted(group) {
             run();

@@ -31,6 +31,10 @@ impl JsonLines {
     ///
     /// A link or a FIFO at `path` is refused, since an earlier run may have planted it; `/dev/stderr`
     /// and the like work. The directories on the way are trusted, so keep the log outside the root.
+    ///
+    /// # Errors
+    ///
+    /// If `path` is such a link or FIFO, or the system cannot open or make the file.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let open = || -> io::Result<Self> {

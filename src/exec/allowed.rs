@@ -97,6 +97,7 @@ pub(super) struct AllowedPaths<'a> {
 }
 
 impl<'a> AllowedPaths<'a> {
+    #[allow(clippy::disallowed_methods, reason = "logs and policy files are known by host paths")]
     pub(super) fn new(mount_plan: &MountPlan<'a>, grants: &[Grant]) -> Result<Self, Cause> {
         let mut paths = Self::default();
         mount_plan.mounts.iter().for_each(|mount| paths.add_mount(mount));
@@ -290,7 +291,7 @@ pub(super) fn join(base: &Path, path: &Path) -> PathBuf {
 /// The link-free form of a host path, and the symlinks on the way to it.
 #[allow(clippy::disallowed_methods, reason = "a grant is a host path that the embedder names")]
 pub(super) fn follow(path: &Path) -> io::Result<(PathBuf, Vec<Link>)> {
-    const MOST_LINKS: usize = 40;
+    const MAX_LINKS: usize = 40;
     let (mut real, mut links) = (PathBuf::new(), Vec::new());
     let mut rest = std::path::absolute(path)?;
     loop {
@@ -300,7 +301,7 @@ pub(super) fn follow(path: &Path) -> io::Result<(PathBuf, Vec<Link>)> {
         match component {
             Component::ParentDir => drop(real.pop()),
             Component::Normal(name) => match real.join(name).read_link() {
-                Ok(_) if links.len() == MOST_LINKS => return Err(rustix::io::Errno::LOOP.into()),
+                Ok(_) if links.len() == MAX_LINKS => return Err(rustix::io::Errno::LOOP.into()),
                 Ok(target) => {
                     tail = target.join(tail);
                     links.push(Link { at: real.join(name), target });
@@ -316,6 +317,7 @@ pub(super) fn follow(path: &Path) -> io::Result<(PathBuf, Vec<Link>)> {
 }
 
 /// Fails if a link has been swapped in since [`follow`].
+#[allow(clippy::disallowed_methods, reason = "a grant is a host path")]
 fn open_without_links(path: &Path) -> io::Result<OwnedFd> {
     cfg_select! {
         target_os = "linux" => {

@@ -47,6 +47,8 @@ pub struct Child {
 pub(super) struct Running {
     process: os::Process,
     enforcement: Enforcement,
+    /// Those that were known at the launch.
+    refusals: Refusals,
     program: PathBuf,
     id: u64,
     status: Option<ExitStatus>,
@@ -59,11 +61,21 @@ impl Running {
     pub(super) fn new(
         process: os::Process,
         enforcement: Enforcement,
+        refusals: Refusals,
         program: PathBuf,
         id: u64,
         sandbox: Sandbox,
     ) -> Self {
-        Self { process, enforcement, program, id, status: None, owner: std::process::id(), sandbox }
+        Self {
+            process,
+            enforcement,
+            refusals,
+            program,
+            id,
+            status: None,
+            owner: std::process::id(),
+            sandbox,
+        }
     }
 
     fn wait(&mut self) -> Result<ExitStatus> {
@@ -76,7 +88,8 @@ impl Running {
         if let Some(status) = &self.status {
             return Ok(status.clone());
         }
-        let refusals = self.process.take_refusals().map_err(|error| self.error(error))?.into();
+        let brokered = self.process.take_refusals().map_err(|error| self.error(error))?;
+        let refusals = std::mem::take(&mut self.refusals).followed_by(brokered).into();
         let status = self
             .status
             .insert(ExitStatus { end, enforcement: self.enforcement.clone(), refusals })
@@ -282,7 +295,8 @@ impl ExitStatus {
         self.end == End::TimedOut
     }
 
-    /// The first 100 distinct system calls that the broker refused, in order. It is empty if no broker ran.
+    /// The first 100 distinct system calls that the broker refused, in order. With no broker, it lists
+    /// the folders that the scan had to restrict whole.
     ///
     /// In the `namespaces` tier, what was not granted does not exist, and so is not refused.
     pub fn refusals(&self) -> &[Refusal] {

@@ -381,13 +381,11 @@ impl Command {
             let scan = if broker.is_ok() { Scan::No } else { Scan::Yes };
             self.sandbox.with_mount_plan(scan, deadline, |mount_plan| {
                 let (start, broker) = (start.clone(), broker.clone());
-                os::launch(
-                    &Plan { request: &self.request, mount_plan, start, deadline, broker, id },
-                    &streams,
-                )
+                let plan = Plan { request: &self.request, mount_plan, start, deadline, broker, id };
+                Ok((os::launch(&plan, &streams)?, plan.mount_plan.widened()))
             })
         };
-        let (process, enforcement) =
+        let ((process, enforcement), widened) =
             launch(self.broker()).or_else(|cause| match NoBroker::of(&cause) {
                 Some(obstacle) => launch(Err(obstacle.clone())),
                 None => Err(cause),
@@ -395,6 +393,7 @@ impl Command {
         let running = Running::new(
             process,
             enforcement,
+            widened,
             self.request.program.clone().into(),
             id,
             self.sandbox.clone(),

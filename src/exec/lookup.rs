@@ -19,6 +19,7 @@ pub(super) fn candidates(program: &OsStr, search_path: &OsStr) -> Vec<PathBuf> {
 }
 
 /// Explains the `error` of `execve`, with a hint at the missing grant if that is the cause.
+#[allow(clippy::disallowed_methods, reason = "it only explains why a program was not found")]
 pub(super) fn explain(error: io::Error, request: &Request, paths: &AllowedPaths<'_>) -> Cause {
     use io::ErrorKind::{NotFound, PermissionDenied};
     if !matches!(error.kind(), NotFound | PermissionDenied) {

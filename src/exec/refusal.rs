@@ -95,6 +95,12 @@ impl Refusals {
         }
     }
 
+    pub(super) fn followed_by(mut self, later: Self) -> Self {
+        self.omitted += later.omitted;
+        later.listed.into_iter().for_each(|refusal| self.push(refusal));
+        self
+    }
+
     pub(super) fn omit(&mut self) {
         self.omitted += 1;
     }

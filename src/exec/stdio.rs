@@ -108,6 +108,7 @@ impl Streams {
 
 #[cfg(unix)]
 impl Stdio {
+    #[allow(clippy::disallowed_methods, reason = "the null device is a host path")]
     fn open(
         &self,
         inherited: impl AsFd,

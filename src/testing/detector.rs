@@ -58,6 +58,10 @@ impl EscapeDetector {
     pub const SECRET: &'static str = "this is a decoy from outside the root";
 
     /// Makes the root and its decoys in the system's temporary folder.
+    ///
+    /// # Errors
+    ///
+    /// If that folder cannot be written.
     pub fn new() -> Result<Self> {
         let scratch = Sandbox::temp()?;
         let home = Path::new(HOME);

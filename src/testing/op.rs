@@ -95,7 +95,11 @@ impl Op {
     /// The name of the extended attribute that operations use.
     pub const XATTR: &str = "user.test";
 
-    /// Makes the call. An error holds the sandbox's [`Error`](crate::Error), for
+    /// Makes the call.
+    ///
+    /// # Errors
+    ///
+    /// Those of the call. An error holds the sandbox's [`Error`](crate::Error), for
     /// [`io::Error::downcast`], unless it came from the open file.
     pub fn apply(&self, sandbox: &Sandbox) -> io::Result<Reply> {
         let mut options = OpenOptions::new();

@@ -53,6 +53,10 @@ pub(super) enum Kind {
 
 impl Tree {
     /// Reads all that `sandbox` shows, with modes. Two such trees are equal if the sandboxes agree.
+    ///
+    /// # Errors
+    ///
+    /// The first error of listing a directory or reading an entry.
     pub fn read(sandbox: &Sandbox) -> Result<Self> {
         let mut tree = Self::default();
         let mut first_names = HashMap::new();
@@ -75,6 +79,10 @@ impl Tree {
     }
 
     /// Makes the entries in `sandbox`, beside what is there.
+    ///
+    /// # Errors
+    ///
+    /// The first error of making an entry. A special file cannot be made.
     pub fn build(&self, sandbox: &Sandbox) -> Result<()> {
         for (path, entry) in &self.entries {
             match &entry.kind {

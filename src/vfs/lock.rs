@@ -1,14 +1,14 @@
 //! Locks that keep a policy check true until the system call that it allowed.
 //!
-//! A handle with no rule and no limit on size or usage takes none. Each lock covers one name, one file or one
-//! subtree, so unrelated work never waits, and each is granted in the order of arrival.
+//! A handle with no rule and no quota takes none. Each lock covers one name, one file or one subtree,
+//! so unrelated work never waits, and each is granted in the order of arrival.
 //!
 //! | Order | Lock | Taken for | Held across |
 //! |---|---|---|---|
 //! | 1 | [`RenameLock`], exclusive | moving a directory under rules | its checks and the rename |
 //! | 2 | [`RenameLock`], shared | any call under a closure | one system call |
 //! | 3 | [`Key::Name`], in key order | removing, renaming or linking under rules | that call |
-//! | 3 | [`Key::Size`] | a write under `max_file_size` | one write to that file |
+//! | 3 | [`Key::Size`] | using a file's offset or length under `max_file_size` | one call on that file, or its restore |
 //! | 4 | a tracked file's, in `ops::usage` | resizing or unlinking a file under `max_usage` | that call |
 //! | 5 | the mutexes in this file, and a memory volume's | | no system call |
 //!

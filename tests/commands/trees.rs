@@ -174,6 +174,28 @@ fn a_busy_tree_launches_and_is_not_hidden() {
 }
 
 #[test]
+fn a_build_that_copies_and_deletes_trees_stops_no_launch_and_hides_nothing() {
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    let scene = Scene::new();
+    put(scene.root.join(".env"), "SECRET");
+    put(scene.root.join("target/kept"), "kept");
+    let serial = AtomicU64::new(0);
+    let build = || {
+        let copy = scene.root.join(format!("target/{}", serial.fetch_add(1, Relaxed)));
+        (0..40).for_each(|n| put(copy.join(format!("{}/{n}/object", n % 5)), ""));
+        fs::remove_dir_all(copy).unwrap();
+    };
+    during(build, || {
+        for _ in 0..30 {
+            let output = run(&guarded(&scene), "! cat .env && cat target/kept").output().unwrap();
+            assert_eq!((&*output.stdout, output.status.refusals()), (&b"kept"[..], &[][..]));
+        }
+    });
+}
+
+#[test]
 fn a_match_too_deep_to_mount_on_is_masked_with_an_ancestor() {
     if !has(Tier::Namespaces) {
         return;
@@ -214,7 +236,9 @@ fn a_folder_with_too_many_matches_is_restricted_whole() {
         put(scene.root.join("src/.env"), "SECRET");
         put(folder.join("plain"), "");
         (0..2100).for_each(|n| fs::write(folder.join(format!("{n}.{kind}")), "").unwrap());
-        run(&guarded(&scene), works).succeeds();
+        let status = run(&guarded(&scene), works).output().unwrap().status;
+        let widened: Vec<_> = status.refusals().iter().map(|refusal| refusal.path()).collect();
+        assert!(status.success() && widened == [&folder], "{status:?}");
         run(&guarded(&scene), &format!("{denied} || cat src/.env")).fails();
         run(&scene.sandbox, denied).succeeds();
     }

@@ -14,7 +14,7 @@ fn is_installed(program: &str) -> bool {
     found
 }
 
-fn tiers_with(program: &str) -> impl Iterator<Item = Tier> {
+pub(crate) fn tiers_with(program: &str) -> impl Iterator<Item = Tier> {
     is_installed(program).then(tiers).into_iter().flatten()
 }
 

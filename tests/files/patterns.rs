@@ -177,3 +177,16 @@ fn named_classes_hold_what_posix_says_in_either_case() {
         }
     }
 }
+
+#[test]
+fn folding_case_never_makes_a_rule_deny_less() {
+    let cases =
+        [("[![:upper:]]*", "abc"), ("[![:lower:]]*", "ABC"), ("[!A-Z]*", "abc"), ("[!a]", "A")];
+    for (pattern, name) in cases {
+        let ws = Sandbox::memory().restrict(Policy::new().deny(pattern)).unwrap();
+        assert!(ws.write(name, "").is_err(), "{pattern} {name}");
+    }
+    // An exception that folded would lift more than it spells.
+    let ws = Sandbox::memory().restrict(Policy::new().deny("*.key").deny("!a.key")).unwrap();
+    assert_eq!(["a.key", "A.key"].map(|name| ws.write(name, "").is_ok()), [true, false]);
+}

@@ -116,8 +116,8 @@ fn the_control_does_escape() {
     // These have nothing outside to show or to change.
     let harmless = |op: &Op| {
         matches!(op, Op::TryExists(_) | Op::ReadLink(_) | Op::RemoveDir(_))
- // The detector does not see these. `file_races` has their control.
- || matches!(op, Op::TempfileIn(..) | Op::Chown(_) | Op::SetXattr(..) | Op::GetXattr(_))
+            // The detector does not see these. `file_races` has their control.
+            || matches!(op, Op::TempfileIn(..) | Op::Chown(_) | Op::SetXattr(..) | Op::GetXattr(_))
     };
     for mut op in raced_ops().filter(|op| !harmless(op)) {
         let (detector, ws) = ringed(TREE);
@@ -136,6 +136,7 @@ fn the_control_does_escape() {
 #[test]
 fn no_operation_escapes_when_a_file_is_swapped_for_a_link() {
     with_both_resolvers(|| {
+        let mut met = 0;
         for op in Op::all_on("f", "other") {
             let (detector, ws) = ringed("f = in; swap -> ../out/a; other = in");
             while_swapping(ws.root(), ["f", "swap"], || {
@@ -143,10 +144,24 @@ fn no_operation_escapes_when_a_file_is_swapped_for_a_link() {
                     let reply = op.apply(&ws);
                     assert!(!shows_outside(&reply), "{op:?} gave {reply:?}");
                 }
+                // Whatever follows the link must have met it, or this showed nothing.
+                let escapes =
+                    |ws| kind_of_reply(op.apply(ws)) == Some(ErrorKind::PathEscapesSandbox);
+                let (_still, unraced) = ringed("f -> ../out/a; other = in");
+                if escapes(&unraced) {
+                    assert!((0..20_000_000).any(|_| escapes(&ws)), "{op:?} never met the link");
+                    met += 1;
+                }
             });
             assert_eq!(detector.changes(), [""; 0].map(Path::new), "{op:?}");
         }
+        assert!(met >= 10, "{met}");
     });
+}
+
+fn kind_of_reply(reply: io::Result<Reply>) -> Option<ErrorKind> {
+    assert!(!shows_outside(&reply), "{reply:?}");
+    reply.err().as_ref().and_then(kind_of)
 }
 
 #[test]

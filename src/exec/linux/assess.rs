@@ -130,6 +130,7 @@ impl Assessment<'_> {
         }
     }
 
+    #[allow(clippy::disallowed_methods, reason = "it looks at this process in /proc")]
     fn tree_kill(&self) -> Availability {
         let lists_children = || {
             let own = rustix::fs::readlink("/proc/self", []).ok();

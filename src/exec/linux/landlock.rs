@@ -141,6 +141,7 @@ impl Ruleset {
         Ok(Self { fd: Fd::adopt(fd), handled })
     }
 
+    #[allow(clippy::disallowed_methods, reason = "the system's folders are host paths")]
     pub(super) fn allow_path(&self, allowed: &AllowedPath<'_>, rights: AccessFs) -> io::Result<()> {
         if let Some(handle) = &allowed.handle {
             return Ok(self.allow(handle.as_fd().as_raw_fd(), rights)?);

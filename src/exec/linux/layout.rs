@@ -446,6 +446,7 @@ fn relative(at: &Path) -> Result<HostBox<CStr>, Cause> {
     }
 }
 
+#[allow(clippy::disallowed_methods, reason = "the system's folders are host paths")]
 fn open_top(allowed: &AllowedPath<'_>) -> io::Result<OwnedFd> {
     match &allowed.handle {
         Some(handle) => handle.as_fd().try_clone_to_owned(),

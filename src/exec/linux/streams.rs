@@ -186,6 +186,7 @@ impl<'a> Stream<'a> {
         Ok(false)
     }
 
+    #[allow(clippy::disallowed_methods, reason = "the path is this process's link to the stream")]
     fn terminal_for_writing(&self) -> Option<OwnedFd> {
         use rustix::fs::{major, minor};
         // `/dev/tty0`, `/dev/tty`, `/dev/console` and `/dev/ptmx` may open another one each time.
@@ -205,6 +206,7 @@ impl<'a> Stream<'a> {
         format!("/proc/thread-self/fd/{}", self.fd.as_raw_fd())
     }
 
+    #[allow(clippy::disallowed_methods, reason = "the path is this process's link to the stream")]
     fn path(&self) -> Option<PathBuf> {
         let path = rustix::fs::readlink(self.link(), []).ok()?;
         Some(crate::vfs::path::to_os(path.as_bytes()).into())

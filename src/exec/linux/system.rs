@@ -95,6 +95,7 @@ pub(super) fn add_to(paths: &mut AllowedPaths<'_>, network: bool) {
     }
 }
 
+#[allow(clippy::disallowed_methods, reason = "the system's folders are host paths")]
 fn add(paths: &mut AllowedPaths<'_>, at: &Path, access: AccessMode, is_moved: bool) -> Option<()> {
     let (mut host, mut stat) = (at.to_owned(), rustix::fs::lstat(at).ok()?);
     if is_moved || FileType::from_raw_mode(stat.st_mode).is_symlink() {

@@ -28,6 +28,10 @@ pub(super) struct TempDirs(pub(super) Vec<TempDir>);
 
 impl TempDirs {
     /// Makes a private folder with a new name in `parent`.
+    #[allow(
+        clippy::disallowed_methods,
+        reason = "the temporary folder and the cgroup are host paths"
+    )]
     pub(super) fn add(
         &mut self,
         parent: &Path,

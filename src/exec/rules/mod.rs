@@ -8,12 +8,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
+use super::refusal::{Refusal, Refusals};
 use crate::audit::{CommandRecord, Record, trace_refusal};
 use crate::error::Cause;
 use crate::metadata::FileId;
 use crate::vfs::policy::Effect;
 use crate::vfs::{Mount, Vfs};
-use crate::{Error, FileType, Operation, Result, Sandbox};
+use crate::{Error, ErrorKind, FileType, Operation, Result, Sandbox};
 
 #[derive(Debug, Default)]
 pub(crate) struct MountPlan<'a> {
@@ -52,6 +53,31 @@ pub(crate) struct RuleMatch {
     pub(crate) effect: Effect,
     /// The whole mount has none.
     pub(crate) expected_inode: Option<ExpectedInode>,
+    /// No pattern matches it. It is a folder that stands in for what it holds.
+    pub(crate) is_widened: bool,
+}
+
+impl MountPlan<'_> {
+    /// The folders that the scan restricts whole, though no rule says so.
+    pub(super) fn widened(&self) -> Refusals {
+        let mut refusals = Refusals::default();
+        for mount in &self.mounts {
+            for folder in mount.matches.iter().filter(|matched| matched.is_widened) {
+                let operation = if folder.effect == Effect::Protect {
+                    Operation::Write
+                } else {
+                    Operation::Read
+                };
+                let why = "without the broker this whole folder is restricted, since it is \
+                           unreadable, too deep, too large or has too many matches";
+                let path = super::allowed::join(&mount.location, &folder.path);
+                let error = Error::new(operation, &path, Cause::new(ErrorKind::PolicyDenied, why));
+                trace_refusal(&error);
+                refusals.push(Refusal::new(&error, path, None, None));
+            }
+        }
+        refusals
+    }
 }
 
 /// What the search found at a path, which may lead elsewhere by the time that it is covered.

@@ -202,6 +202,9 @@ pub(crate) type Entries = Box<dyn Iterator<Item = io::Result<Entry>> + Send + Sy
 pub(crate) struct Entry {
     pub(crate) name: Vec<u8>,
     pub(crate) file_type: FileType,
+    /// 0 where a listing does not give it.
+    #[cfg_attr(not(feature = "exec"), allow(dead_code, reason = "only Linux sorts by it"))]
+    pub(crate) ino: u64,
 }
 
 /// How to open a file.

@@ -50,7 +50,7 @@ impl Remaining {
             let is_shown = move |entry: &io::Result<Entry>| {
                 !entry.as_ref().is_ok_and(|entry| names.contains(&entry.name))
             };
-            let mounted = mounted.map(|name| Ok(Entry { name, file_type: FileType::Dir }));
+            let mounted = mounted.map(|name| Ok(Entry { name, file_type: FileType::Dir, ino: 0 }));
             entries = Box::new(entries.filter(is_shown).chain(mounted));
         }
         let level = Level::new(dentry, Some(dir), dentry.state_as(FileType::Dir));

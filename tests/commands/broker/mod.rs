@@ -1,6 +1,7 @@
 //! The broker, in both tiers.
 
 mod fidelity;
+mod git;
 mod hostile;
 pub(crate) mod probes;
 mod reports;

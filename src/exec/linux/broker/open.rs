@@ -118,7 +118,7 @@ impl Handler<'_> {
             _ if file.is_masked => return Ok(reply_with(server.empty_file()?, flags).into()),
             // The kernel does these better, where Landlock both allows them and stands behind the check.
             FileType::Fifo | FileType::Device
-                if !scope.hides_contents && !(scope.has_rules && writes(flags)) =>
+                if !(scope.hides_contents || (scope.has_rules && writes(flags))) =>
             {
                 return Ok(Reply::Continue.into());
             }

@@ -277,7 +277,7 @@ pub(super) fn list(at: &DiskDir, path: &[u8]) -> io::Result<(DirRef, Entries)> {
 struct Listing {
     dir: Option<Arc<DiskDir>>,
     /// With their inode numbers. The next is last.
-    batch: Vec<(u64, Entry)>,
+    batch: Vec<Entry>,
 }
 
 impl Listing {
@@ -301,8 +301,8 @@ impl Listing {
                 },
                 known => Some(file_type(known)),
             };
-            let found = found.map(|file_type| Entry { name: name.to_vec(), file_type });
-            self.batch.extend(found.map(|found| (entry.ino(), found)));
+            let ino = entry.ino();
+            self.batch.extend(found.map(|file_type| Entry { name: name.to_vec(), file_type, ino }));
             if raw.is_buffer_empty() {
                 return Ok(true);
             }
@@ -321,9 +321,9 @@ impl Iterator for Listing {
                 Err(error) => return Some(Err(error)),
             }
             // In this order, ext4 removes them a tenth faster.
-            self.batch.sort_unstable_by_key(|(ino, _)| Reverse(*ino));
+            self.batch.sort_unstable_by_key(|entry| Reverse(entry.ino));
         }
-        self.batch.pop().map(|(_, entry)| Ok(entry))
+        self.batch.pop().map(Ok)
     }
 }
 

@@ -136,7 +136,11 @@ pub(super) fn list(at: &DiskDir, name: &[u8]) -> io::Result<(DirRef, Entries)> {
             unknown if unknown == cap_std::fs::FileType::unknown() => entry.metadata()?.file_type(),
             known => known,
         };
-        Ok(Entry { name: entry.file_name().into_encoded_bytes(), file_type: file_type(host) })
+        let ino = cfg_select! {
+            unix => rustix::fs::DirEntryExt::ino(&entry),
+            _ => 0,
+        };
+        Ok(Entry { name: entry.file_name().into_encoded_bytes(), file_type: file_type(host), ino })
     });
     Ok((at.child(dir), Box::new(entries)))
 }

@@ -33,6 +33,7 @@ mod calls {
             match $target {
                 Target::File(file) => sys::$on_file(file, $($argument),*),
                 #[cfg(all(target_os = "linux", not(beneath_portable)))]
+                #[allow(clippy::disallowed_methods, reason = "it is a link to an open descriptor")]
                 Target::Proc(link) => sys::$on_path(link, $($argument),*),
             }
         };

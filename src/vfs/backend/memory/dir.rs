@@ -175,6 +175,6 @@ impl Iterator for Listing {
         let (name, &(_, file_type)) = self.children.range::<[u8], _>(after).next()?;
         let name = name.to_vec();
         self.last.clone_from(&name);
-        Some(Ok(Entry { name, file_type }))
+        Some(Ok(Entry { name, file_type, ino: 0 }))
     }
 }
