@@ -19,8 +19,9 @@ use proptest::collection::{SizeRange, vec};
 use proptest::prelude::{Strategy, any};
 
 use super::generate::{MAX_PICKS, SPROUT_KINDS, filler, grow};
+use super::hostile_string::MAX_NAMES;
 use super::op::KINDS;
-use super::{HostilePath, Op, Tree};
+use super::{HostilePath, HostileString, Op, Tree};
 
 /// Mostly short lists, since a long path rarely exists.
 fn picks(most: usize) -> impl Strategy<Value = Vec<u8>> {
@@ -33,6 +34,11 @@ fn picks(most: usize) -> impl Strategy<Value = Vec<u8>> {
 /// A [`HostilePath`].
 pub fn hostile_path() -> impl Strategy<Value = HostilePath> {
     picks(MAX_PICKS).prop_map(|picks| HostilePath::from_picks(&picks))
+}
+
+/// The text of a [`HostileString`].
+pub fn hostile_string() -> impl Strategy<Value = String> {
+    vec(any::<(u8, u8)>(), 1..=MAX_NAMES).prop_map(|picks| HostileString::from_picks(&picks).into())
 }
 
 /// A [`Tree`] of up to 12 entries and their parents, with hard links, and symlinks whose targets

@@ -83,6 +83,13 @@ impl<R> Queue<R> {
                 state.tickets[index].is_granted = true;
                 return Ok(guard);
             }
+            #[cfg(feature = "testing")]
+            if let Some(wait) = wait_hook() {
+                drop(state);
+                wait();
+                state = self.state();
+                continue;
+            }
             state = self.released.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
     }
@@ -96,6 +103,24 @@ impl<R> Drop for Guard<'_, R> {
             self.queue.released.notify_all();
         }
     }
+}
+
+#[cfg(feature = "testing")]
+thread_local! {
+    static WAIT_HOOK: Cell<Option<fn()>> = const { Cell::new(None) };
+}
+
+/// What this thread calls in place of sleeping on a lock, which it then tries again. The race
+/// scheduler runs one thread at a time, so it must know when to let the holder go on.
+#[cfg(feature = "testing")]
+pub(super) fn wait_hook() -> Option<fn()> {
+    WAIT_HOOK.get()
+}
+
+/// Gives the old one.
+#[cfg(feature = "testing")]
+pub(crate) fn set_wait_hook(hook: Option<fn()>) -> Option<fn()> {
+    WAIT_HOOK.replace(hook)
 }
 
 /// What a mutex protects. Keys name inodes, so they hold across all of a process's sandboxes.

@@ -8,6 +8,8 @@ use crate::vfs::Call;
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Effect {
     Error(io::ErrorKind),
+    Errno(i32),
+    FailedSync,
     Interrupted,
     ShortWrite { most: usize },
     FullDisk { room: u64 },
@@ -45,6 +47,20 @@ impl Fault {
         Self::new(Effect::Error(kind))
     }
 
+    /// The call does nothing, and fails with this raw error of the host, such as `libc::EIO`.
+    pub fn errno(code: i32) -> Self {
+        Self::new(Effect::Errno(code))
+    }
+
+    /// A sync fails with `EIO`, and drops the data that it should have saved, as Linux does.
+    ///
+    /// The file still reads as before, and the next sync may succeed. But after a crash it holds the
+    /// old bytes, or zeros where it grew, unless they were written again. On disk, and for a
+    /// directory, there is only the error.
+    pub fn failed_sync() -> Self {
+        Self::new(Effect::FailedSync)
+    }
+
     /// A read or a write is interrupted, as by a signal, but never two in a row.
     pub fn interrupted() -> Self {
         Self::new(Effect::Interrupted)
@@ -72,8 +88,9 @@ impl Fault {
         Self { call: Some(call), ..self }
     }
 
-    /// Only calls on an entry of this name, in any directory: either end of a rename or link, and
-    /// a file that was opened by it. It is one name, so a path with a slash matches nothing.
+    /// Only calls on an entry of this name, in any directory: either end of a rename or link, a
+    /// file that was opened by it, and the file that `write_atomic` is to put in its place. It is one
+    /// name, so a path with a slash matches nothing.
     pub fn named(self, name: impl AsRef<OsStr>) -> Self {
         Self { name: Some(name.as_ref().as_encoded_bytes().into()), ..self }
     }
@@ -87,7 +104,8 @@ impl Fault {
     pub(super) fn matches(&self, call: Call, names: &[&[u8]]) -> bool {
         use Call::{Create, CreateDir, CreateUnnamed, Link, Read, Symlink, Write};
         let suits = match self.effect {
-            Effect::Error(_) | Effect::Halt => true,
+            Effect::Error(_) | Effect::Errno(_) | Effect::Halt => true,
+            Effect::FailedSync => call == Call::Sync,
             Effect::Interrupted => matches!(call, Read | Write),
             Effect::ShortWrite { .. } => call == Write,
             Effect::FullDisk { .. } => {

@@ -7,6 +7,7 @@
 mod fault;
 mod plan;
 mod sweep;
+mod trace;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,6 +15,8 @@ use std::sync::Arc;
 pub use self::fault::Fault;
 use self::plan::Plan;
 pub use self::sweep::{Run, sweep};
+pub use self::trace::TracedCall;
+pub(super) use self::trace::{describe_call, quoted};
 pub use crate::vfs::Call;
 use crate::vfs::Kept;
 use crate::{Operation, Result, Sandbox};
@@ -83,8 +86,21 @@ impl Faults {
         self.plan.injections()
     }
 
+    /// The calls that have been made through [`sandbox`](Self::sandbox), in order: the latest 10,000.
+    ///
+    /// ```
+    /// let faults = beneath::testing::faults::Faults::new(&beneath::Sandbox::memory());
+    /// faults.sandbox().create_dir("d")?;
+    /// assert_eq!(faults.trace()[0].to_string(), r#"0: CreateDir "d""#);
+    /// # Ok::<(), beneath::Error>(())
+    /// ```
+    pub fn trace(&self) -> Vec<TracedCall> {
+        self.plan.trace()
+    }
+
     /// What a restart would find if the power failed now, as a [`fork`](Sandbox::fork) with no
-    /// faults. The sandbox itself goes on unharmed.
+    /// faults. The sandbox itself goes on unharmed. For every such state, see
+    /// [`crash::explore`](super::crash::explore).
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) on disk.

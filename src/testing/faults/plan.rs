@@ -1,11 +1,17 @@
 //! The faults of one sandbox, and which calls they fail.
 
+use std::collections::VecDeque;
 use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use super::TracedCall;
 use super::fault::{Effect, Fault};
 use crate::error::OsError;
-use crate::vfs::{Call, Interceptor};
+use crate::vfs::testing::Injected;
+use crate::vfs::{Call, Interceptor, path};
+
+const MAX_TRACED: usize = 10_000;
 
 #[derive(Debug, Default)]
 pub(super) struct Plan(Mutex<State>);
@@ -14,17 +20,22 @@ pub(super) struct Plan(Mutex<State>);
 struct State {
     armed: Vec<Armed>,
     injections: u64,
+    trace: VecDeque<TracedCall>,
 }
 
-/// The first call into which a fault was injected, once there is one.
-pub(super) type FirstInjection = Arc<OnceLock<Call>>;
+/// How far a fault has got.
+#[derive(Debug, Default)]
+pub(super) struct Progress {
+    /// How many calls have matched.
+    pub(super) seen: AtomicU64,
+    /// The first call into which it was injected, once there is one.
+    pub(super) first: OnceLock<Call>,
+}
 
 #[derive(Debug)]
 struct Armed {
     fault: Fault,
-    /// How many calls have matched.
-    seen: u64,
-    first: FirstInjection,
+    progress: Arc<Progress>,
     just_interrupted: bool,
     /// How many bytes it has let through.
     written: u64,
@@ -35,12 +46,12 @@ impl Plan {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn add(&self, fault: Fault) -> FirstInjection {
-        let first = FirstInjection::default();
+    pub(super) fn add(&self, fault: Fault) -> Arc<Progress> {
+        let progress = Arc::<Progress>::default();
         let armed =
-            Armed { fault, seen: 0, first: first.clone(), just_interrupted: false, written: 0 };
+            Armed { fault, progress: progress.clone(), just_interrupted: false, written: 0 };
         self.lock().armed.push(armed);
-        first
+        progress
     }
 
     pub(super) fn clear(&self) {
@@ -50,10 +61,14 @@ impl Plan {
     pub(super) fn injections(&self) -> u64 {
         self.lock().injections
     }
+
+    pub(super) fn trace(&self) -> Vec<TracedCall> {
+        self.lock().trace.iter().cloned().collect()
+    }
 }
 
 impl Interceptor for Plan {
-    fn before(&self, call: Call, names: &[&[u8]], count: usize) -> io::Result<usize> {
+    fn before(&self, call: Call, names: &[&[u8]], count: usize) -> Result<usize, Injected> {
         let mut state = self.lock();
         let mut decision = Ok(count);
         let mut filling = Vec::new();
@@ -67,29 +82,46 @@ impl Interceptor for Plan {
         }
         let passed = decision.as_ref().ok().copied();
         filling.into_iter().for_each(|written| *written += passed.unwrap_or(0) as u64);
-        state.injections += u64::from(passed != Some(count));
+        let is_faulty = passed != Some(count);
+        state.injections += u64::from(is_faulty);
+        let index = state.trace.back().map_or(0, |last| last.index + 1);
+        if state.trace.len() == MAX_TRACED {
+            state.trace.pop_front();
+        }
+        let names = names.iter().map(|name| path::to_os(name).into_owned()).collect();
+        state.trace.push_back(TracedCall { index, call, names, is_faulty });
         decision
     }
 }
 
 impl Armed {
     fn is_due(&mut self, call: Call, names: &[&[u8]]) -> bool {
-        let begun = self.first.get().is_some();
+        let begun = self.progress.first.get().is_some();
         if !self.fault.matches(call, names) {
             return begun && matches!(self.fault.effect, Effect::Halt);
         }
         let lasts = matches!(self.fault.effect, Effect::FullDisk { .. } | Effect::Halt);
-        let due = (begun && lasts) || self.fault.nth.is_none_or(|n| n == self.seen);
-        self.seen += 1;
+        let seen = self.progress.seen.fetch_add(1, Relaxed);
+        let due = (begun && lasts) || self.fault.nth.is_none_or(|n| n == seen);
         if due {
-            self.first.get_or_init(|| call);
+            self.progress.first.get_or_init(|| call);
         }
         due
     }
 
     /// The most bytes that the call may write, unless it is to fail.
-    fn inject(&mut self) -> io::Result<usize> {
+    fn inject(&mut self) -> Result<usize, Injected> {
+        let drops_data = matches!(self.fault.effect, Effect::FailedSync);
+        self.allowance().map_err(|error| Injected { error, drops_data })
+    }
+
+    fn allowance(&mut self) -> io::Result<usize> {
         match self.fault.effect {
+            Effect::Errno(code) => Err(io::Error::from_raw_os_error(code)),
+            #[cfg(unix)]
+            Effect::FailedSync => Err(rustix::io::Errno::IO.into()),
+            #[cfg(not(unix))]
+            Effect::FailedSync => Err(io::Error::other("injected fault: the sync failed")),
             Effect::Error(kind) => Err(io::Error::new(kind, format!("injected fault: {kind}"))),
             Effect::Halt => Err(io::Error::other("injected fault: the filesystem has halted")),
             Effect::ShortWrite { most } => Ok(most),

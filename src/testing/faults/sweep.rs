@@ -1,13 +1,21 @@
 //! Trying a fault at each call in turn.
 
-use super::{Call, Fault, Faults, Loss};
-use crate::{Result, Sandbox};
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Call, Fault, Faults, Loss, TracedCall};
+use crate::error::Cause;
+use crate::testing::quotas::FirstUsage;
+use crate::{Error, ErrorKind, Operation, Result, Sandbox};
 
 /// Runs `work` once for each call that `fault` suits, with the fault at that call alone, and
 /// a last time with none. It is lazy: each run takes place when the iterator is asked for it.
 ///
-/// `set_up` gives each run a fresh [`Sandbox`], or [`Faults`] that already has other faults. If it
-/// fails, that error is the last item. `work` should make the same calls each time.
+/// `set_up` gives each run a fresh [`Sandbox`], or [`Faults`] that already has other faults. A run has
+/// its own copy of any quota, as the first run found it. `work` should make the same calls each time.
+///
+/// If the sweep is cut short, its last item is an error: that of `set_up`, or one that says that
+/// `work` stopped before a call which an earlier run reached.
 ///
 /// ```
 /// use beneath::Sandbox;
@@ -28,15 +36,27 @@ pub fn sweep<S: Into<Faults>, T>(
     mut work: impl FnMut(&Sandbox) -> T,
 ) -> impl Iterator<Item = Result<Run<T>>> {
     let mut next = Some(0);
+    let mut usage = FirstUsage::default();
     std::iter::from_fn(move || {
         let n = next.take()?;
-        Some(set_up().map(|start| {
-            let faults: Faults = start.into();
-            let first = faults.plan.add(fault.clone().nth(n));
+        Some(set_up().and_then(|start| {
+            let Faults { original, faulty, plan } = start.into();
+            let [original, faulty] = usage.with_own_quotas([original, faulty]);
+            let faults = Faults { original, faulty, plan };
+            let progress = faults.plan.add(fault.clone().nth(n));
             let outcome = work(faults.sandbox());
-            let struck = first.get().map(|&call| (n, call));
+            let struck = progress.first.get().map(|&call| (n, call));
             next = struck.map(|_| n + 1);
-            Run { struck, outcome, faults }
+            let seen = progress.seen.load(Relaxed);
+            if seen < n {
+                let why = format!(
+                    "the sweep was cut short: the work made {seen} of the calls that the fault \
+                     suits, where an earlier run made at least {n}; each run needs the same start"
+                );
+                let cause = Cause::new(ErrorKind::InvalidInput, why);
+                return Err(Error::new(Operation::Explore, Path::new("."), cause));
+            }
+            Ok(Run { struck, outcome, faults })
         }))
     })
 }
@@ -63,6 +83,11 @@ impl<T> Run<T> {
     /// The tree as the work left it, through a handle with no faults.
     pub fn sandbox(&self) -> &Sandbox {
         &self.faults.original
+    }
+
+    /// [`Faults::trace`] of this run.
+    pub fn trace(&self) -> Vec<TracedCall> {
+        self.faults.trace()
     }
 
     /// [`Faults::crash`] on that tree.

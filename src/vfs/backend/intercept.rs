@@ -7,8 +7,10 @@ use std::io::{self, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::memory::MemoryFile;
 use super::{Create, Dir, DirRef, Entries, File, LockKind, LookupError, Node, Open, Replace};
 use crate::metadata::FileId;
+use crate::vfs::lock::wait_hook;
 use crate::{FileTimes, Metadata, Permissions};
 
 /// A kind of call that a sandbox makes on its filesystem.
@@ -56,12 +58,28 @@ pub enum Call {
 pub(crate) trait Interceptor: Debug + Send + Sync {
     /// `names` are those of the entries that the call is on, and `count` the bytes that it would
     /// write. Gives how many it may write.
-    fn before(&self, call: Call, names: &[&[u8]], count: usize) -> io::Result<usize>;
+    fn before(&self, call: Call, names: &[&[u8]], count: usize) -> Result<usize, Injected>;
+
+    /// Taking or releasing a file's lock, which is no [`Call`] and cannot be failed.
+    fn before_locking(&self, _what: &str, _name: &[u8]) {}
+
+    /// Whether one call may take a path of several names, where the backend can. If not, the calls
+    /// are the same on every backend and kernel.
+    fn allows_paths(&self) -> bool {
+        false
+    }
+}
+
+/// How an [`Interceptor`] fails a call.
+pub(crate) struct Injected {
+    pub(crate) error: io::Error,
+    /// For the sync of a file: its unsynced data never reaches the disk.
+    pub(crate) drops_data: bool,
 }
 
 impl dyn Interceptor {
     fn admit(&self, call: Call, names: &[&[u8]]) -> io::Result<()> {
-        self.before(call, names, 0).map(drop)
+        self.before(call, names, 0).map(drop).map_err(|injected| injected.error)
     }
 }
 
@@ -90,10 +108,21 @@ fn bare(dir: &dyn Dir) -> &dyn Dir {
     (dir as &dyn Any).downcast_ref::<InterceptedDir>().map_or(dir, |wrapper| &*wrapper.inner)
 }
 
+fn bare_file(file: &dyn File) -> &dyn File {
+    Intercepted::of(file).map_or(file, |wrapper| &*wrapper.inner)
+}
+
+/// Each once, unless it is empty.
+fn distinct<'a>(first: &'a [u8], second: &'a [u8]) -> Vec<&'a [u8]> {
+    let mut names = vec![first, second];
+    names.dedup();
+    names.retain(|name| !name.is_empty());
+    names
+}
+
 impl Dir for InterceptedDir {
-    /// A name at a time, so that the calls are the same on every backend and kernel.
     fn takes_paths(&self) -> bool {
-        false
+        self.interceptor.allows_paths() && self.inner.takes_paths()
     }
 
     fn no_xdev(self: Arc<Self>) -> DirRef {
@@ -176,17 +205,40 @@ impl Dir for InterceptedDir {
     }
 
     fn create_unnamed(&self, permissions: Permissions) -> io::Result<Option<Box<dyn File>>> {
-        match self.interceptor.admit(Call::CreateUnnamed, &[]) {
+        self.create_unnamed_for(b"", permissions)
+    }
+
+    fn create_unnamed_for(
+        &self,
+        target: &[u8],
+        permissions: Permissions,
+    ) -> io::Result<Option<Box<dyn File>>> {
+        match self.interceptor.admit(Call::CreateUnnamed, &distinct(target, b"")) {
             Err(error) if error.kind() == io::ErrorKind::Unsupported => return Ok(None),
             admitted => admitted?,
         }
-        Ok(self.inner.create_unnamed(permissions)?.map(|file| self.child(file, b"") as _))
+        let file = self.inner.create_unnamed_for(target, permissions)?;
+        Ok(file.map(|file| self.child(file, target) as _))
+    }
+
+    fn create_temporary_for(
+        &self,
+        target: &[u8],
+        name: &[u8],
+        how: Open,
+    ) -> Result<Box<dyn File>, LookupError> {
+        self.interceptor.admit(Call::Create, &[name, target])?;
+        Ok(self.child(self.inner.create_temporary_for(target, name, how)?, target))
     }
 
     fn link_unnamed(&self, file: &dyn File, name: &[u8]) -> io::Result<()> {
-        self.interceptor.admit(Call::Link, &[name])?;
-        let wrapper = (file as &dyn Any).downcast_ref::<Intercepted<dyn File>>();
-        self.inner.link_unnamed(wrapper.map_or(file, |wrapper| &*wrapper.inner), name)
+        let target = Intercepted::of(file).map_or(&[][..], |wrapper| &wrapper.name);
+        self.interceptor.admit(Call::Link, &distinct(name, target))?;
+        self.inner.link_unnamed(bare_file(file), name)
+    }
+
+    fn copy_acl(&self, name: &[u8], to: &dyn File) -> io::Result<()> {
+        self.inner.copy_acl(name, bare_file(to))
     }
 
     fn sync(&self) -> io::Result<()> {
@@ -195,7 +247,7 @@ impl Dir for InterceptedDir {
     }
 }
 
-/// A [`Node`] or a [`File`], with the name that it was opened by.
+/// A [`Node`] or a [`File`], with the name that it was opened by or is to replace.
 #[derive(Debug)]
 struct Intercepted<T: ?Sized> {
     inner: Box<T>,
@@ -206,6 +258,30 @@ struct Intercepted<T: ?Sized> {
 impl<T: ?Sized> Intercepted<T> {
     fn admit(&self, call: Call) -> io::Result<&T> {
         self.interceptor.admit(call, &[&self.name]).map(|()| &*self.inner)
+    }
+}
+
+impl Intercepted<dyn File> {
+    fn of(file: &dyn File) -> Option<&Self> {
+        (file as &dyn Any).downcast_ref()
+    }
+
+    /// The part of `data` that may be written.
+    fn admit_write<'a>(&self, data: &'a [u8]) -> io::Result<&'a [u8]> {
+        let count = self.interceptor.before(Call::Write, &[&self.name], data.len());
+        Ok(&data[..count.map_err(|injected| injected.error)?])
+    }
+
+    fn admit_sync(&self) -> io::Result<&dyn File> {
+        let Err(injected) = self.interceptor.before(Call::Sync, &[&self.name], 0) else {
+            return Ok(&*self.inner);
+        };
+        let layers = std::iter::successors(Some(self), |outer| Self::of(&*outer.inner));
+        let innermost = layers.last().and_then(|wrapper| MemoryFile::of(&*wrapper.inner));
+        if let Some(file) = innermost.filter(|_| injected.drops_data) {
+            file.drop_unsynced_data();
+        }
+        Err(injected.error)
     }
 }
 
@@ -250,8 +326,7 @@ impl File for Intercepted<dyn File> {
     }
 
     fn write(&self, data: &[u8]) -> io::Result<usize> {
-        let count = self.interceptor.before(Call::Write, &[&self.name], data.len())?;
-        self.inner.write(&data[..count])
+        self.inner.write(self.admit_write(data)?)
     }
 
     fn seek(&self, to: SeekFrom) -> io::Result<u64> {
@@ -263,11 +338,11 @@ impl File for Intercepted<dyn File> {
     }
 
     fn sync_all(&self) -> io::Result<()> {
-        self.admit(Call::Sync)?.sync_all()
+        self.admit_sync()?.sync_all()
     }
 
     fn sync_data(&self) -> io::Result<()> {
-        self.admit(Call::Sync)?.sync_data()
+        self.admit_sync()?.sync_data()
     }
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
@@ -275,8 +350,7 @@ impl File for Intercepted<dyn File> {
     }
 
     fn write_at(&self, data: &[u8], offset: u64) -> io::Result<usize> {
-        let count = self.interceptor.before(Call::Write, &[&self.name], data.len())?;
-        self.inner.write_at(&data[..count], offset)
+        self.inner.write_at(self.admit_write(data)?, offset)
     }
 
     fn allocate(&self, offset: u64, len: u64) -> io::Result<()> {
@@ -289,14 +363,23 @@ impl File for Intercepted<dyn File> {
     }
 
     fn lock(&self, kind: LockKind) -> io::Result<()> {
-        self.inner.lock(kind)
+        self.interceptor.before_locking("Lock", &self.name);
+        let Some(wait) = wait_hook() else { return self.inner.lock(kind) };
+        loop {
+            match self.inner.try_lock(kind) {
+                Err(TryLockError::WouldBlock) => wait(),
+                result => return Ok(result?),
+            }
+        }
     }
 
     fn try_lock(&self, kind: LockKind) -> Result<(), TryLockError> {
+        self.interceptor.before_locking("TryLock", &self.name);
         self.inner.try_lock(kind)
     }
 
     fn unlock(&self) -> io::Result<()> {
+        self.interceptor.before_locking("Unlock", &self.name);
         self.inner.unlock()
     }
 }

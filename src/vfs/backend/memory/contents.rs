@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use rpds::RedBlackTreeMapSync;
 
-const PAGE: u64 = 4096;
+pub(crate) const PAGE: u64 = 4096;
 
 /// What it takes to keep a page, besides its bytes.
 const PAGE_COST: u64 = 128;
@@ -54,6 +54,18 @@ impl Contents {
     /// What is not a hole, in order, by offset.
     pub(crate) fn pieces(&self) -> impl Iterator<Item = (u64, &[u8])> {
         self.pages.iter().map(|(index, page)| (index * PAGE, &**page))
+    }
+
+    /// The indexes of the pages that are not holes, from `first` on.
+    #[cfg(feature = "testing")]
+    pub(crate) fn pages_from(&self, first: u64) -> impl Iterator<Item = u64> {
+        self.pages.range(first..).map(|(index, _)| *index)
+    }
+
+    /// A page, without the zeros that it may lack at its end.
+    #[cfg(feature = "testing")]
+    pub(crate) fn page(&self, index: u64) -> &[u8] {
+        self.stored(index, 0, PAGE as usize)
     }
 
     /// Whether the bytes at `offset` are `data`, taking what lies past the end as zeros.

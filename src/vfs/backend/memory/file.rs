@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::contents::Contents;
 use super::journal::Synced;
 use super::locks::LockOwner;
+use super::record::Change;
 use super::tree::{Body, Ino};
 use super::volume::{Handle, State};
 use crate::error::OsError;
@@ -63,6 +64,23 @@ impl MemoryFile {
         state.admit(contents.cost().saturating_sub(state.tree.get(ino)?.body.cost()))?;
         state.set_len(ino, 0);
         state.tree.edit(ino, |inode| inode.body = Body::File(contents.clone()));
+        if state.journal.is_some() || state.log.is_some() {
+            contents.pieces().for_each(|(offset, data)| state.note_write(ino, offset, data));
+            state.note_set_len(ino, contents.len());
+        }
+        Ok(())
+    }
+
+    /// Stands for a sync whose write-back failed.
+    #[cfg(feature = "testing")]
+    pub(crate) fn drop_unsynced_data(&self) {
+        self.handle.volume.lock().note_failed_sync(self.handle.ino);
+    }
+
+    fn sync(&self, what: Synced) -> io::Result<()> {
+        let mut state = self.handle.volume.lock();
+        state.note_synced(self.handle.ino, what);
+        state.record(self.handle.ino, || Change::Sync(what));
         Ok(())
     }
 
@@ -112,7 +130,7 @@ fn check_transfer(is_open_for_it: bool, start: u64, count: usize) -> io::Result<
 
 impl State {
     pub(super) fn set_len(&mut self, ino: Ino, len: u64) {
-        self.note_cut(ino, len);
+        self.note_set_len(ino, len);
         let now = self.tree.tick();
         self.tree.edit(ino, |inode| {
             if let Body::File(contents) = &mut inode.body {
@@ -130,7 +148,9 @@ impl State {
             inode.modified = now;
             contents.write_at(offset, data, room)
         });
-        Ok(written.filter(|&count| count > 0).ok_or(OsError::NoSpace)?)
+        let count = written.filter(|&count| count > 0).ok_or(OsError::NoSpace)?;
+        self.note_write(ino, offset, &data[..count]);
+        Ok(count)
     }
 }
 
@@ -224,6 +244,7 @@ impl File for MemoryFile {
             return Err(OsError::IsDir.into());
         };
         let filled = contents.allocated(offset..end, state.room()).ok_or(OsError::NoSpace)?;
+        state.note_set_len(ino, filled.len());
         let now = state.tree.tick();
         state.tree.edit(ino, |inode| (inode.body, inode.modified) = (Body::File(filled), now));
         Ok(())
@@ -250,12 +271,10 @@ impl File for MemoryFile {
     }
 
     fn sync_all(&self) -> io::Result<()> {
-        self.handle.volume.lock().note_synced(self.handle.ino, Synced::All);
-        Ok(())
+        self.sync(Synced::All)
     }
 
     fn sync_data(&self) -> io::Result<()> {
-        self.handle.volume.lock().note_synced(self.handle.ino, Synced::Data);
-        Ok(())
+        self.sync(Synced::Data)
     }
 }

@@ -26,13 +26,15 @@ impl MemoryDir {
     }
 
     /// Makes the volume a copy of `image`, and says whether it could. It cannot unless this is its
-    /// root, the image fits, and each open handle would still be on the file that it was opened on.
+    /// root, it is not being recorded, the image fits, and each open handle would still be on the
+    /// file that it was opened on.
     pub(crate) fn load(&self, image: &Tree, with_root_mode: bool) -> bool {
         let mut state = self.0.volume.lock();
         let lineage = |tree: &Tree, ino| tree.get(ino).ok().map(|inode| inode.lineage);
         let survives =
             |&ino: &Ino| ino == Ino::ROOT || lineage(image, ino) == lineage(&state.tree, ino);
         if self.0.ino != Ino::ROOT
+            || state.log.is_some()
             || image.cost() > state.capacity
             || !state.held.keys().all(survives)
         {
@@ -57,6 +59,10 @@ impl Forks {
     /// The same directory in the copy of its volume.
     pub(crate) fn of(&mut self, dir: &MemoryDir) -> io::Result<DirRef> {
         self.made_by(dir, |state| Ok(state.image()))
+    }
+
+    pub(super) fn copies(&self) -> impl Iterator<Item = &Arc<Volume>> {
+        self.0.iter().map(|(_, copy)| copy)
     }
 
     /// [`Self::of`], where a volume's copy holds what `image` makes of it.

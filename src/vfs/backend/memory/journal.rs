@@ -6,8 +6,10 @@
 use std::collections::HashMap;
 use std::io;
 
+use super::contents::Contents;
 use super::dir::MemoryDir;
 use super::image::Forks;
+use super::record::Change;
 use super::tree::{Body, Ino, Inode, NAME_COST, Tree};
 use super::volume::State;
 use crate::vfs::backend::DirRef;
@@ -22,11 +24,13 @@ pub(super) struct Journal {
     synced: HashMap<Ino, Inode>,
     /// The least length that each file has been given since it was synced.
     cuts: HashMap<Ino, u64>,
+    /// What a sync would save of each file that has lost data to a failed one.
+    damaged: HashMap<Ino, Contents>,
     cost: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Synced {
+pub(crate) enum Synced {
     All,
     /// All but the mode and the extended attributes.
     Data,
@@ -71,11 +75,17 @@ impl Journal {
         Ok(tree)
     }
 
+    /// What is left of a file's synced contents after its truncations. `None` if it is no file.
+    fn synced_data(&self, ino: Ino) -> io::Result<Option<Contents>> {
+        let Body::File(mut contents) = self.version(ino)?.body.clone() else { return Ok(None) };
+        contents.set_len(self.cuts.get(&ino).map_or(u64::MAX, |&cut| cut).min(contents.len()));
+        Ok(Some(contents))
+    }
+
     /// `tree` without the data that was written since each file was synced.
     fn unwrite(&self, mut tree: Tree) -> io::Result<Tree> {
         for ino in tree.clone().inos() {
-            let Body::File(mut contents) = self.version(ino)?.body.clone() else { continue };
-            contents.set_len(self.cuts.get(&ino).map_or(u64::MAX, |&cut| cut).min(contents.len()));
+            let Some(contents) = self.synced_data(ino)? else { continue };
             tree.edit(ino, |inode| inode.body = Body::File(contents));
         }
         Ok(tree)
@@ -84,8 +94,8 @@ impl Journal {
 
 impl State {
     pub(super) fn sync_everything(&mut self) {
-        let (synced, cuts) = Default::default();
-        self.journal = Some(Journal { base: self.tree.clone(), synced, cuts, cost: 0 });
+        let (base, (synced, cuts, damaged)) = (self.tree.clone(), Default::default());
+        self.journal = Some(Journal { base, synced, cuts, damaged, cost: 0 });
     }
 
     pub(super) fn note_synced(&mut self, ino: Ino, what: Synced) {
@@ -93,6 +103,9 @@ impl State {
         let Ok(mut inode) = self.tree.get(ino).cloned() else { return };
         if let (Synced::Data, Ok(old)) = (what, journal.version(ino)) {
             (inode.permissions, inode.xattrs) = (old.permissions, old.xattrs.clone());
+        }
+        if let Some(contents) = journal.damaged.get(&ino) {
+            inode.body = Body::File(contents.clone());
         }
         journal.cuts.remove(&ino);
         journal.cost += cost_of(&inode);
@@ -103,9 +116,29 @@ impl State {
         }
     }
 
-    pub(super) fn note_cut(&mut self, ino: Ino, len: u64) {
+    pub(super) fn note_set_len(&mut self, ino: Ino, len: u64) {
+        self.record(ino, || Change::SetLen(len));
         if let Some(journal) = &mut self.journal {
             journal.cuts.entry(ino).and_modify(|cut| *cut = len.min(*cut)).or_insert(len);
+            journal.damaged.entry(ino).and_modify(|contents| contents.set_len(len));
+        }
+    }
+
+    pub(super) fn note_write(&mut self, ino: Ino, offset: u64, data: &[u8]) {
+        self.record(ino, || Change::Write { offset, data: data.into() });
+        if let Some(contents) = self.journal.as_mut().and_then(|it| it.damaged.get_mut(&ino)) {
+            contents.write_at(offset, data, u64::MAX);
+        }
+    }
+
+    /// The file still reads as it did, but no later sync saves the data that this one should have.
+    pub(super) fn note_failed_sync(&mut self, ino: Ino) {
+        self.record(ino, || Change::FailedSync);
+        if let (Some(journal), Some(inode)) = (&mut self.journal, self.tree.find(ino))
+            && let Ok(Some(mut contents)) = journal.synced_data(ino)
+        {
+            contents.set_len(inode.body.len());
+            journal.damaged.insert(ino, contents);
         }
     }
 }

@@ -11,6 +11,8 @@ mod image;
 mod journal;
 mod locks;
 mod names;
+#[cfg_attr(not(feature = "testing"), expect(dead_code, reason = "only `testing` records"))]
+pub(in crate::vfs) mod record;
 mod tree;
 mod volume;
 
@@ -18,6 +20,9 @@ pub(crate) use self::contents::Contents;
 pub(crate) use self::dir::MemoryDir;
 pub(crate) use self::file::MemoryFile;
 pub(crate) use self::image::Forks;
-#[cfg(feature = "testing")]
-pub(crate) use self::journal::Kept;
 pub(crate) use self::tree::{Body, Ino, Inode, NAME_COST, Name, Tree};
+#[cfg(feature = "testing")]
+pub(crate) use self::{
+    contents::PAGE,
+    journal::{Kept, Synced},
+};

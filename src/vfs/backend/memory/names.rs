@@ -6,6 +6,7 @@
 use std::io;
 
 use super::journal::Synced;
+use super::record::Change;
 use super::tree::{Body, Ino, NAME_COST};
 use super::volume::State;
 use crate::Permissions;
@@ -85,7 +86,9 @@ impl State {
         self.tree.tick();
         let ino = self.tree.add(body, permissions);
         self.note_synced(ino, Synced::All);
+        self.record_inode(ino, Change::New);
         self.tree.link(at.dir, at.name, ino);
+        self.record(ino, || Change::Link(at.into()));
         Ok(ino)
     }
 
@@ -100,6 +103,7 @@ impl State {
         self.tree.tick();
         let ino = self.tree.add(Body::File(Default::default()), masked(mode));
         self.note_synced(ino, Synced::All);
+        self.record_inode(ino, Change::New);
         Ok(ino)
     }
 
@@ -134,6 +138,7 @@ impl State {
         self.admit(NAME_COST)?;
         self.tree.tick();
         self.tree.link(to.dir, to.name, ino);
+        self.record(ino, || Change::Link(to.into()));
         Ok(())
     }
 
@@ -141,14 +146,14 @@ impl State {
         let ino = self.find(at)?;
         refuse_if(at.name == b".", OsError::IsDir)?;
         self.may_remove(at.dir, ino, false)?;
-        self.remove(at, ino)
+        self.remove(at, ino).map(|()| self.record(ino, || Change::Unlink(at.into())))
     }
 
     pub(super) fn remove_dir(&mut self, at: DirName<'_>) -> io::Result<()> {
         let ino = self.find(at)?;
         refuse_if(at.name == b".", OsError::Invalid)?;
         self.may_remove(at.dir, ino, true)?;
-        self.remove(at, ino)
+        self.remove(at, ino).map(|()| self.record(ino, || Change::Unlink(at.into())))
     }
 
     fn may_remove(&self, dir: Ino, ino: Ino, as_dir: bool) -> io::Result<()> {
@@ -207,6 +212,7 @@ impl State {
         }
         self.tree.unlink(from.dir, from.name, moved);
         self.tree.link(to.dir, to.name, moved);
+        self.record(moved, || Change::Rename { from: from.into(), to: to.into(), replaced });
         Ok(())
     }
 }

@@ -130,8 +130,23 @@ impl Inode {
         }
     }
 
-    pub(super) fn is_dir(&self) -> bool {
+    pub(crate) fn is_dir(&self) -> bool {
         self.body.file_type().is_dir()
+    }
+
+    /// Takes the mode, the times and the extended attributes of `source`.
+    #[cfg(feature = "testing")]
+    pub(crate) fn copy_attributes(&mut self, source: &Self) {
+        (self.permissions, self.xattrs) = (source.permissions, source.xattrs.clone());
+        (self.accessed, self.modified) = (source.accessed, source.modified);
+    }
+
+    /// The type, the mode and the extended attributes.
+    #[cfg(feature = "testing")]
+    pub(crate) fn hash_attributes(&self, hasher: &mut impl std::hash::Hasher) {
+        use std::hash::Hash;
+        (self.body.file_type(), self.permissions, self.xattrs.values.size()).hash(hasher);
+        self.xattrs.values.iter().for_each(|xattr| xattr.hash(hasher));
     }
 }
 
@@ -165,7 +180,18 @@ impl Tree {
     }
 
     pub(crate) fn get(&self, ino: Ino) -> io::Result<&Inode> {
-        Ok(self.inodes.get(&ino).ok_or(OsError::NoEntry)?)
+        Ok(self.find(ino).ok_or(OsError::NoEntry)?)
+    }
+
+    pub(crate) fn find(&self, ino: Ino) -> Option<&Inode> {
+        self.inodes.get(&ino)
+    }
+
+    /// Sets an inode's time of modification to the clock's.
+    #[cfg(feature = "testing")]
+    pub(crate) fn touch(&mut self, ino: Ino) {
+        let now = self.now;
+        self.edit(ino, |inode| inode.modified = now);
     }
 
     /// Changes an inode, if there is one, and keeps the cost up to date.
@@ -206,8 +232,13 @@ impl Tree {
         Self { inodes: Default::default(), cost: 0, ..*self }
     }
 
+    /// With the clock and the next number of `later`, so that it can take in any of its inodes.
+    pub(super) fn with_counters_of(self, later: &Self) -> Self {
+        Self { next: later.next, now: later.now, ..self }
+    }
+
     /// Takes in an inode of another tree under the same number, without its names or entries.
-    pub(super) fn adopt(&mut self, ino: Ino, inode: &Inode) {
+    pub(crate) fn adopt(&mut self, ino: Ino, inode: &Inode) {
         let body = if inode.is_dir() { Body::empty_dir(Ino::ROOT) } else { inode.body.clone() };
         let nlink = if ino == Ino::ROOT { 2 } else { 0 };
         let inode = Inode { body, nlink, xattrs: inode.xattrs.clone(), ..*inode };
@@ -215,12 +246,12 @@ impl Tree {
         self.inodes.insert_mut(ino, inode);
     }
 
-    pub(super) fn inos(&self) -> impl Iterator<Item = Ino> {
+    pub(crate) fn inos(&self) -> impl Iterator<Item = Ino> {
         self.inodes.keys().copied()
     }
 
     /// Drops an inode if it has no name.
-    pub(super) fn reclaim(&mut self, ino: Ino) {
+    pub(crate) fn reclaim(&mut self, ino: Ino) {
         if let Some(inode) = self.inodes.get(&ino).filter(|inode| inode.nlink == 0) {
             self.cost -= inode.cost();
             self.inodes.remove_mut(&ino);
@@ -246,7 +277,7 @@ impl Tree {
     }
 
     /// Takes away a name that `ino` has in `dir`. The inode stays until it is reclaimed.
-    pub(super) fn unlink(&mut self, dir: Ino, name: &[u8], ino: Ino) {
+    pub(crate) fn unlink(&mut self, dir: Ino, name: &[u8], ino: Ino) {
         let unnamed = self.edit(ino, |inode| {
             let last = inode.is_dir() && inode.nlink == 2;
             inode.nlink -= if last { 2 } else { 1 };

@@ -8,7 +8,8 @@ use std::{fmt, io};
 use super::journal::Journal;
 use super::locks::Locks;
 use super::names::Need;
-use super::tree::{Body, Ino, Tree, Xattrs};
+use super::record::{Change, Log};
+use super::tree::{Body, Ino, Inode, Tree, Xattrs};
 use crate::error::OsError;
 use crate::metadata::FileId;
 use crate::vfs::backend::Node;
@@ -34,12 +35,15 @@ pub(super) struct State {
     pub(super) held: BTreeMap<Ino, usize>,
     /// `None` unless a crash may be asked for.
     pub(super) journal: Option<Journal>,
+    /// Where its changes are recorded, if anywhere, and its index there.
+    pub(super) log: Option<(Log, usize)>,
 }
 
 impl Volume {
     pub(super) fn new(tree: Tree, capacity: u64) -> Arc<Self> {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
-        let state = Mutex::new(State { tree, capacity, held: BTreeMap::new(), journal: None });
+        let state =
+            Mutex::new(State { tree, capacity, held: BTreeMap::new(), journal: None, log: None });
         Arc::new(Self { id: NEXT.fetch_add(1, Relaxed), state, locks: Arc::default() })
     }
 
@@ -91,6 +95,12 @@ impl State {
         if cost > self.room() { Err(OsError::NoSpace.into()) } else { Ok(()) }
     }
 
+    fn edit_attributes<T>(&mut self, ino: Ino, edit: impl FnOnce(&mut Inode) -> T) -> Option<T> {
+        let result = self.tree.edit(ino, edit);
+        self.record_inode(ino, Change::SetAttributes);
+        result
+    }
+
     /// Drops an inode that has neither a name nor a handle.
     pub(super) fn collect(&mut self, ino: Ino) {
         if !self.held.contains_key(&ino) {
@@ -124,12 +134,12 @@ impl Node for Handle {
     }
 
     fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
-        self.volume.lock().tree.edit(self.ino, |inode| inode.permissions = permissions);
+        self.volume.lock().edit_attributes(self.ino, |inode| inode.permissions = permissions);
         Ok(())
     }
 
     fn set_times(&self, times: FileTimes) -> io::Result<()> {
-        self.volume.lock().tree.edit(self.ino, |inode| {
+        self.volume.lock().edit_attributes(self.ino, |inode| {
             inode.accessed = times.accessed.map_or(inode.accessed, Into::into);
             inode.modified = times.modified.map_or(inode.modified, Into::into);
         });
@@ -153,14 +163,14 @@ impl Node for Handle {
         let old = state.tree.get(self.ino)?.xattrs.values.get(name);
         let freed = old.map_or(0, |old| Xattrs::cost_of(old));
         state.admit(Xattrs::cost_of(value).saturating_sub(freed))?;
-        state.tree.edit(self.ino, |inode| inode.xattrs.set(name, value));
+        state.edit_attributes(self.ino, |inode| inode.xattrs.set(name, value));
         Ok(())
     }
 
     fn remove_xattr(&self, name: &[u8]) -> io::Result<bool> {
         let mut state = self.volume.lock();
         state.require(self.ino, Need::Write)?;
-        Ok(state.tree.edit(self.ino, |inode| inode.xattrs.remove(name)) == Some(true))
+        Ok(state.edit_attributes(self.ino, |inode| inode.xattrs.remove(name)) == Some(true))
     }
 
     fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>> {

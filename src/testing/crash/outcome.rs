@@ -1,0 +1,129 @@
+//! One way for a crash to go: when it comes, and which pending effects reach the disk.
+
+use std::sync::Arc;
+
+use super::disk::Disk;
+use super::history::{CrashPoint, History};
+use super::model::{Action, Effect};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fate {
+    Kept,
+    Lost,
+}
+
+/// Its methods take an effect by its position among those that are pending.
+pub(super) struct Outcome {
+    history: Arc<History>,
+    point: usize,
+    pending: Vec<usize>,
+    /// By position. An effect whose fate is left open is lost.
+    fates: Vec<Option<Fate>>,
+    /// Whether a file that grew without its data holds garbage there, rather than zeros.
+    pub(super) has_garbage: bool,
+}
+
+impl Outcome {
+    /// With every fate open.
+    pub(super) fn new(history: &Arc<History>, point: usize) -> Self {
+        let pending = history.pending(&history.points[point]);
+        let fates = vec![None; pending.len()];
+        Self { history: Arc::clone(history), point, pending, fates, has_garbage: false }
+    }
+
+    pub(super) fn history(&self) -> &Arc<History> {
+        &self.history
+    }
+
+    pub(super) fn point(&self) -> &CrashPoint {
+        &self.history.points[self.point]
+    }
+
+    /// How many effects are pending.
+    pub(super) fn len(&self) -> usize {
+        self.pending.len()
+    }
+
+    /// Each pending effect with its position.
+    pub(super) fn effects(&self) -> impl Iterator<Item = (usize, &Effect)> {
+        self.pending.iter().map(|&id| &self.history.effects[id]).enumerate()
+    }
+
+    pub(super) fn id_at(&self, position: usize) -> usize {
+        self.pending[position]
+    }
+
+    pub(super) fn fate(&self, position: usize) -> Option<Fate> {
+        self.fates[position]
+    }
+
+    pub(super) fn is_kept(&self, position: usize) -> bool {
+        self.fates[position] == Some(Fate::Kept)
+    }
+
+    /// Decides an effect's fate if it is open, and with it the fate of all that the model ties to it.
+    /// So an effect that is still open can always go either way.
+    pub(super) fn decide(&mut self, position: usize, fate: Fate) {
+        let mut tied = smallvec::SmallVec::<[usize; 8]>::from_slice(&[position]);
+        while let Some(position) = tied.pop() {
+            if self.fates[position].is_none() {
+                self.fates[position] = Some(fate);
+                let effect = &self.history.effects[self.pending[position]];
+                let next = if fate == Fate::Kept { &effect.after } else { &effect.before };
+                tied.extend(next.iter().filter_map(|id| self.pending.binary_search(id).ok()));
+            }
+        }
+    }
+
+    pub(super) fn keep_the_rest(&mut self) {
+        self.fates.iter_mut().for_each(|fate| _ = fate.get_or_insert(Fate::Kept));
+    }
+
+    /// The appends that reach the disk without their data.
+    pub(super) fn unwritten_appends(&self) -> impl Iterator<Item = &Effect> {
+        let lacks_data = |position: usize| {
+            let data = self.pending.binary_search(&(self.pending[position] - 1));
+            !data.is_ok_and(|data| self.is_kept(data))
+        };
+        self.effects().filter_map(move |(position, effect)| {
+            let is_append = matches!(effect.action, Action::Append(_));
+            (is_append && self.is_kept(position) && lacks_data(position)).then_some(effect)
+        })
+    }
+
+    pub(super) fn to_disk(&self) -> Disk {
+        let kept = (0..self.len()).filter(|&position| self.is_kept(position));
+        let kept: Vec<_> = kept.map(|position| self.pending[position]).collect();
+        let mut disk = self.point().durable.clone();
+        disk.crash(&self.history, &kept, self.has_garbage);
+        disk
+    }
+
+    /// `checksum:point:lost`, then `:g` for garbage. `lost` lists positions, as in `0,3-5`.
+    pub(super) fn id(&self) -> String {
+        let lost: Vec<_> = (0..self.len()).filter(|&position| !self.is_kept(position)).collect();
+        let ranges = lost.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        });
+        let lost =
+            if lost.is_empty() { "none".into() } else { ranges.collect::<Vec<_>>().join(",") };
+        let garbage = if self.has_garbage { ":g" } else { "" };
+        format!("{:04x}:{}:{lost}{garbage}", self.history.checksum, self.point)
+    }
+
+    /// The inverse of [`Self::id`], for an outcome that the model allows.
+    pub(super) fn parse(history: &Arc<History>, id: &str) -> Option<Self> {
+        let mut fields = id.split(':').skip(1);
+        let point = fields.next()?.parse().ok().filter(|&point| point < history.points.len())?;
+        let mut outcome = Self::new(history, point);
+        for range in fields.next()?.split(',').filter(|&range| range != "none") {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let last = last.parse().ok().filter(|&last| last < outcome.len())?;
+            (first.parse().ok()?..=last).for_each(|position| outcome.decide(position, Fate::Lost));
+        }
+        outcome.keep_the_rest();
+        outcome.has_garbage = fields.next().is_some();
+        (outcome.id() == id).then_some(outcome)
+    }
+}

@@ -1,0 +1,50 @@
+//! Copying and rewinding quotas, so that one run of a test does not use up the next one's.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Quota, Quotas};
+
+/// Some quotas, each once, with the bytes and the entries that had been used when it was added.
+#[derive(Default)]
+pub(crate) struct Usage(Vec<(Arc<Quota>, u64, u64)>);
+
+impl Usage {
+    pub(crate) fn add(&mut self, quotas: &Quotas) {
+        for quota in &quotas.0 {
+            if self.position(quota).is_none() {
+                let (bytes, entries) = (&quota.bytes_written, &quota.entries_created);
+                self.0.push((Arc::clone(quota), bytes.load(Relaxed), entries.load(Relaxed)));
+            }
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn position(&self, quota: &Arc<Quota>) -> Option<usize> {
+        self.0.iter().position(|(known, ..)| Arc::ptr_eq(known, quota))
+    }
+
+    /// Gives back whatever has been used since.
+    pub(crate) fn rewind(&self) {
+        for (quota, bytes, entries) in &self.0 {
+            quota.bytes_written.fetch_min(*bytes, Relaxed);
+            quota.entries_created.fetch_min(*entries, Relaxed);
+        }
+    }
+
+    /// Makes one copy of each quota, and gives the function that puts the copies in their place.
+    pub(crate) fn copier(&self) -> impl Fn(&Quotas) -> Quotas {
+        let copies = self.0.iter().map(|(quota, bytes, entries)| {
+            let (bytes_written, entries_created) = ((*bytes).into(), (*entries).into());
+            Arc::new(Quota { limits: quota.limits, bytes_written, entries_created })
+        });
+        let copies: Vec<_> = copies.collect();
+        move |quotas| {
+            let copy = |quota| self.position(quota).map_or(quota, |index| &copies[index]);
+            Quotas(quotas.0.iter().map(copy).cloned().collect())
+        }
+    }
+}
