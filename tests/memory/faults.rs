@@ -172,3 +172,90 @@ fn synced_versions_do_not_pile_up_without_end() {
     });
     assert!(matches!(written_back, Some(60..=64)), "{written_back:?}");
 }
+
+#[test]
+#[cfg(unix)]
+fn a_raw_errno_reaches_the_caller() {
+    for ws in backends() {
+        let faults = with(&ws, Fault::errno(libc::EDQUOT).on(Call::Write));
+        let error = faults.sandbox().create("f").unwrap().write(b"x").unwrap_err();
+        assert_eq!(error.raw_os_error(), Some(libc::EDQUOT));
+    }
+}
+
+#[test]
+fn a_sync_after_a_failed_one_saves_only_what_was_written_since() {
+    let ws = Sandbox::memory();
+    ws.write("f", "ab").unwrap();
+    let faults = with(&ws, Fault::failed_sync().nth(0));
+    let mut file =
+        faults.sandbox().open_with("f", beneath::OpenOptions::new().write(true)).unwrap();
+    file.write_all(b"WXY").unwrap();
+    file.sync_all().unwrap_err();
+    file.write_all(b"Z").and_then(|()| file.sync_all()).unwrap();
+    assert_eq!(ws.read("f").unwrap(), b"WXYZ");
+    for loss in [Loss::Unsynced, Loss::UnsyncedData] {
+        assert_eq!(faults.crash(loss).unwrap().read("f").unwrap(), b"ab\0Z");
+    }
+}
+
+#[test]
+fn a_name_matches_the_atomic_write_that_replaces_it() {
+    use Call::*;
+    for ws in backends() {
+        ws.write("f", "old").unwrap();
+        for (has_unnamed_files, calls) in
+            [(true, [CreateUnnamed, Write, Sync, Link]), (false, [Create, Write, Sync, Rename])]
+        {
+            for call in calls {
+                let faults = with(&ws, Fault::error(io::ErrorKind::TimedOut).on(call).named("f"));
+                if !has_unnamed_files {
+                    faults.inject(Fault::error(io::ErrorKind::Unsupported).on(CreateUnnamed));
+                }
+                faults.sandbox().write_atomic("g", "new").unwrap();
+                assert!(faults.sandbox().write_atomic("f", "new").is_err(), "{call:?}");
+                assert_eq!((ws.read("f").unwrap(), &*listing(&ws)), (b"old".into(), "f g"));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_trace_lists_the_latest_calls() {
+    let faults = with(&Sandbox::memory(), Fault::short_write(1));
+    faults.sandbox().write("a\nb", "xy").unwrap();
+    let lines: Vec<_> = faults.trace().iter().map(ToString::to_string).collect();
+    assert_eq!(lines[2..], [r#"2: Write "a\nb" (fault injected)"#, r#"3: Write "a\nb""#]);
+    (0..10_000).for_each(|_| drop(faults.sandbox().try_exists("f")));
+    let trace = faults.trace();
+    assert_eq!((trace.len(), &*trace[0].to_string()), (10_000, r#"4: Metadata "f""#));
+}
+
+#[test]
+fn each_run_of_a_sweep_has_the_same_quota() {
+    let work = |ws: &Sandbox| (0..5).try_for_each(|n| ws.write(n.to_string(), "1234"));
+    let runs = |fixture: &Sandbox| {
+        let set_up = || fixture.fork().and_then(|ws| ws.write("seed", "12").map(|()| ws));
+        let runs = sweep(Fault::error(io::ErrorKind::Other), set_up, work).map(Result::unwrap);
+        runs.map(|run| (run.struck(), run.outcome().is_ok())).collect::<Vec<_>>()
+    };
+    let limited = |bytes| {
+        Sandbox::memory()
+            .restrict(Policy::new().max_bytes_written(bytes).max_entries_created(6))
+            .unwrap()
+    };
+    assert_eq!(runs(&limited(22)), runs(&limited(u64::MAX)));
+    assert_eq!(runs(&limited(22)).last(), Some(&(None, true)));
+    assert_eq!(runs(&limited(21)).last(), Some(&(None, false)));
+}
+
+#[test]
+fn a_sweep_that_is_cut_short_says_so() {
+    let mut runs = 0;
+    let tiring = |ws: &Sandbox| {
+        runs += 1;
+        (0..if runs < 4 { 10 } else { 1 }).try_for_each(|_| ws.try_exists("f").map(drop))
+    };
+    let last = sweep(Fault::halt(), || Ok(Sandbox::memory()), tiring).last().unwrap();
+    assert!(last.unwrap_err().to_string().contains("cut short"));
+}

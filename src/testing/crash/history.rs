@@ -14,6 +14,8 @@ use crate::vfs::testing::{Change, Event, Inode, Name, Recording};
 pub(super) struct History {
     pub(super) recording: Recording,
     pub(super) effects: Vec<Effect>,
+    /// For each event, and for the end, how many effects come before it.
+    first_effects: Vec<usize>,
     pub(super) points: Vec<CrashPoint>,
     /// Each inode that the run made, as it was made.
     pub(super) created: HashMap<Node, Inode>,
@@ -62,16 +64,25 @@ impl History {
                 changed_inodes.insert(*node);
             }
         }
+        let before = |event| effects.partition_point(|effect| effect.event < event);
+        let first_effects = (0..=recording.events.len()).map(before).collect();
         let (points, checksum) = (Vec::new(), hasher.finish() as u16);
-        let mut history =
-            Self { recording, effects, points, created, changed_names, changed_inodes, checksum };
+        let mut history = Self {
+            recording,
+            effects,
+            first_effects,
+            points,
+            created,
+            changed_names,
+            changed_inodes,
+            checksum,
+        };
         history.points = history.crash_points();
         history
     }
 
     pub(super) fn effects_of(&self, event: usize) -> Range<usize> {
-        let before = |event| self.effects.partition_point(|effect| effect.event < event);
-        before(event)..before(event + 1)
+        self.first_effects[event]..self.first_effects[event + 1]
     }
 
     /// The effects that may or may not be on disk at `point`, in order.
