@@ -105,14 +105,14 @@ fn a_state_replays_alone_and_a_wrong_id_is_refused() {
         assert_eq!(again.sandbox().read("f").unwrap(), state.sandbox().read("f").unwrap());
         assert_eq!(again.to_string(), state.to_string());
     }
-    let id = large_overwrite(Explorer::new().sector_size(4096)).last().unwrap().id();
-    let checksum =
-        &other_run.replay(&large_overwrite(Explorer::new()).next().unwrap().id()).unwrap().id()
-            [..4];
-    let mistyped =
-        ["", ":1", ":99:none", ":1:32", ":1:5-2", ":1:0-99999999999999", ":1:0:x", ":1:é"];
-    for wrong in mistyped.map(|rest| format!("{checksum}{rest}")).into_iter().chain([id]) {
-        assert_eq!(other_run.replay(&wrong).unwrap_err().kind(), InvalidInput, "{wrong}");
+    let coarse = || large_overwrite(Explorer::new().sector_size(4096));
+    for state in coarse() {
+        assert_eq!(coarse().replay(&state.id()).unwrap().to_string(), state.to_string());
+        assert_eq!(other_run.replay(&state.id()).unwrap_err().kind(), InvalidInput);
+    }
+    for wrong in ["", "1x", "1x1-", "99a0-0000", "1x99999999999999-0000", "1é1-0000", "-1a0-0000"]
+    {
+        assert_eq!(other_run.replay(wrong).unwrap_err().kind(), InvalidInput, "{wrong}");
     }
 }
 

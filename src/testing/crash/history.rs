@@ -24,7 +24,7 @@ pub(super) struct History {
     /// The fixture's inodes whose contents or attributes the run changed.
     pub(super) changed_inodes: BTreeSet<Node>,
     /// Tells most runs apart, so that the id of another's state is refused.
-    pub(super) checksum: u16,
+    pub(super) checksum: u64,
 }
 
 /// A moment at which the power may fail. Its collections are persistent, so points share most of
@@ -66,7 +66,7 @@ impl History {
         }
         let before = |event| effects.partition_point(|effect| effect.event < event);
         let first_effects = (0..=recording.events.len()).map(before).collect();
-        let (points, checksum) = (Vec::new(), hasher.finish() as u16);
+        let (points, checksum) = (Vec::new(), hasher.finish());
         let mut history = Self {
             recording,
             effects,

@@ -23,6 +23,7 @@
 mod account;
 mod disk;
 mod history;
+mod losses;
 mod model;
 mod outcome;
 mod search;
@@ -188,7 +189,7 @@ impl States {
     /// # Errors
     /// [`InvalidInput`](ErrorKind::InvalidInput) if this run has no such state.
     pub fn replay(&self, id: &str) -> Result<State> {
-        let outcome = Outcome::parse(&self.history, id.trim()).ok_or_else(|| {
+        let outcome = losses::replay(&self.history, id.trim()).ok_or_else(|| {
             invalid("no state has that id: it is mistyped, or is of another workload or model")
         })?;
         let trees = outcome.to_disk().into_trees();

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::disk::Disk;
 use super::history::{CrashPoint, History};
+use super::losses::Id;
 use super::model::{Action, Effect};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +16,7 @@ pub(super) enum Fate {
 /// Its methods take an effect by its position among those that are pending.
 pub(super) struct Outcome {
     history: Arc<History>,
-    point: usize,
+    id: Id,
     pending: Vec<usize>,
     /// By position. An effect whose fate is left open is lost.
     fates: Vec<Option<Fate>>,
@@ -25,10 +26,10 @@ pub(super) struct Outcome {
 
 impl Outcome {
     /// With every fate open.
-    pub(super) fn new(history: &Arc<History>, point: usize) -> Self {
-        let pending = history.pending(&history.points[point]);
+    pub(super) fn new(history: &Arc<History>, id: Id) -> Self {
+        let pending = history.pending(&history.points[id.point]);
         let fates = vec![None; pending.len()];
-        Self { history: Arc::clone(history), point, pending, fates, has_garbage: false }
+        Self { history: Arc::clone(history), id, pending, fates, has_garbage: false }
     }
 
     pub(super) fn history(&self) -> &Arc<History> {
@@ -36,7 +37,7 @@ impl Outcome {
     }
 
     pub(super) fn point(&self) -> &CrashPoint {
-        &self.history.points[self.point]
+        &self.history.points[self.id.point]
     }
 
     /// How many effects are pending.
@@ -99,31 +100,7 @@ impl Outcome {
         disk
     }
 
-    /// `checksum:point:lost`, then `:g` for garbage. `lost` lists positions, as in `0,3-5`.
     pub(super) fn id(&self) -> String {
-        let lost: Vec<_> = (0..self.len()).filter(|&position| !self.is_kept(position)).collect();
-        let ranges = lost.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-            [first, .., last] => format!("{first}-{last}"),
-            _ => run[0].to_string(),
-        });
-        let lost =
-            if lost.is_empty() { "none".into() } else { ranges.collect::<Vec<_>>().join(",") };
-        let garbage = if self.has_garbage { ":g" } else { "" };
-        format!("{:04x}:{}:{lost}{garbage}", self.history.checksum, self.point)
-    }
-
-    /// The inverse of [`Self::id`], for an outcome that the model allows.
-    pub(super) fn parse(history: &Arc<History>, id: &str) -> Option<Self> {
-        let mut fields = id.split(':').skip(1);
-        let point = fields.next()?.parse().ok().filter(|&point| point < history.points.len())?;
-        let mut outcome = Self::new(history, point);
-        for range in fields.next()?.split(',').filter(|&range| range != "none") {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            let last = last.parse().ok().filter(|&last| last < outcome.len())?;
-            (first.parse().ok()?..=last).for_each(|position| outcome.decide(position, Fate::Lost));
-        }
-        outcome.keep_the_rest();
-        outcome.has_garbage = fields.next().is_some();
-        (outcome.id() == id).then_some(outcome)
+        self.id.display(&self.history).to_string()
     }
 }

@@ -55,7 +55,7 @@ impl Fault {
     /// A sync fails with `EIO`, and drops the data that it should have saved, as Linux does.
     ///
     /// The file still reads as before, and the next sync may succeed. But after a crash it holds the
-    /// old bytes, or zeros where it grew, unless they were written again. On disk, and for a
+    /// old bytes, and no data where it grew, unless they were written again. On disk, and for a
     /// directory, there is only the error.
     pub fn failed_sync() -> Self {
         Self::new(Effect::FailedSync)
