@@ -169,6 +169,15 @@ fn subdirectories_and_mounts_are_explored_too() {
 }
 
 #[test]
+fn a_change_to_what_is_gone_makes_no_other_state() {
+    let states = crash::explore(&planted("d/"), |ws, _| {
+        ws.set_permissions("d", beneath::Permissions::from_mode(0o700))?;
+        Ok(ws.remove_dir("d")?)
+    });
+    assert_eq!(states.unwrap().count(), 3);
+}
+
+#[test]
 fn a_restore_is_recorded_like_any_other_change() {
     let wanted = planted("d/g = new").snapshot().unwrap();
     let states = crash::explore(&planted("f = old"), |ws, _| Ok(ws.restore(&wanted).map(drop)?));

@@ -185,6 +185,8 @@ impl Disk {
         });
         for node in named.chain(history.changed_inodes.iter().copied().map(Some)) {
             let found = node.and_then(|node| Some((node, self.get(node)?)));
+            // A directory of the fixture stays, with no links, when it is removed.
+            let found = found.filter(|(_, inode)| inode.nlink > 0);
             found.is_some().hash(&mut hasher);
             let Some((node, inode)) = found else { continue };
             inode.hash_attributes(&mut hasher);
