@@ -41,7 +41,7 @@ fn saves(count: u8) -> States {
 
 /// Counts the states, and reads a file in each as a checker would.
 fn visit(states: States) -> usize {
-    states.map(|state| std::hint::black_box(state.sandbox().read("f0"))).count()
+    states.inspect(|state| drop(std::hint::black_box(state.sandbox().read("f0")))).count()
 }
 
 fn rate(work: &str, visit: impl FnOnce() -> usize) {

@@ -74,7 +74,7 @@ fn rows(commits: usize) -> Rows {
 
 fn commit(db: &Database, number: usize) -> Fallible<()> {
     let mut transaction = db.begin_write()?;
-    transaction.set_two_phase_commit(number % 2 == 0);
+    transaction.set_two_phase_commit(number.is_multiple_of(2));
     let mut table = transaction.open_table(TABLE)?;
     table.retain(|key, _| key >= number as u64)?;
     for (key, value) in rows(number) {
