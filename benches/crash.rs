@@ -62,7 +62,8 @@ fn peak_memory() -> Option<f64> {
 fn main() {
     // First, since the peak only rises.
     if wanted("crash-full") {
-        assert_eq!(visit(overwrites(17)), 1 << 17);
+        // Twice, because the allocator lays out a second run differently from a first.
+        (0..2).for_each(|_| assert_eq!(visit(overwrites(17)), 1 << 17));
         let before = peak_memory();
         rate("crash states, one run in full", || visit(overwrites(20)));
         if let Some((before, after)) = before.zip(peak_memory()) {
