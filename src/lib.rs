@@ -22,7 +22,7 @@
 //! | `tokio` | `beneath::tokio`: the same sandbox for async code |
 //! | `camino` | `*_utf8` forms of the methods that give a path |
 //! | `tools` | read, edit, list, glob and grep for agents |
-//! | `testing` | faults, generators and assertions for test harnesses |
+//! | `testing` | crash and race exploration, faults and generators for test harnesses |
 //! | `contract` | drop-in versions of three existing sandbox APIs |
 //! | `cli` | the `beneath` binary |
 //!

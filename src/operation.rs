@@ -58,6 +58,7 @@ operations! {
     Snapshot => "snapshot",
     Restore => "restore",
     Fork => "fork",
+    Explore => "explore",
     Command => "command",
     CommandStart => "command_start",
     CommandExit => "command_exit",

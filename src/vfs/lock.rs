@@ -124,6 +124,19 @@ pub(crate) fn set_wait_hook(hook: Option<fn()>) -> Option<fn()> {
     WAIT_HOOK.replace(hook)
 }
 
+/// Locks a mutex that is held across a backend call, where the race scheduler may stop its holder.
+pub(super) fn lock_across_calls<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    #[cfg(feature = "testing")]
+    while let Some(wait) = wait_hook() {
+        match mutex.try_lock() {
+            Ok(guard) => return guard,
+            Err(std::sync::TryLockError::Poisoned(error)) => return error.into_inner(),
+            Err(std::sync::TryLockError::WouldBlock) => wait(),
+        }
+    }
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// What a mutex protects. Keys name inodes, so they hold across all of a process's sandboxes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Key {

@@ -31,6 +31,8 @@ pub(crate) mod policy;
 mod resolve;
 mod temp;
 mod temp_name;
+#[cfg(feature = "testing")]
+pub(crate) mod testing;
 #[cfg(all(feature = "exec", target_os = "linux"))]
 mod view;
 

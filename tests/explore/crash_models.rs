@@ -178,6 +178,18 @@ fn only_a_full_sync_saves_a_mode() {
 }
 
 #[test]
+fn an_extended_attribute_needs_a_sync_too() {
+    let states = Explorer::new().explore(&planted("f"), |ws, progress| {
+        ws.set_xattr("f", "user.a", "1")?;
+        sync(ws, "f").map(|()| progress.mark())
+    });
+    let found = states
+        .unwrap()
+        .map(|it| (it.marks(), it.sandbox().get_xattr("f", "user.a").unwrap().is_some()));
+    assert_eq!(found.collect::<Vec<_>>(), [(0, false), (0, true), (1, true)]);
+}
+
+#[test]
 fn a_failed_sync_drops_data_until_it_is_written_again() {
     for model in [Portable, Ext4] {
         for (again, expected) in [("", "f = ab0"), ("WXY", "f = WXY")] {

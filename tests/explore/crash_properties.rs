@@ -24,7 +24,7 @@ enum Step {
 /// Few paths, so that most operations succeed and meet each other.
 fn step() -> impl Strategy<Value = Step> {
     let paths = ["a", "a/f", "a/b", "a/b/f", "c", "c/f", "c/b", "g", "n", "n/f", "n/b"];
-    let op = (0..10, select(paths.to_vec()), select(paths.to_vec()), "[xy]{0,5}");
+    let op = (0..12, select(paths.to_vec()), select(paths.to_vec()), "[xy]{0,5}");
     let op = op.prop_map(|(kind, path, other, text)| {
         let (path, other, data) = (PathBuf::from(path), PathBuf::from(other), text.into_bytes());
         match kind {
@@ -36,6 +36,8 @@ fn step() -> impl Strategy<Value = Step> {
             5 => Op::RemoveFile(path),
             6 => Op::HardLink(path, other),
             7 => Op::SetPermissions(path, 0o700),
+            8 => Op::WriteAt(path, 3, data),
+            9 => Op::Allocate(path, 4),
             _ => Op::Rename(path, other),
         }
     });

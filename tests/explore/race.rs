@@ -7,8 +7,8 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use beneath::ErrorKind::*;
-use beneath::testing::Tree;
 use beneath::testing::race::{self, Explorer};
+use beneath::testing::{Op, Tree};
 use beneath::{OpenOptions, Policy, Sandbox};
 
 use crate::planted;
@@ -116,6 +116,36 @@ fn a_file_lock_prevents_the_lost_update() {
         let is_sound =
             runs.all(|run| run.sandbox().read("n").unwrap() == [run.victim() + run.attacker()]);
         assert_eq!(is_sound, takes_lock);
+    }
+}
+
+#[test]
+fn a_side_may_wait_for_a_file_lock_and_a_deadlock_is_an_error() {
+    let lock_both = |names: [&'static str; 2]| {
+        move |ws: &Sandbox| {
+            drop(names.map(|name| ws.open(name).inspect(|file| file.lock().unwrap())))
+        }
+    };
+    let fixture = planted("a; b");
+    let mut runs = race::explore(|| fixture.fork(), lock_both(["a", "b"]), lock_both(["a", "b"]));
+    assert!(runs.by_ref().all(|run| run.is_ok()) && runs.is_exhaustive());
+
+    let impatient = Explorer::new().timeout(Duration::from_millis(500));
+    let runs = impatient.explore(|| fixture.fork(), lock_both(["a", "b"]), lock_both(["b", "a"]));
+    assert_eq!(runs.last().unwrap().unwrap_err().kind(), ResourceBusy);
+}
+
+#[test]
+fn max_usage_is_right_after_every_schedule() {
+    let set_up = || planted("f = old").restrict(Policy::new().max_usage(1 << 20));
+    for op in Op::all_on("f", "g") {
+        let explorer = Explorer::new().max_preemptions(1);
+        for run in explorer.explore(set_up, |ws| op.apply(ws), |ws| ws.remove_file("f")) {
+            let run = run.unwrap();
+            let counted = run.sandbox().usage();
+            run.sandbox().recount_usage().unwrap();
+            assert_eq!(counted, run.sandbox().usage(), "{op:?}\n{run}");
+        }
     }
 }
 

@@ -122,6 +122,7 @@ impl Scene {
         // With an old time on everything, even a change that was undone shows.
         let old = FileTimes::new().set_modified(SystemTime::UNIX_EPOCH);
         forbidden.iter().for_each(|path| _ = top.set_times(path, old));
+        forbidden.iter().for_each(|path| _ = top.set_xattr(path, Op::XATTR, SECRET));
         Self { clean: top.snapshot().unwrap(), top, forbidden, forces_walker: false }
     }
 
@@ -151,6 +152,7 @@ impl Scene {
                 found.len(),
                 found.permissions(),
                 found.modified().ok(),
+                (found.ctime(), found.ctime_nsec()),
             ))
         };
         self.forbidden.iter().map(state).collect()
@@ -283,7 +285,8 @@ fn the_control_does_escape() {
     assert!(ATTACKS.into_iter().all(|attack| escapes(attack, cases[0])));
     let unseen = cases.into_iter().filter(|&case| !escapes(Attack::SwapDir, case));
     let unseen: Vec<_> = unseen.map(|case| case.op(Attack::SwapDir)).collect();
-    // Whether a name exists does not tell where it is. Any other operation that shows up here needs
-    // `forbidden_state` or `shows_forbidden` to learn what it would change or reveal.
-    assert_eq!(unseen, [Op::TryExists("t/real/a".into())]);
+    // These leave no trace in memory. Any other operation that shows up here needs `forbidden_state`
+    // or `shows_forbidden` to learn what it would change or reveal.
+    let is_traceless = |op: &Op| matches!(op, Op::TryExists(_) | Op::TempfileIn(..) | Op::Chown(_));
+    assert!(unseen.iter().all(is_traceless), "{unseen:?}");
 }

@@ -112,6 +112,25 @@ pub(crate) trait Dir: Any + Debug + Send + Sync {
     /// store has such files.
     fn create_unnamed(&self, permissions: Permissions) -> io::Result<Option<Box<dyn File>>>;
 
+    /// [`Self::create_unnamed`] for a file that is to replace `target`. Only faults use that name.
+    fn create_unnamed_for(
+        &self,
+        _target: &[u8],
+        permissions: Permissions,
+    ) -> io::Result<Option<Box<dyn File>>> {
+        self.create_unnamed(permissions)
+    }
+
+    /// [`Self::open_file`] for such a file, where it needs a temporary `name`.
+    fn create_temporary_for(
+        &self,
+        _target: &[u8],
+        name: &[u8],
+        how: Open,
+    ) -> Result<Box<dyn File>, LookupError> {
+        self.open_file(name, how)
+    }
+
     /// Gives a file from `create_unnamed` its first name.
     fn link_unnamed(&self, file: &dyn File, name: &[u8]) -> io::Result<()>;
 

@@ -72,12 +72,14 @@ impl TempFile {
         let all = entry.dentry().restrictions().quotas();
         let mut room = all.reserve(Meter::Usage, ENTRY_COST)?;
         let mut target = Target { entry: OwnedAuthorized::new(entry), temp_name: None };
-        let file = match entry.apply(|dir, _| dir.create_unnamed(permissions))? {
+        let file = match entry.apply(|dir, name| dir.create_unnamed_for(name, permissions))? {
             Some(file) => file,
             None => {
                 let (name, permissions) = (TempName::new(), permissions.mode());
                 let how = Open { write: true, create: Create::New, permissions, ..Open::READ };
-                let file = entry.temporary(&name).apply(|dir, name| dir.open_file(name, how))?;
+                let file = entry.temporary(&name).apply(|dir, name| {
+                    dir.create_temporary_for(entry.dentry().name(), name, how)
+                })?;
                 target.temp_name = Some(name);
                 room.spend(ENTRY_COST);
                 file

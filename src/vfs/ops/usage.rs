@@ -11,6 +11,7 @@ use crate::error::{Cause, OsError};
 use crate::metadata::FileId;
 use crate::vfs::Context;
 use crate::vfs::backend;
+use crate::vfs::lock::lock_across_calls;
 use crate::vfs::policy::{ENTRY_COST, Meter, Quotas, Reservation};
 use crate::vfs::resolve::{Dentry, Descent, MountTable, Visit};
 use crate::{Access, ErrorKind, Metadata};
@@ -79,7 +80,7 @@ impl Tracked {
 
     /// Holds the length and the last name still, as the kernel's lock on the inode does.
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock_across_calls(&self.state)
     }
 }
 

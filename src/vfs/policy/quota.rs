@@ -1,5 +1,8 @@
 //! Counters that every handle under one `restrict` draws on.
 
+#[cfg(feature = "testing")]
+pub(super) mod usage;
+
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};

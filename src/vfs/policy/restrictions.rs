@@ -192,6 +192,15 @@ impl Restrictions {
         self.merged.take();
     }
 
+    #[cfg(feature = "testing")]
+    pub(crate) fn set_quotas(&mut self, quotas: Quotas) {
+        let Rules { patterns, root_state, closures, .. } = self.rules();
+        let (patterns, root_state, closures) =
+            (patterns.clone(), root_state.clone(), closures.clone());
+        self.layers = ListSync::default();
+        self.push(Rules { patterns, root_state, closures, quotas });
+    }
+
     /// The same restrictions, for a handle on the directory `within` this mount.
     pub(crate) fn beneath(&self, within: &[u8]) -> Self {
         let Rules { patterns, root_state, closures, quotas } = self.rules();

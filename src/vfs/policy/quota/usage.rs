@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Quota, Quotas};
+use super::{Counters, Quotas};
 
 /// Some quotas, each once, with the bytes and the entries that had been used when it was added.
 #[derive(Default)]
-pub(crate) struct Usage(Vec<(Arc<Quota>, u64, u64)>);
+pub(crate) struct Usage(Vec<(Arc<Counters>, u64, u64)>);
 
 impl Usage {
     pub(crate) fn add(&mut self, quotas: &Quotas) {
-        for quota in &quotas.0 {
+        // `max_usage` follows the tree, which each run sets up anew.
+        for quota in quotas.all().filter(|quota| quota.limits.usage.is_none()) {
             if self.position(quota).is_none() {
                 let (bytes, entries) = (&quota.bytes_written, &quota.entries_created);
                 self.0.push((Arc::clone(quota), bytes.load(Relaxed), entries.load(Relaxed)));
@@ -23,7 +24,7 @@ impl Usage {
         self.0.is_empty()
     }
 
-    fn position(&self, quota: &Arc<Quota>) -> Option<usize> {
+    fn position(&self, quota: &Arc<Counters>) -> Option<usize> {
         self.0.iter().position(|(known, ..)| Arc::ptr_eq(known, quota))
     }
 
@@ -39,12 +40,17 @@ impl Usage {
     pub(crate) fn copier(&self) -> impl Fn(&Quotas) -> Quotas {
         let copies = self.0.iter().map(|(quota, bytes, entries)| {
             let (bytes_written, entries_created) = ((*bytes).into(), (*entries).into());
-            Arc::new(Quota { limits: quota.limits, bytes_written, entries_created })
+            Arc::new(Counters {
+                limits: quota.limits,
+                bytes_written,
+                entries_created,
+                ..Counters::default()
+            })
         });
         let copies: Vec<_> = copies.collect();
         move |quotas| {
             let copy = |quota| self.position(quota).map_or(quota, |index| &copies[index]);
-            Quotas(quotas.0.iter().map(copy).cloned().collect())
+            Quotas(quotas.0.as_ref().map(|all| Arc::new(all.iter().map(copy).cloned().collect())))
         }
     }
 }
