@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin";
+pub(super) const SYSTEM_PATH: &str = if cfg!(target_os = "macos") {
+    "/opt/homebrew/bin:/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin"
+} else {
+    "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin"
+};
 
 pub(super) type Variables = BTreeMap<OsString, OsString>;
 
@@ -38,6 +42,13 @@ impl Environment {
             variables.insert("PATH".into(), self.default_path());
             variables.insert("HOME".into(), temp.into());
             variables.insert("TMPDIR".into(), temp.into());
+            if cfg!(target_os = "macos")
+                && let Some(name) = temp.file_name()
+            {
+                // Apple's tools ignore `TMPDIR` and ask `confstr` for the per-user temporary folder,
+                // which holds `temp`. All of that would be too much, and this makes `temp` the answer.
+                variables.insert("DIRHELPER_USER_DIR_SUFFIX".into(), name.into());
+            }
         }
         for (name, value) in &self.changes {
             match value {

@@ -14,23 +14,35 @@ const SYSTEM_FOLDERS: &[&str] = &[
     "/System/Library",
     "/System/Cryptexes",
     "/System/Volumes/Preboot/Cryptexes",
+    "/Applications/Xcode.app",
+    "/Applications/Xcode-beta.app",
     "/Library/Apple",
-    "/Library/Developer/CommandLineTools",
+    "/Library/Developer",
     "/Library/Frameworks",
+    "/Library/Java/JavaVirtualMachines",
+    // It records that the licence was accepted.
+    "/Library/Preferences/com.apple.dt.Xcode.plist",
     "/private/etc/ssl",
     "/private/var/db/dyld",
     "/private/var/db/timezone",
+    "/private/var/db/xcode_select_link",
     "/private/var/select",
 ];
 
+/// `(deny default)` covers neither other processes' information, which includes their environment,
+/// nor `F_MAKECOMPRESSED` (80) and `F_TRANSFEREXTENTS` (110), which change a file through a
+/// descriptor that is open for reading.
 const BASE: &str = r#"(version 1)
 (deny default)
+(deny process-info*)
+(deny system-fcntl (fcntl-command 80 110))
+(allow ipc-posix-sem)
 (allow process-fork)
 (allow process-exec)
 (allow signal (target same-sandbox))
 (allow process-info* (target same-sandbox))
 (allow sysctl-read (sysctl-name-prefix "hw.") (sysctl-name-prefix "machdep.cpu.") (sysctl-name-prefix "kern.os") (sysctl-name "kern.argmax") (sysctl-name "kern.hostname") (sysctl-name "kern.maxfilesperproc") (sysctl-name "kern.usrstack64") (sysctl-name "kern.version"))
-(allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo"))
+(allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo") (global-name "com.apple.bsd.dirhelper"))
 (allow file-read-metadata)
 (allow file-read-data (literal "/") (literal "/dev/random") (literal "/dev/urandom"))
 (allow file-read-data file-write-data (literal "/dev/null") (literal "/dev/zero") (subpath "/dev/fd"))
@@ -172,6 +184,16 @@ mod tests {
     #[test]
     fn a_nul_does_not_shorten_a_path() {
         assert_eq!(escaped(Path::new("/\0etc")), "/\u{fffd}etc");
+    }
+
+    #[test]
+    fn what_the_default_leaves_open_is_denied_before_any_exception() {
+        let text = naming("/work");
+        let place = |rule| text.find(rule).unwrap();
+        assert!(place("(deny process-info*)") < place("(allow process-info* (target same-sandbox"));
+        assert!(
+            !text[place("(deny system-fcntl (fcntl-command 80 110))")..].contains("allow system-f")
+        );
     }
 
     #[test]

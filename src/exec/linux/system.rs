@@ -42,19 +42,33 @@ const READABLE: &[&str] = &[
     "/etc/bash.bashrc",
     "/etc/ca-certificates",
     "/etc/crypto-policies",
+    // pip stops if this exists and cannot be read.
+    "/etc/debian_version",
     "/etc/fonts",
     "/etc/gitconfig",
     "/etc/inputrc",
+    "/etc/java",
     "/etc/ld.so.cache",
     "/etc/localtime",
+    // Not Maven's `settings.xml`, which may hold passwords.
+    "/etc/m2.conf",
+    "/etc/maven/logging",
+    "/etc/maven/m2.conf",
     "/etc/mime.types",
     "/etc/os-release",
     "/etc/pki/ca-trust",
+    "/etc/pki/java",
+    "/etc/pki/tls/cert.pem",
     "/etc/pki/tls/certs",
     "/etc/pki/tls/openssl.cnf",
+    "/etc/pki/tls/openssl.d",
+    "/etc/ssl/ca-bundle.pem",
     "/etc/ssl/cert.pem",
     "/etc/ssl/certs",
     "/etc/ssl/openssl.cnf",
+    // On NixOS, the links in `/etc/ssl/certs` lead through these and into the store.
+    "/etc/static/pki/tls/certs",
+    "/etc/static/ssl/certs",
 ];
 
 const FOR_NETWORK: &[&str] = &[
@@ -91,7 +105,8 @@ pub(super) fn add_to(paths: &mut AllowedPaths<'_>, network: bool) {
     // Rules are matched against link-free paths, and some systems keep `/usr/local` elsewhere.
     let moved = ["/usr", "/usr/local"].into_iter().find(|top| Path::new(top).is_symlink());
     for (path, access) in readable.map(|path| (path, AccessMode::Read)).chain(devices) {
-        add(paths, path, access, moved.is_some_and(|top| path.starts_with(top)));
+        let is_moved = moved.into_iter().chain(["/etc/static"]).any(|top| path.starts_with(top));
+        add(paths, path, access, is_moved);
     }
 }
 

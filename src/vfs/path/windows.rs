@@ -58,6 +58,20 @@ mod tests {
     }
 
     #[test]
+    fn a_share_can_be_a_root_and_its_names_are_still_checked() {
+        let shares = [r"\\server\share", r"\\?\UNC\server\c$", r"\\wsl.localhost\Debian", "//a/b"];
+        for share in shares {
+            assert_eq!(check(Some(&format!(r"{share}\dir\file"))), Ok(()), "{share}");
+            for name in ["nul", "file:stream", "dir."] {
+                assert!(check(Some(&format!(r"{share}\{name}"))).is_err(), "{share} {name}");
+            }
+        }
+        for device in [r"\\.\C:", r"\\.\COM1", r"\\?\UNC\?\C:\a"] {
+            assert!(check(Some(device)).is_err(), "{device}");
+        }
+    }
+
+    #[test]
     fn ordinary_names_pass() {
         for path in
             [r"C:\a\b", r"\\?\C:\a", "a b/../.env", "console", "COM12", "COM", "COMx", "./a/"]
