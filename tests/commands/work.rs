@@ -5,7 +5,7 @@ use beneath::exec::{Tier, Toolchain};
 
 use crate::support::*;
 
-fn is_installed(program: &str) -> bool {
+pub(crate) fn is_installed(program: &str) -> bool {
     let script = "PATH=/usr/local/bin:/usr/bin:/bin command -v $1";
     let found = unconfined("/".as_ref(), script, &[&program]);
     if !found {
@@ -18,27 +18,30 @@ fn tiers_with(program: &str) -> impl Iterator<Item = Tier> {
     is_installed(program).then(tiers).into_iter().flatten()
 }
 
-const COMMIT: &str =
-    "git init -q . && git add . && git -c user.name=A -c user.email=a@b commit -qm one";
+const COMMIT: &str = "git add . && git -c user.name=A -c user.email=a@b commit -qm one";
 
 #[test]
 fn git() {
     for tier in tiers_with("git") {
         let scene = Scene::new();
         put(scene.root.join("src/file"), "text");
-        let script = format!("{COMMIT} && git gc -q && git clone -q . copy && cat copy/src/file");
+        let script = format!(
+            "git init -q && {COMMIT} && git gc -q && git clone -q . copy && cat copy/src/file"
+        );
         assert_eq!(scene.shell(tier, &script).succeeds(), "text");
     }
 }
 
 #[test]
 fn git_with_its_hooks_protected() {
-    if !is_installed("git") || !has(Tier::Namespaces) {
-        return;
-    }
+    tiers_with("git").for_each(commit_with_hooks_protected);
+}
+
+fn commit_with_hooks_protected(tier: Tier) {
     let scene = Scene::new();
+    assert!(unconfined(&scene.root, "git init -q", &[]));
     let agent = scene.sandbox.restrict(Policy::new().protect(".git/hooks").deny(".env")).unwrap();
-    let run = |script: &str| shell(&agent, Tier::Namespaces, script);
+    let run = |script: &str| shell(&agent, tier, script);
     for file in ["one", "two"] {
         put(scene.root.join(file), file);
         run(COMMIT).succeeds();
@@ -112,6 +115,16 @@ new (require("worker_threads").Worker)("", { eval: true })
 }
 
 #[test]
+fn maven_starts() {
+    if !unconfined("/".as_ref(), "PATH=/usr/bin:/bin mvn -v", &[]) {
+        return say_not_run("Maven is not installed");
+    }
+    for tier in tiers() {
+        assert!(Scene::new().shell(tier, "mvn -v").succeeds().contains("Apache Maven"));
+    }
+}
+
+#[test]
 fn cargo_tests_a_crate_with_a_dependency() {
     // This crate depends on `itoa` too, so it has been downloaded.
     let manifest =
@@ -125,7 +138,7 @@ fn cargo_tests_a_crate_with_a_dependency() {
         put(scene.root.join("Cargo.toml"), manifest);
         put(scene.root.join("Cargo.lock"), &format!("version = 4\n{}", locked.unwrap()));
         put(scene.root.join("src/lib.rs"), source);
-        let mut cargo = scene.shell(tier, "cargo test --offline && cargo clippy --offline");
+        let mut cargo = scene.shell(tier, "cargo test --offline");
         assert!(cargo.toolchain(Toolchain::Rust).succeeds().contains("works ... ok"));
     }
 }

@@ -9,11 +9,13 @@ use beneath::tools::one_line;
 
 use super::Args;
 
-/// The folders by which an installation is known.
+/// The names, of folders or of the program, by which an installation is known.
 const TOOLCHAINS: &[(Toolchain, &[&str])] = &[
-    (Toolchain::Rust, &[".cargo", ".rustup", "cargo", "rustup"]),
-    (Toolchain::Python, &[".pyenv", "uv"]),
-    (Toolchain::Node, &[".nvm", "fnm", ".volta"]),
+    (Toolchain::Rust, &[".cargo", ".rustup", "cargo", "rustc", "rustup"]),
+    (Toolchain::Python, &[".pyenv", "uv", "pipx"]),
+    (Toolchain::Node, &[".nvm", "fnm", ".volta", "node"]),
+    (Toolchain::Java, &["java", "javac", "mvn"]),
+    (Toolchain::Go, &["go"]),
 ];
 
 /// Whether every command can read this link-free path.
@@ -69,10 +71,8 @@ fn grant_for(program: &Path, args: &Args, sandbox: &Sandbox) -> Option<String> {
     {
         return None;
     }
-    let above = real.parent()?;
-    let holds_it =
-        |folders: &[&str]| above.iter().any(|name| folders.iter().any(|one| name == *one));
-    match TOOLCHAINS.iter().find(|(_, folders)| holds_it(folders)) {
+    let holds_it = |names: &[&str]| real.iter().any(|name| names.iter().any(|one| name == *one));
+    match TOOLCHAINS.iter().find(|(_, names)| holds_it(names)) {
         Some((toolchain, _)) if grants.toolchain.contains(toolchain) => None,
         Some((toolchain, _)) => Some(format!("try --toolchain {toolchain}")),
         None => Some(format!(

@@ -1,0 +1,124 @@
+//! Where each toolchain's installers put things.
+
+use super::Toolchain::{self, Go, Java, Node, Python, Rust};
+
+/// One folder of an installer's, and the parts of it that a command gets.
+pub(super) struct Layout {
+    pub(super) toolchain: Toolchain,
+    pub(super) location: Location,
+    /// Relative to the folder, as the next two are. An empty path is all of it.
+    pub(super) readable: &'static [&'static str],
+    /// Readable, and put on `PATH`.
+    pub(super) programs: &'static [&'static str],
+    /// Files that are readable unless they seem to hold a secret.
+    pub(super) settings: &'static [&'static str],
+    /// `NAME=TEXT`: a variable that tells the command of the folder, which is appended to it.
+    /// The command has another `HOME`, so the tool's own default would miss it.
+    pub(super) export: Option<&'static str>,
+}
+
+pub(super) enum Location {
+    /// The first of these that exists. Each is absolute, or starts with `~` or `$VARIABLE`.
+    FirstOf(&'static [&'static str]),
+    /// The `PREFIX` of the `PREFIX/bin/program` that the host's `PATH` leads to, if `marker` is in it.
+    Prefix { program: &'static str, marker: &'static str },
+}
+
+/// Not `etc`, `share` or `conda-meta`: a prefix such as `~/.local` keeps secrets in those.
+const OF_PREFIX: &[&str] = &[
+    "include",
+    "lib",
+    "lib64",
+    "libexec",
+    "ssl/cacert.pem",
+    "ssl/cert.pem",
+    "aarch64-conda-linux-gnu",
+    "x86_64-conda-linux-gnu",
+];
+const OF_JDK: &[&str] = &["conf", "include", "jmods", "jre", "lib", "release"];
+const OF_GOROOT: &[&str] = &["VERSION", "api", "go.env", "lib", "misc", "pkg", "src"];
+const ALL: &[&str] = &[""];
+
+/// The folders of earlier rows come first on `PATH`, after those that are on the host's.
+#[rustfmt::skip]
+pub(super) const LAYOUTS: &[Layout] = &[
+    at(Rust, &["$RUSTUP_HOME", "~/.rustup"]).read(ALL).export("RUSTUP_HOME="),
+    at(Rust, &["$CARGO_HOME", "~/.cargo"]).run(&["bin"]).read(&["registry", "git"])
+        .settings(&["config.toml", "config"]).export("CARGO_HOME="),
+    prefix(Rust, "rustc", "lib/rustlib").read(OF_PREFIX),
+    prefix(Rust, "cargo", "lib/rustlib").read(OF_PREFIX),
+
+    at(Python, &["$PYENV_ROOT", "~/.pyenv"]).run(&["shims", "bin"]).read(ALL).export("PYENV_ROOT="),
+    at(Python, &["$PYTHONUSERBASE", "~/.local"]).run(&["bin"]).read(&["lib"]).export("PYTHONUSERBASE="),
+    at(Python, &["$UV_PYTHON_INSTALL_DIR", "$XDG_DATA_HOME/uv/python", "~/.local/share/uv/python"])
+        .read(ALL).export("UV_PYTHON_INSTALL_DIR="),
+    at(Python, &["$UV_TOOL_DIR", "$XDG_DATA_HOME/uv/tools", "~/.local/share/uv/tools"]).read(ALL),
+    at(Python, &["$UV_TOOL_BIN_DIR", "$XDG_BIN_HOME", "$XDG_DATA_HOME/../bin"]).run(ALL),
+    at(Python, &["$PIPX_HOME", "~/.local/pipx", "$XDG_DATA_HOME/pipx", "~/.local/share/pipx",
+        "~/Library/Application Support/pipx"]).read(&["venvs", "shared", "py"]),
+    at(Python, &["$PIPX_BIN_DIR"]).run(ALL),
+    prefix(Python, "python3", "bin/pydoc3").read(OF_PREFIX),
+
+    at(Node, &["$NVM_DIR", "$XDG_CONFIG_HOME/nvm", "~/.nvm", "~/.config/nvm"]).read(&["versions"])
+        .export("NVM_DIR="),
+    at(Node, &["$FNM_DIR", "$XDG_DATA_HOME/fnm", "~/.local/share/fnm", "~/.fnm",
+        "~/Library/Application Support/fnm"]).read(&["node-versions"]).export("FNM_DIR="),
+    // Without its layout file, Volta tries to migrate the folder, and fails.
+    at(Node, &["$VOLTA_HOME", "~/.volta"]).run(&["bin"]).read(&["tools", "layout.v3", "layout.v4"])
+        .export("VOLTA_HOME="),
+    prefix(Node, "node", "include/node").read(OF_PREFIX),
+
+    at(Java, &["$JAVA_HOME"]).run(&["bin"]).read(OF_JDK).export("JAVA_HOME="),
+    prefix(Java, "java", "release").read(OF_JDK),
+    prefix(Java, "mvn", "bin/m2.conf").read(&["boot", "conf/logging", "lib"])
+        .settings(&["conf/settings.xml", "conf/toolchains.xml"]),
+    at(Java, &["/etc/maven"]).settings(&["settings.xml", "toolchains.xml"]),
+    at(Java, &["~/.m2/repository"]).read(ALL).export("MAVEN_OPTS=-Dmaven.repo.local="),
+
+    at(Go, &["$GOROOT"]).run(&["bin"]).read(OF_GOROOT).export("GOROOT="),
+    prefix(Go, "go", "pkg/tool").read(OF_GOROOT),
+    at(Go, &["$GOMODCACHE", "$GOPATH/pkg/mod", "~/go/pkg/mod"]).read(ALL).export("GOMODCACHE="),
+    at(Go, &["$GOBIN", "$GOPATH/bin", "~/go/bin"]).run(ALL),
+
+    prefix(Toolchain::Git, "git", "libexec/git-core").read(&["lib", "libexec", "share/git-core"]),
+];
+
+/// The host's variables that are passed on as they are.
+pub(super) fn passed_variables(toolchain: Toolchain) -> &'static [&'static str] {
+    match toolchain {
+        Rust => &["RUSTUP_TOOLCHAIN"],
+        Python => &["PYENV_VERSION"],
+        Node | Java => &[],
+        Go => &["GOTOOLCHAIN"],
+        Toolchain::Git => {
+            &["GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL"]
+        }
+    }
+}
+
+const fn at(toolchain: Toolchain, candidates: &'static [&'static str]) -> Layout {
+    let location = Location::FirstOf(candidates);
+    Layout { toolchain, location, readable: &[], programs: &[], settings: &[], export: None }
+}
+
+const fn prefix(toolchain: Toolchain, program: &'static str, marker: &'static str) -> Layout {
+    Layout { location: Location::Prefix { program, marker }, ..at(toolchain, &[]).run(&["bin"]) }
+}
+
+impl Layout {
+    const fn read(self, readable: &'static [&'static str]) -> Self {
+        Self { readable, ..self }
+    }
+
+    const fn run(self, programs: &'static [&'static str]) -> Self {
+        Self { programs, ..self }
+    }
+
+    const fn settings(self, settings: &'static [&'static str]) -> Self {
+        Self { settings, ..self }
+    }
+
+    const fn export(self, assignment: &'static str) -> Self {
+        Self { export: Some(assignment), ..self }
+    }
+}
