@@ -5,7 +5,9 @@
 
 #![allow(dead_code, reason = "each test binary and fuzz target uses a part of this")]
 
+use std::collections::BTreeMap;
 use std::io::Write;
+use std::sync::Mutex;
 
 use rustix::thread::{Gid, Uid};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
@@ -95,10 +97,34 @@ pub(crate) fn unprivileged(test: impl Fn() + Sync) {
     Host::UNPRIVILEGED.into_iter().for_each(|host| host.run(&test));
 }
 
-/// Goes past the test harness, which would hide it.
+/// How often each reason for skipping has been given.
+static SKIPPED: Mutex<BTreeMap<String, usize>> = Mutex::new(BTreeMap::new());
+
+/// Reports a skip, past the test harness, which would hide it. CI gets a line for each; otherwise one
+/// line at exit sums them up.
+#[allow(unsafe_code, reason = "the harness has no hook for the end of a run")]
 pub(crate) fn say_not_run(what: &str) {
-    let test = std::thread::current();
-    let _ = writeln!(std::io::stderr(), "NOT RUN: {}: {what}", test.name().unwrap_or("a test"));
+    if std::env::var_os("CI").is_some() {
+        let test = std::thread::current();
+        let _ = writeln!(std::io::stderr(), "NOT RUN: {}: {what}", test.name().unwrap_or("a test"));
+        return;
+    }
+    let mut skipped = SKIPPED.lock().unwrap();
+    if skipped.is_empty() {
+        // SAFETY: the handler uses only statics, which outlive it.
+        unsafe { libc::atexit(sum_up_skips) };
+    }
+    *skipped.entry(what.to_owned()).or_default() += 1;
+}
+
+extern "C" fn sum_up_skips() {
+    let Ok(skipped) = SKIPPED.lock() else { return };
+    let describe = |(what, count): (&String, &usize)| match count {
+        1 => what.clone(),
+        _ => format!("{what} ({count} times)"),
+    };
+    let reasons: Vec<_> = skipped.iter().map(describe).collect();
+    let _ = writeln!(std::io::stderr(), "NOT RUN: {}", reasons.join("; "));
 }
 
 /// For a missing kernel feature, which fails the run in CI.
