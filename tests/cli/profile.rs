@@ -103,6 +103,7 @@ fn the_shipped_profile_protects_settings_and_masks_secrets() {
         ".git/modules/a/worktrees/w/config.worktree",
         ".git/worktrees/w/gitdir",
         ".git/worktrees/w/modules/a/hooks/pre-commit",
+        "HEAD",
         "nested/.git/config",
         "submodule/.git",
         ".claude/settings.json",
