@@ -43,10 +43,11 @@ const HARMLESS: &[&str] = &[
 ];
 
 /// A detached `gc` would be killed with the command and leave its locks behind. And other worktrees
-/// are out of the command's sight, so they look as if they had been deleted.
+/// are out of the command's sight, so they look as if they had been deleted, and their reflogs
+/// cannot be locked.
 const FIXED: &str = "\
 [include]\npath = /etc/gitconfig
-[gc]\nautoDetach = false\nworktreePruneExpire = never
+[gc]\nautoDetach = false\nworktreePruneExpire = never\nreflogExpire = never\nreflogExpireUnreachable = never
 [maintenance]\nautoDetach = false
 ";
 

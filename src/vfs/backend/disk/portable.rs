@@ -50,7 +50,10 @@ pub(super) fn open_file(at: &DiskDir, name: &[u8], how: Open) -> io::Result<Disk
     let mut options = OpenOptions::new();
     options.read(how.read).write(how.write).append(how.append);
     options.create(how.create == Create::IfMissing).create_new(how.create == Create::New);
-    options.follow(FollowSymlinks::No).nonblock(true).maybe_dir(!how.write);
+    // On Windows `maybe_dir` takes `FILE_SHARE_DELETE` away, and an open file could not be replaced.
+    let is_dir = || at.dir().symlink_metadata(&name).is_ok_and(|found| found.is_dir());
+    let maybe_dir = !how.write && (!cfg!(windows) || is_dir());
+    options.follow(FollowSymlinks::No).nonblock(true).maybe_dir(maybe_dir);
     #[cfg(unix)]
     cap_std::fs::OpenOptionsExt::custom_flags(
         cap_std::fs::OpenOptionsExt::mode(&mut options, how.permissions),
