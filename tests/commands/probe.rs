@@ -43,10 +43,12 @@ static BEFORE_THE_HARNESS: extern "C" fn() = {
 /// Makes a system call by its name in `libc`.
 #[macro_export]
 macro_rules! call {
-    ($name:ident $(, $argument:expr)*) => {
+    ($name:ident $(, $argument:expr)*) => {{
+        #[allow(clippy::macro_metavars_in_unsafe, reason = "only these tests can use the macro")]
         // SAFETY: each pointer is to a live value of the size that the call expects.
-        $crate::probe::check(unsafe { libc::syscall(libc::$name $(, $argument as usize)*) })
-    };
+        let result = unsafe { libc::syscall(libc::$name $(, $argument as usize)*) };
+        $crate::probe::check(result)
+    }};
 }
 
 pub(crate) fn check(result: c_long) -> io::Result<c_long> {

@@ -244,7 +244,7 @@ fn named_class(name: &str) -> Option<&'static [u8]> {
         "graph" => b"!~",
         "print" => b" ~",
         "punct" => b"!/:@[`{~",
-        "space" => b"  \t\n\r\r",
+        "space" => b"  \t\r",
         "xdigit" => b"09AFaf",
         _ => return None,
     })

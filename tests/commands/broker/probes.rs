@@ -19,7 +19,11 @@ fn swapping(paths: [&str; 2]) -> *const u64 {
     let words =
         paths.map(|path| path.bytes().rev().fold(0, |word, byte| word << 8 | u64::from(byte)));
     PATH.store(words[0], Relaxed);
-    thread::spawn(move || words.into_iter().cycle().for_each(|word| PATH.store(word, Relaxed)));
+    thread::spawn(move || {
+        loop {
+            words.iter().for_each(|&word| PATH.store(word, Relaxed))
+        }
+    });
     PATH.as_ptr()
 }
 
