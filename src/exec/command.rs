@@ -195,14 +195,11 @@ impl Command {
         self
     }
 
-    /// Lets the command use a toolchain under the home folder, read-only and without its
-    /// credentials, and puts it on the default `PATH`. Parts that are not installed are skipped.
+    /// Lets the command use a toolchain, read-only and without its credentials, and puts it on the
+    /// default `PATH`. It is looked for now, and parts that are not installed are skipped.
     pub fn toolchain(&mut self, toolchain: Toolchain) -> &mut Self {
-        let installation = toolchain.locate();
-        self.request.environment.extra.extend(installation.variables);
-        self.request.environment.extra_path.extend(installation.programs);
-        let paths = installation.readable.into_iter();
-        paths.fold(self, |command, path| command.grant(path, AccessMode::Read, Origin::Optional))
+        toolchain.add_to(&mut self.request, &mut self.sandbox);
+        self
     }
 
     fn grant(&mut self, path: PathBuf, access: AccessMode, origin: Origin) -> &mut Self {

@@ -29,6 +29,23 @@ impl Vfs {
         self.protected_files.iter().cloned().collect()
     }
 
+    /// This newly opened tree, with the restrictions that `other` has in its folder `within`.
+    pub(crate) fn restricted_like(&self, other: &Self, within: &[u8]) -> Self {
+        let restrictions = &other.mounts.root().restrictions;
+        self.with_mounts(|mount| mount.restrictions = restrictions.beneath(within))
+    }
+
+    /// Mounts the root of `other` at its own path, even in the modes that take no such path.
+    pub(crate) fn with_host_tree(&self, other: &Self) -> Result<Self, Cause> {
+        let (mut joined, mut mount) = (self.clone(), Mount::clone(other.mounts.root()));
+        if self.mounts.top_of(&mount.location).is_some() {
+            mount.role = Role::Inner;
+        }
+        super::narrow::protect(&mut mount, &self.protected_files)?;
+        joined.mounts.insert(Arc::new(mount));
+        Ok(joined)
+    }
+
     /// Where a command should find `mount`. A tree with no path of its own appears where it really is.
     pub(crate) fn command_path(&self, mount: &Mount) -> Result<PathBuf, Cause> {
         let location = path::from_location(mount.location.clone());

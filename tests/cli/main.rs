@@ -6,6 +6,7 @@ mod check;
 mod doctor;
 #[path = "../support/host.rs"]
 mod host;
+mod profile;
 mod run;
 mod signals;
 mod terminal;

@@ -27,5 +27,6 @@ mod streams;
 mod support;
 #[path = "../support/syscalls.rs"]
 mod syscalls;
+mod toolchains;
 mod trees;
 mod work;

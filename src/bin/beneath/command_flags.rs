@@ -33,7 +33,7 @@ pub(crate) struct Grants {
     /// Let it use the network, this host's loopback included
     #[arg(long)]
     net: bool,
-    /// Let it use a toolchain under your home folder, without its credentials
+    /// Let it use a toolchain that you have installed, without its credentials
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     #[arg(value_parser = one_of(Toolchain::ALL, Toolchain::as_str))]
     pub(crate) toolchain: Vec<Toolchain>,

@@ -5,6 +5,7 @@ mod command_flags;
 mod doctor;
 mod mcp;
 mod policy_flags;
+mod profile;
 mod run;
 
 use std::error::Error;
@@ -40,7 +41,7 @@ const FAILED: u8 = 2;
 fn main() -> ExitCode {
     let is_run = std::env::args_os().nth(1).is_some_and(|name| name == "run");
     let failed = ExitCode::from(if is_run { RUN_FAILED } else { FAILED });
-    let result = match Cli::try_parse() {
+    let result = match profile::parse_command_line() {
         Ok(Cli::Check(args)) => check::main(args),
         Ok(Cli::Run(args)) => run::main(&args),
         Ok(Cli::Doctor(args)) => doctor::main(args),

@@ -5,9 +5,15 @@ use std::path::PathBuf;
 use beneath::audit::JsonLines;
 use beneath::{Policy, Sandbox};
 
+use crate::profile::Profile;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Policy")]
 pub(crate) struct PolicyFlags {
+    /// Take grants, limits and policy from this TOML file, which cannot then be changed
+    #[arg(long, value_name = "FILE", value_parser = Profile::parser())]
+    #[arg(value_hint = clap::ValueHint::FilePath)]
+    profile: Option<Profile>,
     /// Obey this TOML policy file; if it is inside the root, it cannot be changed
     #[arg(long, value_name = "FILE")]
     policy: Vec<PathBuf>,
@@ -31,6 +37,9 @@ pub(crate) struct PolicyFlags {
 impl PolicyFlags {
     /// The flags stack on the files, so an exception in one cannot lift a rule of another.
     pub(crate) fn apply(&self, mut sandbox: Sandbox) -> beneath::Result<Sandbox> {
+        if let Some(profile) = &self.profile {
+            sandbox = profile.restrict(&sandbox)?;
+        }
         for file in &self.policy {
             sandbox = sandbox.restrict(Policy::from_file(file)?)?;
         }

@@ -32,7 +32,7 @@ impl Policy {
     /// ```
     /// let policy: beneath::Policy = r#"
     ///     version = 1
-    ///     deny = [".env", "*.pem"]
+    ///     deny = [".env", "/secrets"]
     ///     protect = [".git/hooks"]
     ///     max_file_size = 10_000_000
     /// "#
@@ -50,6 +50,17 @@ impl Policy {
             Ok(Self { sources: ambient::names_of(path)?, ..parse(&decode(&bytes)?)? })
         };
         load().map_err(|cause| Error::new(Operation::LoadPolicy, path, cause))
+    }
+
+    /// Protects a host file as [`from_file`](Self::from_file) protects its own: in every mount and
+    /// grant, with each symlink on the way to it. This is for a program's own settings.
+    ///
+    /// # Errors
+    /// The error of following `path`.
+    pub fn protect_file(mut self, path: impl AsRef<Path>) -> Result<Self> {
+        let error = |error| Error::new(Operation::LoadPolicy, path.as_ref(), Cause::from(error));
+        self.sources.extend(ambient::names_of(path.as_ref()).map_err(error)?);
+        Ok(self)
     }
 }
 
