@@ -1,0 +1,191 @@
+//! The tree being written: open directories, and taking a name that may be in use.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+
+use super::error::Failure;
+use super::limits::Budget;
+use super::{Error, ErrorKind, Existing, Limit, Options, Reason, links};
+use crate::{ErrorKind as Refusal, Metadata, Sandbox};
+
+/// One name in an open directory.
+pub(super) struct Slot<'a> {
+    pub(super) dir: Sandbox,
+    pub(super) name: &'a Path,
+}
+
+pub(super) struct Destination {
+    pub(super) root: Sandbox,
+    options: Options,
+    /// The latest entry's directory, as the archive spells it. Most entries share the one before's.
+    parent: Option<(PathBuf, Sandbox)>,
+    /// The mode that the latest file in `parent` asked for and got, despite the umask or an ACL.
+    pub(super) unmasked_mode: Option<u32>,
+    /// The real paths of the directories that were made as parents. Unused under `Replace`.
+    implied: BTreeSet<PathBuf>,
+    /// Whether the tree holds a link with an inner `..`, once that is known.
+    pub(super) has_inner_dot_dot: Option<bool>,
+    pub(super) entries: Budget,
+    name_bytes: Budget,
+}
+
+impl Destination {
+    pub(super) fn new(sandbox: &Sandbox, options: Options) -> Self {
+        Self {
+            root: if options.rooted { sandbox.rooted() } else { sandbox.clone() },
+            options,
+            parent: None,
+            unmasked_mode: None,
+            implied: BTreeSet::new(),
+            has_inner_dot_dot: None,
+            entries: options.limits.budget(Limit::Entries),
+            name_bytes: options.limits.budget(Limit::NameBytes),
+        }
+    }
+
+    /// Counts names that will stay in memory.
+    pub(super) fn retain(&mut self, names: &[&Path]) -> Result<(), Error> {
+        self.name_bytes.spend(names.iter().map(|name| name.as_os_str().len() as u64).sum())
+    }
+
+    /// Opens the directory that holds `path`, and makes it first if it is missing.
+    pub(super) fn slot<'a>(&mut self, path: &'a Path) -> Result<Slot<'a>, Failure> {
+        let parent = path.parent().unwrap_or(Path::new(""));
+        let name = Path::new(path.file_name().unwrap_or_default());
+        let dir = match &self.parent {
+            Some((spelled, dir)) if spelled.as_os_str() == parent.as_os_str() => dir.clone(),
+            _ => {
+                let dir = self.open_dir(parent)?;
+                self.parent = Some((parent.into(), dir.clone()));
+                self.unmasked_mode = None;
+                dir
+            }
+        };
+        Ok(Slot { dir, name })
+    }
+
+    fn open_dir(&mut self, path: &Path) -> Result<Sandbox, Failure> {
+        if path.as_os_str().is_empty() {
+            return Ok(self.root.clone());
+        }
+        match self.root.subdir(path) {
+            Err(error) if error.kind() == Refusal::NotFound => {}
+            opened => return Ok(opened?),
+        }
+        // One name can imply 2,000 directories, so they are counted before they are made.
+        let ancestors: Vec<_> = path.ancestors().filter(|dir| *dir != Path::new("")).collect();
+        let missing = ancestors.partition_point(|dir| !self.root.try_exists(dir).unwrap_or(false));
+        self.entries.spend(missing as u64)?;
+        self.root.create_dir_all(path)?;
+        let dir = self.root.subdir(path)?;
+        if self.options.existing != Existing::Replace {
+            for made in self.relative(dir.root())?.ancestors().take(missing) {
+                self.retain(&[made])?;
+                self.implied.insert(made.into());
+            }
+        }
+        Ok(dir)
+    }
+
+    /// A location that the sandbox gave, as a path from the root.
+    pub(super) fn relative(&self, location: &Path) -> Result<PathBuf, Failure> {
+        let within = location.strip_prefix(self.root.root()).map(Path::to_owned);
+        within.map_err(|_| Failure::skip(Reason::LeadsOutside, "the path leads to another mount"))
+    }
+
+    /// The slot's path from the root, through no link.
+    pub(super) fn real_path(&self, slot: &Slot<'_>) -> Result<PathBuf, Failure> {
+        Ok(self.relative(slot.dir.root())?.join(slot.name))
+    }
+
+    /// Makes a directory, or merges with the one that is there. Gives whether it is the archive's
+    /// to set the mode and the time of.
+    pub(super) fn create_dir(&mut self, slot: &Slot<'_>) -> Result<bool, Failure> {
+        match slot.dir.create_dir(slot.name) {
+            Err(error) if error.kind() == Refusal::AlreadyExists => {}
+            made => return Ok(made.map(|()| true)?),
+        }
+        let old = slot.dir.symlink_metadata(slot.name)?;
+        if old.is_dir() {
+            let real = self.real_path(slot)?;
+            return Ok(self.options.existing == Existing::Replace || self.implied.remove(&real));
+        }
+        self.allow_replacing(&old)?;
+        slot.dir.remove_file(slot.name)?;
+        slot.dir.create_dir(slot.name)?;
+        Ok(true)
+    }
+
+    /// Puts anything but a directory in the slot. `make` makes it whole under the name that it is
+    /// given, or leaves nothing. `is_same` says whether what is there already is just that.
+    pub(super) fn create(
+        &mut self,
+        slot: &Slot<'_>,
+        mut make: impl FnMut(&Path) -> Result<(), Failure>,
+        is_same: impl FnOnce(&Metadata) -> bool,
+    ) -> Result<(), Failure> {
+        match make(slot.name) {
+            Err(failure) if failure.is(Refusal::AlreadyExists) => {}
+            made => return made,
+        }
+        let Slot { dir, name } = slot;
+        let old = dir.symlink_metadata(name)?;
+        if self.options.existing == Existing::Replace && is_same(&old) {
+            return Ok(());
+        }
+        self.allow_replacing(&old)?;
+        let remove_dir = || if old.is_dir() { dir.remove_dir(name) } else { Ok(()) };
+
+        // The old entry stays until the new one is whole.
+        let temporary = format!(".beneath-{:016x}.tmp", RandomState::new().hash_one(()));
+        if dir.validate_write(&temporary).is_err_and(|e| e.kind() == Refusal::PolicyDenied) {
+            // A rule bars the temporary name, so the old entry has to go first.
+            if old.is_dir() { remove_dir() } else { dir.remove_file(name) }?;
+            return make(name);
+        }
+        make(temporary.as_ref())?;
+        if let Err(error) = remove_dir().and_then(|()| dir.rename(&temporary, name)) {
+            discard(dir, temporary.as_ref())?;
+            return Err(error.into());
+        }
+        Ok(())
+    }
+
+    /// What a name in use comes to, when it may not be replaced.
+    pub(super) fn name_is_taken(&self) -> Failure {
+        match self.options.existing {
+            Existing::Fail => Error::new(ErrorKind::Exists, "it exists already").into(),
+            _ => Failure::skip(Reason::Exists, "it exists already"),
+        }
+    }
+
+    fn allow_replacing(&mut self, old: &Metadata) -> Result<(), Failure> {
+        if self.options.existing != Existing::Replace {
+            return Err(self.name_is_taken());
+        }
+        if !old.is_dir() && !old.is_symlink() {
+            return Ok(());
+        }
+        // The open directory may have been reached through it.
+        self.parent = None;
+        let search = || links::any_has_inner_dot_dot(&self.root);
+        if !self.options.rooted && *self.has_inner_dot_dot.get_or_insert_with(search) {
+            let why = "it would replace a directory or a link, which could make an existing link \
+                       with `..` in its target lead outside";
+            return Err(Failure::skip(Reason::LeadsOutside, why));
+        }
+        Ok(())
+    }
+}
+
+/// Removes what must not stay. Failing at that is never a mere skip.
+pub(super) fn discard(dir: &Sandbox, path: &Path) -> Result<(), Error> {
+    match dir.remove_file(path) {
+        Err(error) if error.kind() != Refusal::NotFound => {
+            let why = format!("cannot remove what was made of it: {}", error.reason());
+            Err(Error::new(ErrorKind::Write(std::io::Error::from(error).kind()), why))
+        }
+        _ => Ok(()),
+    }
+}

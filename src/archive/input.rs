@@ -1,0 +1,150 @@
+//! The caller's reader: telling its format, and telling its failures from damage.
+
+use std::cell::Cell;
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
+
+use super::codec::Codec;
+use super::queue::Producer;
+use super::{Error, ErrorKind, Limit, Result, tar, zip};
+use crate::{OpenOptions, Sandbox};
+
+pub(super) const BUFFER_SIZE: usize = 64 << 10;
+
+pub(super) trait ReadSeek: Read + Seek {}
+impl<T: Read + Seek> ReadSeek for T {}
+
+/// What has happened at the caller's reader, beneath the decoders.
+#[derive(Default)]
+pub(super) struct Monitor {
+    bytes_read: Cell<u64>,
+    failure: Cell<Option<io::Error>>,
+}
+
+impl Monitor {
+    pub(super) fn bytes_read(&self) -> u64 {
+        self.bytes_read.get()
+    }
+
+    pub(super) fn set_bytes_read(&self, bytes: u64) {
+        self.bytes_read.set(bytes);
+    }
+
+    /// A decoder makes a failed read look like damage. This gives the real cause.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        match self.failure.take() {
+            Some(failure) => Error::read(failure).in_place_of(error),
+            None => error,
+        }
+    }
+
+    fn record(&self, failure: io::Error) -> io::Error {
+        let kind = failure.kind();
+        self.failure.set(Some(failure));
+        kind.into()
+    }
+}
+
+struct Monitored<'a, R>(R, &'a Monitor);
+
+impl<R: Read> Read for Monitored<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            match self.0.read(buffer) {
+                Ok(read) => {
+                    self.1.set_bytes_read(self.1.bytes_read() + read as u64);
+                    return Ok(read);
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(self.1.record(error)),
+            }
+        }
+    }
+}
+
+impl<R: Seek> Seek for Monitored<'_, R> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.0.seek(to).map_err(|error| self.1.record(error))
+    }
+}
+
+enum Format {
+    Tar(Option<Codec>),
+    Zip,
+    Unknown,
+}
+
+/// Reads the first block, and gives it back with the format that it shows.
+fn detect(input: &mut dyn Read) -> Result<(Format, Vec<u8>)> {
+    let mut head = Vec::new();
+    input.take(tar::BLOCK).read_to_end(&mut head).map_err(Error::read)?;
+    // Tar comes first, since it starts with a file's name, which can look like any magic number.
+    let format = if tar::starts_archive(&head) {
+        Format::Tar(None)
+    } else if let Some(codec) = Codec::detect(&head) {
+        Format::Tar(Some(codec))
+    } else if zip::starts_archive(&head) {
+        Format::Zip
+    } else {
+        Format::Unknown
+    };
+    Ok((format, head))
+}
+
+pub(super) fn unknown_format() -> Error {
+    let why = "the input is not a zip archive, nor a tar archive that is plain or compressed with \
+               gzip, zstd, xz or bzip2";
+    Error::new(ErrorKind::UnknownFormat, why)
+}
+
+pub(super) fn read_seekable(
+    input: &mut dyn ReadSeek,
+    monitor: &Monitor,
+    out: &mut Producer<'_>,
+) -> Result<()> {
+    let Ok(start) = input.stream_position() else { return read_stream(input, monitor, out) };
+    let mut input = Monitored(input, monitor);
+    match detect(&mut input)? {
+        (Format::Tar(codec), head) => read_tar(&mut head.chain(input), codec, out),
+        // A zip archive may follow a program, as a self-extracting one does.
+        (Format::Zip | Format::Unknown, _) => zip::read(&mut input, start, monitor, out),
+    }
+}
+
+pub(super) fn read_stream(
+    input: &mut dyn Read,
+    monitor: &Monitor,
+    out: &mut Producer<'_>,
+) -> Result<()> {
+    let mut input = Monitored(input, monitor);
+    match detect(&mut input)? {
+        (Format::Tar(codec), head) => read_tar(&mut head.chain(input), codec, out),
+        (Format::Zip, head) => {
+            let mut size = out.options.limits.overhead_budget();
+            let mut input = head.chain(input).take(size.left().saturating_add(1));
+            let (_folder, mut copy, len) = copy_to_temp(&mut input).map_err(|error| {
+                let why = format_args!("cannot copy the zip archive to a temporary file: {error}");
+                Error::new(ErrorKind::Write(error.kind()), why)
+            })?;
+            size.spend(len).map_err(|_| out.options.limits.budget(Limit::Bytes).exceeded())?;
+            zip::read(&mut Monitored(&mut copy, monitor), 0, monitor, out)
+        }
+        (Format::Unknown, _) => Err(unknown_format()),
+    }
+}
+
+fn copy_to_temp(input: &mut dyn Read) -> io::Result<(Sandbox, crate::File, u64)> {
+    let folder = Sandbox::temp()?;
+    let mut options = OpenOptions::new();
+    let mut file = folder.open_with("zip", options.read(true).write(true).create_new(true))?;
+    // Without a name, it is freed even if the process is killed.
+    folder.remove_file("zip")?;
+    let len = io::copy(&mut BufReader::with_capacity(BUFFER_SIZE, input), &mut file)?;
+    Ok((folder, file, len))
+}
+
+fn read_tar(input: &mut dyn Read, codec: Option<Codec>, out: &mut Producer<'_>) -> Result<()> {
+    let mut input = BufReader::with_capacity(BUFFER_SIZE, input);
+    let Some(codec) = codec else { return tar::read(&mut input, out) };
+    let decoder = codec.decoder(&mut input, out.options.limits);
+    tar::read(&mut BufReader::with_capacity(BUFFER_SIZE, decoder), out)
+}

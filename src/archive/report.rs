@@ -1,0 +1,88 @@
+//! What an extraction tells its caller, on the way and at the end.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+/// What an extraction did.
+#[derive(Clone, Debug, Default)]
+#[must_use = "entries may have been skipped"]
+pub struct Report {
+    pub(super) entries: u64,
+    pub(super) bytes: u64,
+    pub(super) skipped: Vec<Skipped>,
+}
+
+impl Report {
+    /// How many entries were extracted.
+    pub fn entries(&self) -> u64 {
+        self.entries
+    }
+
+    /// The total length of the files that were extracted, holes included.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// What was left out, and why.
+    pub fn skipped(&self) -> &[Skipped] {
+        &self.skipped
+    }
+}
+
+/// An entry that was left out, or a part of one. It displays as its name, escaped, and the cause.
+#[derive(Clone, Debug)]
+pub struct Skipped {
+    pub(super) path: PathBuf,
+    pub(super) reason: Reason,
+    pub(super) message: Cow<'static, str>,
+}
+
+impl Skipped {
+    /// The entry's name in the archive. It is untrusted.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The class of the cause.
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+}
+
+impl fmt::Display for Skipped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.path, self.message)
+    }
+}
+
+/// Why something was [`Skipped`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// The entry's name or its link leads outside the destination, or could be made to.
+    LeadsOutside,
+    /// The entry is a device, a FIFO, a socket or of an unknown type.
+    SpecialFile,
+    /// The entry asks for a setuid or setgid bit. A file is extracted without it, and a hard link
+    /// to a file that has one is not made.
+    Setuid,
+    /// The name is taken, under [`Existing::Keep`](super::Existing::Keep).
+    Exists,
+    /// The sandbox or the filesystem refused this entry, for instance by a rule of a policy.
+    Sandbox(crate::ErrorKind),
+}
+
+/// How far decoding has come, for [`Extractor::progress`](super::Extractor::progress).
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// The current entry's name in the archive. It is untrusted: escape it for a terminal.
+    pub path: &'a Path,
+    /// The entries so far, this one included.
+    pub entries: u64,
+    /// The bytes of file contents so far.
+    pub bytes: u64,
+    /// About how many bytes of the archive have been read, to compare with its length.
+    pub archive_bytes: u64,
+}

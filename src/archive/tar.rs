@@ -1,0 +1,310 @@
+//! Reads a tar stream: V7, ustar, GNU and pax.
+//!
+//! The `tar` crate decodes the headers. Its iterator is not used, since it reads extended headers
+//! of any size into memory, hides where the holes are, and takes a cut between entries for the end.
+
+use std::io::{self, Read};
+use std::ops::Range;
+use std::path::Path;
+use std::time::SystemTime;
+
+use ::tar::{GnuExtSparseHeader, GnuSparseHeader, Header};
+
+use super::entry::{Entry, Kind, Mode, to_path, unix_time};
+use super::input::unknown_format;
+use super::limits::Budget;
+use super::pax::{self, Overrides};
+use super::queue::Producer;
+use super::{Error, ErrorKind, Limit, Result};
+
+pub(super) const BLOCK: u64 = 512;
+
+/// Whether `head` is a header, or the end marker of an empty archive.
+pub(super) fn starts_archive(head: &[u8]) -> bool {
+    head.len() as u64 == BLOCK && (is_zero(head) || checksum_matches(Header::from_byte_slice(head)))
+}
+
+fn is_zero(bytes: &[u8]) -> bool {
+    bytes.iter().all(|&byte| byte == 0)
+}
+
+/// The checksum's own field counts as spaces. Some old writers summed signed bytes.
+fn checksum_matches(header: &Header) -> bool {
+    let sum = |value: fn(u8) -> i32| {
+        let total = |bytes: &[u8]| bytes.iter().map(|&byte| value(byte)).sum::<i32>();
+        total(header.as_bytes()) - total(&header.as_old().cksum) + total(&[b' '; 8])
+    };
+    let stated = header.cksum().ok().and_then(|stated| i32::try_from(stated).ok());
+    stated.is_some_and(|stated| stated == sum(i32::from) || stated == sum(|b| (b as i8).into()))
+}
+
+pub(super) fn read(input: &mut dyn Read, out: &mut Producer<'_>) -> Result<()> {
+    let limits = out.options.limits;
+    let mut reader = Reader {
+        input,
+        header_size: limits.budget(Limit::HeaderSize),
+        overhead: limits.overhead_budget(),
+        global_modified: None,
+        // As in tar, the umask applies to all but root.
+        exact_modes: out.options.rooted || is_root(),
+        started: false,
+    };
+    while let Some((header, overrides)) = reader.next_header()? {
+        reader.read_entry(&header, overrides, out)?;
+        reader.header_size = limits.budget(Limit::HeaderSize);
+    }
+    reader.read_trailer()
+}
+
+fn is_root() -> bool {
+    #[cfg(unix)]
+    return rustix::process::geteuid().is_root();
+    #[cfg(not(unix))]
+    return true;
+}
+
+struct Reader<'a> {
+    input: &'a mut dyn Read,
+    /// For the current entry.
+    header_size: Budget,
+    overhead: Budget,
+    /// From a pax global header.
+    global_modified: Option<SystemTime>,
+    exact_modes: bool,
+    /// Whether a valid header has been seen.
+    started: bool,
+}
+
+impl Reader<'_> {
+    /// The next entry's header, with what the extended headers before it say. `None` at the end.
+    fn next_header(&mut self) -> Result<Option<(Header, Overrides)>> {
+        let mut overrides = Overrides::default();
+        let mut extended = false;
+        loop {
+            let Some(header) = self.read_header()? else {
+                let orphan = || Error::damaged("an extended header has no entry after it");
+                return if extended { Err(orphan()) } else { Ok(None) };
+            };
+            let flag = header.as_old().linkflag[0];
+            if !matches!(flag, b'L' | b'K' | b'x' | b'X' | b'g' | b'V') {
+                return Ok(Some((header, overrides)));
+            }
+            let body = self.read_extension(stored_size(&header)?)?;
+            let name = || to_path(body.split(|&byte| byte == 0).next().unwrap_or_default());
+            match flag {
+                // A pax record outranks a GNU long name, in whichever order they come.
+                b'L' => drop(overrides.path.get_or_insert_with(name)),
+                b'K' => drop(overrides.link.get_or_insert_with(name)),
+                b'x' | b'X' => overrides.parse(&body)?,
+                b'g' => self.set_global(&body)?,
+                _volume_label => {}
+            }
+            extended |= !matches!(flag, b'g' | b'V');
+        }
+    }
+
+    /// `None` for a block of zeros.
+    fn read_header(&mut self) -> Result<Option<Header>> {
+        let mut header = Header::new_old();
+        self.fill(header.as_mut_bytes())?;
+        if is_zero(header.as_bytes()) {
+            return Ok(None);
+        }
+        match (checksum_matches(&header), std::mem::replace(&mut self.started, true)) {
+            (true, _) => Ok(Some(header)),
+            (false, true) => Err(Error::damaged("a tar header has the wrong checksum")),
+            (false, false) => Err(unknown_format()),
+        }
+    }
+
+    fn read_extension(&mut self, size: u64) -> Result<Vec<u8>> {
+        self.spend_on_header(size.saturating_add(BLOCK))?;
+        let mut body = Vec::new();
+        self.input.take(size).read_to_end(&mut body).map_err(Error::decode)?;
+        if (body.len() as u64) < size {
+            return Err(Error::cut_off());
+        }
+        self.skip_padding(size)?;
+        Ok(body)
+    }
+
+    fn set_global(&mut self, records: &[u8]) -> Result<()> {
+        let mut global = Overrides::default();
+        global.parse(records)?;
+        if global.path.is_some() || global.link.is_some() || global.size.is_some() {
+            // Readers disagree on these, so a scanner may have seen other entries than we would.
+            let why = "a pax global header that sets names or sizes is not supported";
+            return Err(Error::new(ErrorKind::Unsupported, why));
+        }
+        self.global_modified = global.modified.or(self.global_modified);
+        Ok(())
+    }
+
+    fn read_entry(
+        &mut self,
+        header: &Header,
+        mut overrides: Overrides,
+        out: &mut Producer<'_>,
+    ) -> Result<()> {
+        let path = overrides.sparse_path.take().or(overrides.path.take());
+        let path = path.unwrap_or_else(|| to_path(&header.path_bytes()));
+        let layout = self.read_layout(header, &path, &mut overrides);
+        let Layout { kind, extents, stored } = layout.map_err(|error| error.at(&path))?;
+        let bits = header.mode().map_err(|_| Error::damaged("the mode is malformed").at(&path))?;
+        let mode = if self.exact_modes { Mode::Exact(bits) } else { Mode::Masked(bits) };
+        // A time before 1970 is stored in two's complement.
+        let in_header = || unix_time(header.mtime().ok()? as i64, 0);
+        let modified = overrides.modified.or(self.global_modified).or_else(in_header);
+
+        let is_file = matches!(kind, Kind::File { .. });
+        out.begin(Entry { path, kind, mode, modified })?;
+        if is_file {
+            extents.into_iter().try_for_each(|extent| out.copy(self.input, extent))?;
+        } else if self.discard(stored)? < stored {
+            return Err(Error::cut_off());
+        }
+        self.skip_padding(stored)?;
+        out.end()
+    }
+
+    fn read_layout(
+        &mut self,
+        header: &Header,
+        path: &Path,
+        overrides: &mut Overrides,
+    ) -> Result<Layout> {
+        let link = overrides.link.take();
+        let link =
+            || link.unwrap_or_else(|| to_path(&header.link_name_bytes().unwrap_or_default()));
+        let size = || overrides.size.map_or_else(|| stored_size(header), Ok);
+        let (kind, stored) = match header.as_old().linkflag[0] {
+            // V7 has no type for directories.
+            0 | b'0' if path.as_os_str().as_encoded_bytes().ends_with(b"/") => (Kind::Dir, size()?),
+            0 | b'0' | b'7' | b'S' => return self.read_file_layout(header, size()?, overrides),
+            // These have no data, whatever their size field says.
+            b'1' => (Kind::HardLink { original: link() }, 0),
+            b'2' => (Kind::Symlink { target: link() }, 0),
+            b'3' | b'4' | b'6' => (Kind::Special, 0),
+            b'5' => (Kind::Dir, 0),
+            // A directory in an incremental dump, with a listing as its data.
+            b'D' => (Kind::Dir, size()?),
+            _ => (Kind::Special, size()?),
+        };
+        self.overhead.spend(stored)?;
+        Ok(Layout { kind, extents: Vec::new(), stored })
+    }
+
+    fn read_file_layout(
+        &mut self,
+        header: &Header,
+        mut stored: u64,
+        overrides: &Overrides,
+    ) -> Result<Layout> {
+        let (len, extents) = if header.entry_type().is_gnu_sparse() {
+            let (len, map) = self.read_gnu_map(header)?;
+            (len, pax::extents(&map, len, stored)?)
+        } else if overrides.map_is_in_data {
+            let len = overrides.sparse_len.ok_or_else(|| Error::damaged("the size is missing"))?;
+            let map = self.read_map_in_data(&mut stored)?;
+            (len, pax::extents(&map, len, stored)?)
+        } else if let Some(len) = overrides.sparse_len {
+            (len, pax::extents(&overrides.sparse_map, len, stored)?)
+        } else {
+            (stored, std::iter::once(0..stored).collect())
+        };
+        Ok(Layout { kind: Kind::File { len }, extents, stored })
+    }
+
+    /// The old GNU format has the length and the map in the header, and in blocks that follow it.
+    fn read_gnu_map(&mut self, header: &Header) -> Result<(u64, Vec<u64>)> {
+        let gnu = header.as_gnu().ok_or_else(|| Error::damaged("the sparse map is missing"))?;
+        let mut map = Vec::new();
+        let mut add = |pairs: &[GnuSparseHeader]| {
+            pairs.iter().filter(|pair| !pair.is_empty()).try_for_each(|pair| {
+                map.extend([pair.offset()?, pair.length()?]);
+                Ok(())
+            })
+        };
+        add(&gnu.sparse).map_err(Error::decode)?;
+        let (mut block, mut more) = (GnuExtSparseHeader::new(), gnu.is_extended());
+        while more {
+            self.spend_on_header(BLOCK)?;
+            self.fill(block.as_mut_bytes())?;
+            add(block.sparse()).map_err(Error::decode)?;
+            more = block.is_extended();
+        }
+        Ok((gnu.real_size().map_err(Error::decode)?, map))
+    }
+
+    /// Format 1.0 has a count of pairs and then the map, a number to a line, in whole blocks.
+    fn read_map_in_data(&mut self, stored: &mut u64) -> Result<Vec<u64>> {
+        let (mut numbers, mut line) = (Vec::new(), Vec::new());
+        loop {
+            let overrun = || Error::damaged("the sparse map is longer than the entry");
+            *stored = stored.checked_sub(BLOCK).ok_or_else(overrun)?;
+            self.spend_on_header(BLOCK)?;
+            let mut block = [0; BLOCK as usize];
+            self.fill(&mut block)?;
+            for byte in block {
+                if byte != b'\n' {
+                    line.push(byte);
+                    continue;
+                }
+                numbers.push(pax::number(&line)?);
+                line.clear();
+                if (numbers.len() as u64 - 1) / 2 == numbers[0] {
+                    return Ok(numbers.split_off(1));
+                }
+            }
+        }
+    }
+
+    /// Reads from the first block of zeros to the end, where a codec checks its checksum.
+    fn read_trailer(&mut self) -> Result<()> {
+        let mut second = Vec::new();
+        self.input.take(BLOCK).read_to_end(&mut second).map_err(Error::decode)?;
+        if !is_zero(&second) {
+            return Err(Error::damaged("a tar header is blank"));
+        }
+        let rest = self.discard(self.overhead.left().saturating_add(1))?;
+        self.overhead.spend(rest)
+    }
+
+    fn spend_on_header(&mut self, bytes: u64) -> Result<()> {
+        self.header_size.spend(bytes)?;
+        self.overhead.spend(bytes)
+    }
+
+    fn skip_padding(&mut self, size: u64) -> Result<()> {
+        self.fill(&mut [0; BLOCK as usize][..(size.wrapping_neg() % BLOCK) as usize])
+    }
+
+    fn fill(&mut self, buffer: &mut [u8]) -> Result<()> {
+        self.input.read_exact(buffer).map_err(Error::decode)
+    }
+
+    /// Reads up to `count` bytes, and gives how many there were.
+    fn discard(&mut self, count: u64) -> Result<u64> {
+        io::copy(&mut self.input.take(count), &mut io::sink()).map_err(Error::decode)
+    }
+}
+
+/// What an entry is, and what follows its headers.
+struct Layout {
+    kind: Kind,
+    /// For a file, where the stored bytes belong.
+    extents: Vec<Range<u64>>,
+    stored: u64,
+}
+
+fn stored_size(header: &Header) -> Result<u64> {
+    match &header.as_old().size {
+        // GNU tar leaves it so in a volume label.
+        blank if is_zero(blank) => Ok(0),
+        // The `tar` crate would drop the high bytes of a binary number.
+        [first @ 0x80..=0xff, a, b, c, ..] if [first & 0x7f, *a, *b, *c] != [0; 4] => {
+            Err(Error::damaged("the size is out of range"))
+        }
+        _ => header.entry_size().map_err(|_| Error::damaged("the size is malformed")),
+    }
+}

@@ -1,0 +1,346 @@
+//! Writes entries in the archive's order, and then what has to wait for the end.
+
+use std::collections::BTreeMap;
+use std::io::{Seek, SeekFrom, Write};
+use std::mem;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use super::destination::{Destination, Slot, discard};
+use super::entry::{Entry, Kind, Mode, relative_path};
+use super::error::Failure;
+use super::queue::Consumer;
+use super::{Existing, Options, Reason, Report, Result, Skipped, links};
+use crate::{ErrorKind, File, FileTimes, OpenOptions, Permissions, Sandbox};
+
+const SETUID: u32 = 0o4000;
+const SETGID: u32 = 0o2000;
+
+/// The most links that one path can pass through, as in Linux.
+const MAX_LINK_CHAIN: usize = 40;
+
+pub(super) struct Writer {
+    options: Options,
+    tree: Destination,
+    report: Report,
+    /// Directories by real path. Filling one changes its time, and its mode may bar filling it.
+    dirs: BTreeMap<PathBuf, Entry>,
+    /// Links with an inner `..` in their target, by path.
+    deferred_links: BTreeMap<PathBuf, Link>,
+    /// The links that were made: each real path, and the name in the archive.
+    links: Vec<(PathBuf, PathBuf)>,
+}
+
+/// A symlink to make.
+struct Link {
+    /// Its name in the archive.
+    name: PathBuf,
+    target: PathBuf,
+    modified: Option<SystemTime>,
+}
+
+impl Link {
+    fn new(entry: &Entry, target: &Path) -> Self {
+        Self { name: entry.path.clone(), target: target.into(), modified: entry.modified }
+    }
+}
+
+/// An entry that did not fail.
+enum Outcome {
+    Extracted,
+    /// It has no place in the destination, or none yet.
+    PassedOver,
+}
+
+impl Writer {
+    pub(super) fn new(sandbox: &Sandbox, options: Options) -> Self {
+        Self {
+            options,
+            tree: Destination::new(sandbox, options),
+            report: Report::default(),
+            dirs: BTreeMap::new(),
+            deferred_links: BTreeMap::new(),
+            links: Vec::new(),
+        }
+    }
+
+    pub(super) fn run(mut self, mut queue: Consumer) -> (Report, Result<()>) {
+        let mut result = Ok(());
+        while result.is_ok()
+            && let Some(entry) = queue.next_entry()
+        {
+            let outcome = self.write(&entry, &mut queue);
+            result = self.record(&entry.path, outcome);
+        }
+        drop(queue);
+        // After a failure too, what was written must be safe and have its modes.
+        let result = result.and(self.make_deferred_links());
+        let result = result.and(self.remove_escaping_links());
+        let result = result.and(self.finish_dirs());
+        (self.report, result)
+    }
+
+    fn record(&mut self, name: &Path, outcome: Result<Outcome, Failure>) -> Result<()> {
+        match outcome {
+            Ok(Outcome::Extracted) => self.report.entries += 1,
+            Ok(Outcome::PassedOver) | Err(Failure::Incomplete) => {}
+            Err(Failure::Stop(error)) => return Err(error.at(name)),
+            Err(Failure::Skip(reason, message)) => {
+                self.tree.retain(&[name]).map_err(|error| error.at(name))?;
+                self.report.skipped.push(Skipped { path: name.into(), reason, message });
+            }
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, entry: &Entry, queue: &mut Consumer) -> Result<Outcome, Failure> {
+        self.tree.entries.spend(1)?;
+        let path = relative_path(&entry.path, &self.options)?;
+        // The destination's own mode is not the archive's to set.
+        if path.as_os_str().is_empty() {
+            return Ok(Outcome::PassedOver);
+        }
+        // A link that waits for the end holds its name like any earlier entry.
+        if self.options.existing != Existing::Replace && self.deferred_links.contains_key(&path) {
+            return Err(self.tree.name_is_taken());
+        }
+        self.deferred_links.remove(&path);
+        match &entry.kind {
+            Kind::File { len } => self.write_file(entry, &path, *len, queue),
+            Kind::Dir => self.write_dir(entry, &path),
+            Kind::Symlink { target } => self.write_symlink(&path, Link::new(entry, target), None),
+            Kind::HardLink { original } => self.write_hard_link(entry, &path, original),
+            Kind::Special => Err(special_file()),
+        }
+    }
+
+    fn write_file(
+        &mut self,
+        entry: &Entry,
+        path: &Path,
+        len: u64,
+        queue: &mut Consumer,
+    ) -> Result<Outcome, Failure> {
+        let slot = self.tree.slot(path)?;
+        let bits = entry.mode.bits() & 0o777;
+        let mut unmasked_mode = self.tree.unmasked_mode;
+        let mut fill = |file: File| -> Result<(), Failure> {
+            copy_contents(queue, &file, len)?;
+            if matches!(entry.mode, Mode::Exact(_)) && unmasked_mode != Some(bits) {
+                match file.metadata()?.permissions().mode() == bits {
+                    true => unmasked_mode = Some(bits),
+                    false => file.set_permissions(Permissions::from_mode(bits))?,
+                }
+            }
+            Ok(entry.modified.map_or(Ok(()), |time| file.set_modified(time))?)
+        };
+        let mut how = OpenOptions::new();
+        how.write(true).create_new(true).mode(bits);
+        let make = |name: &Path| {
+            let filled = fill(slot.dir.open_with(name, &how)?);
+            if filled.is_err() {
+                discard(&slot.dir, name)?;
+            }
+            filled
+        };
+        self.tree.create(&slot, make, |_| false)?;
+        self.tree.unmasked_mode = unmasked_mode;
+        self.report.bytes += len;
+        if entry.mode.bits() & (SETUID | SETGID) != 0 {
+            let why = "its setuid or setgid bit; the file is extracted without it";
+            self.record(&entry.path, Err(Failure::skip(Reason::Setuid, why)))?;
+        }
+        Ok(Outcome::Extracted)
+    }
+
+    fn write_dir(&mut self, entry: &Entry, path: &Path) -> Result<Outcome, Failure> {
+        let slot = self.tree.slot(path)?;
+        if !self.tree.create_dir(&slot)? {
+            return Ok(Outcome::Extracted);
+        }
+        // A private directory must not be open to others while it is filled.
+        if entry.mode.bits() & 0o055 != 0o055 {
+            let now = slot.dir.symlink_metadata(slot.name)?.permissions().mode();
+            let private = now & (entry.mode.bits() | 0o7700);
+            if private != now {
+                slot.dir.set_permissions(slot.name, Permissions::from_mode(private))?;
+            }
+        }
+        let real = self.tree.real_path(&slot)?;
+        self.tree.retain(&[&real, &entry.path])?;
+        self.dirs.insert(real, Entry { path: entry.path.clone(), kind: Kind::Dir, ..*entry });
+        Ok(Outcome::Extracted)
+    }
+
+    fn write_hard_link(
+        &mut self,
+        entry: &Entry,
+        path: &Path,
+        original: &Path,
+    ) -> Result<Outcome, Failure> {
+        let of_original = |failure| match failure {
+            Failure::Skip(reason, why) => {
+                Failure::Skip(reason, format!("its original: {why}").into())
+            }
+            other => other,
+        };
+        let original = relative_path(original, &self.options).map_err(of_original)?;
+        if let Some(link) = self.deferred_links.get(&original) {
+            return self.write_symlink(path, Link::new(entry, &link.target), None);
+        }
+        let root = self.tree.root.clone();
+        let found = root.symlink_metadata(&original).map_err(|error| of_original(error.into()))?;
+        if found.is_symlink() {
+            // The same target can lead outside from another directory.
+            let link = Link::new(entry, &root.read_link(&original)?);
+            return self.write_symlink(path, link, Some(&original));
+        } else if found.is_dir() {
+            let reason = Reason::Sandbox(ErrorKind::IsADirectory);
+            return Err(Failure::skip(reason, "its original is a directory"));
+        } else if !found.is_file() {
+            return Err(special_file());
+        } else if found.permissions().mode() & (SETUID | SETGID) != 0 {
+            return Err(Failure::skip(Reason::Setuid, "its original has a setuid or setgid bit"));
+        }
+        let slot = self.tree.slot(path)?;
+        self.tree.create(
+            &slot,
+            |name| Ok(root.hard_link(&original, path.with_file_name(name))?),
+            |old| (old.dev(), old.ino()) == (found.dev(), found.ino()),
+        )?;
+        Ok(Outcome::Extracted)
+    }
+
+    /// With an `original`, the link is a second name of that symlink.
+    fn write_symlink(
+        &mut self,
+        path: &Path,
+        link: Link,
+        original: Option<&Path>,
+    ) -> Result<Outcome, Failure> {
+        if self.options.rooted || !links::has_inner_dot_dot(&link.target) {
+            return self.make_symlink(path, &link, original);
+        }
+        self.tree.retain(&[path, &link.name, &link.target])?;
+        self.deferred_links.insert(path.into(), link);
+        Ok(Outcome::PassedOver)
+    }
+
+    fn make_symlink(
+        &mut self,
+        path: &Path,
+        link: &Link,
+        original: Option<&Path>,
+    ) -> Result<Outcome, Failure> {
+        let slot = self.tree.slot(path)?;
+        let Slot { dir, name } = &slot;
+        let real = self.tree.real_path(&slot)?;
+        if !self.options.rooted {
+            links::check(&self.tree, &real, &link.target)?;
+            self.tree.retain(&[&real, &link.name])?;
+        }
+        let root = self.tree.root.clone();
+        let make = |name: &Path| match original {
+            Some(original) => Ok(root.hard_link(original, path.with_file_name(name))?),
+            None => Ok(dir.symlink(&link.target, name)?),
+        };
+        let same_text = |old: PathBuf| old.as_os_str() == link.target.as_os_str();
+        self.tree.create(&slot, make, |_| dir.read_link(name).is_ok_and(same_text))?;
+        if !self.options.rooted {
+            self.links.push((real, link.name.clone()));
+            if links::has_inner_dot_dot(&link.target) {
+                self.tree.has_inner_dot_dot = Some(true);
+            }
+        }
+        let _ = link.modified; // LINKTIMES
+        Ok(Outcome::Extracted)
+    }
+
+    /// One such link may pass through another, so those that fail are tried again after the rest.
+    fn make_deferred_links(&mut self) -> Result<()> {
+        let mut waiting: Vec<_> = mem::take(&mut self.deferred_links).into_iter().collect();
+        let mut failed = Vec::new();
+        for _ in 0..MAX_LINK_CHAIN {
+            let tried = waiting.len();
+            failed.clear();
+            for (path, link) in mem::take(&mut waiting) {
+                match self.make_symlink(&path, &link, None) {
+                    Err(failure @ Failure::Skip(Reason::LeadsOutside, _)) => {
+                        failed.push(failure);
+                        waiting.push((path, link));
+                    }
+                    outcome => self.record(&link.name, outcome)?,
+                }
+            }
+            if waiting.len() == tried {
+                break;
+            }
+        }
+        let mut left = waiting.into_iter().zip(failed);
+        left.try_for_each(|((_, link), failure)| self.record(&link.name, Err(failure)))
+    }
+
+    /// A later entry can join one of our links to a link that led outside before we began.
+    fn remove_escaping_links(&mut self) -> Result<()> {
+        let mut result = Ok(());
+        for (real, name) in mem::take(&mut self.links) {
+            if links::escapes(&self.tree.root, &real) {
+                self.report.entries -= 1;
+                let removed = discard(&self.tree.root, &real);
+                let failure = removed.map_or_else(Failure::Stop, |()| links::leads_outside());
+                result = result.and(self.record(&name, Err(failure)));
+            }
+        }
+        result
+    }
+
+    /// Children come before their parents, whose modes may bar the way to them.
+    fn finish_dirs(&mut self) -> Result<()> {
+        let mut result = Ok(());
+        for (real, entry) in mem::take(&mut self.dirs).into_iter().rev() {
+            if let Err(error) = finish_dir(&self.tree.root, &real, &entry) {
+                result = result.and(self.record(&entry.path, Err(error.into())));
+            }
+        }
+        result
+    }
+}
+
+fn special_file() -> Failure {
+    Failure::skip(Reason::SpecialFile, "it is a device, a FIFO or another special file")
+}
+
+/// Writes the current entry's data, and leaves holes where it has none.
+fn copy_contents(queue: &mut Consumer, mut file: &File, len: u64) -> Result<(), Failure> {
+    let mut position = 0;
+    while let Some((offset, data)) = queue.next_data()? {
+        if offset != position {
+            file.seek(SeekFrom::Start(offset))?;
+        }
+        file.write_all(data)?;
+        position = offset + data.len() as u64;
+    }
+    if position < len {
+        file.set_len(len)?;
+    }
+    Ok(())
+}
+
+fn finish_dir(root: &Sandbox, path: &Path, entry: &Entry) -> crate::Result<()> {
+    let now = match root.symlink_metadata(path) {
+        Ok(found) if found.is_dir() => found.permissions().mode(),
+        // A later entry has replaced it.
+        Ok(_) => return Ok(()),
+        Err(error) => return Err(error),
+    };
+    if let Some(time) = entry.modified {
+        root.set_times(path, FileTimes::new().set_modified(time))?;
+    }
+    // A directory's setgid bit only says which group new files get. An inherited one stays.
+    let mode = match entry.mode {
+        Mode::Exact(bits) => bits & 0o7777 & !SETUID | now & SETGID,
+        // It was made with all that the umask allows.
+        Mode::Masked(bits) => now & (bits & 0o777 | SETGID),
+    };
+    if mode == now { Ok(()) } else { root.set_permissions(path, Permissions::from_mode(mode)) }
+}
