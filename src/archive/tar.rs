@@ -40,20 +40,26 @@ fn checksum_matches(header: &Header) -> bool {
 
 pub(super) fn read(input: &mut dyn Read, out: &mut Producer<'_>) -> Result<()> {
     let limits = out.options.limits;
+    let mut head = Vec::new();
+    input.take(BLOCK).read_to_end(&mut head).map_err(Error::decode)?;
+    if !starts_archive(&head) {
+        return Err(unknown_format());
+    }
+    // An empty archive is all zeros. A disk image only starts with them.
+    let may_have_trailing_data = !is_zero(&head);
     let mut reader = Reader {
-        input,
+        input: &mut head.chain(input),
         header_size: limits.budget(Limit::HeaderSize),
         overhead: limits.overhead_budget(),
         global_modified: None,
         // As in tar, the umask applies to all but root.
         exact_modes: out.options.rooted || is_root(),
-        started: false,
     };
     while let Some((header, overrides)) = reader.next_header()? {
         reader.read_entry(&header, overrides, out)?;
         reader.header_size = limits.budget(Limit::HeaderSize);
     }
-    reader.read_trailer()
+    reader.read_trailer(may_have_trailing_data)
 }
 
 fn is_root() -> bool {
@@ -71,8 +77,6 @@ struct Reader<'a> {
     /// From a pax global header.
     global_modified: Option<SystemTime>,
     exact_modes: bool,
-    /// Whether a valid header has been seen.
-    started: bool,
 }
 
 impl Reader<'_> {
@@ -110,11 +114,10 @@ impl Reader<'_> {
         if is_zero(header.as_bytes()) {
             return Ok(None);
         }
-        match (checksum_matches(&header), std::mem::replace(&mut self.started, true)) {
-            (true, _) => Ok(Some(header)),
-            (false, true) => Err(Error::damaged("a tar header has the wrong checksum")),
-            (false, false) => Err(unknown_format()),
+        if !checksum_matches(&header) {
+            return Err(Error::damaged("a tar header has the wrong checksum"));
         }
+        Ok(Some(header))
     }
 
     fn read_extension(&mut self, size: u64) -> Result<Vec<u8>> {
@@ -160,8 +163,8 @@ impl Reader<'_> {
         out.begin(Entry { path, kind, mode, modified })?;
         if is_file {
             extents.into_iter().try_for_each(|extent| out.copy(self.input, extent))?;
-        } else if self.discard(stored)? < stored {
-            return Err(Error::cut_off());
+        } else {
+            self.skip(stored)?;
         }
         self.skip_padding(stored)?;
         out.end()
@@ -260,14 +263,21 @@ impl Reader<'_> {
     }
 
     /// Reads from the first block of zeros to the end, where a codec checks its checksum.
-    fn read_trailer(&mut self) -> Result<()> {
-        let mut second = Vec::new();
-        self.input.take(BLOCK).read_to_end(&mut second).map_err(Error::decode)?;
-        if !is_zero(&second) {
+    fn read_trailer(&mut self, may_have_data: bool) -> Result<()> {
+        let mut blocks = Vec::new();
+        self.input.take(BLOCK).read_to_end(&mut blocks).map_err(Error::decode)?;
+        if may_have_data && !is_zero(&blocks) {
             return Err(Error::damaged("a tar header is blank"));
         }
-        let rest = self.discard(self.overhead.left().saturating_add(1))?;
-        self.overhead.spend(rest)
+        while !blocks.is_empty() {
+            if !may_have_data && !is_zero(&blocks) {
+                return Err(unknown_format());
+            }
+            self.overhead.spend(blocks.len() as u64)?;
+            blocks.clear();
+            self.input.take(128 * BLOCK).read_to_end(&mut blocks).map_err(Error::decode)?;
+        }
+        Ok(())
     }
 
     fn spend_on_header(&mut self, bytes: u64) -> Result<()> {
@@ -283,9 +293,9 @@ impl Reader<'_> {
         self.input.read_exact(buffer).map_err(Error::decode)
     }
 
-    /// Reads up to `count` bytes, and gives how many there were.
-    fn discard(&mut self, count: u64) -> Result<u64> {
-        io::copy(&mut self.input.take(count), &mut io::sink()).map_err(Error::decode)
+    fn skip(&mut self, count: u64) -> Result<()> {
+        let skipped = io::copy(&mut self.input.take(count), &mut io::sink());
+        if skipped.map_err(Error::decode)? < count { Err(Error::cut_off()) } else { Ok(()) }
     }
 }
 

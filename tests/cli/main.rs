@@ -4,6 +4,7 @@
 
 mod check;
 mod doctor;
+mod extract;
 #[path = "../support/host.rs"]
 mod host;
 mod run;
