@@ -63,7 +63,8 @@ fn assert_same(dir: &Sandbox, make: &str, peer: &str) {
     sh(dir, "chmod -R u+w ours theirs; rm -r ours theirs archive");
 }
 
-const UNTAR: &str = "tar -xf ../archive";
+/// The flag is for archives that come back to a directory, whose time tar would otherwise lose.
+const UNTAR: &str = "tar --delay-directory-restore -xf ../archive";
 
 #[test]
 fn each_format_of_gnu_tar() {
@@ -104,7 +105,7 @@ fn directories_after_their_contents_and_times_out_of_the_usual_range() {
     for format in ["gnu", "pax"] {
         let make =
             format!("find . -depth | tar --format={format} --no-recursion -T- -cf ../archive");
-        assert_same(&dir, &make, "tar --delay-directory-restore -xf ../archive");
+        assert_same(&dir, &make, UNTAR);
     }
 }
 
