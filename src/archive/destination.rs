@@ -1,11 +1,12 @@
 //! The tree being written: open directories, and taking a name that may be in use.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
 use super::error::Failure;
 use super::limits::Budget;
+use super::links::Link;
 use super::{Error, ErrorKind, Existing, Limit, Options, Reason, links};
 use crate::{ErrorKind as Refusal, Metadata, Sandbox};
 
@@ -24,6 +25,8 @@ pub(super) struct Destination {
     pub(super) unmasked_mode: Option<u32>,
     /// The real paths of the directories that were made as parents. Unused under `Replace`.
     implied: BTreeSet<PathBuf>,
+    /// The symlinks that were made, by real path.
+    pub(super) links: BTreeMap<PathBuf, Link>,
     /// Whether the tree holds a link with an inner `..`, once that is known.
     pub(super) has_inner_dot_dot: Option<bool>,
     pub(super) entries: Budget,
@@ -38,6 +41,7 @@ impl Destination {
             parent: None,
             unmasked_mode: None,
             implied: BTreeSet::new(),
+            links: BTreeMap::new(),
             has_inner_dot_dot: None,
             entries: options.limits.budget(Limit::Entries),
             name_bytes: options.limits.budget(Limit::NameBytes),
@@ -47,6 +51,15 @@ impl Destination {
     /// Counts names that will stay in memory.
     pub(super) fn retain(&mut self, names: &[&Path]) -> Result<(), Error> {
         self.name_bytes.spend(names.iter().map(|name| name.as_os_str().len() as u64).sum())
+    }
+
+    /// Counts a long lookup as the entries that would take as long. Through a chain of links, a
+    /// name of a few bytes can pass through 80,000 directories.
+    pub(super) fn count_lookup(&mut self, path: &Path) -> Result<(), Error> {
+        match links::lookup_length(&self.links, path) {
+            0..=64 => Ok(()),
+            names => self.entries.spend(names / 4),
+        }
     }
 
     /// Opens the directory that holds `path`, and makes it first if it is missing.
@@ -69,6 +82,7 @@ impl Destination {
         if path.as_os_str().is_empty() {
             return Ok(self.root.clone());
         }
+        self.count_lookup(path)?;
         match self.root.subdir(path) {
             Err(error) if error.kind() == Refusal::NotFound => {}
             opened => return Ok(opened?),
@@ -113,6 +127,7 @@ impl Destination {
         }
         self.allow_replacing(&old)?;
         slot.dir.remove_file(slot.name)?;
+        self.links.remove(&self.real_path(slot)?);
         slot.dir.create_dir(slot.name)?;
         Ok(true)
     }

@@ -13,6 +13,9 @@ pub enum Limit {
     Bytes,
     /// The number of entries, including parent directories that the archive only implies.
     /// 1,000,000 by default.
+    ///
+    /// To bound time, a lookup that passes through more than 64 names, those in symlinks' targets
+    /// included, counts as one more entry for every four of them.
     Entries,
     /// The bytes of one tar entry's long names, pax records and sparse map. 1 MiB by default.
     HeaderSize,

@@ -7,12 +7,61 @@
 //! a link is made only after all other entries, and only if the name is a directory by then. From
 //! then on, no extraction into that tree replaces a directory or a link.
 
+use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
 
 use super::Reason;
 use super::destination::Destination;
+use super::entry::Entry;
 use super::error::Failure;
 use crate::{ErrorKind, Sandbox};
+
+/// Each costs a lookup of all that comes before it, which a hostile target could make slow.
+const MAX_INNER_DOT_DOTS: usize = 8;
+
+/// The most links that one path can pass through, as in Linux.
+const MAX_LINKS: usize = 40;
+
+/// A symlink from the archive.
+#[derive(Clone)]
+pub(super) struct Link {
+    /// Its name in the archive.
+    pub(super) name: PathBuf,
+    pub(super) target: PathBuf,
+    pub(super) modified: Option<SystemTime>,
+}
+
+impl Link {
+    pub(super) fn new(entry: &Entry, target: &Path) -> Self {
+        Self { name: entry.path.clone(), target: target.into(), modified: entry.modified }
+    }
+}
+
+/// How many names a lookup of `path` passes through, given the `links` by their real paths. It
+/// makes no system call.
+pub(super) fn lookup_length(links: &BTreeMap<PathBuf, Link>, path: &Path) -> u64 {
+    let mut pending = vec![path.components()];
+    let (mut at, mut names, mut followed) = (PathBuf::new(), 0, 0);
+    while let Some(components) = pending.last_mut() {
+        match components.next() {
+            None => drop(pending.pop()),
+            Some(Component::RootDir | Component::Prefix(_)) => at.clear(),
+            Some(Component::CurDir) => {}
+            Some(Component::ParentDir) => drop(at.pop()),
+            Some(Component::Normal(name)) => {
+                at.push(name);
+                if let Some(link) = links.get(&at).filter(|_| followed < MAX_LINKS) {
+                    at.pop();
+                    pending.push(link.target.components());
+                    followed += 1;
+                }
+            }
+        }
+        names += 1;
+    }
+    names
+}
 
 pub(super) fn has_inner_dot_dot(target: &Path) -> bool {
     let mut components = target.components();
@@ -34,22 +83,26 @@ pub(super) fn any_has_inner_dot_dot(root: &Sandbox) -> bool {
     search().unwrap_or(true)
 }
 
-pub(super) fn leads_outside() -> Failure {
+fn leads_outside() -> Failure {
     Failure::skip(Reason::LeadsOutside, "the link leads outside the destination")
 }
 
-/// Whether following `path` leaves the root, as it can through a link that was there before.
-pub(super) fn escapes(root: &Sandbox, path: &Path) -> bool {
-    root.validate_path(path).is_err_and(|error| error.kind() == ErrorKind::PathEscapesSandbox)
+/// Fails if following `path` leaves the root, as it can through a link that was there before.
+pub(super) fn check_lookup(tree: &mut Destination, path: &Path) -> Result<(), Failure> {
+    tree.count_lookup(path)?;
+    match tree.root.validate_path(path) {
+        Err(error) if error.kind() == ErrorKind::PathEscapesSandbox => Err(leads_outside()),
+        _ => Ok(()),
+    }
 }
 
 /// Refuses `target` for a link at the real path `link`, unless it stays inside.
 ///
 /// Each `..` is taken here and not by the sandbox, where a rooted handle would stop it at the root
 /// and a strict one would refuse it.
-pub(super) fn check(tree: &Destination, link: &Path, target: &Path) -> Result<(), Failure> {
+pub(super) fn check(tree: &mut Destination, link: &Path, target: &Path) -> Result<(), Failure> {
     let mut path = link.parent().map(PathBuf::from).unwrap_or_default();
-    let mut is_real = true;
+    let (mut is_real, mut lookups) = (true, 0);
     for component in target.components() {
         match component {
             Component::RootDir | Component::Prefix(_) => {
@@ -62,6 +115,11 @@ pub(super) fn check(tree: &Destination, link: &Path, target: &Path) -> Result<()
             }
             Component::ParentDir => {
                 if !is_real {
+                    lookups += 1;
+                    if lookups > MAX_INNER_DOT_DOTS {
+                        let why = "the link's target has `..` after a name more than 8 times";
+                        return Err(Failure::skip(Reason::Sandbox(ErrorKind::InvalidPath), why));
+                    }
                     path = real_dir(tree, &path)?;
                     is_real = true;
                 }
@@ -71,10 +129,11 @@ pub(super) fn check(tree: &Destination, link: &Path, target: &Path) -> Result<()
             }
         }
     }
-    if !is_real && escapes(&tree.root, &path) { Err(leads_outside()) } else { Ok(()) }
+    if is_real { Ok(()) } else { check_lookup(tree, &path) }
 }
 
-fn real_dir(tree: &Destination, path: &Path) -> Result<PathBuf, Failure> {
+fn real_dir(tree: &mut Destination, path: &Path) -> Result<PathBuf, Failure> {
+    tree.count_lookup(path)?;
     match tree.root.subdir(path) {
         Ok(dir) => tree.relative(dir.root()),
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::io::{Seek, SeekFrom, Write};
 use std::mem;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use super::destination::{Destination, Slot, discard};
 use super::entry::{Entry, Kind, Mode, relative_path};
 use super::error::Failure;
+use super::links::Link;
 use super::queue::Consumer;
 use super::{Existing, Options, Reason, Report, Result, Skipped, links};
 use crate::{ErrorKind, File, FileTimes, OpenOptions, Permissions, Sandbox};
@@ -16,8 +16,8 @@ use crate::{ErrorKind, File, FileTimes, OpenOptions, Permissions, Sandbox};
 const SETUID: u32 = 0o4000;
 const SETGID: u32 = 0o2000;
 
-/// The most links that one path can pass through, as in Linux.
-const MAX_LINK_CHAIN: usize = 40;
+/// How often a deferred link is tried. Without a bound, a chain of them would take quadratic time.
+const MAX_PASSES: usize = 8;
 
 pub(super) struct Writer {
     options: Options,
@@ -27,22 +27,6 @@ pub(super) struct Writer {
     dirs: BTreeMap<PathBuf, Entry>,
     /// Links with an inner `..` in their target, by path.
     deferred_links: BTreeMap<PathBuf, Link>,
-    /// The links that were made: each real path, and the name in the archive.
-    links: Vec<(PathBuf, PathBuf)>,
-}
-
-/// A symlink to make.
-struct Link {
-    /// Its name in the archive.
-    name: PathBuf,
-    target: PathBuf,
-    modified: Option<SystemTime>,
-}
-
-impl Link {
-    fn new(entry: &Entry, target: &Path) -> Self {
-        Self { name: entry.path.clone(), target: target.into(), modified: entry.modified }
-    }
 }
 
 /// An entry that did not fail.
@@ -60,7 +44,6 @@ impl Writer {
             report: Report::default(),
             dirs: BTreeMap::new(),
             deferred_links: BTreeMap::new(),
-            links: Vec::new(),
         }
     }
 
@@ -188,6 +171,8 @@ impl Writer {
         if let Some(link) = self.deferred_links.get(&original) {
             return self.write_symlink(path, Link::new(entry, &link.target), None);
         }
+        self.tree.count_lookup(&original)?;
+        self.tree.count_lookup(path)?;
         let root = self.tree.root.clone();
         let found = root.symlink_metadata(&original).map_err(|error| of_original(error.into()))?;
         if found.is_symlink() {
@@ -236,9 +221,9 @@ impl Writer {
         let Slot { dir, name } = &slot;
         let real = self.tree.real_path(&slot)?;
         if !self.options.rooted {
-            links::check(&self.tree, &real, &link.target)?;
-            self.tree.retain(&[&real, &link.name])?;
+            links::check(&mut self.tree, &real, &link.target)?;
         }
+        self.tree.retain(&[&real, &link.name, &link.target])?;
         let root = self.tree.root.clone();
         let make = |name: &Path| match original {
             Some(original) => Ok(root.hard_link(original, path.with_file_name(name))?),
@@ -246,11 +231,9 @@ impl Writer {
         };
         let same_text = |old: PathBuf| old.as_os_str() == link.target.as_os_str();
         self.tree.create(&slot, make, |_| dir.read_link(name).is_ok_and(same_text))?;
-        if !self.options.rooted {
-            self.links.push((real, link.name.clone()));
-            if links::has_inner_dot_dot(&link.target) {
-                self.tree.has_inner_dot_dot = Some(true);
-            }
+        self.tree.links.insert(real, link.clone());
+        if links::has_inner_dot_dot(&link.target) {
+            self.tree.has_inner_dot_dot = Some(true);
         }
         let _ = link.modified; // LINKTIMES
         Ok(Outcome::Extracted)
@@ -260,7 +243,7 @@ impl Writer {
     fn make_deferred_links(&mut self) -> Result<()> {
         let mut waiting: Vec<_> = mem::take(&mut self.deferred_links).into_iter().collect();
         let mut failed = Vec::new();
-        for _ in 0..MAX_LINK_CHAIN {
+        for _ in 0..MAX_PASSES {
             let tried = waiting.len();
             failed.clear();
             for (path, link) in mem::take(&mut waiting) {
@@ -281,14 +264,18 @@ impl Writer {
     }
 
     /// A later entry can join one of our links to a link that led outside before we began.
+    /// A link that a limit leaves unchecked goes too.
     fn remove_escaping_links(&mut self) -> Result<()> {
         let mut result = Ok(());
-        for (real, name) in mem::take(&mut self.links) {
-            if links::escapes(&self.tree.root, &real) {
+        let checked = self.tree.links.keys().filter(|_| !self.options.rooted);
+        for real in checked.cloned().collect::<Vec<_>>() {
+            if let Err(failure) = links::check_lookup(&mut self.tree, &real)
+                && let Some(link) = self.tree.links.remove(&real)
+            {
                 self.report.entries -= 1;
-                let removed = discard(&self.tree.root, &real);
-                let failure = removed.map_or_else(Failure::Stop, |()| links::leads_outside());
-                result = result.and(self.record(&name, Err(failure)));
+                let failure =
+                    discard(&self.tree.root, &real).map_or_else(Failure::Stop, |()| failure);
+                result = result.and(self.record(&link.name, Err(failure)));
             }
         }
         result

@@ -4,11 +4,11 @@ use std::io::{self, Cursor, Read};
 use std::path::Path;
 
 use beneath::Sandbox;
-use beneath::archive::{ErrorKind, Extractor, Limit};
+use beneath::archive::{ErrorKind, Extractor, Limit, Reason};
 use beneath::testing::assert_tree;
 
 use crate::build::{self, ZipItem, item, items};
-use crate::{extract, piped, tar};
+use crate::{extract, piped, skipped, tar};
 
 #[test]
 fn each_limit_is_exact() {
@@ -87,6 +87,34 @@ fn endless_bytes_after_a_tar_or_in_a_streamed_zip() {
         let result =
             Extractor::new(&dir).limit(Limit::Bytes, 10).extract_stream(start.chain(io::repeat(0)));
         assert_eq!(result.unwrap_err().kind(), ErrorKind::LimitExceeded(Limit::Bytes));
+    }
+}
+
+#[test]
+fn a_link_cannot_ask_for_hundreds_of_lookups() {
+    let dir = Sandbox::memory();
+    let archive = tar(&format!("d/; eight -> {0}d; nine -> {0}d/..", "d/../".repeat(8)));
+    let too_long = Reason::Sandbox(beneath::ErrorKind::InvalidPath);
+    assert_eq!(skipped(&extract(&dir, &archive).unwrap()), [("nine", too_long)]);
+}
+
+#[test]
+fn a_chain_of_long_links_counts_as_the_lookups_that_it_costs() {
+    let (down, up) = ("d/".repeat(50), "../".repeat(50));
+    let chain = format!("{down}back -> {up}; l -> {down}back");
+    let many = |entry: fn(u32) -> String| (0..100).map(entry).collect::<Vec<_>>().join("; ");
+    let with = |archive: &str| {
+        let dir = Sandbox::memory();
+        Extractor::new(&dir).limit(Limit::Entries, 1000).extract(Cursor::new(tar(archive)))
+    };
+    assert!(with(&format!("{chain}; {}", many(|n| format!("{n}/f = 1")))).is_ok());
+    for archive in [
+        format!("{chain}; {}", many(|n| format!("l/{n}/f = 1"))),
+        format!("{chain}; f = 1; {}", many(|n| format!("{n} => l/f"))),
+        format!("{chain}; {}", many(|n| format!("{n} -> l/f"))),
+        format!("{}; {chain}", many(|n| format!("{n} -> l/f"))),
+    ] {
+        assert_eq!(with(&archive).unwrap_err().kind(), ErrorKind::LimitExceeded(Limit::Entries));
     }
 }
 
