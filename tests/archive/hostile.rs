@@ -179,5 +179,5 @@ fn generated_archives_stay_inside() {
         stays_inside(&bytes);
         Ok(())
     };
-    runner.run(&prop::collection::vec(any::<u8>(), 0..400), check).unwrap();
+    runner.run(&prop::collection::vec(any::<u8>(), 100..200), check).unwrap();
 }

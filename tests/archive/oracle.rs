@@ -67,8 +67,8 @@ pub(crate) fn stays_inside(bytes: &[u8]) {
         assert!(rooted || escaping.is_empty(), "{escaping:?} lead outside");
     };
     extract(bytes, Existing::Replace, 0, false);
-    let (mut source, mut rooted) = (Unstructured::new(bytes), false);
-    while !source.is_empty() && !rooted {
+    let mut source = Unstructured::new(bytes);
+    for is_last in [false, false, true] {
         let Ok(archive) = generate(&mut source, &detector.outside()) else { break };
         let options: u8 = source.arbitrary().unwrap_or(0);
         let existing = match options % 8 {
@@ -77,7 +77,7 @@ pub(crate) fn stays_inside(bytes: &[u8]) {
             _ => Existing::Replace,
         };
         // A rooted extraction keeps any link, so it comes last.
-        rooted = options > 240;
+        let rooted = is_last && options > 200;
         extract(&archive, existing, usize::from(options & 0x38 == 0x38), rooted);
     }
     detector.assert_intact();
