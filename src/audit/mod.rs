@@ -5,7 +5,10 @@
 //! and writes through an open [`File`](crate::File) are covered by the record of its opening. No
 //! record holds a file's contents or the value of an environment variable.
 //!
-//! A record is made after its operation. If a sink fails, a change that went through returns
+//! A command is recorded before it is launched, once it has started or failed to, and when it has ended.
+//! Where the broker runs, so are its refusals and its changes to the sandbox and to write grants.
+//!
+//! Any other record is made after its operation. If a sink fails, a change that went through returns
 //! [`AuditFailed`](crate::ErrorKind::AuditFailed), and any other error says so in its message.
 //!
 //! ```
@@ -21,6 +24,7 @@
 //! ```
 
 mod json_lines;
+mod sinks;
 
 use std::ffi::OsString;
 use std::io;
@@ -29,15 +33,19 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use self::json_lines::JsonLines;
-use crate::vfs::path;
+pub(crate) use self::sinks::{Sinks, trace_refusal};
+use crate::error::bounded;
 use crate::{Error, ErrorKind, Operation};
 
 /// Where records go. It is called on the thread of the operation, perhaps on several at once.
 ///
-/// It must not use a handle that shares a root with the one that it hears from: a restore holds
-/// that root's lock meanwhile.
+/// No lock is held meanwhile, so it may use the sandbox. Its own changes are then recorded too, unless
+/// it makes them through a handle that has no sink.
 pub trait Sink: Send + Sync + 'static {
     /// Stores one record.
+    ///
+    /// # Errors
+    /// Whatever kept it from being stored. The operation then reports that.
     fn record(&self, record: &Record) -> io::Result<()>;
 
     /// The host files that records are stored in, which the sandbox then may not change. It is
@@ -91,6 +99,10 @@ pub(crate) struct CommandRecord {
     pub(crate) tier: Option<&'static str>,
     pub(crate) enforced: Vec<&'static str>,
     pub(crate) not_enforced: Vec<&'static str>,
+    pub(crate) id: Option<u64>,
+    pub(crate) exit_code: Option<i32>,
+    pub(crate) signal: Option<i32>,
+    pub(crate) timed_out: bool,
 }
 
 impl Record {
@@ -104,7 +116,7 @@ impl Record {
             time: SystemTime::now(),
             operation,
             outcome,
-            path: path::bounded(path).into_owned(),
+            path: bounded(path),
             location: None,
             destination: None,
             destination_location: None,
@@ -114,10 +126,13 @@ impl Record {
         }
     }
 
-    /// Adds the second path, and where each of the two landed.
-    pub(crate) fn landed(self, destination: Option<&Path>, landed: &[Option<PathBuf>]) -> Self {
-        let bounded = |path: &Path| path::bounded(path).into_owned();
-        let location = |index: usize| landed.get(index)?.as_deref().map(bounded);
+    /// Adds the second path, and where each of the two led.
+    pub(crate) fn with_locations(
+        self,
+        destination: Option<&Path>,
+        locations: &[Option<PathBuf>],
+    ) -> Self {
+        let location = |index: usize| locations.get(index)?.as_deref().map(bounded);
         Self {
             destination: destination.map(bounded),
             location: location(0),
@@ -129,6 +144,12 @@ impl Record {
     #[cfg(feature = "exec")]
     pub(crate) fn with_command(self, command: CommandRecord) -> Self {
         Self { command, ..self }
+    }
+
+    /// Marks it as the work of a command.
+    #[cfg(all(feature = "exec", target_os = "linux"))]
+    pub(crate) fn by_command(self, id: u64) -> Self {
+        self.with_command(CommandRecord { id: Some(id), ..CommandRecord::default() })
     }
 
     /// When it ended; for a command, when it started.
@@ -151,7 +172,7 @@ impl Record {
         &self.path
     }
 
-    /// Where [`path`](Self::path) really landed, if it was followed to its end inside the sandbox.
+    /// Where [`path`](Self::path) really led, if it was followed to its end inside the sandbox.
     pub fn location(&self) -> Option<&Path> {
         self.location.as_deref()
     }
@@ -161,7 +182,7 @@ impl Record {
         self.destination.as_deref()
     }
 
-    /// Where [`destination`](Self::destination) really landed.
+    /// Where [`destination`](Self::destination) really led.
     pub fn destination_location(&self) -> Option<&Path> {
         self.destination_location.as_deref()
     }
@@ -174,6 +195,22 @@ impl Record {
     /// The pattern or the name of the rule that refused it.
     pub fn rule(&self) -> Option<&str> {
         self.rule.as_deref()
+    }
+
+    /// The number that a command's `CommandStart` and `CommandExit` records share with those of its
+    /// own refusals and changes.
+    pub fn command_id(&self) -> Option<u64> {
+        self.command.id
+    }
+
+    /// Of `CommandExit`, the exit code, unless a signal or the timeout ended the command.
+    pub fn exit_code(&self) -> Option<i32> {
+        self.command.exit_code
+    }
+
+    /// Of `CommandExit`, the signal that ended the command, unless that was the timeout's doing.
+    pub fn signal(&self) -> Option<i32> {
+        self.command.signal
     }
 
     /// A command's arguments.

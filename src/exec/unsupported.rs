@@ -2,7 +2,9 @@
 
 use std::io::{self, PipeReader};
 
+use super::guarantee::Availability;
 use super::plan::{End, Plan};
+use super::refusal::Refusals;
 use super::stdio::Streams;
 use super::{Allowance, Enforcement, Guarantee, Obstacle, Signal, Support};
 use crate::error::Cause;
@@ -15,6 +17,10 @@ fn refusal() -> Cause {
 
 pub(super) fn supported() -> Result<(), Cause> {
     Err(refusal())
+}
+
+pub(super) fn check_broker() -> Availability {
+    Err(Obstacle::new("the broker is a part of Linux", "use Linux"))
 }
 
 pub(super) fn launch(_: &Plan<'_>, _: &Streams) -> Result<(Process, Enforcement), Cause> {
@@ -31,13 +37,17 @@ pub(crate) fn confine_std(_: &mut std::process::Command, _: Allowance<'_>) -> Re
 
 /// Never made. It is not an empty enum, so that its users do not become unreachable code.
 #[derive(Debug)]
-pub(super) struct Process(Remote);
+pub(super) struct Process(SignalSender);
 
 #[derive(Clone, Debug)]
-pub(super) struct Remote(std::convert::Infallible);
+pub(super) struct SignalSender(std::convert::Infallible);
 
 impl Process {
-    pub(super) fn remote(&self) -> Remote {
+    pub(super) fn take_refusals(&mut self) -> io::Result<Refusals> {
+        Ok(Refusals::default())
+    }
+
+    pub(super) fn signal_sender(&self) -> SignalSender {
         match self.0.0 {}
     }
 
@@ -46,7 +56,7 @@ impl Process {
         match self.0.0 {}
     }
 
-    pub(super) fn has_ended(&self) -> io::Result<bool> {
+    pub(super) fn try_wait(&mut self) -> io::Result<Option<End>> {
         match self.0.0 {}
     }
 
@@ -63,7 +73,7 @@ impl Process {
     }
 }
 
-impl Remote {
+impl SignalSender {
     pub(super) fn send(&self, _: Signal) {
         match self.0 {}
     }

@@ -19,12 +19,12 @@ function sourceOf(crate) {
   return dirname(packages.find(({ name }) => name === crate).manifest_path);
 }
 
-test("an agent finds a bug, mends it, runs the tests, and cannot get at .env", async (t) => {
+test("an agent finds a bug, fixes it, runs the tests, and cannot get at .env", async (t) => {
   const project = scratch(t);
   cpSync(sourceOf("smallvec"), project, { recursive: true });
-  const sound = readFileSync(join(project, "src/lib.rs"), "utf8");
-  const broken = sound.replace(/(pub fn is_empty\(&self\) -> bool \{\s+self\.len\(\)) == 0/, "$1 == 99");
-  assert.notEqual(broken, sound);
+  const original = readFileSync(join(project, "src/lib.rs"), "utf8");
+  const broken = original.replace(/(pub fn is_empty\(&self\) -> bool \{\s+self\.len\(\)) == 0/, "$1 == 99");
+  assert.notEqual(broken, original);
   put(project, { "src/lib.rs": broken, ".env": "TOKEN=hunter2\n" });
   symlinkSync(".env", join(project, "innocent"));
 
@@ -43,7 +43,7 @@ test("an agent finds a bug, mends it, runs the tests, and cannot get at .env", a
   const { content: oldText, version } = read.structuredContent;
   const edits = [{ oldText, newText: oldText.replace("99", "0") }];
   assert.match(text(await call("edit_file", { path, edits, ifVersion: version })), /^\+.*len\(\) == 0/m);
-  assert.equal(readFileSync(join(project, path), "utf8"), sound);
+  assert.equal(readFileSync(join(project, path), "utf8"), original);
 
   assert.match(text(await runTests()), /test result: ok\. [1-9]\d+ passed[^]*\[exit code 0\]/);
   assert.ok(!(await call("delete", { path: "unit" })).isError);
@@ -95,4 +95,30 @@ test("cut results, roots and cancellation work with the SDK's client", async (t)
   await assert.rejects(sleeper);
   const freed = await call("run_command", { command: "flock -w 30 log true" });
   assert.equal(freed.structuredContent.exitCode, 0);
+});
+
+test("an agent builds in the background, works meanwhile, and stops a watcher", async (t) => {
+  const project = scratch(t);
+  put(project, { "main.rs": 'fn main() { println!("built {}", 6 * 7); }\n' });
+  const { call } = await connect(t, BENEATH, ["mcp", project, "--allow-commands", "--toolchain", "rust"]);
+  const start = async (command) => (await call("start_command", { command })).structuredContent.id;
+
+  const watcher = await start("echo watching; sleep 600");
+  const id = await start("rustc main.rs && echo compiled && until [ -e go ]; do sleep 0.01; done && ./main");
+  assert.match(text(await call("read_text_file", { path: "main.rs" })), /6 \* 7/);
+
+  // The build cannot end until a progress notification has shown its output.
+  let written;
+  const onprogress = ({ message }) => {
+    if (message === "compiled") written ??= call("write_file", { path: "go", content: "" });
+  };
+  const options = { onprogress, resetTimeoutOnProgress: true };
+  const built = (await call("read_command", { id, waitSeconds: 180 }, options)).structuredContent;
+  assert.deepEqual([built.content, built.running, built.exitCode], ["compiled\nbuilt 42\n", false, 0]);
+  assert.ok(!(await written).isError);
+
+  assert.equal((await call("read_command", { id: watcher })).structuredContent.running, true);
+  const stopped = await call("stop_command", { id: watcher });
+  assert.equal(stopped.structuredContent.running, false);
+  assert.match(text(stopped), /killed by signal/);
 });

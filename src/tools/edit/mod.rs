@@ -9,8 +9,9 @@ use std::path::Path;
 
 use camino::Utf8Path;
 
-use self::replace::{Charset, Expect, Miss, Replacement};
+use self::replace::{Charset, Expect, ReplaceError, Replacement};
 use super::read::read_whole;
+use super::write::Fallback;
 use super::{Encoding, Error, ErrorKind, Result, Tools, Version, encoding, version};
 
 /// The largest file that is edited, before or after.
@@ -79,6 +80,7 @@ pub struct Edited {
     replaced: usize,
     diff: String,
     cut: bool,
+    in_place: bool,
     version: Version,
 }
 
@@ -98,6 +100,11 @@ impl Edited {
         self.cut
     }
 
+    /// Whether the file was overwritten in place, and so not atomically. See [`Tools::save`].
+    pub fn is_in_place(&self) -> bool {
+        self.in_place
+    }
+
     /// The state of the file now, for the next edit's [`Edit::if_unchanged`].
     pub fn version(&self) -> Version {
         self.version
@@ -108,13 +115,19 @@ impl Tools {
     /// Makes all of an edit's replacements, or none, in a text file of up to 64 MiB.
     ///
     /// Every other byte, the encoding and the mode are kept. The file is replaced atomically, so a
-    /// symlink to it stays a link, and its other hard links keep the old text.
+    /// symlink to it stays a link, and its other hard links keep the old text. A writable file
+    /// that a rename cannot replace is edited in place, as by [`save`](Self::save).
     ///
-    /// Edits and writes by any `Tools` take turns; across processes too on Unix, by `flock`. A
-    /// program that takes no lock is noticed up to just before the replacement.
+    /// Edits and writes by any `Tools` are serialized, on Unix across processes too (`flock`). A
+    /// write by a program that takes no lock is detected until just before the replacement.
+    ///
+    /// # Errors
+    ///
+    /// The errors of [`preview`](Self::preview) and of [`save`](Self::save), and
+    /// [`Changed`](crate::tools::ErrorKind::Changed) if another program writes the file meanwhile.
     pub fn edit(&self, path: impl AsRef<Utf8Path>, edit: &Edit) -> Result<Edited> {
         let path = &self.locate(path.as_ref())?;
-        let _turn = self.turn(path);
+        let _guard = self.lock_target(path);
         let mut file = self.open_locked(path)?;
         let (mut edited, contents) = self.plan(path, &mut file, edit)?;
         if let Some(contents) = contents {
@@ -122,12 +135,24 @@ impl Tools {
             if now.0 != edited.version {
                 return Err(version::changed(path));
             }
-            edited.version = self.replace(path, &contents)?;
+            let saved = self.replace(path, &contents, Fallback::InPlace)?;
+            (edited.version, edited.in_place) = (saved.version(), saved.is_in_place());
         }
         Ok(edited)
     }
 
     /// What [`edit`](Self::edit) would do if the file may be written. Nothing is changed.
+    ///
+    /// # Errors
+    ///
+    /// [`EmptyEdit`](crate::tools::ErrorKind::EmptyEdit),
+    /// [`NoMatch`](crate::tools::ErrorKind::NoMatch) or
+    /// [`ManyMatches`](crate::tools::ErrorKind::ManyMatches) if an old text does not identify what
+    /// to replace; [`NotText`](crate::tools::ErrorKind::NotText),
+    /// [`Unencodable`](crate::tools::ErrorKind::Unencodable) or
+    /// [`TooLarge`](crate::tools::ErrorKind::TooLarge) if the file cannot take the edit;
+    /// [`Changed`](crate::tools::ErrorKind::Changed) if it is not at the required version;
+    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if it cannot be read.
     pub fn preview(&self, path: impl AsRef<Utf8Path>, edit: &Edit) -> Result<Edited> {
         let path = &self.locate(path.as_ref())?;
         Ok(self.plan(path, &mut self.open(path)?, edit)?.0)
@@ -162,19 +187,19 @@ impl Tools {
 
         let (mut after, mut replaced) = (Cow::Borrowed(&*before), 0);
         for (index, replacement) in edit.replacements.iter().enumerate() {
-            self.go_on()?;
+            self.check_stop()?;
             let (text, places) = replacement
                 .apply(&after, charset, MAX_LEN)
-                .map_err(|miss| miss.into_error(path, index, count))?;
+                .map_err(|error| error.into_error(path, index, count))?;
             (after, replaced) = (text.into(), replaced + places);
         }
         let (diff, cut) = diff::hunks(&before, &after, self.max_bytes);
         let contents = (after != before).then(|| encoding.restore(&after));
-        Ok((Edited { replaced, diff, cut, version }, contents))
+        Ok((Edited { replaced, diff, cut, in_place: false, version }, contents))
     }
 }
 
-impl Miss {
+impl ReplaceError {
     fn into_error(self, path: &Path, index: usize, count: usize) -> Error {
         let (kind, why) = match self {
             Self::Empty => (

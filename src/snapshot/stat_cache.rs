@@ -1,0 +1,81 @@
+//! Sparing a restore the reading of files that cannot have changed.
+//!
+//! The time of modification proves nothing, as anyone can put it back. The inode's time of change
+//! cannot be set, but it is trusted only where every write moves it, and only once it is so old that
+//! a later write could not fall in the same tick. Every other file is read and compared.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use crate::Metadata;
+use crate::metadata::{FileId, Timestamp};
+use crate::vfs::Reader;
+use crate::vfs::tree::Ino;
+
+/// Several times the kernel's longest tick.
+const FINE_MARGIN: Duration = Duration::from_millis(50);
+
+/// For a filesystem that may keep only whole seconds.
+const COARSE_MARGIN: Duration = Duration::from_secs(2);
+
+/// One state of one file on disk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct StatKey(FileId, Timestamp);
+
+#[derive(Default)]
+pub(super) struct StatCache(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    /// For a snapshot's files, a file on disk that was seen to have the same contents.
+    files: HashMap<Ino, StatKey>,
+    /// Whether each device's times can be trusted.
+    devices: HashMap<u64, bool>,
+}
+
+impl StatCache {
+    fn lock(&self) -> MutexGuard<'_, Known> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A key that any write from now on would alter. To be taken before the file is read.
+    pub(super) fn key_of(&self, file: &Reader, found: &Metadata) -> Option<StatKey> {
+        let changed = found.changed?;
+        let trusted =
+            *self.lock().devices.entry(found.id.dev).or_insert_with(|| file.has_reliable_ctime());
+        (trusted && is_settled(changed, SystemTime::now())).then_some(StatKey(found.id, changed))
+    }
+
+    /// Notes that the file with this key has the contents of the snapshot's `ino`.
+    pub(super) fn keep(&self, ino: Ino, key: Option<StatKey>) {
+        if let Some(key) = key {
+            self.lock().files.insert(ino, key);
+        }
+    }
+
+    /// Whether `live` is known to have the contents of the snapshot's `ino`.
+    pub(super) fn is_unchanged(&self, ino: Ino, live: &Metadata) -> bool {
+        live.changed
+            .is_some_and(|time| self.lock().files.get(&ino) == Some(&StatKey(live.id, time)))
+    }
+}
+
+fn is_settled(changed: Timestamp, now: SystemTime) -> bool {
+    let margin = if changed.nanos == 0 { COARSE_MARGIN } else { FINE_MARGIN };
+    now.checked_sub(margin).is_some_and(|limit| changed < limit.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A recent kernel never gives two writes the same time, so no test on disk could show this.
+    #[test]
+    fn a_time_within_a_tick_or_in_the_future_is_not_trusted() {
+        let at = |millis| SystemTime::UNIX_EPOCH + Duration::from_millis(millis);
+        let settled = |changed| is_settled(at(changed).into(), at(10_500));
+        assert_eq!([10_400, 10_490, 10_600].map(settled), [true, false, false]);
+        assert_eq!([8_000, 10_000].map(settled), [true, false]);
+    }
+}
