@@ -69,6 +69,13 @@ fn malformed(error: rawzip::Error) -> Error {
 
 /// Refuses an archive that is encrypted, passes a limit, or uses the same bytes for two entries.
 fn check(archive: &Archive<'_>, buffer: &mut [u8], limits: Limits) -> Result<()> {
+    let mut disk_number = [0; 2];
+    let source = archive.get_ref();
+    source.read_exact_at(&mut disk_number, archive.eocd_offset() + 4).map_err(Error::decode)?;
+    // With zip64, the largest value only says that the number is elsewhere.
+    if !matches!(disk_number, [0, 0] | [0xff, 0xff]) {
+        return Err(Error::new(ErrorKind::Unsupported, "a split zip archive is not supported"));
+    }
     let (mut entries, mut size) = (limits.budget(Limit::Entries), limits.budget(Limit::Bytes));
     // The start and the end of each entry in the archive.
     let mut spans = BTreeMap::new();
@@ -92,7 +99,6 @@ fn check(archive: &Archive<'_>, buffer: &mut [u8], limits: Limits) -> Result<()>
         return Err(Error::damaged(format_args!("it lists {found} of its {stated} entries")));
     }
     // If an archive is cut off after a zip that it stores, the directory found is that zip's.
-    let source = archive.get_ref();
     if source.head().starts_with(LOCAL_HEADER) && !spans.contains_key(&0) {
         return Err(without_directory(source));
     }

@@ -144,6 +144,14 @@ fn an_encrypted_or_unsupported_zip_is_refused_before_anything_is_written() {
 }
 
 #[test]
+fn a_split_zip_is_not_called_damaged() {
+    let source = Sandbox::temp().unwrap();
+    source.write("f", noise(100_000)).unwrap();
+    let last_part = sh(&source, "zip -q -s 64k a.zip f; cat a.zip");
+    assert_eq!(extract(&Sandbox::memory(), &last_part).unwrap_err().kind(), ErrorKind::Unsupported);
+}
+
+#[test]
 fn other_input_is_an_unknown_format() {
     for input in [
         Vec::new(),
