@@ -6,7 +6,7 @@ use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use super::codec::Codec;
 use super::queue::Producer;
 use super::{Error, ErrorKind, Limit, Result, tar, zip};
-use crate::{OpenOptions, Sandbox};
+use crate::Sandbox;
 
 pub(super) const BUFFER_SIZE: usize = 64 << 10;
 
@@ -134,10 +134,7 @@ pub(super) fn read_stream(
 
 fn copy_to_temp(input: &mut dyn Read) -> io::Result<(Sandbox, crate::File, u64)> {
     let folder = Sandbox::temp()?;
-    let mut options = OpenOptions::new();
-    let mut file = folder.open_with("zip", options.read(true).write(true).create_new(true))?;
-    // Without a name, it is freed even if the process is killed.
-    folder.remove_file("zip")?;
+    let mut file = folder.tempfile()?;
     let len = io::copy(&mut BufReader::with_capacity(BUFFER_SIZE, input), &mut file)?;
     Ok((folder, file, len))
 }

@@ -235,7 +235,9 @@ impl Writer {
         if links::has_inner_dot_dot(&link.target) {
             self.tree.has_inner_dot_dot = Some(true);
         }
-        let _ = link.modified; // LINKTIMES
+        if let Some(time) = link.modified {
+            dir.set_symlink_times(name, FileTimes::new().set_modified(time))?;
+        }
         Ok(Outcome::Extracted)
     }
 
@@ -272,7 +274,7 @@ impl Writer {
             if let Err(failure) = links::check_lookup(&mut self.tree, &real)
                 && let Some(link) = self.tree.links.remove(&real)
             {
-                self.report.entries -= 1;
+                self.report.entries = self.report.entries.saturating_sub(1);
                 let failure =
                     discard(&self.tree.root, &real).map_or_else(Failure::Stop, |()| failure);
                 result = result.and(self.record(&link.name, Err(failure)));

@@ -43,7 +43,8 @@ fn assert_same(dir: &Sandbox, make: &str, peer: &str) {
     sh(dir, &format!("mkdir ours theirs; (cd src; {make}); cd theirs; {peer}"));
     let report = Extractor::new(&dir.subdir("ours").unwrap()).extract(dir.open("archive").unwrap());
     assert!(report.as_ref().is_ok_and(|done| done.skipped().is_empty()), "{make}: {report:?}");
-    let link_times = if peer.contains("unzip") { "" } else { "" }; // LINKTIMES
+    // unzip sets no time on a link.
+    let link_times = if peer.contains("unzip") { "" } else { "%T@" };
     let describe = |tree: &str| {
         let script = format!(
             r"cd {tree}; find . -mindepth 1 -printf '%p %y %m %n %l' \
