@@ -22,6 +22,7 @@
 //! | `tokio` | `beneath::tokio`: the same sandbox for async code |
 //! | `camino` | `*_utf8` forms of the methods that give a path |
 //! | `tools` | read, edit, list, glob and grep for agents |
+//! | `archive` | extraction of untrusted tar and zip archives |
 //! | `testing` | crash and race exploration, faults and generators for test harnesses |
 //! | `contract` | drop-in versions of three existing sandbox APIs |
 //! | `cli` | the `beneath` binary |
@@ -32,6 +33,8 @@
 #![warn(clippy::missing_errors_doc)]
 
 mod ambient;
+#[cfg(feature = "archive")]
+pub mod archive;
 pub mod audit;
 #[cfg(feature = "contract")]
 pub mod contract;
@@ -63,3 +66,7 @@ pub use crate::vfs::policy::{Access, Policy, Quota};
 #[cfg(all(doctest, feature = "exec"))]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(all(doctest, feature = "archive"))]
+#[doc = include_str!("../docs/archives.md")]
+struct ArchivesPage;

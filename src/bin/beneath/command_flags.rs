@@ -153,7 +153,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     time.filter(|time| !time.is_zero()).ok_or("expected a number of seconds above 0")
 }
 
-fn bytes(text: &str) -> Result<u64, &'static str> {
+pub(crate) fn bytes(text: &str) -> Result<u64, &'static str> {
     let (number, unit) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
     let power = ["", "K", "M", "G", "T"].iter().position(|name| name.eq_ignore_ascii_case(unit));
     let size = || number.parse::<u64>().ok()?.checked_mul(1 << (10 * power?));

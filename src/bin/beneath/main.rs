@@ -3,6 +3,7 @@
 mod check;
 mod command_flags;
 mod doctor;
+mod extract;
 mod mcp;
 mod policy_flags;
 mod profile;
@@ -23,6 +24,8 @@ enum Cli {
     Check(check::Args),
     /// Run a command that the kernel confines to the root
     Run(Box<run::Args>),
+    /// Unpack an untrusted tar or zip archive into a directory
+    Extract(extract::Args),
     /// Say what this host can enforce, and how to get the rest
     Doctor(doctor::Args),
     /// Serve file tools for the given folders over MCP, on standard input and output
@@ -44,6 +47,7 @@ fn main() -> ExitCode {
     let result = match profile::parse_command_line() {
         Ok(Cli::Check(args)) => check::main(args),
         Ok(Cli::Run(args)) => run::main(&args),
+        Ok(Cli::Extract(args)) => extract::main(&args),
         Ok(Cli::Doctor(args)) => doctor::main(args),
         Ok(Cli::Mcp(args)) => mcp::main(args),
         Ok(Cli::Completions { shell }) => print_completions(shell),
