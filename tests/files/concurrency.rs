@@ -65,7 +65,7 @@ fn an_atomic_write_in_progress_holds_nobody_up() {
 fn a_closure_and_a_sink_may_call_the_sandbox() {
     struct Reads(Sandbox);
     impl Sink for Reads {
-        fn record(&self, _: &Record<'_>) -> std::io::Result<()> {
+        fn record(&self, _: &Record) -> std::io::Result<()> {
             Ok(self.0.write("log", "seen")?)
         }
     }

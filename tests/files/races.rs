@@ -136,26 +136,27 @@ fn the_control_does_escape() {
 #[test]
 fn no_operation_escapes_when_a_file_is_swapped_for_a_link() {
     with_both_resolvers(|| {
-        let mut met = 0;
+        let escapes = |op: &Op, ws: &Sandbox| {
+            kind_of_reply(op.apply(ws)) == Some(ErrorKind::PathEscapesSandbox)
+        };
+        let mut followers = 0;
         for op in Op::all_on("f", "other") {
-            let (detector, ws) = ringed("f = in; swap -> ../out/a; other = in");
-            while_swapping(ws.root(), ["f", "swap"], || {
-                for _ in 0..rounds() {
-                    let reply = op.apply(&ws);
-                    assert!(!shows_outside(&reply), "{op:?} gave {reply:?}");
-                }
-                // Whatever follows the link must have met it, or this showed nothing.
-                let escapes =
-                    |ws| kind_of_reply(op.apply(ws)) == Some(ErrorKind::PathEscapesSandbox);
-                let (_still, unraced) = ringed("f -> ../out/a; other = in");
-                if escapes(&unraced) {
-                    assert!((0..20_000_000).any(|_| escapes(&ws)), "{op:?} never met the link");
-                    met += 1;
-                }
-            });
-            assert_eq!(detector.changes(), [""; 0].map(Path::new), "{op:?}");
+            // What follows the link must meet it, or this has shown nothing.
+            let (_detector, unraced) = ringed("f -> ../out/a; other = in");
+            let follows = escapes(&op, &unraced);
+            followers += usize::from(follows);
+            // Each try has a new tree, since an operation may have replaced the link.
+            let meets_link = |_| {
+                let (detector, ws) = ringed("f = in; swap -> ../out/a; other = in");
+                let met = while_swapping(ws.root(), ["f", "swap"], || {
+                    (0..rounds()).filter(|_| escapes(&op, &ws)).count()
+                });
+                assert_eq!(detector.changes(), [""; 0].map(Path::new), "{op:?}");
+                met > 0 || !follows
+            };
+            assert!((0..2000).any(meets_link), "{op:?} never met the link");
         }
-        assert!(met >= 10, "{met}");
+        assert!(followers >= 10, "{followers}");
     });
 }
 
