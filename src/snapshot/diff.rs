@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::Snapshot;
 use crate::vfs::path;
-use crate::vfs::tree::{Body, Ino, Inode, Name};
+use crate::vfs::tree::{Body, Contents, Ino, Inode, Name};
 use crate::{FileType, Permissions};
 
 /// The entries that differ between two snapshots, from [`Snapshot::diff`].
@@ -96,6 +96,8 @@ pub struct Change {
     kind: ChangeKind,
     before: Option<State>,
     after: Option<State>,
+    #[cfg_attr(not(feature = "checkpoint"), expect(dead_code, reason = "only a patch needs them"))]
+    pub(crate) inos: Pair,
 }
 
 impl Change {
@@ -222,7 +224,13 @@ impl Snapshot {
     /// an addition. An entry that either snapshot had to leave out is passed over, and so is the
     /// root's own mode unless both are of the same directory.
     pub fn diff(&self, later: &Self) -> Diff {
-        let mut comparison = Comparison { sides: [self, later], partners: Default::default() };
+        self.diff_by(later, &|_, [old, new]| old == new)
+    }
+
+    /// [`Self::diff`], where `is_same` compares the contents of two files.
+    pub(crate) fn diff_by(&self, later: &Self, is_same: &SameContents<'_>) -> Diff {
+        let (sides, partners) = ([self, later], Default::default());
+        let mut comparison = Comparison { sides, is_same, partners };
         let (shared, mut dirs, mut changes) = (Arc::default(), Vec::new(), Vec::new());
         let mut pending: Vec<(Step, Pair)> = vec![((None, (*b".").into()), [Some(Ino::ROOT); 2])];
         while let Some((step, pair)) = pending.pop() {
@@ -237,7 +245,8 @@ impl Snapshot {
             let kind = comparison.classify(pair);
             if let Some(kind) = kind.filter(|_| !is_root || self.origin == later.origin) {
                 let [before, after] = comparison.inodes(pair).map(|inode| inode.map(State::of));
-                changes.push(Change { dirs: Arc::clone(&shared), step, kind, before, after });
+                let dirs = Arc::clone(&shared);
+                changes.push(Change { dirs, step, kind, before, after, inos: pair });
             }
         }
         shared.get_or_init(|| dirs);
@@ -248,8 +257,11 @@ impl Snapshot {
 /// What one path leads to in the earlier snapshot and in the later.
 type Pair = [Option<Ino>; 2];
 
+type SameContents<'a> = dyn Fn([Ino; 2], [&Contents; 2]) -> bool + 'a;
+
 struct Comparison<'a> {
     sides: [&'a Snapshot; 2],
+    is_same: &'a SameContents<'a>,
     /// For each side's files with several names, the first file that the other side has at one.
     partners: [HashMap<Ino, Ino>; 2],
 }
@@ -290,7 +302,9 @@ impl<'a> Comparison<'a> {
             }
         }
         match (&before.body, &after.body) {
-            (Body::File(old), Body::File(new)) if old != new => Some(ChangeKind::Modified),
+            (Body::File(old), Body::File(new)) if !(self.is_same)(inos, [old, new]) => {
+                Some(ChangeKind::Modified)
+            }
             // As paths, `a` and `a/` would be equal.
             (Body::Symlink(old), Body::Symlink(new)) if old.as_os_str() != new.as_os_str() => {
                 Some(ChangeKind::Modified)

@@ -8,12 +8,14 @@ use crate::metadata::FileId;
 use crate::vfs::Identity;
 use crate::vfs::tree::{Ino, Name};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Exclusions {
     /// By directory, the names that the handle could not read. They are kept so that a restore
     /// through a wider handle does not take them for newcomers and remove them.
     excluded: HashMap<Ino, HashSet<Name>>,
-    /// What had those names, since it may be moved.
+    /// The directories in which every name is excluded but these.
+    selected: HashMap<Ino, HashSet<Name>>,
+    /// What had the excluded names, since it may be moved.
     excluded_files: HashSet<Identity>,
     /// By directory and name, what the sandbox or the host had mounted.
     mounts: HashMap<Ino, HashMap<Name, FileId>>,
@@ -25,8 +27,19 @@ impl Exclusions {
         self.excluded_files.extend(found);
     }
 
+    #[cfg(feature = "checkpoint")]
+    pub(super) fn exclude_all_but(&mut self, dir: Ino, names: HashSet<Name>) {
+        self.selected.insert(dir, names);
+    }
+
+    #[cfg(feature = "checkpoint")]
+    pub(super) fn exclude_files_of(&mut self, other: &Self) {
+        self.excluded_files.extend(&other.excluded_files);
+    }
+
     pub(super) fn excludes_name(&self, dir: Ino, name: &[u8]) -> bool {
         self.excluded.get(&dir).is_some_and(|names| names.contains(name))
+            || self.selected.get(&dir).is_some_and(|names| !names.contains(name))
     }
 
     pub(super) fn excludes_file(&self, found: impl FnOnce() -> Option<Identity>) -> bool {
@@ -34,10 +47,8 @@ impl Exclusions {
             && found().is_some_and(|found| self.excluded_files.contains(&found))
     }
 
-    pub(super) fn note_mount(&mut self, dir: Ino, name: &[u8], found: &Metadata) {
-        if found.is_mounted {
-            self.mounts.entry(dir).or_default().insert(name.into(), found.id);
-        }
+    pub(super) fn note_mount(&mut self, dir: Ino, name: &[u8], mounted: FileId) {
+        self.mounts.entry(dir).or_default().insert(name.into(), mounted);
     }
 
     pub(super) fn mount_at(&self, dir: Ino, name: &[u8]) -> Option<FileId> {

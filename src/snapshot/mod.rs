@@ -2,35 +2,46 @@
 //!
 //! ```
 //! let ws = beneath::Sandbox::temp()?;
-//! ws.write("exclusions.txt", "draft")?;
+//! ws.write("notes.txt", "draft")?;
 //! let before = ws.snapshot()?;
 //!
-//! ws.write("exclusions.txt", "final")?;
+//! ws.write("notes.txt", "final")?;
 //! ws.create_dir("out")?;
 //! let diff = before.diff(&ws.snapshot()?);
 //! let paths: Vec<_> = diff.iter().map(|change| change.path()).collect();
-//! assert_eq!(paths, ["exclusions.txt", "out"].map(std::path::PathBuf::from));
+//! assert_eq!(paths, ["notes.txt", "out"].map(std::path::PathBuf::from));
 //!
 //! ws.restore(&before)?;
 //! assert!(before.diff(&ws.snapshot()?).is_empty());
 //! # Ok::<(), beneath::Error>(())
 //! ```
 
+mod builder;
 mod capture;
 mod diff;
 mod exclusions;
 mod fork;
+mod modes;
 mod restore;
 mod scope;
+#[cfg(feature = "checkpoint")]
+mod select;
 mod stat_cache;
+mod walk;
 
 use std::fmt;
 use std::sync::Arc;
 
+pub(crate) use self::builder::Builder;
 pub use self::diff::{Change, ChangeKind, Diff, State};
 use self::exclusions::Exclusions;
 pub use self::restore::Restored;
-use self::stat_cache::StatCache;
+#[cfg(feature = "checkpoint")]
+pub(crate) use self::restore::{Recorded, Source, restore_from};
+pub(crate) use self::stat_cache::StatCache;
+#[cfg(feature = "checkpoint")]
+pub(crate) use self::stat_cache::StatKey;
+pub(crate) use self::walk::{Leaf, Recorder, walk};
 use crate::vfs::Identity;
 use crate::vfs::tree::{Ino, Tree};
 

@@ -1,4 +1,4 @@
-//! Sparing a restore the reading of files that cannot have changed.
+//! Sparing a restore or a checkpoint the reading of files that cannot have changed.
 //!
 //! The time of modification proves nothing, as anyone can put it back. The inode's time of change
 //! cannot be set, but it is trusted only where every write moves it, and only once it is so old that
@@ -20,11 +20,18 @@ const FINE_MARGIN: Duration = Duration::from_millis(50);
 const COARSE_MARGIN: Duration = Duration::from_secs(2);
 
 /// One state of one file on disk.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct StatKey(FileId, Timestamp);
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct StatKey(pub(crate) FileId, pub(crate) Timestamp);
+
+impl StatKey {
+    /// To be compared with one from [`StatCache::key_of`], and never to be kept.
+    pub(crate) fn of(live: &Metadata) -> Option<Self> {
+        Some(Self(live.id, live.changed?))
+    }
+}
 
 #[derive(Default)]
-pub(super) struct StatCache(Mutex<Known>);
+pub(crate) struct StatCache(Mutex<Known>);
 
 #[derive(Default)]
 struct Known {
@@ -40,7 +47,7 @@ impl StatCache {
     }
 
     /// A key that any write from now on would alter. To be taken before the file is read.
-    pub(super) fn key_of(&self, file: &Reader, found: &Metadata) -> Option<StatKey> {
+    pub(crate) fn key_of(&self, file: &Reader, found: &Metadata) -> Option<StatKey> {
         let changed = found.changed?;
         let trusted =
             *self.lock().devices.entry(found.id.dev).or_insert_with(|| file.has_reliable_ctime());
@@ -48,7 +55,7 @@ impl StatCache {
     }
 
     /// Notes that the file with this key has the contents of the snapshot's `ino`.
-    pub(super) fn keep(&self, ino: Ino, key: Option<StatKey>) {
+    pub(crate) fn keep(&self, ino: Ino, key: Option<StatKey>) {
         if let Some(key) = key {
             self.lock().files.insert(ino, key);
         }
@@ -56,8 +63,7 @@ impl StatCache {
 
     /// Whether `live` is known to have the contents of the snapshot's `ino`.
     pub(super) fn is_unchanged(&self, ino: Ino, live: &Metadata) -> bool {
-        live.changed
-            .is_some_and(|time| self.lock().files.get(&ino) == Some(&StatKey(live.id, time)))
+        StatKey::of(live).is_some_and(|key| self.lock().files.get(&ino) == Some(&key))
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
+use super::Source;
 use super::files::{Files, unlink};
-use super::modes::{DirMode, set_dir_mode};
 use super::report::{Report, occupied};
 use crate::error::{Cause, OsError};
 use crate::snapshot::exclusions::{Exclusions, Mounted};
+use crate::snapshot::modes::{DirMode, set_dir_mode};
 use crate::snapshot::{Snapshot, scope};
 use crate::vfs::tree::{Ino, Name};
 use crate::vfs::{Bookmark, Context, Dentry, Entry, Failure, Follow, Identity, Listed, Listing};
@@ -51,9 +52,10 @@ impl<'a> Restorer<'a> {
     pub(super) fn run(
         cx: &'a Context<'a>,
         snapshot: &'a Snapshot,
+        source: &'a dyn Source,
         pass: Pass,
     ) -> Result<Vec<PathBuf>, Failure> {
-        let (report, files, root) = (Report::new(cx), Files::new(cx, snapshot), cx.root());
+        let (report, files, root) = (Report::new(cx), Files::new(cx, snapshot, source), cx.root());
         scope::check_readable(&root, FileType::Dir)?;
         let found = cx.stat((&root).into(), Follow::No)?;
         let (exclusions, is_origin) =

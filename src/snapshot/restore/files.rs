@@ -9,13 +9,14 @@
 use std::collections::{HashMap, HashSet};
 use std::io;
 
-use super::modes::DirMode;
 use super::report::occupied;
+use super::{Recorded, Source};
 use crate::error::{Cause, OsError};
 use crate::metadata::FileId;
 use crate::snapshot::exclusions::Mounted;
+use crate::snapshot::modes::DirMode;
 use crate::snapshot::{Snapshot, StatCache, scope};
-use crate::vfs::tree::{Body, Contents, Ino, Inode, Tree, extent};
+use crate::vfs::tree::{Body, Ino, Inode, Tree};
 use crate::vfs::{Attribute, Bookmark, Context, Create, Dentry, Follow, Open};
 use crate::{Access, ErrorKind, FileType, Metadata, Permissions};
 
@@ -23,6 +24,7 @@ pub(super) struct Files<'a> {
     cx: &'a Context<'a>,
     tree: &'a Tree,
     stat_cache: &'a StatCache,
+    source: &'a dyn Source,
     /// For the snapshot's files with several names, where the first was put.
     link_targets: HashMap<Ino, LinkTarget>,
     /// The live files with several names that already stand for one of the snapshot's.
@@ -55,8 +57,9 @@ impl<'a> Files<'a> {
     pub(super) fn new(
         cx: &'a Context<'a>,
         Snapshot { tree, stat_cache, .. }: &'a Snapshot,
+        source: &'a dyn Source,
     ) -> Self {
-        Self { cx, tree, stat_cache, link_targets: HashMap::new(), claimed: HashSet::new() }
+        Self { cx, tree, stat_cache, source, link_targets: HashMap::new(), claimed: HashSet::new() }
     }
 
     /// Whether it may yet go back to a directory that has been left.
@@ -90,7 +93,7 @@ impl<'a> Files<'a> {
             _ => Update::Impossible,
         };
         match update {
-            Update::Impossible => slot.create(wanted)?,
+            Update::Impossible => slot.create(ino, wanted, self.source)?,
             _ => self.claimed.extend(slot.live.filter(|live| live.nlink > 1).map(|live| live.id)),
         }
         if wanted.nlink > 1 {
@@ -117,7 +120,8 @@ impl<'a> Files<'a> {
                 return Ok(if same { Update::Needless } else { Update::Impossible });
             }
             Body::File(contents) => {
-                live.len == contents.len() && self.holds(dentry, live, ino, contents)?
+                live.len == contents.len()
+                    && self.holds(dentry, live, Recorded { ino, contents })?
             }
             _ => true,
         };
@@ -127,7 +131,9 @@ impl<'a> Files<'a> {
         }
         match &wanted.body {
             Body::File(_) if live.nlink > 1 => Ok(Update::Impossible),
-            Body::File(contents) if !same_body => self.overwrite(dentry, live, contents, safe),
+            Body::File(contents) if !same_body => {
+                self.overwrite(dentry, live, Recorded { ino, contents }, safe)
+            }
             _ => {
                 // The very inode whose names were counted, and no other that has taken its place.
                 let is_same = |found: &Metadata| found.id == live.id;
@@ -137,16 +143,15 @@ impl<'a> Files<'a> {
         }
     }
 
-    /// Whether a file of the right length has the `contents` of the snapshot's `ino`. One that
-    /// cannot be read is taken to differ.
+    /// Whether a file of the right length has the contents of `wanted`. One that cannot be read is
+    /// taken to differ.
     fn holds(
         &self,
         dentry: &Dentry<'_>,
         live: &Metadata,
-        ino: Ino,
-        contents: &Contents,
+        wanted: Recorded<'_>,
     ) -> Result<bool, Cause> {
-        if contents.len() == 0 || self.stat_cache.is_unchanged(ino, live) {
+        if wanted.contents.len() == 0 || self.stat_cache.is_unchanged(wanted.ino, live) {
             return Ok(true);
         }
         let file = match self.cx.open_reader(dentry.into()) {
@@ -154,10 +159,10 @@ impl<'a> Files<'a> {
             file => file?,
         };
         let key = self.stat_cache.key_of(&file, live);
-        let same = file.holds(contents)?;
+        let same = self.source.is_in(wanted, &file)?;
         // The name may have led to another file when it was opened.
         if same && key.is_some() && file.metadata()?.id == live.id {
-            self.stat_cache.keep(ino, key);
+            self.stat_cache.keep(wanted.ino, key);
         }
         Ok(same)
     }
@@ -167,13 +172,13 @@ impl<'a> Files<'a> {
         &self,
         dentry: &Dentry<'_>,
         live: &Metadata,
-        contents: &Contents,
+        wanted: Recorded<'_>,
         permissions: Permissions,
     ) -> Result<Update, Cause> {
         use io::ErrorKind::{ExecutableFileBusy, PermissionDenied};
         let how = Open { create: Create::No, permissions: permissions.mode(), ..Open::CREATE };
         let is_same = |opened: &Metadata| opened.id == live.id && opened.nlink <= 1;
-        match self.cx.write_contents(dentry.into(), how, contents, is_same) {
+        match self.source.write(wanted, self.cx, dentry.into(), how, &is_same) {
             Err(Cause::Os(error))
                 if matches!(error.kind(), ExecutableFileBusy | PermissionDenied) =>
             {
@@ -245,10 +250,10 @@ impl<'a> Slot<'a> {
     }
 
     /// Puts a new entry there.
-    fn create(&mut self, wanted: &Inode) -> Result<(), Cause> {
+    fn create(&mut self, ino: Ino, wanted: &Inode, source: &dyn Source) -> Result<(), Cause> {
         self.dentry.check_create(wanted.body.file_type())?;
         self.dentry.check_quotas(match &wanted.body {
-            Body::File(contents) => extent(contents),
+            Body::File(contents) => source.extent(Recorded { ino, contents })?,
             _ => Default::default(),
         })?;
         self.clear()?;
@@ -259,7 +264,8 @@ impl<'a> Slot<'a> {
                     permissions: wanted.permissions.mode(),
                     ..Open::CREATE
                 };
-                self.cx.write_contents(self.dentry.into(), how, contents, |_| true).map(drop)
+                let file = Recorded { ino, contents };
+                source.write(file, self.cx, self.dentry.into(), how, &|_| true).map(drop)
             }
             Body::Symlink(target) => self.cx.symlink(target, self.dentry.into()),
             _ => Err(Cause::new(ErrorKind::SpecialFile, "a FIFO, socket or device cannot be made")),

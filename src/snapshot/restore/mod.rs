@@ -2,13 +2,16 @@
 
 mod dirs;
 mod files;
-mod modes;
 mod report;
+mod source;
 
 use std::path::PathBuf;
 
 use self::dirs::{Pass, Restorer};
+use self::source::InMemory;
+pub(crate) use self::source::{Recorded, Source};
 use super::Snapshot;
+use crate::vfs::{Context, Failure};
 use crate::{Access, ErrorKind, FileType, Operation, Result, Sandbox};
 
 /// What [`Sandbox::restore`] has to report.
@@ -64,16 +67,25 @@ impl Sandbox {
             if self.is_read_only() {
                 cx.root().check(Access::Write, FileType::Dir)?;
             }
-            let run = |pass| Restorer::run(cx, snapshot, pass);
-            let skipped = match run(Pass::Whole) {
-                // What filled the disk may come later in the tree than what needs the room.
-                Err(failure) if failure.cause.kind() == ErrorKind::StorageFull => {
-                    run(Pass::MakeRoom)?;
-                    run(Pass::Whole)?
-                }
-                skipped => skipped?,
-            };
-            Ok(Restored { skipped })
+            restore_from(cx, snapshot, &InMemory)
         })
     }
+}
+
+/// Goes through the tree entry by entry, with the bytes of files from `source`.
+pub(crate) fn restore_from(
+    cx: &Context<'_>,
+    snapshot: &Snapshot,
+    source: &dyn Source,
+) -> Result<Restored, Failure> {
+    let run = |pass| Restorer::run(cx, snapshot, source, pass);
+    let skipped = match run(Pass::Whole) {
+        // What filled the disk may come later in the tree than what needs the room.
+        Err(failure) if failure.cause.kind() == ErrorKind::StorageFull => {
+            run(Pass::MakeRoom)?;
+            run(Pass::Whole)?
+        }
+        skipped => skipped?,
+    };
+    Ok(Restored { skipped })
 }

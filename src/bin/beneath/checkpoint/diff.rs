@@ -1,0 +1,101 @@
+//! `beneath diff`: what has changed since a checkpoint.
+
+use std::error::Error;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use beneath::FileType;
+use beneath::snapshot::{Change, ChangeKind, State};
+use serde_json::{Value, json};
+
+use super::{TreeFlags, explain, progress};
+use crate::check::{text, to_line};
+use crate::policy_flags::PolicyFlags;
+
+#[derive(clap::Args)]
+#[command(after_help = "Exits with 0 if nothing differs, 1 if anything does, and 2 on an error.")]
+pub(crate) struct Args {
+    /// The checkpoint [default: the last that was not taken by a restore]
+    name: Option<String>,
+    /// Compare only these, relative to the root or absolute
+    #[arg(value_name = "PATH", value_hint = clap::ValueHint::AnyPath)]
+    paths: Vec<PathBuf>,
+    #[command(flatten)]
+    tree: TreeFlags,
+    /// Print a patch in git's format
+    #[arg(long, short, conflicts_with = "json")]
+    patch: bool,
+    /// Print one JSON object for each change, a line each
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    policy: PolicyFlags,
+}
+
+pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
+    let (checkpoints, name) = (args.tree.open(&args.policy)?, args.name.as_deref());
+    let mut out = BufWriter::new(io::stdout().lock());
+    let diff = match args.patch {
+        true if io::stdout().is_terminal() => {
+            checkpoints.patch(name, &args.paths, EscapeControls(&mut out))
+        }
+        true => checkpoints.patch(name, &args.paths, &mut out),
+        false => progress::show(&checkpoints, |it| it.diff(name, &args.paths)),
+    };
+    let diff = diff.map_err(explain)?;
+    if args.json {
+        diff.iter().try_for_each(|change| writeln!(out, "{}", to_line(&to_json(change))))?;
+    } else if !args.patch {
+        write!(out, "{diff}")?;
+    }
+    out.flush()?;
+    Ok(if diff.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Keeps a file's contents from giving orders to a terminal, or from hiding a line of the review.
+struct EscapeControls<W>(W);
+
+impl<W: Write> Write for EscapeControls<W> {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        for c in String::from_utf8_lossy(data).chars() {
+            if reorders(c) || (c.is_control() && !matches!(c, '\n' | '\t')) {
+                write!(self.0, "{}", c.escape_default())?;
+            } else {
+                write!(self.0, "{c}")?;
+            }
+        }
+        Ok(data.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+fn to_json(change: &Change) -> Value {
+    let kind = match change.kind() {
+        ChangeKind::Added => "added",
+        ChangeKind::Removed => "removed",
+        ChangeKind::Replaced => "replaced",
+        ChangeKind::Permissions => "permissions",
+        ChangeKind::Relinked => "relinked",
+        _ => "modified",
+    };
+    let [before, after] = [change.before(), change.after()].map(|state| state.map(state_to_json));
+    json!({ "path": text(&change.path()), "change": kind, "before": before, "after": after })
+}
+
+fn state_to_json(state: &State) -> Value {
+    let file_type = match state.file_type() {
+        FileType::File => "file",
+        FileType::Dir => "directory",
+        FileType::Symlink => "symlink",
+        FileType::Fifo => "fifo",
+        FileType::Socket => "socket",
+        _ => "device",
+    };
+    let (mode, target) = (format!("{:03o}", state.permissions().mode()), state.target().map(text));
+    json!({ "type": file_type, "mode": mode, "size": state.size(), "target": target })
+}

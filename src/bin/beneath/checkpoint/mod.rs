@@ -1,0 +1,90 @@
+//! `beneath checkpoint`, `diff` and `restore`, and what `run` and `mcp` share with them.
+
+pub(crate) mod around_run;
+pub(crate) mod diff;
+pub(crate) mod manage;
+mod progress;
+pub(crate) mod restore;
+
+use std::error::Error;
+use std::path::{Path, PathBuf};
+
+use beneath::Sandbox;
+use beneath::checkpoint::{Checkpoints, default_store};
+use clap::ValueHint;
+
+use crate::policy_flags::PolicyFlags;
+
+#[derive(clap::Args)]
+pub(crate) struct StoreFlags {
+    /// Keep checkpoints in this folder, outside the root [default: under ~/.local/state/beneath]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    store: Option<PathBuf>,
+    /// Leave what matches this gitignore pattern out of checkpoints, such as target/
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<String>,
+}
+
+impl StoreFlags {
+    /// The store that has the checkpoints of `root`.
+    fn path(&self, root: &Path) -> Result<PathBuf, &'static str> {
+        let path = self.store.clone().or_else(|| default_store(root));
+        path.ok_or("there is no home folder for the checkpoint store; name one with --store")
+    }
+
+    pub(crate) fn open(&self, sandbox: &Sandbox) -> Result<Checkpoints, Box<dyn Error>> {
+        self.open_as(sandbox, sandbox.root())
+    }
+
+    fn open_as(&self, sandbox: &Sandbox, root: &Path) -> Result<Checkpoints, Box<dyn Error>> {
+        let checkpoints = Checkpoints::open(sandbox, self.path(root)?).map_err(|error| {
+            let flag = if self.store.is_some() { "" } else { " (--store sets it)" };
+            format!("checkpoint store {:?}: {}{flag}", error.path(), error.reason())
+        })?;
+        Ok(self.exclude.iter().fold(checkpoints.taken_of(root), Checkpoints::exclude))
+    }
+}
+
+/// A tree and its store.
+#[derive(clap::Args)]
+struct TreeFlags {
+    /// The directory that checkpoints are of
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    root: PathBuf,
+    /// Use the checkpoints that were taken at this other path, after a move or for a copy
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    taken_of: Option<PathBuf>,
+    #[command(flatten)]
+    store: StoreFlags,
+}
+
+impl TreeFlags {
+    fn open(&self, policy: &PolicyFlags) -> Result<Checkpoints, Box<dyn Error>> {
+        let sandbox = policy.apply(Sandbox::new(&self.root)?)?;
+        let root = match &self.taken_of {
+            // After a move, there is nothing left to resolve.
+            Some(old) => old.canonicalize().or_else(|_| std::path::absolute(old))?,
+            None => sandbox.root().into(),
+        };
+        self.store.open_as(&sandbox, &root.components().collect::<PathBuf>())
+    }
+
+    fn restore_command(&self, name: &str) -> String {
+        restore::command(&self.root, &self.store, self.taken_of.as_deref(), name)
+    }
+}
+
+/// The library's message, with the way out where a flag offers one.
+fn explain(error: beneath::Error) -> String {
+    let reason = error.reason().to_string();
+    let hint = match error.kind() {
+        beneath::ErrorKind::NotFound if reason.contains("another directory") => {
+            "; --taken-of names that directory"
+        }
+        beneath::ErrorKind::PermissionDenied if !reason.contains("checkpoint store") => {
+            "; --exclude leaves an entry out"
+        }
+        _ => "",
+    };
+    format!("{error}{hint}")
+}

@@ -1,0 +1,63 @@
+//! `beneath restore`: puts a checkpoint back.
+
+use std::error::Error;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use super::{StoreFlags, TreeFlags, explain, progress};
+use crate::policy_flags::PolicyFlags;
+use crate::say;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Whatever is not in the checkpoint is removed, unless it is excluded or the policy keeps it. The tree \
+is first saved as a new checkpoint, so a restore can be undone.
+
+Exits with 0 if all was restored, 1 if anything had to be skipped, and 2 on an error.")]
+pub(crate) struct Args {
+    /// The checkpoint
+    name: String,
+    /// Restore only these, relative to the root or absolute
+    #[arg(value_name = "PATH", value_hint = clap::ValueHint::AnyPath)]
+    paths: Vec<PathBuf>,
+    #[command(flatten)]
+    tree: TreeFlags,
+    #[command(flatten)]
+    policy: PolicyFlags,
+}
+
+pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
+    let checkpoints = args.tree.open(&args.policy)?;
+    let restored = progress::show(&checkpoints, |it| it.restore(&args.name, &args.paths));
+    let restored = restored.map_err(explain)?;
+    restored.skipped().iter().for_each(|path| say(format_args!("skipped {path:?}")));
+    let undo = args.tree.restore_command(restored.undo().name());
+    say(format_args!("restored {:?}; to undo that: {undo}", args.name));
+    Ok(if restored.skipped().is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// The command that restores `name`, for a POSIX shell in any folder.
+pub(super) fn command(
+    root: &Path,
+    store: &StoreFlags,
+    taken_of: Option<&Path>,
+    name: &str,
+) -> String {
+    let flags =
+        [("--root", Some(root)), ("--store", store.store.as_deref()), ("--taken-of", taken_of)];
+    let flags = flags.into_iter().filter_map(|(flag, path)| {
+        let path = std::path::absolute(path?).ok()?;
+        Some(format!(" {flag} {}", quote(path.as_os_str())))
+    });
+    format!("beneath restore{} {}", String::from_iter(flags), quote(name.as_ref()))
+}
+
+fn quote(word: &OsStr) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "/._-+:,@".contains(c);
+    match word.to_str().filter(|text| !text.contains(char::is_control)) {
+        Some(text) if text.chars().all(is_plain) => text.into(),
+        Some(text) => format!("'{}'", text.replace('\'', r"'\''")),
+        None => format!("$'{}'", word.as_encoded_bytes().escape_ascii()),
+    }
+}

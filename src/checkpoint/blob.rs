@@ -1,0 +1,108 @@
+//! Cutting a file into chunks, and putting it together again. One chunk is in memory at a time.
+
+use std::io;
+
+use super::format::{self, Blob, Chunk};
+use super::store::{Digest, Lookup, damaged};
+use crate::vfs::Reader;
+use crate::vfs::policy::Extent;
+
+/// A page less than a power of two, which is what redb rounds a large value up to. So a chunk that
+/// does not compress still fits.
+const CHUNK: u64 = 252 << 10;
+
+/// The unit in which zeros are restored as holes.
+const BLOCK: usize = 4096;
+
+/// Reads up to `len` bytes of a file that was just opened, and hands each object to `put`. A hole
+/// and zeros give the same result.
+pub(super) fn read(
+    file: &Reader,
+    len: u64,
+    put: &mut dyn FnMut(&[u8]) -> io::Result<Digest>,
+) -> io::Result<Blob> {
+    let mut splitter = Splitter { put, chunks: Vec::new(), start: 0, buffer: Vec::new() };
+    let len = file.stream(len, |offset, data| splitter.push(offset, data))?;
+    splitter.flush()?;
+    let digest = match &*splitter.chunks {
+        chunks if len > CHUNK => put(&format::encode(chunks)?)?,
+        [only] => only.digest,
+        _ => put(&[])?,
+    };
+    Ok(Blob { len, digest })
+}
+
+struct Splitter<'a> {
+    put: &'a mut dyn FnMut(&[u8]) -> io::Result<Digest>,
+    chunks: Vec<Chunk>,
+    /// The offset of the chunk in `buffer`.
+    start: u64,
+    buffer: Vec<u8>,
+}
+
+impl Splitter<'_> {
+    fn push(&mut self, mut offset: u64, mut data: &[u8]) -> io::Result<()> {
+        while !data.is_empty() {
+            if offset - self.start >= CHUNK {
+                self.flush()?;
+                self.start = offset - offset % CHUNK;
+            }
+            let within = (offset - self.start) as usize;
+            let (head, tail) = data.split_at(data.len().min(CHUNK as usize - within));
+            self.buffer.resize(within, 0);
+            self.buffer.extend_from_slice(head);
+            (offset, data) = (offset + head.len() as u64, tail);
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if let Some(last) = self.buffer.iter().rposition(|&byte| byte != 0) {
+            let digest = (self.put)(&self.buffer[..=last])?;
+            self.chunks.push(Chunk { offset: self.start, len: last as u64 + 1, digest });
+        }
+        self.buffer.clear();
+        Ok(())
+    }
+}
+
+impl Blob {
+    /// For a file of one chunk, the chunk's length is only an upper bound.
+    pub(super) fn chunks(self, store: &dyn Lookup) -> io::Result<Vec<Chunk>> {
+        if self.len <= CHUNK {
+            return Ok(vec![Chunk { offset: 0, len: self.len, digest: self.digest }]);
+        }
+        format::decode(&store.get(&self.digest)?)
+    }
+
+    pub(super) fn extent(self, store: &dyn Lookup) -> io::Result<Extent> {
+        let chunks = self.chunks(store)?;
+        let data = chunks.iter().map(|chunk| chunk.len).fold(0, u64::saturating_add);
+        Ok(Extent { len: self.len, data })
+    }
+
+    /// Shows `take` the file's data, in order and by offset. The rest is zeros.
+    pub(super) fn stream(
+        self,
+        store: &dyn Lookup,
+        mut take: impl FnMut(u64, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let is_zero = |block: &&[u8]| block.iter().all(|&byte| byte == 0);
+        for chunk in self.chunks(store)? {
+            let data = store.get(&chunk.digest)?;
+            if data.len() as u64 > chunk.len.min(self.len.saturating_sub(chunk.offset)) {
+                return Err(damaged("a chunk is longer than its file"));
+            }
+            let mut start = 0;
+            while start < data.len() {
+                let blocks = data[start..].chunks(BLOCK).take_while(|block| !is_zero(block));
+                let len: usize = blocks.map(<[u8]>::len).sum();
+                if len > 0 {
+                    take(chunk.offset + start as u64, &data[start..start + len])?;
+                }
+                start += len + BLOCK;
+            }
+        }
+        Ok(())
+    }
+}

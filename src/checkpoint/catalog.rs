@@ -1,0 +1,138 @@
+//! The checkpoints of one directory, among all that a store holds, and their names.
+
+use std::io;
+use std::time::{Duration, SystemTime};
+
+use super::format::Record;
+use super::store::{Lookup, Writer};
+use crate::ErrorKind;
+use crate::error::Cause;
+use crate::vfs::{Failure, path};
+
+const MAX_NAME: usize = 200;
+
+/// One checkpoint in a store.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Checkpoint {
+    name: String,
+    created: SystemTime,
+    entries: u64,
+    bytes: u64,
+}
+
+impl Checkpoint {
+    /// Its name, which has no control character.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// When it was taken, to the second.
+    pub fn created(&self) -> SystemTime {
+        self.created
+    }
+
+    /// How many files, directories and other entries it holds, without the root.
+    pub fn entries(&self) -> u64 {
+        self.entries
+    }
+
+    /// The total length of its files.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub(super) fn of(record: &Record) -> Self {
+        let created = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(record.created));
+        let created = created.unwrap_or(SystemTime::UNIX_EPOCH);
+        Self { name: record.name.clone(), created, entries: record.entries, bytes: record.bytes }
+    }
+}
+
+/// What a new checkpoint is called.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Naming<'a> {
+    Given(&'a str),
+    Numbered,
+    Undo,
+}
+
+pub(super) struct Catalog {
+    /// With their numbers, the oldest first.
+    pub(super) own: Vec<(u64, Record)>,
+    of_other_roots: Vec<(u64, Record)>,
+}
+
+impl Catalog {
+    pub(super) fn load(store: &dyn Lookup, root: &[u8]) -> io::Result<Self> {
+        let (own, of_other_roots) =
+            store.records()?.into_iter().partition(|(_, it)| it.root == root);
+        Ok(Self { own, of_other_roots })
+    }
+
+    /// The newest of all, whose stat cache is the freshest.
+    pub(super) fn newest(&self) -> Option<&Record> {
+        self.own.last().map(|(_, record)| record)
+    }
+
+    /// With no name, the newest that a restore did not take.
+    pub(super) fn find(&self, name: Option<&str>) -> Result<&(u64, Record), Failure> {
+        let is_wanted = |(_, record): &&(u64, Record)| match name {
+            Some(name) => record.name == name,
+            None => !record.is_undo,
+        };
+        self.own.iter().rfind(is_wanted).ok_or_else(|| {
+            let why = match (self.of_other_roots.iter().rfind(is_wanted), name) {
+                (Some((_, other)), Some(_)) => {
+                    format!("it was taken of another directory, {:?}", path::to_os(&other.root))
+                }
+                (None, Some(_)) => "there is no checkpoint of that name".into(),
+                (_, None) => "this directory has no checkpoint yet".into(),
+            };
+            about(name.unwrap_or("."), io::Error::new(io::ErrorKind::NotFound, why))
+        })
+    }
+
+    /// A number and a name that are both free.
+    pub(super) fn reserve(
+        &self,
+        store: &mut Writer<'_>,
+        naming: Naming<'_>,
+    ) -> Result<(u64, String), Failure> {
+        loop {
+            let number = store.take_number()?;
+            let name = match naming {
+                Naming::Given(name) => name.to_owned(),
+                Naming::Numbered => number.to_string(),
+                Naming::Undo => format!("before-restore-{number}"),
+            };
+            if self.own.iter().all(|(_, record)| record.name != name) {
+                return Ok((number, name));
+            } else if let Naming::Given(name) = naming {
+                let why = "there is a checkpoint of that name already";
+                return Err(about(name, io::Error::new(io::ErrorKind::AlreadyExists, why)));
+            }
+        }
+    }
+}
+
+/// A name is shown in lists and typed into commands, so it must read as what it is.
+pub(super) fn check_name(name: &str) -> Result<(), Failure> {
+    let is_hidden = |c: char| !matches!(c, '"' | '\'' | '\\') && c.escape_debug().len() > 1;
+    let why = if name.is_empty() || name.len() > MAX_NAME {
+        "a checkpoint's name must have 1 to 200 bytes"
+    } else if name.starts_with('-') || name.trim() != name {
+        "a checkpoint's name cannot start with a hyphen, or start or end with a space"
+    } else if name
+        .chars()
+        .any(|c| is_hidden(c) && !unicode_normalization::char::is_combining_mark(c))
+    {
+        "a checkpoint's name cannot hold a control or invisible character"
+    } else {
+        return Ok(());
+    };
+    Err(about(name, Cause::new(ErrorKind::InvalidInput, why)))
+}
+
+fn about(name: &str, cause: impl Into<Cause>) -> Failure {
+    Failure { path: name.into(), cause: cause.into() }
+}

@@ -1,0 +1,141 @@
+//! Where a store may lie on the host, and keeping sandboxes and their commands out of it.
+
+#![allow(clippy::disallowed_methods, reason = "a store is a host path that the embedder names")]
+
+use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
+
+use super::store::{DATABASE, LOCK};
+use crate::error::Cause;
+use crate::{Error, ErrorKind, Operation, Policy, Result, Sandbox, ambient};
+
+/// The folder that holds all default stores.
+fn state_folder() -> Option<PathBuf> {
+    let absolute = |path: PathBuf| path.is_absolute().then_some(path);
+    let variable = if cfg!(windows) { "LOCALAPPDATA" } else { "XDG_STATE_HOME" };
+    let chosen = std::env::var_os(variable).and_then(|path| absolute(path.into()));
+    let state = chosen.or_else(|| absolute(std::env::home_dir()?.join(".local/state")))?;
+    Some(state.join("beneath").join("checkpoints"))
+}
+
+/// The usual store for the directory whose canonical path is `root`: a folder of its own in
+/// `$XDG_STATE_HOME/beneath/checkpoints`, by default under `~/.local/state`. On Windows it is under
+/// `%LOCALAPPDATA%`. `None` if the user has no home folder.
+pub fn default_store(root: &Path) -> Option<PathBuf> {
+    let name = root.file_name().unwrap_or_default().to_string_lossy();
+    let name: String = name.chars().filter(char::is_ascii_alphanumeric).take(40).collect();
+    let hash = blake3::hash(root.as_os_str().as_encoded_bytes()).to_hex();
+    Some(state_folder()?.join(format!("{name}-{}", &hash[..16])))
+}
+
+/// A handle like `sandbox` whose commands cannot reach any [default store](default_store) that
+/// exists now, whatever they are granted. In its root, the folder of those stores is denied.
+///
+/// [`Checkpoints::sandbox`](super::Checkpoints::sandbox) has this done already.
+///
+/// # Errors
+/// [`ErrorKind::InvalidInput`] if the root lies in that folder.
+pub fn hide_default_stores(sandbox: &Sandbox) -> Result<Sandbox> {
+    match state_folder().filter(|folder| folder.is_dir()) {
+        Some(folder) => hide(sandbox, &folder).map_err(|cause| error(&folder, cause)),
+        None => Ok(sandbox.clone()),
+    }
+}
+
+/// Opens the store at `path`, and gives it after a handle on the tree that keeps commands out of it.
+pub(super) fn open(tree: &Sandbox, path: &Path) -> Result<(Sandbox, Sandbox)> {
+    let open = || {
+        check_apart(tree, path)?;
+        make_private(path)?;
+        let store = Sandbox::new(path).map_err(io::Error::from)?;
+        // A link that led nowhere a moment ago may have been followed.
+        check_apart(tree, store.root())?;
+        Ok((hide(tree, path)?, store.no_symlinks()))
+    };
+    let (tree, store) = open().map_err(|cause| error(path, cause))?;
+    Ok((hide_default_stores(&tree)?, store))
+}
+
+fn error(path: &Path, cause: Cause) -> Error {
+    Error::new(Operation::Checkpoint, path, cause)
+}
+
+fn unfit(why: &'static str) -> Cause {
+    Cause::new(ErrorKind::InvalidInput, why)
+}
+
+/// The real location of `path`, whose last names need not exist.
+fn real_location(path: &Path) -> Result<PathBuf, Cause> {
+    let path = std::path::absolute(path)?;
+    let existing = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(&path);
+    let missing = path.strip_prefix(existing).unwrap_or(Path::new(""));
+    if missing.components().any(|part| part == Component::ParentDir) {
+        return Err(io::Error::from(io::ErrorKind::NotFound).into());
+    }
+    Ok(existing.canonicalize()?.join(missing))
+}
+
+fn check_apart(tree: &Sandbox, path: &Path) -> Result<(), Cause> {
+    let (store, links) = (real_location(path)?, ambient::names_of(path)?);
+    for mount in tree.vfs().host_paths()? {
+        if store.starts_with(&mount) {
+            return Err(unfit("the store would be inside the root; choose one outside it"));
+        } else if mount.starts_with(&store) {
+            return Err(unfit("the root is inside the store; choose a folder beside it"));
+        } else if links.iter().any(|link| link.starts_with(&mount)) {
+            return Err(unfit("the path to the store has a symlink in the root; name its target"));
+        }
+    }
+    Ok(())
+}
+
+/// Makes the folder, or takes over one that is empty or a store already.
+fn make_private(path: &Path) -> Result<(), Cause> {
+    let new: Vec<_> = path.ancestors().take_while(|folder| !folder.exists()).collect();
+    let mut builder = fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path)?;
+    // In this order, since another process may be making the store, and starts with the lock.
+    if fs::read_dir(path)?.next().is_some()
+        && ![LOCK, DATABASE].iter().any(|name| path.join(name).exists())
+    {
+        return Err(unfit("it holds other files, and is no checkpoint store"));
+    }
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::{MetadataExt, PermissionsExt};
+        let found = fs::metadata(path)?;
+        if found.uid() != rustix::process::geteuid().as_raw() {
+            return Err(unfit("the store belongs to another user"));
+        }
+        if found.mode() & 0o077 != 0 {
+            fs::set_permissions(path, fs::Permissions::from_mode(0o700))?;
+        }
+    }
+    // A power cut must not take the folder, and its checkpoints with it.
+    for folder in new.into_iter().filter(|folder| cfg!(unix) && folder.file_name().is_some()) {
+        fs::File::open(folder.join(".."))?.sync_all()?;
+    }
+    Ok(())
+}
+
+/// Has the launcher mask `folder` in every grant that holds it, and denies it if it is in the root.
+fn hide(sandbox: &Sandbox, folder: &Path) -> Result<Sandbox, Cause> {
+    let (real, mut policy) = (folder.canonicalize()?, Policy::new());
+    if sandbox.root().starts_with(&real) {
+        return Err(unfit("the root is inside the folder of checkpoint stores"));
+    }
+    if let Ok(within) = real.strip_prefix(sandbox.root()) {
+        let within =
+            within.to_str().ok_or(unfit("it is in the root, and its path is not UTF-8"))?;
+        let escape = |c: char| match c {
+            std::path::MAIN_SEPARATOR => "/".into(),
+            '\\' | '*' | '?' | '[' | '{' | '}' | ' ' => format!("\\{c}"),
+            _ => c.to_string(),
+        };
+        policy = policy.deny(format!("./{}", String::from_iter(within.chars().map(escape))));
+    }
+    policy.sources = ambient::names_of(folder)?;
+    Ok(sandbox.with_vfs(sandbox.vfs().restrict(policy)?))
+}

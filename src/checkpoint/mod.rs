@@ -1,0 +1,290 @@
+//! Snapshots that are kept on disk: review what changed in a tree of any size, and undo it.
+//!
+//! ```
+//! use beneath::Sandbox;
+//! use beneath::checkpoint::Checkpoints;
+//!
+//! # let (project, state) = (Sandbox::temp()?, Sandbox::temp()?);
+//! # let (root, store) = (project.root(), state.root());
+//! let checkpoints = Checkpoints::open(&Sandbox::new(root)?, store)?.exclude("target/");
+//! let ws = checkpoints.sandbox();
+//! ws.write("notes.txt", "draft")?;
+//! checkpoints.create(Some("start"))?;
+//!
+//! ws.write("notes.txt", "spoiled")?;
+//! let diff = checkpoints.diff(Some("start"), &[])?;
+//! assert_eq!(diff.iter().next().unwrap().path().to_str(), Some("notes.txt"));
+//!
+//! let restored = checkpoints.restore("start", &[])?;
+//! assert_eq!(ws.read("notes.txt")?, b"draft");
+//!
+//! checkpoints.restore(restored.undo().name(), &[])?;
+//! assert_eq!(ws.read("notes.txt")?, b"spoiled");
+//! # Ok::<(), beneath::Error>(())
+//! ```
+
+mod blob;
+mod catalog;
+mod format;
+mod location;
+mod manifest;
+mod operations;
+mod patch;
+mod scan;
+mod source;
+mod store;
+
+use std::fmt;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use self::catalog::Checkpoint;
+use self::catalog::{Catalog, Naming};
+pub use self::location::{default_store, hide_default_stores};
+use self::store::Store;
+use crate::snapshot::{self, Diff};
+use crate::vfs::{Failure, path};
+use crate::{Error, Operation, Result, Sandbox};
+
+/// The checkpoints of one sandbox's tree, in one store.
+///
+/// A checkpoint holds what a [`Snapshot`](snapshot::Snapshot) holds. Every call obeys the sandbox's
+/// policy: what it hides is not recorded, and is neither shown nor restored from a checkpoint that a
+/// wider handle took. Clones are cheap. Threads and processes can share a store, and take turns.
+///
+/// # Errors
+///
+/// Any method that uses the store can fail with these [kinds](crate::ErrorKind):
+///
+/// | Kind | When |
+/// |---|---|
+/// | `InvalidData` | the store is damaged |
+/// | `Unsupported` | a later release wrote it |
+/// | `StorageFull` | its disk is full; every finished checkpoint stays |
+/// | `ResourceBusy` | another process has held it for 10 minutes |
+#[derive(Clone)]
+pub struct Checkpoints {
+    sandbox: Sandbox,
+    store: Arc<Store>,
+    /// The path under which the store files this tree's checkpoints.
+    root: Vec<u8>,
+    excludes: Vec<String>,
+    report: Arc<dyn Fn(Progress) + Send + Sync>,
+}
+
+/// How far the reading of the tree has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The entries that are done.
+    pub entries: u64,
+    /// How many the last checkpoint had, if there is one.
+    pub expected_entries: Option<u64>,
+    /// The data that had to be read.
+    pub bytes: u64,
+}
+
+/// What [`Checkpoints::restore`] has to report.
+#[derive(Clone, Debug)]
+pub struct Restored {
+    undo: Checkpoint,
+    restored: snapshot::Restored,
+}
+
+impl Restored {
+    /// The checkpoint of the tree as it was just before.
+    pub fn undo(&self) -> &Checkpoint {
+        &self.undo
+    }
+
+    /// The entries that may still differ, as in [`snapshot::Restored::skipped`].
+    pub fn skipped(&self) -> &[PathBuf] {
+        self.restored.skipped()
+    }
+}
+
+impl Checkpoints {
+    /// Uses the store in the host's folder `store`, such as the [`default_store`]. The folder is
+    /// made if it is missing, and is closed to other users. Several trees can share one.
+    ///
+    /// Start commands from [`sandbox`](Self::sandbox), which keeps them out of the store.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the folder is in the sandbox, is reached
+    /// through a symlink in it, holds it, holds other files or belongs to another user.
+    pub fn open(sandbox: &Sandbox, store: impl AsRef<Path>) -> Result<Self> {
+        let (sandbox, store) = location::open(sandbox, store.as_ref())?;
+        Self::with_store(&sandbox, &store)
+    }
+
+    /// Uses the root of `store` as the store, which may be in memory or have faults put on it.
+    /// Keeping it private and out of every command's reach is left to the caller.
+    ///
+    /// Files in memory have no locks, so share a store there only by cloning the result.
+    ///
+    /// # Errors
+    /// If the root of `store` cannot be examined.
+    pub fn with_store(sandbox: &Sandbox, store: &Sandbox) -> Result<Self> {
+        Ok(Self {
+            sandbox: sandbox.clone(),
+            store: Store::new(store.clone())?.into(),
+            root: path::to_bytes(sandbox.root()).into_owned(),
+            excludes: Vec::new(),
+            report: Arc::new(|_| {}),
+        })
+    }
+
+    /// The sandbox, with the store hidden from its commands even if they are granted a folder above.
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.sandbox
+    }
+
+    /// Leaves out what matches this [gitignore pattern](crate::Policy), such as a build folder. A
+    /// checkpoint remembers its patterns, so a diff or a restore passes over the same.
+    #[must_use]
+    pub fn exclude(mut self, pattern: impl Into<String>) -> Self {
+        self.excludes.push(pattern.into());
+        self
+    }
+
+    /// Treats the tree as the directory whose canonical path was `root`, after a move or for a copy.
+    /// By default, a store shows a tree only the checkpoints that were taken at its own path.
+    #[must_use]
+    pub fn taken_of(self, root: impl AsRef<Path>) -> Self {
+        Self { root: path::to_bytes(root.as_ref()).into_owned(), ..self }
+    }
+
+    /// Calls `report` for each entry and each chunk of a file, while the tree is read. It must not
+    /// use the store.
+    #[must_use]
+    pub fn on_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { report: Arc::new(report), ..self }
+    }
+
+    /// Records the tree, under `name` or else under a number. Once this returns, no crash loses it.
+    ///
+    /// It is not atomic, so take it while nothing writes to the tree.
+    ///
+    /// # Errors
+    /// The [store's](Self#errors). [`AlreadyExists`](crate::ErrorKind::AlreadyExists) if the name is
+    /// taken, and [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is empty, has over 200 bytes,
+    /// starts with `-`, starts or ends with a space or holds a control character. An entry that
+    /// cannot be read fails it, and is the error's path.
+    pub fn create(&self, name: Option<&str>) -> Result<Checkpoint> {
+        self.run(Operation::Checkpoint, || {
+            name.map_or(Ok(()), catalog::check_name)?;
+            self.create_named(name.map_or(Naming::Numbered, Naming::Given))
+        })
+    }
+
+    /// This tree's checkpoints, the oldest first.
+    ///
+    /// # Errors
+    /// The [store's](Self#errors).
+    pub fn list(&self) -> Result<Vec<Checkpoint>> {
+        self.run(Operation::Checkpoint, || {
+            let catalog = self.store.lock()?.read(|store| Catalog::load(store, &self.root))?;
+            Ok(catalog.own.iter().map(|(_, record)| Checkpoint::of(record)).collect())
+        })
+    }
+
+    /// Removes a checkpoint, and the data that no other needs.
+    ///
+    /// # Errors
+    /// The [store's](Self#errors), and [`NotFound`](crate::ErrorKind::NotFound).
+    pub fn remove(&self, name: &str) -> Result<()> {
+        self.run(Operation::Checkpoint, || {
+            self.remove_chosen(|catalog| Ok(vec![catalog.find(Some(name))?.clone()])).map(drop)
+        })
+    }
+
+    /// Removes all but the newest `count` of this tree's checkpoints, and gives those that it removed.
+    ///
+    /// # Errors
+    /// The [store's](Self#errors).
+    pub fn keep_last(&self, count: usize) -> Result<Vec<Checkpoint>> {
+        self.run(Operation::Checkpoint, || {
+            self.remove_chosen(|Catalog { own, .. }| {
+                Ok(own[..own.len().saturating_sub(count)].to_vec())
+            })
+        })
+    }
+
+    /// What has changed since the checkpoint `name`, or else since the newest that no restore took.
+    /// With `paths`, only at and beneath those.
+    ///
+    /// # Errors
+    /// The [store's](Self#errors). [`NotFound`](crate::ErrorKind::NotFound) if there is no such
+    /// checkpoint, or a path is in neither it nor the tree. An entry that cannot be read fails it.
+    pub fn diff(&self, name: Option<&str>, paths: &[PathBuf]) -> Result<Diff> {
+        self.run(Operation::Checkpoint, || self.compare(name, paths, None))
+    }
+
+    /// [`diff`](Self::diff), which also writes a patch in git's format to `out`.
+    ///
+    /// What a patch cannot hold, such as a directory, is a line that starts with `#`. A file with a
+    /// NUL or over 8 MiB counts as binary. Lines are written as they are, so escape them for a
+    /// terminal. Others wait for the store while `out` blocks.
+    ///
+    /// # Errors
+    /// Those of `diff`, and those of `out`.
+    pub fn patch(
+        &self,
+        name: Option<&str>,
+        paths: &[PathBuf],
+        mut out: impl Write,
+    ) -> Result<Diff> {
+        self.run(Operation::Checkpoint, || self.compare(name, paths, Some(&mut out)))
+    }
+
+    /// Makes the tree what the checkpoint `name` holds, as [`Sandbox::restore`] does: **whatever is
+    /// not in it is removed**, unless it is excluded or hidden. With `paths`, only at and beneath those.
+    ///
+    /// First it takes a checkpoint of the tree, and verifies the stored data of all that will change.
+    ///
+    /// # Errors
+    /// Those of [`diff`](Self::diff), before the tree is touched. Then those of
+    /// [`Sandbox::restore`], after which the newest in the [`list`](Self::list) undoes what was done.
+    pub fn restore(&self, name: &str, paths: &[PathBuf]) -> Result<Restored> {
+        self.run(Operation::Restore, || self.roll_back(name, paths))
+    }
+
+    fn run<T>(&self, operation: Operation, work: impl FnOnce() -> Result<T, Stop>) -> Result<T> {
+        work().map_err(|stop| match stop {
+            Stop::Tree(error) => error,
+            Stop::Store(Failure { path, cause }) => Error::new(operation, &path, cause),
+        })
+    }
+}
+
+/// Why an operation ended early.
+enum Stop {
+    /// An operation on the sandbox failed, and has been named and audited.
+    Tree(Error),
+    Store(Failure),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Tree(error)
+    }
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Self {
+        Self::Store(failure)
+    }
+}
+
+impl From<std::io::Error> for Stop {
+    fn from(error: std::io::Error) -> Self {
+        Self::Store(error.into())
+    }
+}
+
+impl fmt::Debug for Checkpoints {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoints").field("sandbox", &self.sandbox).finish_non_exhaustive()
+    }
+}

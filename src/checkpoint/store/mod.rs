@@ -1,0 +1,181 @@
+//! The store: one redb database, in a folder that is reached through a [`Sandbox`].
+//!
+//! Each change is one two-phase commit, so a crash leaves all of it or none. One operation uses the
+//! store at a time, under an advisory lock that the kernel releases if the process dies.
+
+mod pages;
+mod tables;
+
+use std::fmt::Display;
+use std::fs::TryLockError;
+use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use redb::{CompactionMode, Database, DatabaseError, ReadableDatabase};
+
+use self::pages::Pages;
+pub(super) use self::tables::{Digest, Lookup, Reader, Writer, digest_of};
+use crate::metadata::FileId;
+use crate::{ErrorKind, File, OpenOptions, Sandbox};
+
+pub(super) const DATABASE: &str = "checkpoints.db";
+pub(super) const LOCK: &str = "checkpoints.lock";
+
+const CACHE_SIZE: usize = 16 << 20;
+const LOCK_TIMEOUT: Duration = Duration::from_secs(600);
+const LOCK_POLL: Duration = Duration::from_millis(10);
+
+#[derive(Debug)]
+pub(super) struct Store {
+    dir: Sandbox,
+    pub(super) dir_id: FileId,
+    /// For threads, since files in memory have no locks.
+    in_use: Mutex<()>,
+}
+
+/// The store, while nobody else can use it.
+pub(super) struct Locked<'a> {
+    dir: &'a Sandbox,
+    _file: File,
+    _thread: MutexGuard<'a, ()>,
+}
+
+impl Store {
+    pub(super) fn new(dir: Sandbox) -> crate::Result<Self> {
+        Ok(Self { dir_id: dir.metadata(".")?.id, dir, in_use: Mutex::default() })
+    }
+
+    /// Waits for the lock, and makes the database if there is none.
+    pub(super) fn lock(&self) -> io::Result<Locked<'_>> {
+        let deadline = Instant::now() + LOCK_TIMEOUT;
+        let _thread = self.in_use.lock().unwrap_or_else(PoisonError::into_inner);
+        let file = self.dir.open_with(LOCK, OpenOptions::new().write(true).create(true));
+        let file = file.map_err(failure_of_file)?;
+        while let Err(error) = file.try_lock() {
+            match error {
+                TryLockError::WouldBlock if Instant::now() < deadline => {
+                    std::thread::sleep(LOCK_POLL);
+                }
+                TryLockError::WouldBlock => {
+                    let why = "another process has held the checkpoint store for 10 minutes";
+                    return Err(io::Error::new(io::ErrorKind::ResourceBusy, why));
+                }
+                TryLockError::Error(error) => return Err(failure(error)),
+            }
+        }
+        match self.dir.metadata(DATABASE) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.dir.write_atomic(DATABASE, empty_database()?)
+            }
+            found => found.map(drop),
+        }
+        .map_err(failure_of_file)?;
+        Ok(Locked { dir: &self.dir, _file: file, _thread })
+    }
+}
+
+/// Made in memory, so that the store never holds a part of one.
+fn empty_database() -> io::Result<Vec<u8>> {
+    let scratch = Sandbox::memory();
+    let file =
+        scratch.open_with(DATABASE, OpenOptions::new().read(true).write(true).create(true))?;
+    let database = builder().create_with_backend(Pages::create(file)?).map_err(failure)?;
+    commit(&database, |_| Ok::<_, io::Error>(()))?;
+    database.close().map_err(failure)?;
+    Ok(scratch.read(DATABASE)?)
+}
+
+fn builder() -> redb::Builder {
+    let mut builder = Database::builder();
+    builder.set_cache_size(CACHE_SIZE);
+    builder
+}
+
+fn commit<T, E: From<io::Error>>(
+    database: &Database,
+    work: impl FnOnce(&mut Writer<'_>) -> Result<T, E>,
+) -> Result<T, E> {
+    let mut transaction = database.begin_write().map_err(failure)?;
+    // With it, recovery reads no page that a crash may have torn, nor the rest of the file.
+    transaction.set_quick_repair(true);
+    let result = work(&mut Writer::new(&transaction)?)?;
+    transaction.commit().map_err(failure)?;
+    Ok(result)
+}
+
+impl Locked<'_> {
+    fn pages(&self, write: bool) -> io::Result<Pages> {
+        let file = self.dir.open_with(DATABASE, OpenOptions::new().read(true).write(write));
+        Pages::open(file.map_err(failure_of_file)?).map_err(failure)
+    }
+
+    fn open(&self) -> io::Result<Database> {
+        builder().create_with_backend(self.pages(true)?).map_err(failure)
+    }
+
+    /// Rolls back what a crash or a failure left, and gives its space back.
+    fn recover(&self) -> io::Result<()> {
+        self.open()?.close().map_err(failure)
+    }
+
+    /// Writes nothing, unless the last writer did not finish.
+    pub(super) fn read<T, E: From<io::Error>>(
+        &self,
+        work: impl FnOnce(&Reader) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let database = match builder().open_read_only_with_backend(self.pages(false)?) {
+            Err(DatabaseError::RepairAborted) => {
+                self.recover()?;
+                builder().open_read_only_with_backend(self.pages(false)?)
+            }
+            opened => opened,
+        };
+        let database = database.map_err(failure)?;
+        work(&Reader::new(&database.begin_read().map_err(failure)?)?)
+    }
+
+    /// Runs `work` as one transaction, which is durable once this returns.
+    pub(super) fn write<T, E: From<io::Error>>(
+        &self,
+        work: impl FnOnce(&mut Writer<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let database = self.open()?;
+        let result = commit(&database, work);
+        // Closing only tidies up. If this fails too, the next to open the store tries again.
+        if database.close().is_err() {
+            let _ = self.recover();
+        }
+        result
+    }
+
+    /// Shrinks the file, if the `freed` bytes are worth going through all of it.
+    pub(super) fn compact(&self, freed: u64) -> io::Result<()> {
+        if freed < self.dir.metadata(DATABASE).map_err(failure_of_file)?.len() / 16 {
+            return Ok(());
+        }
+        let mut database = self.open()?;
+        database.compact(CompactionMode::Balanced).map_err(failure)?;
+        database.close().map_err(failure)
+    }
+}
+
+pub(super) fn damaged(why: impl Display) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("the checkpoint store is damaged: {why}"))
+}
+
+/// Says that the store failed and not the tree, whose entry is the error's path.
+fn failure(error: impl Into<redb::Error>) -> io::Error {
+    match error.into() {
+        redb::Error::Io(error) => match error.kind() {
+            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => damaged(error),
+            kind => io::Error::new(kind, format!("the checkpoint store: {error}")),
+        },
+        error @ (redb::Error::Corrupted(_) | redb::Error::UpgradeRequired(_)) => damaged(error),
+        error => io::Error::other(format!("the checkpoint store: {error}")),
+    }
+}
+
+fn failure_of_file(error: crate::Error) -> io::Error {
+    failure(io::Error::from(error))
+}

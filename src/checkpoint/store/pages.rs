@@ -1,0 +1,129 @@
+//! The file under the database: a line with the format's version, then pages with checksums.
+//!
+//! redb trusts the pages that it reads, and may panic on a damaged one, unless it has first checked
+//! the whole file. A CRC-32 after each page has it verified when it is read instead.
+
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use redb::{BackendError, StorageBackend};
+
+use crate::File;
+
+const MAGIC: &str = "beneath checkpoint store, version ";
+const VERSION: &str = "1";
+
+/// The room for that line. The database's header follows within the same disk sector.
+const PREFIX: u64 = 64;
+const PAGE: usize = 4096;
+const PAGE_AND_SUM: usize = PAGE + size_of::<u32>();
+
+#[derive(Debug)]
+pub(super) struct Pages(Mutex<File>);
+
+impl Pages {
+    /// `file` is empty.
+    pub(super) fn create(mut file: File) -> io::Result<Self> {
+        file.write_all(format!("{MAGIC}{VERSION}\n").as_bytes())?;
+        Ok(Self(file.into()))
+    }
+
+    pub(super) fn open(file: File) -> io::Result<Self> {
+        let mut prefix = Vec::new();
+        (&file).take(PREFIX).read_to_end(&mut prefix)?;
+        let prefix = String::from_utf8_lossy(&prefix);
+        match prefix.strip_prefix(MAGIC).and_then(|rest| rest.split_once('\n')) {
+            // redb would take a file with no page for a new database.
+            Some((VERSION, _)) if file.metadata()?.len() < position(1) => {
+                Err(invalid("it is cut short"))
+            }
+            Some((VERSION, _)) => Ok(Self(file.into())),
+            Some((other, _)) if other.parse::<u32>().is_ok() => {
+                let why = format!("it has version {other}, and this release reads {VERSION}");
+                Err(io::Error::new(io::ErrorKind::Unsupported, why))
+            }
+            _ => Err(invalid("its first line is wrong")),
+        }
+    }
+
+    fn file(&self) -> MutexGuard<'_, File> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn file_at(&self, position: u64) -> io::Result<MutexGuard<'_, File>> {
+        let mut file = self.file();
+        file.seek(SeekFrom::Start(position))?;
+        Ok(file)
+    }
+}
+
+fn position(page: u64) -> u64 {
+    page.saturating_mul(PAGE_AND_SUM as u64).saturating_add(PREFIX)
+}
+
+/// The page's number is part of it, so that a page in the wrong place fails too.
+fn checksum(number: u64, page: &[u8]) -> [u8; 4] {
+    let mut crc = flate2::Crc::new();
+    crc.update(&number.to_le_bytes());
+    crc.update(page);
+    crc.sum().to_le_bytes()
+}
+
+/// The first of the whole pages that an access covers. `None` for the header, which is the one part
+/// that is overwritten in place, and which redb both verifies and recovers from a torn write.
+fn first_page(offset: u64, len: usize) -> io::Result<Option<u64>> {
+    let page = PAGE as u64;
+    match offset / page {
+        0 if offset + len as u64 <= page => Ok(None),
+        first @ 1.. if offset.is_multiple_of(page) && len.is_multiple_of(PAGE) => Ok(Some(first)),
+        _ => Err(invalid("its header has the wrong page size")),
+    }
+}
+
+impl StorageBackend for Pages {
+    fn len(&self) -> Result<u64, BackendError> {
+        let stored = self.file().metadata()?.len().saturating_sub(PREFIX);
+        Ok(stored / PAGE_AND_SUM as u64 * PAGE as u64)
+    }
+
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
+        let Some(first) = first_page(offset, out.len())? else {
+            return Ok(self.file_at(PREFIX + offset)?.read_exact(out)?);
+        };
+        let mut stored = vec![0; out.len() / PAGE * PAGE_AND_SUM];
+        self.file_at(position(first))?.read_exact(&mut stored)?;
+        let pairs = stored.chunks(PAGE_AND_SUM).zip(out.chunks_mut(PAGE));
+        for (number, (stored, out)) in (first..).zip(pairs) {
+            let (page, sum) = stored.split_at(PAGE);
+            if sum != checksum(number, page) {
+                return Err(invalid(format!("page {number} fails its checksum")).into());
+            }
+            out.copy_from_slice(page);
+        }
+        Ok(())
+    }
+
+    fn set_len(&self, len: u64) -> Result<(), BackendError> {
+        Ok(self.file().set_len(position(len.div_ceil(PAGE as u64)))?)
+    }
+
+    fn sync_data(&self) -> Result<(), BackendError> {
+        Ok(self.file().sync_data()?)
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
+        let Some(first) = first_page(offset, data.len())? else {
+            return Ok(self.file_at(PREFIX + offset)?.write_all(data)?);
+        };
+        let mut stored = Vec::with_capacity(data.len() / PAGE * PAGE_AND_SUM);
+        for (number, page) in (first..).zip(data.chunks(PAGE)) {
+            stored.extend_from_slice(page);
+            stored.extend(checksum(number, page));
+        }
+        Ok(self.file_at(position(first))?.write_all(&stored)?)
+    }
+}
+
+fn invalid(why: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why.into())
+}

@@ -1,0 +1,174 @@
+//! The store's tables: checkpoints, and compressed objects that are named by their hashes.
+
+use std::collections::HashSet;
+use std::io::{self, Read};
+
+use flate2::{Compress, Compression, FlushCompress, Status};
+use redb::{
+    ReadOnlyTable, ReadTransaction, ReadableTable, Table, TableDefinition, WriteTransaction,
+};
+
+use super::{damaged, failure};
+use crate::checkpoint::format::{self, Record};
+
+/// The BLAKE3 hash of an object, before compression.
+pub(in crate::checkpoint) type Digest = [u8; 32];
+
+/// Records, by a number that rises with time.
+const CHECKPOINTS: TableDefinition<u64, &[u8]> = TableDefinition::new("checkpoints");
+/// How many checkpoints there have ever been, so that no number is used twice.
+const COUNT: TableDefinition<(), u64> = TableDefinition::new("count");
+/// Each object's key in `OBJECTS`.
+const INDEX: TableDefinition<&Digest, u64> = TableDefinition::new("index");
+/// Raw DEFLATE streams, in the order of their coming. By hash, each would land on a random page.
+const OBJECTS: TableDefinition<u64, &[u8]> = TableDefinition::new("objects");
+
+/// Enough for the list of chunks of a file with 4 TiB of data.
+const MAX_OBJECT: u64 = 1 << 30;
+
+const LEVEL: Compression = Compression::new(1);
+
+pub(in crate::checkpoint) fn digest_of(object: &[u8]) -> Digest {
+    blake3::hash(object).into()
+}
+
+/// The tables, as a read or a write transaction has them.
+pub(in crate::checkpoint) struct Tables<Numbered, Index> {
+    checkpoints: Numbered,
+    index: Index,
+    objects: Numbered,
+}
+
+pub(in crate::checkpoint) type Reader =
+    Tables<ReadOnlyTable<u64, &'static [u8]>, ReadOnlyTable<&'static Digest, u64>>;
+
+/// What can be read in either kind of transaction.
+pub(in crate::checkpoint) trait Lookup {
+    /// With their numbers, the oldest first.
+    fn records(&self) -> io::Result<Vec<(u64, Record)>>;
+
+    /// An object, which has been checked against its digest.
+    fn get(&self, digest: &Digest) -> io::Result<Vec<u8>>;
+}
+
+impl<Numbered, Index> Lookup for Tables<Numbered, Index>
+where
+    Numbered: ReadableTable<u64, &'static [u8]>,
+    Index: ReadableTable<&'static Digest, u64>,
+{
+    fn records(&self) -> io::Result<Vec<(u64, Record)>> {
+        let rows = self.checkpoints.iter().map_err(failure)?;
+        rows.map(|row| {
+            let (number, record) = row.map_err(failure)?;
+            Ok((number.value(), format::decode(record.value())?))
+        })
+        .collect()
+    }
+
+    fn get(&self, digest: &Digest) -> io::Result<Vec<u8>> {
+        let missing = || damaged("an object is missing");
+        let key = self.index.get(digest).map_err(failure)?.ok_or_else(missing)?.value();
+        let stored = self.objects.get(key).map_err(failure)?.ok_or_else(missing)?;
+        let mut object = Vec::with_capacity(stored.value().len() * 4);
+        let decoder = flate2::bufread::DeflateDecoder::new(stored.value());
+        decoder.take(MAX_OBJECT).read_to_end(&mut object).map_err(damaged)?;
+        match digest_of(&object) == *digest {
+            true => Ok(object),
+            false => Err(damaged("an object does not match its hash")),
+        }
+    }
+}
+
+impl Reader {
+    pub(super) fn new(transaction: &ReadTransaction) -> io::Result<Self> {
+        Ok(Self {
+            checkpoints: transaction.open_table(CHECKPOINTS).map_err(failure)?,
+            index: transaction.open_table(INDEX).map_err(failure)?,
+            objects: transaction.open_table(OBJECTS).map_err(failure)?,
+        })
+    }
+}
+
+pub(in crate::checkpoint) struct Writer<'t> {
+    tables: Tables<Table<'t, u64, &'static [u8]>, Table<'t, &'static Digest, u64>>,
+    count: Table<'t, (), u64>,
+    next_key: u64,
+    compressor: Compress,
+}
+
+impl<'t> Writer<'t> {
+    pub(super) fn new(transaction: &'t WriteTransaction) -> io::Result<Self> {
+        let tables = Tables {
+            checkpoints: transaction.open_table(CHECKPOINTS).map_err(failure)?,
+            index: transaction.open_table(INDEX).map_err(failure)?,
+            objects: transaction.open_table(OBJECTS).map_err(failure)?,
+        };
+        let next_key = tables.objects.last().map_err(failure)?.map_or(0, |last| last.0.value() + 1);
+        let count = transaction.open_table(COUNT).map_err(failure)?;
+        Ok(Self { tables, count, next_key, compressor: Compress::new(LEVEL, false) })
+    }
+
+    pub(in crate::checkpoint) fn lookup(&self) -> &dyn Lookup {
+        &self.tables
+    }
+
+    /// Stores an object, unless it is there already.
+    pub(in crate::checkpoint) fn put(&mut self, object: &[u8]) -> io::Result<Digest> {
+        if object.len() as u64 > MAX_OBJECT {
+            let why = "it is too large for the checkpoint store";
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
+        }
+        let digest = digest_of(object);
+        if self.tables.index.get(&digest).map_err(failure)?.is_none() {
+            let stored = self.compress(object)?;
+            self.tables.objects.insert(self.next_key, &*stored).map_err(failure)?;
+            self.tables.index.insert(&digest, self.next_key).map_err(failure)?;
+            self.next_key += 1;
+        }
+        Ok(digest)
+    }
+
+    /// Reuses one compressor, which takes longer to make than a source file takes to compress.
+    fn compress(&mut self, object: &[u8]) -> io::Result<Vec<u8>> {
+        let (compressor, mut stored) = (&mut self.compressor, Vec::new());
+        compressor.reset();
+        loop {
+            stored.reserve(object.len() / 2 + 64);
+            let rest = &object[compressor.total_in() as usize..];
+            if compressor.compress_vec(rest, &mut stored, FlushCompress::Finish)?
+                == Status::StreamEnd
+            {
+                return Ok(stored);
+            }
+        }
+    }
+
+    /// A number that no checkpoint has had.
+    pub(in crate::checkpoint) fn take_number(&mut self) -> io::Result<u64> {
+        let number = self.count.get(()).map_err(failure)?.map_or(0, |count| count.value()) + 1;
+        self.count.insert((), number).map_err(failure)?;
+        Ok(number)
+    }
+
+    pub(in crate::checkpoint) fn add(&mut self, number: u64, record: &Record) -> io::Result<()> {
+        self.tables.checkpoints.insert(number, &*format::encode(record)?).map_err(failure)?;
+        Ok(())
+    }
+
+    pub(in crate::checkpoint) fn remove(&mut self, number: u64) -> io::Result<()> {
+        self.tables.checkpoints.remove(number).map_err(failure)?;
+        Ok(())
+    }
+
+    /// Deletes every other object, and gives how many bytes those took.
+    pub(in crate::checkpoint) fn retain(&mut self, live: &HashSet<Digest>) -> io::Result<u64> {
+        let dead = self.tables.index.extract_if(.., |digest, _| !live.contains(digest));
+        let keys = dead.map_err(failure)?.map(|row| Ok(row.map_err(failure)?.1.value()));
+        let mut keys = keys.collect::<io::Result<Vec<_>>>()?;
+        keys.sort_unstable();
+        keys.into_iter().try_fold(0, |freed, key| {
+            let stored = self.tables.objects.remove(key).map_err(failure)?;
+            Ok(freed + stored.map_or(0, |stored| stored.value().len() as u64))
+        })
+    }
+}

@@ -1,0 +1,40 @@
+//! What a checkpoint store needs to know of a handle, without touching its tree.
+
+use std::path::PathBuf;
+
+use crate::error::Cause;
+use crate::vfs::policy::Effect;
+use crate::vfs::{Vfs, path};
+use crate::{Access, ErrorKind, FileType};
+
+impl Vfs {
+    /// Whether the handle could read an entry at `within`, a path of plain names from the root.
+    /// Nothing is looked up, since the entry may be gone or a link may have taken its place.
+    pub(crate) fn may_read_recorded(&self, within: &[u8], file_type: FileType) -> bool {
+        if !self.mounts.iter().any(|mount| mount.restrictions.has_rules()) {
+            return true;
+        }
+        let location = path::join(&self.mounts.root().location, within);
+        let holders = self.mounts.iter().filter_map(|mount| {
+            Some((&mount.restrictions, path::strip_prefix(&location, &mount.location)?))
+        });
+        holders.min_by_key(|(_, rest)| rest.len()).is_some_and(|(restrictions, rest)| {
+            let mut state = restrictions.root_state().clone();
+            restrictions.patterns().advance(&mut state, rest, file_type.is_dir());
+            let is_masked = matches!(state.matched(), Some((Effect::Mask, _)))
+                && !matches!(file_type, FileType::Dir | FileType::Symlink);
+            let allows = |access| restrictions.check(access, &state, || rest.to_vec()).is_ok();
+            !is_masked && allows(Access::Inspect) && allows(Access::Read)
+        })
+    }
+
+    /// Where the mounts that are on disk lie on the host.
+    pub(crate) fn host_paths(&self) -> Result<Vec<PathBuf>, Cause> {
+        let on_disk = self.mounts.iter().filter(|mount| mount.dir.host().is_some());
+        on_disk.map(|mount| mount.host_path()).collect::<Option<_>>().ok_or_else(|| {
+            let why = "this system cannot tell where a directory from `from_dir` lies; open it \
+                       with `Sandbox::new`";
+            Cause::new(ErrorKind::Unsupported, why)
+        })
+    }
+}

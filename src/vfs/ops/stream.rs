@@ -1,0 +1,85 @@
+//! Reading and writing a whole file a piece at a time, without going through its holes.
+
+use std::io::{self, SeekFrom, Write};
+
+use super::Reader;
+use crate::Metadata;
+use crate::error::Cause;
+use crate::vfs::backend::{self, Open, sparse};
+use crate::vfs::policy::Extent;
+use crate::vfs::{At, Context};
+
+impl Reader {
+    /// Shows `take` the data in the first `len` bytes, in order and by offset. Gives where the file
+    /// ended.
+    pub(crate) fn stream(
+        &self,
+        len: u64,
+        mut take: impl FnMut(u64, &[u8]) -> io::Result<()>,
+    ) -> io::Result<u64> {
+        let mut taken = Ok(());
+        let end = sparse::scan(&*self.0.file, len, |offset, data| {
+            taken = take(offset, data);
+            taken.is_ok()
+        })?;
+        taken.map(|()| end.unwrap_or(len))
+    }
+}
+
+impl Context<'_> {
+    /// [`Self::write_contents`] for contents that `fill` brings a piece at a time.
+    pub(crate) fn write_stream(
+        &self,
+        at: At<'_>,
+        how: Open,
+        extent: Extent,
+        accept: impl FnOnce(&Metadata) -> bool,
+        fill: impl FnOnce(&mut SparseWriter<'_>) -> io::Result<()>,
+    ) -> Result<bool, Cause> {
+        self.replace_contents(at, how, extent, accept, |file, old_len| {
+            let mut writer = SparseWriter { file, position: 0, old_len, left: extent };
+            fill(&mut writer)?;
+            writer.finish()
+        })
+    }
+}
+
+/// Writes over a file from its start, and no more than the quotas have agreed to.
+pub(crate) struct SparseWriter<'a> {
+    file: &'a dyn backend::File,
+    position: u64,
+    /// Where the old bytes end.
+    old_len: u64,
+    /// The length to come, and the data that may still be written.
+    left: Extent,
+}
+
+impl SparseWriter<'_> {
+    /// What lies between the last piece and this one becomes a hole.
+    pub(crate) fn write_at(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
+        let (count, end) = (data.len() as u64, offset.saturating_add(data.len() as u64));
+        if offset < self.position || end > self.left.len || count > self.left.data {
+            let why = "the data does not fit the file's recorded size";
+            return Err(io::Error::new(io::ErrorKind::InvalidData, why));
+        }
+        if offset != self.position {
+            self.drop_old_bytes()?;
+            self.file.seek(SeekFrom::Start(offset))?;
+        }
+        self.file.write_all(data)?;
+        (self.position, self.left.data) = (end, self.left.data - count);
+        Ok(())
+    }
+
+    fn drop_old_bytes(&mut self) -> io::Result<()> {
+        if std::mem::take(&mut self.old_len) > self.position {
+            self.file.set_len(self.position)?;
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> io::Result<()> {
+        self.drop_old_bytes()?;
+        if self.position == self.left.len { Ok(()) } else { self.file.set_len(self.left.len) }
+    }
+}
