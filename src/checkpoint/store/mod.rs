@@ -17,11 +17,12 @@ use redb::{CompactionMode, Database, DatabaseError, ReadableDatabase};
 use self::pages::Pages;
 pub(super) use self::tables::{Digest, Lookup, Reader, Writer, digest_of};
 use crate::metadata::FileId;
-use crate::{ErrorKind, File, OpenOptions, Sandbox};
+use crate::{ErrorKind, File, OpenOptions, Permissions, Sandbox};
 
 pub(super) const DATABASE: &str = "checkpoints.db";
 pub(super) const LOCK: &str = "checkpoints.lock";
 
+const PRIVATE: u32 = 0o600;
 const CACHE_SIZE: usize = 16 << 20;
 const LOCK_TIMEOUT: Duration = Duration::from_secs(600);
 const LOCK_POLL: Duration = Duration::from_millis(10);
@@ -50,7 +51,8 @@ impl Store {
     pub(super) fn lock(&self) -> io::Result<Locked<'_>> {
         let deadline = Instant::now() + LOCK_TIMEOUT;
         let _thread = self.in_use.lock().unwrap_or_else(PoisonError::into_inner);
-        let file = self.dir.open_with(LOCK, OpenOptions::new().write(true).create(true));
+        let file =
+            self.dir.open_with(LOCK, OpenOptions::new().write(true).create(true).mode(PRIVATE));
         let file = file.map_err(failure_of_file)?;
         while let Err(error) = file.try_lock() {
             match error {
@@ -107,7 +109,15 @@ fn commit<T, E: From<io::Error>>(
 impl Locked<'_> {
     fn pages(&self, write: bool) -> io::Result<Pages> {
         let file = self.dir.open_with(DATABASE, OpenOptions::new().read(true).write(write));
-        Pages::open(file.map_err(failure_of_file)?).map_err(failure)
+        let file = file.map_err(failure_of_file)?;
+        if write && cfg!(unix) {
+            // Whoever made the file may have died before these steps.
+            if file.metadata()?.permissions().mode() != PRIVATE {
+                file.set_permissions(Permissions::from_mode(PRIVATE)).map_err(failure)?;
+            }
+            self.dir.open(".").map_err(failure_of_file)?.sync_all().map_err(failure)?;
+        }
+        Pages::open(file).map_err(failure)
     }
 
     fn open(&self) -> io::Result<Database> {

@@ -26,8 +26,6 @@ const OBJECTS: TableDefinition<u64, &[u8]> = TableDefinition::new("objects");
 /// Enough for the list of chunks of a file with 4 TiB of data.
 const MAX_OBJECT: u64 = 1 << 30;
 
-const LEVEL: Compression = Compression::new(1);
-
 pub(in crate::checkpoint) fn digest_of(object: &[u8]) -> Digest {
     blake3::hash(object).into()
 }
@@ -93,7 +91,9 @@ pub(in crate::checkpoint) struct Writer<'t> {
     tables: Tables<Table<'t, u64, &'static [u8]>, Table<'t, &'static Digest, u64>>,
     count: Table<'t, (), u64>,
     next_key: u64,
-    compressor: Compress,
+    fast: Compress,
+    /// For data that the fast level would make longer.
+    verbatim: Compress,
 }
 
 impl<'t> Writer<'t> {
@@ -105,7 +105,9 @@ impl<'t> Writer<'t> {
         };
         let next_key = tables.objects.last().map_err(failure)?.map_or(0, |last| last.0.value() + 1);
         let count = transaction.open_table(COUNT).map_err(failure)?;
-        Ok(Self { tables, count, next_key, compressor: Compress::new(LEVEL, false) })
+        let [fast, verbatim] =
+            [Compression::fast(), Compression::none()].map(|level| Compress::new(level, false));
+        Ok(Self { tables, count, next_key, fast, verbatim })
     }
 
     pub(in crate::checkpoint) fn lookup(&self) -> &dyn Lookup {
@@ -120,27 +122,15 @@ impl<'t> Writer<'t> {
         }
         let digest = digest_of(object);
         if self.tables.index.get(&digest).map_err(failure)?.is_none() {
-            let stored = self.compress(object)?;
+            let mut stored = deflate(&mut self.fast, object)?;
+            if stored.len() > object.len() + object.len() / 128 {
+                stored = deflate(&mut self.verbatim, object)?;
+            }
             self.tables.objects.insert(self.next_key, &*stored).map_err(failure)?;
             self.tables.index.insert(&digest, self.next_key).map_err(failure)?;
             self.next_key += 1;
         }
         Ok(digest)
-    }
-
-    /// Reuses one compressor, which takes longer to make than a source file takes to compress.
-    fn compress(&mut self, object: &[u8]) -> io::Result<Vec<u8>> {
-        let (compressor, mut stored) = (&mut self.compressor, Vec::new());
-        compressor.reset();
-        loop {
-            stored.reserve(object.len() / 2 + 64);
-            let rest = &object[compressor.total_in() as usize..];
-            if compressor.compress_vec(rest, &mut stored, FlushCompress::Finish)?
-                == Status::StreamEnd
-            {
-                return Ok(stored);
-            }
-        }
     }
 
     /// A number that no checkpoint has had.
@@ -170,5 +160,18 @@ impl<'t> Writer<'t> {
             let stored = self.tables.objects.remove(key).map_err(failure)?;
             Ok(freed + stored.map_or(0, |stored| stored.value().len() as u64))
         })
+    }
+}
+
+/// The compressor is reused, since it takes longer to make than a source file takes to compress.
+fn deflate(compressor: &mut Compress, object: &[u8]) -> io::Result<Vec<u8>> {
+    let mut stored = Vec::new();
+    compressor.reset();
+    loop {
+        stored.reserve(object.len() / 2 + 64);
+        let rest = &object[compressor.total_in() as usize..];
+        if compressor.compress_vec(rest, &mut stored, FlushCompress::Finish)? == Status::StreamEnd {
+            return Ok(stored);
+        }
     }
 }

@@ -1,0 +1,134 @@
+//! `beneath checkpoint`, `diff`, `restore` and `run --checkpoint`.
+
+use beneath::testing::assert_tree;
+use serde_json::{Value, json};
+
+use crate::scene::Scene;
+use crate::*;
+
+/// The command that a message offers.
+fn undo_in(message: &str) -> &str {
+    &message[message.find("beneath restore ").unwrap()..]
+}
+
+#[test]
+fn what_git_would_miss_is_shown_and_restored() {
+    let scene = Scene::new(
+        r".gitignore = ignored\n; ignored (600) = key; empty/ (700); nested/.git/HEAD (644) = main",
+    );
+    let before = Tree::read(&scene.root).unwrap();
+    scene.complains(2, "beneath diff --root root", "no checkpoint yet");
+    assert_eq!(scene.run(0, "beneath checkpoint --root root start"), ("start\n".into(), "".into()));
+    assert_eq!(scene.run(0, "beneath diff --root root").0, "");
+
+    scene.run(0, "cd root; rmdir empty; chmod 644 ignored; printf other > nested/.git/HEAD");
+    let (after, (summary, _)) =
+        (Tree::read(&scene.root).unwrap(), scene.run(1, "beneath diff --root root"));
+    let expected = r#"removed "empty": directory 700
+permissions "ignored": file 600, 3 bytes -> file 644, 3 bytes
+modified "nested/.git/HEAD": file 644, 4 bytes -> file 644, 5 bytes
+"#;
+    assert_eq!(summary, expected);
+    let (line, _) = scene.run(1, "beneath diff --root root --json start empty");
+    let state = json!({ "type": "directory", "mode": "700", "size": 0, "target": null });
+    let change = json!({ "path": "empty", "change": "removed", "before": state, "after": null });
+    assert_eq!(serde_json::from_str::<Value>(&line).unwrap(), change);
+
+    let (_, message) = scene.run(0, "beneath restore --root root start");
+    assert_eq!(Tree::read(&scene.root).unwrap(), before);
+    scene.run(0, "beneath diff --root root");
+    scene.run(0, undo_in(&message));
+    assert_eq!(Tree::read(&scene.root).unwrap(), after);
+    scene.complains(
+        1,
+        "beneath restore --root root --protect ignored start",
+        r#"skipped "ignored""#,
+    );
+}
+
+#[test]
+fn checkpoints_are_listed_and_removed() {
+    let scene = Scene::new("f = text");
+    let checkpoint = |words| scene.run(0, &format!("beneath checkpoint --root root {words}")).0;
+    let listed =
+        || Vec::from_iter(checkpoint("--list").lines().map(|row| row[..2].trim().to_owned()));
+    assert_eq!(["", "", "a", "b"].map(checkpoint), ["1\n", "2\n", "a\n", "b\n"]);
+    checkpoint("--remove 2");
+    assert_eq!(listed(), ["1", "a", "b"]);
+    checkpoint("--keep 2");
+    assert_eq!(listed(), ["a", "b"]);
+    checkpoint("c --keep 1");
+    let row: Value = serde_json::from_str(&checkpoint("--list --json")).unwrap();
+    assert_eq!([&row["name"], &row["entries"], &row["bytes"]], [&json!("c"), &json!(1), &json!(4)]);
+    scene.complains(2, "beneath checkpoint --root root list", "--list");
+    scene.complains(2, "beneath checkpoint --root root c", "already");
+    scene.complains(2, "beneath restore --root root d", "no checkpoint of that name");
+}
+
+#[test]
+fn a_tree_that_has_moved_finds_its_checkpoints() {
+    let scene = Scene::new("f = text");
+    scene
+        .run(0, "beneath checkpoint --root root start; beneath checkpoint --root root --store s x");
+    scene.run(0, "mv root moved; rm moved/f");
+    scene.complains(2, "beneath restore --root moved --store s x", "--taken-of");
+    scene.run(0, "beneath restore --root moved --taken-of root/ start");
+    assert_tree(&scene.root, "f = text");
+}
+
+#[test]
+fn git_applies_the_patch() {
+    let lines: String = (0..40).map(|n| format!(r"line {n}\n")).collect();
+    let scene = Scene::new(&format!(
+        r"long = {lines}; crlf = a\x0d\nb\x0d\n; latin = caf\xe9\n; bare = no end; gone = x\n; empty; emptied = x\n
+          mode (644) = x; link -> a; to-link = x; to-dir = x; odd \x1b\xff name = 1\n"
+    ));
+    scene.run(0, "beneath checkpoint --root root && cp -a root copy");
+    scene.run(
+        0,
+        r"cd root; sed -i '1d; s/line 20/other/; $a last' long; sed -i s/b/c/ crlf; echo more >> latin
+          echo >> bare; rm gone empty link to-link to-dir; : > emptied; : > new-empty; chmod 755 mode
+          ln -s b link; ln -s c to-link; mkdir to-dir; echo in > to-dir/f; echo 2 >> odd*",
+    );
+    scene.run(1, "beneath diff --root root --patch > patch");
+    scene.run(0, "cd copy && git apply ../patch");
+    assert_eq!(
+        Tree::read(&scene.top.subdir("copy").unwrap()).unwrap(),
+        Tree::read(&scene.root).unwrap()
+    );
+}
+
+#[test]
+fn a_terminal_gets_a_progress_bar_and_no_orders_from_a_file() {
+    let scene = Scene::new("");
+    let on_terminal =
+        |code, words| scene.run(code, &format!("TERM=xterm script -qec '{words}' /dev/null")).0;
+    assert!(on_terminal(0, "beneath checkpoint --root root").contains("entries"));
+    scene.root.write("f", "\u{1b}]0;title\u{7}\rhidden\n").unwrap();
+    scene.root.write("binary", "\0").unwrap();
+    let shown = on_terminal(1, "beneath diff --root root --patch");
+    assert!(shown.contains(r"+\u{1b}]0;title\u{7}\rhidden"), "{shown:?}");
+    assert!(shown.contains("Binary files /dev/null and b/binary differ"), "{shown:?}");
+}
+
+#[test]
+fn run_says_what_changed_and_how_to_undo_it() {
+    let scene = Scene::new("f (644) = old");
+    let run = r#"beneath run --checkpoint --root root --store "it's here" --exclude target/ --"#;
+    let (out, err) =
+        scene.run(7, &format!("{run} sh -c 'printf new > f; mkdir target; echo hi; exit 7'"));
+    assert_eq!(out, "hi\n");
+    assert!(err.contains("\n  modified \"f\": file 644") && !err.contains("target"), "{err}");
+    scene.run(0, &format!("cd home; {}", undo_in(&err)));
+    assert_tree(&scene.root, "f = old; target/");
+
+    scene.complains(0, &format!("{run} true"), "nothing has changed");
+    scene.complains(125, "beneath run --root root --store s -- true", "--checkpoint");
+    // With no checkpoint, there is no run.
+    scene.complains(
+        125,
+        "beneath run --checkpoint --root root --store root/s -- touch ran",
+        "inside the root",
+    );
+    assert!(!scene.root.try_exists("ran").unwrap());
+}
