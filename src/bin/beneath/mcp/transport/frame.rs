@@ -30,6 +30,12 @@ enum InString {
 }
 
 impl Frame {
+    pub(super) fn new(text: &[u8]) -> Self {
+        let mut frame = Self::default();
+        frame.extend(text);
+        frame
+    }
+
     /// The next line, or `None` at the end of the input.
     pub(super) fn read(input: &mut impl BufRead) -> io::Result<Option<Self>> {
         let mut frame = Self::default();
@@ -57,7 +63,7 @@ impl Frame {
     }
 
     /// Roughly the memory that the parsed message takes.
-    pub(super) fn weight(&self) -> usize {
+    pub(super) fn memory_size(&self) -> usize {
         self.len + 64 * self.values
     }
 
