@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use rpds::RedBlackTreeMapSync;
 
-const PAGE: u64 = 4096;
+pub(crate) const PAGE: u64 = 4096;
 
 /// What it takes to keep a page, besides its bytes.
 const PAGE_COST: u64 = 128;
@@ -29,9 +29,43 @@ impl Contents {
         self.cost
     }
 
+    /// The pages that are not holes, in units of 512 bytes.
+    pub(super) fn blocks(&self) -> u64 {
+        self.pages.size() as u64 * (PAGE / 512)
+    }
+
+    /// A copy with no hole in `range`, unless that raises the cost by more than `room`.
+    pub(super) fn allocated(&self, range: Range<u64>, room: u64) -> Option<Self> {
+        let ceiling = self.cost.saturating_add(room);
+        let mut filled = (range.end - range.start <= ceiling).then(|| self.clone())?;
+        let mut offset = range.start;
+        while offset < range.end {
+            let (index, start, length) = span(offset, (range.end - offset).min(PAGE) as usize);
+            let stored = self.stored(index, start, length).len();
+            let zeros = &[0; PAGE as usize][stored..length];
+            if filled.write_at(offset + stored as u64, zeros, ceiling - filled.cost) < zeros.len() {
+                return None;
+            }
+            offset += length as u64;
+        }
+        Some(filled)
+    }
+
     /// What is not a hole, in order, by offset.
     pub(crate) fn pieces(&self) -> impl Iterator<Item = (u64, &[u8])> {
         self.pages.iter().map(|(index, page)| (index * PAGE, &**page))
+    }
+
+    /// The indexes of the pages that are not holes, from `first` on.
+    #[cfg(feature = "testing")]
+    pub(crate) fn pages_from(&self, first: u64) -> impl Iterator<Item = u64> {
+        self.pages.range(first..).map(|(index, _)| *index)
+    }
+
+    /// A page, without the zeros that it may lack at its end.
+    #[cfg(feature = "testing")]
+    pub(crate) fn page(&self, index: u64) -> &[u8] {
+        self.stored(index, 0, PAGE as usize)
     }
 
     /// Whether the bytes at `offset` are `data`, taking what lies past the end as zeros.

@@ -6,14 +6,17 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
 use super::journal::Journal;
-use super::tree::{Ino, Tree};
+use super::locks::Locks;
+use super::names::Need;
+use super::record::{Change, Log};
+use super::tree::{Body, Ino, Inode, Tree, Xattrs};
 use crate::error::OsError;
 use crate::metadata::FileId;
 use crate::vfs::backend::Node;
 use crate::{FileTimes, Metadata, Permissions};
 
 /// The user and the group that own everything.
-pub(super) const OWNER: u32 = 1000;
+const OWNER: u32 = 1000;
 
 /// What most filesystems give as the length of a small directory.
 const DIR_LEN: u64 = 4096;
@@ -22,6 +25,7 @@ pub(super) struct Volume {
     /// Not zero, which stands for the disk.
     id: usize,
     state: Mutex<State>,
+    pub(super) locks: Arc<Locks>,
 }
 
 pub(super) struct State {
@@ -31,13 +35,16 @@ pub(super) struct State {
     pub(super) held: BTreeMap<Ino, usize>,
     /// `None` unless a crash may be asked for.
     pub(super) journal: Option<Journal>,
+    /// Where its changes are recorded, if anywhere, and its index there.
+    pub(super) log: Option<(Log, usize)>,
 }
 
 impl Volume {
     pub(super) fn new(tree: Tree, capacity: u64) -> Arc<Self> {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
-        let state = Mutex::new(State { tree, capacity, held: BTreeMap::new(), journal: None });
-        Arc::new(Self { id: NEXT.fetch_add(1, Relaxed), state })
+        let state =
+            Mutex::new(State { tree, capacity, held: BTreeMap::new(), journal: None, log: None });
+        Arc::new(Self { id: NEXT.fetch_add(1, Relaxed), state, locks: Arc::default() })
     }
 
     /// No [`Handle`] may be dropped while this is held.
@@ -61,13 +68,19 @@ impl Volume {
             file_type: inode.body.file_type(),
             permissions: inode.permissions,
             len: if inode.is_dir() { DIR_LEN } else { inode.body.len() },
+            blocks: match &inode.body {
+                Body::File(contents) => contents.blocks(),
+                _ => 0,
+            },
             nlink: inode.nlink,
+            rdev: 0,
+            is_block_device: false,
             uid: OWNER,
             gid: OWNER,
             accessed: inode.accessed,
             modified: inode.modified,
             is_mounted: false,
-            changed: None,
+            changed: Some(inode.changed),
             created: Some(inode.created),
         })
     }
@@ -80,6 +93,12 @@ impl State {
 
     pub(super) fn admit(&self, cost: u64) -> io::Result<()> {
         if cost > self.room() { Err(OsError::NoSpace.into()) } else { Ok(()) }
+    }
+
+    fn edit_attributes<T>(&mut self, ino: Ino, edit: impl FnOnce(&mut Inode) -> T) -> Option<T> {
+        let result = self.tree.edit(ino, edit);
+        self.record_inode(ino, Change::SetAttributes);
+        result
     }
 
     /// Drops an inode that has neither a name nor a handle.
@@ -115,16 +134,48 @@ impl Node for Handle {
     }
 
     fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
-        self.volume.lock().tree.edit(self.ino, |inode| inode.permissions = permissions);
+        self.volume.lock().edit_attributes(self.ino, |inode| inode.permissions = permissions);
         Ok(())
     }
 
     fn set_times(&self, times: FileTimes) -> io::Result<()> {
-        self.volume.lock().tree.edit(self.ino, |inode| {
+        self.volume.lock().edit_attributes(self.ino, |inode| {
             inode.accessed = times.accessed.map_or(inode.accessed, Into::into);
             inode.modified = times.modified.map_or(inode.modified, Into::into);
         });
         Ok(())
+    }
+
+    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
+        let is_same = [uid, gid].into_iter().flatten().all(|id| id == OWNER);
+        if is_same { Ok(()) } else { Err(OsError::NotPermitted.into()) }
+    }
+
+    fn get_xattr(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        let state = self.volume.lock();
+        state.require(self.ino, Need::Read)?;
+        Ok(state.tree.get(self.ino)?.xattrs.values.get(name).map(|value| value.to_vec()))
+    }
+
+    fn set_xattr(&self, name: &[u8], value: &[u8]) -> io::Result<()> {
+        let mut state = self.volume.lock();
+        state.require(self.ino, Need::Write)?;
+        let old = state.tree.get(self.ino)?.xattrs.values.get(name);
+        let freed = old.map_or(0, |old| Xattrs::cost_of(old));
+        state.admit(Xattrs::cost_of(value).saturating_sub(freed))?;
+        state.edit_attributes(self.ino, |inode| inode.xattrs.set(name, value));
+        Ok(())
+    }
+
+    fn remove_xattr(&self, name: &[u8]) -> io::Result<bool> {
+        let mut state = self.volume.lock();
+        state.require(self.ino, Need::Write)?;
+        Ok(state.edit_attributes(self.ino, |inode| inode.xattrs.remove(name)) == Some(true))
+    }
+
+    fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>> {
+        let state = self.volume.lock();
+        Ok(state.tree.get(self.ino)?.xattrs.values.keys().map(|name| name.to_vec()).collect())
     }
 }
 
