@@ -6,6 +6,7 @@ mod support;
 
 use std::cell::Cell;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -80,7 +81,8 @@ fn measure(top: &Path, label: &str, rounds: usize) {
             .unwrap();
         take()
     };
-    let size = || fs::metadata(top.join("store/checkpoints.db")).unwrap().len();
+    // The file is sparse, so this is the space that it takes and not its length.
+    let size = || fs::metadata(top.join("store/checkpoints.db")).unwrap().blocks() * 512;
     let (start, mut most) = (size(), 0);
     let mut next = || {
         let (before, took) = (size(), after_edit(&ours));

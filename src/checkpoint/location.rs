@@ -7,6 +7,7 @@ use std::{fs, io};
 
 use super::store::{DATABASE, LOCK};
 use crate::error::Cause;
+use crate::vfs::Vfs;
 use crate::{Error, ErrorKind, Operation, Policy, Result, Sandbox, ambient};
 
 /// The folder that holds all default stores.
@@ -29,7 +30,7 @@ pub fn default_store(root: &Path) -> Option<PathBuf> {
 }
 
 /// A handle like `sandbox` whose commands cannot reach any [default store](default_store) that
-/// exists now, whatever they are granted. In its root, the folder of those stores is denied.
+/// exists now, whatever they are granted. In its own tree, the folder of those stores is denied.
 ///
 /// [`Checkpoints::sandbox`](super::Checkpoints::sandbox) has this done already.
 ///
@@ -120,22 +121,10 @@ fn make_private(path: &Path) -> Result<(), Cause> {
     Ok(())
 }
 
-/// Has the launcher mask `folder` in every grant that holds it, and denies it if it is in the root.
+/// Denies `folder` in every mount and grant that holds it, and protects the symlinks that lead to it.
 fn hide(sandbox: &Sandbox, folder: &Path) -> Result<Sandbox, Cause> {
-    let (real, mut policy) = (folder.canonicalize()?, Policy::new());
-    if sandbox.root().starts_with(&real) {
-        return Err(unfit("the root is inside the folder of checkpoint stores"));
-    }
-    if let Ok(within) = real.strip_prefix(sandbox.root()) {
-        let within =
-            within.to_str().ok_or(unfit("it is in the root, and its path is not UTF-8"))?;
-        let escape = |c: char| match c {
-            std::path::MAIN_SEPARATOR => "/".into(),
-            '\\' | '*' | '?' | '[' | '{' | '}' | ' ' => format!("\\{c}"),
-            _ => c.to_string(),
-        };
-        policy = policy.deny(format!("./{}", String::from_iter(within.chars().map(escape))));
-    }
-    policy.sources = ambient::names_of(folder)?;
-    Ok(sandbox.with_vfs(sandbox.vfs().restrict(policy)?))
+    let (mut hiding, mut links) = (Vfs::clone(sandbox.vfs()), Policy::new());
+    hiding.hide_dirs([folder.canonicalize()?])?;
+    links.sources = ambient::names_of(folder)?;
+    Ok(sandbox.with_vfs(hiding.restrict(links)?))
 }

@@ -62,7 +62,7 @@ use crate::{Error, Operation, Result, Sandbox};
 /// | `InvalidData` | the store is damaged |
 /// | `Unsupported` | a later release wrote it |
 /// | `StorageFull` | its disk is full; every finished checkpoint stays |
-/// | `ResourceBusy` | another process has held it for 10 minutes |
+/// | `ResourceBusy` | another has held it for 10 minutes |
 #[derive(Clone)]
 pub struct Checkpoints {
     sandbox: Sandbox,
@@ -71,6 +71,7 @@ pub struct Checkpoints {
     root: Vec<u8>,
     excludes: Vec<String>,
     report: Arc<dyn Fn(Progress) + Send + Sync>,
+    should_stop: Arc<dyn Fn() -> bool + Send + Sync>,
 }
 
 /// How far the reading of the tree has come.
@@ -121,8 +122,6 @@ impl Checkpoints {
     /// Uses the root of `store` as the store, which may be in memory or have faults put on it.
     /// Keeping it private and out of every command's reach is left to the caller.
     ///
-    /// Files in memory have no locks, so share a store there only by cloning the result.
-    ///
     /// # Errors
     /// If the root of `store` cannot be examined.
     pub fn with_store(sandbox: &Sandbox, store: &Sandbox) -> Result<Self> {
@@ -132,6 +131,7 @@ impl Checkpoints {
             root: path::to_bytes(sandbox.root()).into_owned(),
             excludes: Vec::new(),
             report: Arc::new(|_| {}),
+            should_stop: Arc::new(|| false),
         })
     }
 
@@ -162,6 +162,13 @@ impl Checkpoints {
         Self { report: Arc::new(report), ..self }
     }
 
+    /// Makes a call fail soon after `should_stop` says so, while it waits for the store or reads the
+    /// tree. A restore that has begun to change the tree goes on to its end.
+    #[must_use]
+    pub fn stop_when(self, should_stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self { should_stop: Arc::new(should_stop), ..self }
+    }
+
     /// Records the tree, under `name` or else under a number. Once this returns, no crash loses it.
     ///
     /// It is not atomic, so take it while nothing writes to the tree.
@@ -184,7 +191,7 @@ impl Checkpoints {
     /// The [store's](Self#errors).
     pub fn list(&self) -> Result<Vec<Checkpoint>> {
         self.run(Operation::Checkpoint, || {
-            let catalog = self.store.lock()?.read(|store| Catalog::load(store, &self.root))?;
+            let catalog = self.lock()?.read(|store| Catalog::load(store, &self.root))?;
             Ok(catalog.own.iter().map(|(_, record)| Checkpoint::of(record)).collect())
         })
     }

@@ -9,11 +9,11 @@ use super::format::{Entry, Record};
 use super::manifest::{KnownFiles, Manifest, Outline, live_objects};
 use super::scan::Scan;
 use super::source::StoredFiles;
-use super::store::{Digest, Lookup, Writer, digest_of};
+use super::store::{Digest, Locked, Lookup, Writer, digest_of};
 use super::{Checkpoint, Checkpoints, Progress, Restored, Stop, patch};
 use crate::error::Cause;
 use crate::snapshot::{Diff, restore_from};
-use crate::vfs::{Failure, path};
+use crate::vfs::{Context, Failure, path};
 use crate::{Access, ErrorKind, FileType, Operation, Policy, Sandbox};
 
 /// The tree without what is excluded.
@@ -37,6 +37,14 @@ impl Previous {
 }
 
 impl Checkpoints {
+    fn check_not_stopped(&self) -> io::Result<()> {
+        if (self.should_stop)() { Err(io::Error::other("it was stopped")) } else { Ok(()) }
+    }
+
+    pub(super) fn lock(&self) -> io::Result<Locked<'_>> {
+        self.store.lock(|| self.check_not_stopped())
+    }
+
     /// With the patterns that `record` was taken with, and this handle's.
     fn scope(&self, record: Option<&Record>) -> Result<Scope, Stop> {
         let mut excludes = record.map(|record| record.excludes.clone()).unwrap_or_default();
@@ -54,7 +62,11 @@ impl Checkpoints {
         put: &mut dyn FnMut(&[u8]) -> io::Result<Digest>,
     ) -> crate::Result<Manifest> {
         let progress = Progress { entries: 0, expected_entries: previous.entries, bytes: 0 };
-        let (known, store_dir, report) = (&previous.known, self.store.dir_id, &*self.report);
+        let report = &|progress| {
+            (self.report)(progress);
+            self.check_not_stopped()
+        };
+        let (known, store_dir) = (&previous.known, self.store.dir_id);
         let scan = Scan { known, put, store_dir, progress, report };
         scope.tree.vfs().run_on_tree(Operation::Checkpoint, |cx| scan.run(cx))
     }
@@ -90,7 +102,7 @@ impl Checkpoints {
 
     pub(super) fn create_named(&self, naming: Naming<'_>) -> Result<Checkpoint, Stop> {
         let scope = self.scope(None)?;
-        self.store.lock()?.write(|store| {
+        self.lock()?.write(|store| {
             let catalog = Catalog::load(store.lookup(), &self.root)?;
             Ok(self.record(store, &catalog, &scope, naming)?.0)
         })
@@ -100,7 +112,7 @@ impl Checkpoints {
         &self,
         choose: impl FnOnce(&Catalog) -> Result<Vec<(u64, Record)>, Failure>,
     ) -> Result<Vec<Checkpoint>, Stop> {
-        let locked = self.store.lock()?;
+        let locked = self.lock()?;
         let chosen = choose(&locked.read(|store| Catalog::load(store, &self.root))?)?;
         if !chosen.is_empty() {
             let freed = locked.write(|store| {
@@ -120,7 +132,7 @@ impl Checkpoints {
         out: Option<&mut dyn Write>,
     ) -> Result<Diff, Stop> {
         let paths = self.plain_paths(paths)?;
-        self.store.lock()?.read(|store| {
+        self.lock()?.read(|store| {
             let catalog = Catalog::load(store, &self.root)?;
             let (_, record) = catalog.find(name)?;
             let (scope, previous) = (self.scope(Some(record))?, Previous::load(store, &catalog)?);
@@ -141,11 +153,10 @@ impl Checkpoints {
     pub(super) fn roll_back(&self, name: &str, paths: &[PathBuf]) -> Result<Restored, Stop> {
         let paths = self.plain_paths(paths)?;
         if self.sandbox.is_read_only() {
-            let refuse =
-                |cx: &crate::vfs::Context<'_>| Ok(cx.root().check(Access::Write, FileType::Dir)?);
+            let refuse = |cx: &Context<'_>| Ok(cx.root().check(Access::Write, FileType::Dir)?);
             self.sandbox.vfs().run_on_tree(Operation::Restore, refuse)?;
         }
-        let locked = self.store.lock()?;
+        let locked = self.lock()?;
         let (scope, undo, known, wanted) = locked.write(|store| {
             let catalog = Catalog::load(store.lookup(), &self.root)?;
             let (_, record) = catalog.find(Some(name))?;

@@ -21,7 +21,8 @@ pub(super) struct Scan<'a> {
     pub(super) put: &'a mut dyn FnMut(&[u8]) -> io::Result<Digest>,
     pub(super) store_dir: FileId,
     pub(super) progress: Progress,
-    pub(super) report: &'a dyn Fn(Progress),
+    /// Its error ends the scan.
+    pub(super) report: &'a dyn Fn(Progress) -> io::Result<()>,
 }
 
 struct Scanner<'a> {
@@ -53,10 +54,10 @@ impl Scan<'_> {
 }
 
 impl Scanner<'_> {
-    fn push(&mut self, entry: Entry) {
+    fn push(&mut self, entry: Entry) -> Result<(), Cause> {
         self.entries.push(entry);
         self.scan.progress.entries += 1;
-        (self.scan.report)(self.scan.progress);
+        Ok((self.scan.report)(self.scan.progress)?)
     }
 
     /// The contents of a regular file, and the metadata that goes with them.
@@ -73,7 +74,7 @@ impl Scanner<'_> {
         let Scan { put, progress, report, .. } = &mut self.scan;
         let blob = blob::read(&file, found.len, &mut |object| {
             progress.bytes += object.len() as u64;
-            report(*progress);
+            report(*progress)?;
             put(object)
         })?;
         if found.nlink > 1 {
@@ -92,8 +93,7 @@ impl Recorder for Scanner<'_> {
     fn enter(&mut self, name: &[u8], found: &Metadata) -> Result<(), Cause> {
         self.scan.check_not_store(found)?;
         let (mode, mounted) = (found.permissions.mode(), found.is_mounted.then(|| found.id.into()));
-        self.push(Entry::Dir { name: name.to_vec(), mode, mounted });
-        Ok(())
+        self.push(Entry::Dir { name: name.to_vec(), mode, mounted })
     }
 
     fn leave(&mut self) {
@@ -119,7 +119,6 @@ impl Recorder for Scanner<'_> {
             mounted: leaf.found.is_mounted.then(|| leaf.found.id.into()),
             shared: (found.nlink > 1).then(|| found.id.into()),
             kind,
-        });
-        Ok(())
+        })
     }
 }

@@ -3,7 +3,8 @@
 use std::io;
 
 use beneath::ErrorKind;
-use beneath::testing::faults::{Fault, Loss, sweep};
+use beneath::testing::crash::Explorer;
+use beneath::testing::faults::{Fault, sweep};
 
 use crate::*;
 
@@ -65,19 +66,43 @@ fn any_one_call_fails() {
 }
 
 #[test]
+fn the_power_fails_while_one_is_taken_and_another_removed() {
+    let case = Case::new();
+    let states = Explorer::new().budget(150).explore(&case.store, |store, progress| {
+        let checkpoints = case.open(store)?;
+        checkpoints.create(Some("new"))?;
+        progress.mark();
+        checkpoints.remove("doomed")?;
+        progress.mark();
+        Ok(())
+    });
+    let mut seen = [0; 3];
+    for state in states.unwrap() {
+        case.check(state.sandbox(), state.marks() > 0, &state);
+        let is_listed = names(&case.open(state.sandbox()).unwrap()).contains(&"doomed".into());
+        assert!(state.marks() == 1 || is_listed == (state.marks() == 0), "{state}");
+        seen[state.marks()] += 1;
+    }
+    assert!(seen[0] > 10 && seen[1] > 10, "{seen:?}");
+}
+
+#[test]
 fn the_power_fails_while_the_store_is_being_made() {
     let ws = build(Sandbox::memory(), "f = text");
-    let work = |store: &Sandbox| Checkpoints::with_store(&ws, store)?.create(Some("first"));
-    for run in sweep(Fault::halt(), || Ok(Sandbox::memory()), work) {
-        let run = run.unwrap();
-        match contents(&run.crash(Loss::Unsynced).unwrap(), "first") {
-            Ok(tree) => assert_eq!(tree, Tree::read(&ws).unwrap()),
-            Err(error) => assert!(
-                error.kind() == ErrorKind::NotFound && run.outcome().is_err(),
-                "{error} {run:?}"
-            ),
+    let states = Explorer::new().budget(60).explore(&Sandbox::memory(), |store, progress| {
+        Checkpoints::with_store(&ws, store)?.create(Some("first"))?;
+        progress.mark();
+        Ok(())
+    });
+    let mut whole = 0;
+    for state in states.unwrap() {
+        match contents(state.sandbox(), "first") {
+            Ok(tree) if tree == Tree::read(&ws).unwrap() => whole += 1,
+            Err(error) if error.kind() == ErrorKind::NotFound && state.marks() == 0 => {}
+            other => panic!("{other:?}\n{state}"),
         }
     }
+    assert!(whole > 0);
 }
 
 #[test]

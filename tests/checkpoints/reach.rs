@@ -1,6 +1,8 @@
 //! The store is private, and out of a confined command's reach.
 
+use beneath::checkpoint::Checkpoints;
 use beneath::testing::assert_tree;
+use beneath::{ErrorKind, Sandbox};
 
 use crate::scene::Scene;
 
@@ -40,27 +42,33 @@ fn a_store_that_cannot_be_made_safe_is_refused_and_nothing_is_made() {
 fn no_grant_lets_a_command_at_a_store() {
     let scene = Scene::new("f");
     let top = scene.top.root().display();
-    scene.run(
-        0,
-        "beneath checkpoint --root root; beneath checkpoint --root root --store home/a/store",
-    );
+    scene.run(0, "beneath checkpoint --root root; beneath checkpoint --root root --store home/a/store; touch home/control");
     let with_store = "--root root --checkpoint --store home/a/store";
-    for (flags, store) in [
+    let cases = [
         (format!("{with_store} --write home"), "home/a/store".into()),
+        (format!("{with_store} --read home"), "home/a/store".into()),
         (format!("{with_store} --write home"), format!("{STORES}/*")),
         ("--root root --write home".into(), format!("{STORES}/*")),
+        ("--root root --read home".into(), format!("{STORES}/*")),
         ("--root home".into(), format!("{STORES}/*")),
-    ] {
-        let confined = |script: &str| format!("beneath run {flags} -- sh -c 'cd {top}; {script}'");
-        scene.run(0, &confined("touch home/control"));
-        let parent = std::path::Path::new(&store).parent().unwrap().display();
-        for script in [
-            format!("head -c 1 {store}/checkpoints.db"),
-            format!("touch {store}/checkpoints.db"),
-            format!("mv {parent} home/moved && mv home/moved {parent}"),
-        ] {
-            scene.run(1, &confined(&script));
-            scene.run(0, &script);
+    ];
+    for tier in ["namespaces", "landlock"] {
+        for (flags, store) in &cases {
+            let confined = |script: &str| {
+                format!("beneath run --tier {tier} {flags} -- sh -c 'cd {top}; {script}'")
+            };
+            scene.run(0, &confined("cat home/control"));
+            // Spelled out, since the command cannot list the folder to expand a glob.
+            let (database, _) = scene.run(0, &format!("printf %s {store}/checkpoints.db"));
+            let parent = std::path::Path::new(&store).parent().unwrap().display();
+            for script in [
+                format!("head -c 1 {database}"),
+                format!("truncate -s +0 {database}"),
+                format!("mv {parent} home/moved && mv home/moved {parent}"),
+            ] {
+                scene.run(1, &confined(&script));
+                scene.run(0, &script);
+            }
         }
     }
     scene.complains(
@@ -68,10 +76,20 @@ fn no_grant_lets_a_command_at_a_store() {
         &format!("beneath run {with_store} --read home/a/store -- true"),
         "denies",
     );
-    scene.complains(
-        125,
-        &format!("beneath run {with_store} --read home --tier landlock -- true"),
-        "path-rules",
+    scene.complains(125, &format!("beneath run --root {STORES} -- true"), "checkpoint store");
+}
+
+#[test]
+fn a_folder_that_is_mounted_later_does_not_show_the_store() {
+    let scene = Scene::new("");
+    let checkpoints = Checkpoints::open(&scene.root, scene.top.root().join("home/store")).unwrap();
+    checkpoints.create(None).unwrap();
+    let read = |ws: &Sandbox| {
+        let mounted = ws.mount("home", scene.top.subdir("home").unwrap()).unwrap();
+        mounted.read("home/store/checkpoints.db").map(drop).map_err(|error| error.kind())
+    };
+    assert_eq!(
+        [&scene.root, checkpoints.sandbox()].map(read),
+        [Ok(()), Err(ErrorKind::PolicyDenied)]
     );
-    scene.run(0, &format!("beneath run {with_store} --tier landlock -- true"));
 }

@@ -266,6 +266,23 @@ fn trees_that_share_a_store_keep_their_checkpoints_apart() {
 }
 
 #[test]
+fn a_call_that_is_stopped_leaves_no_trace() {
+    let (ws, store) = (build(Sandbox::memory(), "f = old"), Sandbox::memory());
+    let checkpoints = Checkpoints::with_store(&ws, &store).unwrap();
+    checkpoints.create(Some("start")).unwrap();
+    ws.write("f", "new").unwrap();
+    let stopped = checkpoints.clone().stop_when(|| true);
+    assert!(stopped.create(None).is_err() && stopped.restore("start", &[]).is_err());
+    assert_tree(&ws, "f = new");
+    assert_eq!(names(&checkpoints), ["start"]);
+
+    assert!(stopped.list().is_ok());
+    let held = store.open("checkpoints.lock").unwrap();
+    held.try_lock().unwrap();
+    assert!(stopped.list().unwrap_err().to_string().contains("stopped"));
+}
+
+#[test]
 fn threads_take_turns() {
     let checkpoints = checkpoints_of(&build(Sandbox::memory(), "f = x"));
     std::thread::scope(|scope| {

@@ -9,7 +9,8 @@ mod tables;
 use std::fmt::Display;
 use std::fs::TryLockError;
 use std::io;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use redb::{CompactionMode, Database, DatabaseError, ReadableDatabase};
@@ -31,36 +32,33 @@ const LOCK_POLL: Duration = Duration::from_millis(10);
 pub(super) struct Store {
     dir: Sandbox,
     pub(super) dir_id: FileId,
-    /// For threads, since files in memory have no locks.
-    in_use: Mutex<()>,
 }
 
 /// The store, while nobody else can use it.
 pub(super) struct Locked<'a> {
     dir: &'a Sandbox,
     _file: File,
-    _thread: MutexGuard<'a, ()>,
 }
 
 impl Store {
     pub(super) fn new(dir: Sandbox) -> crate::Result<Self> {
-        Ok(Self { dir_id: dir.metadata(".")?.id, dir, in_use: Mutex::default() })
+        Ok(Self { dir_id: dir.metadata(".")?.id, dir })
     }
 
-    /// Waits for the lock, and makes the database if there is none.
-    pub(super) fn lock(&self) -> io::Result<Locked<'_>> {
+    /// Waits for the lock unless `may_wait` fails, and makes the database if there is none.
+    pub(super) fn lock(&self, may_wait: impl Fn() -> io::Result<()>) -> io::Result<Locked<'_>> {
         let deadline = Instant::now() + LOCK_TIMEOUT;
-        let _thread = self.in_use.lock().unwrap_or_else(PoisonError::into_inner);
         let file =
             self.dir.open_with(LOCK, OpenOptions::new().write(true).create(true).mode(PRIVATE));
         let file = file.map_err(failure_of_file)?;
         while let Err(error) = file.try_lock() {
             match error {
                 TryLockError::WouldBlock if Instant::now() < deadline => {
+                    may_wait()?;
                     std::thread::sleep(LOCK_POLL);
                 }
                 TryLockError::WouldBlock => {
-                    let why = "another process has held the checkpoint store for 10 minutes";
+                    let why = "the checkpoint store has been in use for 10 minutes";
                     return Err(io::Error::new(io::ErrorKind::ResourceBusy, why));
                 }
                 TryLockError::Error(error) => return Err(failure(error)),
@@ -73,7 +71,7 @@ impl Store {
             found => found.map(drop),
         }
         .map_err(failure_of_file)?;
-        Ok(Locked { dir: &self.dir, _file: file, _thread })
+        Ok(Locked { dir: &self.dir, _file: file })
     }
 }
 
@@ -121,6 +119,16 @@ impl Locked<'_> {
     }
 
     fn open(&self) -> io::Result<Database> {
+        let pages = self.pages(true)?;
+        let [is_in_repair, flag] = [(); 2].map(|()| Arc::clone(&pages.is_in_repair));
+        let mut repairing = builder();
+        repairing.set_repair_callback(move |_| flag.store(true, Relaxed));
+        let database = repairing.create_with_backend(pages).map_err(failure)?;
+        if !is_in_repair.load(Relaxed) {
+            return Ok(database);
+        }
+        // Its cache may hold pages that were read as zeros.
+        database.close().map_err(failure)?;
         builder().create_with_backend(self.pages(true)?).map_err(failure)
     }
 

@@ -4,7 +4,8 @@
 //! the whole file. A CRC-32 after each page has it verified when it is read instead.
 
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use redb::{BackendError, StorageBackend};
 
@@ -19,13 +20,22 @@ const PAGE: usize = 4096;
 const PAGE_AND_SUM: usize = PAGE + size_of::<u32>();
 
 #[derive(Debug)]
-pub(super) struct Pages(Mutex<File>);
+pub(super) struct Pages {
+    file: Mutex<File>,
+    /// Set while redb checks every page to find its last whole commit. A page that a crash has torn
+    /// must then fail that check, and not the read, so it reads as zeros.
+    pub(super) is_in_repair: Arc<AtomicBool>,
+}
 
 impl Pages {
+    fn new(file: File) -> Self {
+        Self { file: file.into(), is_in_repair: Arc::default() }
+    }
+
     /// `file` is empty.
     pub(super) fn create(mut file: File) -> io::Result<Self> {
         file.write_all(format!("{MAGIC}{VERSION}\n").as_bytes())?;
-        Ok(Self(file.into()))
+        Ok(Self::new(file))
     }
 
     pub(super) fn open(file: File) -> io::Result<Self> {
@@ -37,7 +47,7 @@ impl Pages {
             Some((VERSION, _)) if file.metadata()?.len() < position(1) => {
                 Err(invalid("it is cut short"))
             }
-            Some((VERSION, _)) => Ok(Self(file.into())),
+            Some((VERSION, _)) => Ok(Self::new(file)),
             Some((other, _)) if other.parse::<u32>().is_ok() => {
                 let why = format!("it has version {other}, and this release reads {VERSION}");
                 Err(io::Error::new(io::ErrorKind::Unsupported, why))
@@ -47,7 +57,7 @@ impl Pages {
     }
 
     fn file(&self) -> MutexGuard<'_, File> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.file.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn file_at(&self, position: u64) -> io::Result<MutexGuard<'_, File>> {
@@ -95,10 +105,13 @@ impl StorageBackend for Pages {
         let pairs = stored.chunks(PAGE_AND_SUM).zip(out.chunks_mut(PAGE));
         for (number, (stored, out)) in (first..).zip(pairs) {
             let (page, sum) = stored.split_at(PAGE);
-            if sum != checksum(number, page) {
+            if sum == checksum(number, page) {
+                out.copy_from_slice(page);
+            } else if self.is_in_repair.load(Relaxed) {
+                out.fill(0);
+            } else {
                 return Err(invalid(format!("page {number} fails its checksum")).into());
             }
-            out.copy_from_slice(page);
         }
         Ok(())
     }

@@ -1,11 +1,8 @@
-//! What a checkpoint store needs to know of a handle, without touching its tree.
+//! The policy's decision on an entry of a checkpoint, which need not be in the tree.
 
-use std::path::PathBuf;
-
-use crate::error::Cause;
 use crate::vfs::policy::Effect;
 use crate::vfs::{Vfs, path};
-use crate::{Access, ErrorKind, FileType};
+use crate::{Access, FileType};
 
 impl Vfs {
     /// Whether the handle could read an entry at `within`, a path of plain names from the root.
@@ -25,16 +22,6 @@ impl Vfs {
                 && !matches!(file_type, FileType::Dir | FileType::Symlink);
             let allows = |access| restrictions.check(access, &state, || rest.to_vec()).is_ok();
             !is_masked && allows(Access::Inspect) && allows(Access::Read)
-        })
-    }
-
-    /// Where the mounts that are on disk lie on the host.
-    pub(crate) fn host_paths(&self) -> Result<Vec<PathBuf>, Cause> {
-        let on_disk = self.mounts.iter().filter(|mount| mount.dir.host().is_some());
-        on_disk.map(|mount| mount.host_path()).collect::<Option<_>>().ok_or_else(|| {
-            let why = "this system cannot tell where a directory from `from_dir` lies; open it \
-                       with `Sandbox::new`";
-            Cause::new(ErrorKind::Unsupported, why)
         })
     }
 }

@@ -19,7 +19,7 @@ use crate::policy_flags::PolicyFlags;
 pub(crate) struct StoreFlags {
     /// Keep checkpoints in this folder, outside the root [default: under ~/.local/state/beneath]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
-    store: Option<PathBuf>,
+    pub(crate) store: Option<PathBuf>,
     /// Leave what matches this gitignore pattern out of checkpoints, such as target/
     #[arg(long, value_name = "GLOB")]
     exclude: Vec<String>,
