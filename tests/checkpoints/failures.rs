@@ -67,8 +67,18 @@ fn any_one_call_fails() {
 
 #[test]
 fn the_power_fails_while_one_is_taken_and_another_removed() {
+    explore_taking_and_removing(200);
+}
+
+#[test]
+#[ignore = "it takes minutes"]
+fn the_power_fails_in_many_more_ways() {
+    explore_taking_and_removing(5000);
+}
+
+fn explore_taking_and_removing(budget: usize) {
     let case = Case::new();
-    let states = Explorer::new().budget(150).explore(&case.store, |store, progress| {
+    let states = Explorer::new().budget(budget).explore(&case.store, |store, progress| {
         let checkpoints = case.open(store)?;
         checkpoints.create(Some("new"))?;
         progress.mark();

@@ -102,14 +102,15 @@ impl StorageBackend for Pages {
         };
         let mut stored = vec![0; out.len() / PAGE * PAGE_AND_SUM];
         self.file_at(position(first))?.read_exact(&mut stored)?;
-        let pairs = stored.chunks(PAGE_AND_SUM).zip(out.chunks_mut(PAGE));
-        for (number, (stored, out)) in (first..).zip(pairs) {
-            let (page, sum) = stored.split_at(PAGE);
-            if sum == checksum(number, page) {
-                out.copy_from_slice(page);
-            } else if self.is_in_repair.load(Relaxed) {
-                out.fill(0);
-            } else {
+        let mut pages = (first..).zip(stored.chunks(PAGE_AND_SUM));
+        match pages.find(|(number, page)| page[PAGE..] != checksum(*number, &page[..PAGE])) {
+            None => {
+                let pairs = out.chunks_mut(PAGE).zip(stored.chunks(PAGE_AND_SUM));
+                pairs.for_each(|(out, page)| out.copy_from_slice(&page[..PAGE]));
+            }
+            // All of them: redb's own checksum leaves out the padding at the end of a large node.
+            Some(_) if self.is_in_repair.load(Relaxed) => out.fill(0),
+            Some((number, _)) => {
                 return Err(invalid(format!("page {number} fails its checksum")).into());
             }
         }
@@ -139,4 +140,24 @@ impl StorageBackend for Pages {
 
 fn invalid(why: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, why.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{OpenOptions, Sandbox};
+
+    /// The crash explorer takes a long run to tear a node in its padding.
+    #[test]
+    fn in_a_repair_a_node_with_one_torn_page_reads_as_zeros_throughout() {
+        let ws = Sandbox::memory();
+        let file = ws.open_with("f", OpenOptions::new().read(true).write(true).create(true));
+        let (pages, mut node) = (Pages::create(file.unwrap()).unwrap(), [7; 2 * PAGE]);
+        pages.write(PAGE as u64, &node).unwrap();
+        pages.file_at(position(3) - 1).unwrap().write_all(b"!").unwrap();
+        assert!(pages.read(PAGE as u64, &mut node).is_err());
+        pages.is_in_repair.store(true, Relaxed);
+        pages.read(PAGE as u64, &mut node).unwrap();
+        assert_eq!(node, [0; 2 * PAGE]);
+    }
 }
