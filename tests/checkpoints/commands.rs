@@ -47,6 +47,17 @@ modified "nested/.git/HEAD": file 644, 4 bytes -> file 644, 5 bytes
 }
 
 #[test]
+fn a_restore_that_stops_halfway_says_how_to_undo_it() {
+    let scene = Scene::new("a = old; b = old");
+    scene.top.write("policy.toml", "version = 1\nmax_bytes_written = 4\n").unwrap();
+    scene.run(0, "beneath checkpoint --root root start; printf new | tee root/a > root/b");
+    let (_, message) = scene.run(2, "beneath restore --root root --policy policy.toml start");
+    assert_tree(&scene.root, "a = old; b = new");
+    scene.run(0, undo_in(&message));
+    assert_tree(&scene.root, "a = new; b = new");
+}
+
+#[test]
 fn checkpoints_are_listed_and_removed() {
     let scene = Scene::new("f = text");
     let checkpoint = |words| scene.run(0, &format!("beneath checkpoint --root root {words}")).0;

@@ -9,8 +9,8 @@ pub(crate) mod restore;
 use std::error::Error;
 use std::path::{Path, PathBuf};
 
-use beneath::Sandbox;
 use beneath::checkpoint::{Checkpoints, default_store};
+use beneath::{Policy, Sandbox};
 use clap::ValueHint;
 
 use crate::policy_flags::PolicyFlags;
@@ -37,6 +37,8 @@ impl StoreFlags {
     }
 
     fn open_as(&self, sandbox: &Sandbox, root: &Path) -> Result<Checkpoints, Box<dyn Error>> {
+        // A bad pattern is reported now, and not by a server's first call.
+        sandbox.restrict(self.exclude.iter().fold(Policy::new(), Policy::deny))?;
         let checkpoints = Checkpoints::open(sandbox, self.path(root)?).map_err(|error| {
             let flag = if self.store.is_some() { "" } else { " (--store sets it)" };
             format!("checkpoint store {:?}: {}{flag}", error.path(), error.reason())

@@ -29,8 +29,17 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
     let checkpoints = args.tree.open(&args.policy)?;
+    let newest = || checkpoints.list().ok()?.pop();
+    let before = progress::show(&checkpoints, |_| newest());
     let restored = progress::show(&checkpoints, |it| it.restore(&args.name, &args.paths));
-    let restored = restored.map_err(explain)?;
+    let restored =
+        restored.map_err(|error| match newest().filter(|it| Some(it) != before.as_ref()) {
+            Some(saved) if saved.name().starts_with("before-restore-") => {
+                let undo = args.tree.restore_command(saved.name());
+                format!("{error}\nbeneath: it may be partly restored; to undo that: {undo}")
+            }
+            _ => explain(error),
+        })?;
     restored.skipped().iter().for_each(|path| say(format_args!("skipped {path:?}")));
     let undo = args.tree.restore_command(restored.undo().name());
     say(format_args!("restored {:?}; to undo that: {undo}", args.name));
