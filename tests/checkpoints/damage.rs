@@ -60,11 +60,9 @@ fn a_flipped_bit_in_the_header() {
     let case = Case::new();
     let flags = (0..8).map(|bit| (64 + 9, bit));
     for (at, bit) in (0..64 + 320).map(|at| (at, at % 8)).chain(flags) {
-        if let Some(error) = case.restore(|bytes| bytes[at] ^= 1 << bit) {
-            if error.kind() != ErrorKind::Unsupported {
-                assert_damaged(&error);
-            }
-        }
+        let error = case.restore(|bytes| bytes[at] ^= 1 << bit);
+        // A flip can make the version another digit.
+        error.filter(|error| error.kind() != ErrorKind::Unsupported).inspect(assert_damaged);
     }
 }
 
