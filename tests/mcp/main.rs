@@ -7,6 +7,7 @@
 
 #[cfg(target_os = "linux")]
 mod background;
+mod checkpoints;
 mod client;
 #[cfg(target_os = "linux")]
 mod commands;

@@ -11,13 +11,17 @@ use super::Settings;
 use super::context::Context;
 use super::protocol::Protocol;
 use super::reply::{Outcome, Reply};
-use super::tools::{browse, change, command, read, search};
+use super::tools::{browse, change, checkpoint, command, read, search};
 
 static GROUPS: &[Group] = &[
     Group { tools: FILE_TOOLS, missing_flag: |_| None },
     Group {
         tools: COMMAND_TOOLS,
         missing_flag: |settings| (!settings.allow_commands).then_some("--allow-commands"),
+    },
+    Group {
+        tools: CHECKPOINT_TOOLS,
+        missing_flag: |settings| (!settings.checkpoints).then_some("--checkpoints"),
     },
 ];
 
@@ -45,6 +49,12 @@ static COMMAND_TOOLS: &[Tool] = &[
     Tool::new::<command::Start>("start_command", "Start a background command", Effect::Starts),
     Tool::new::<command::Read>("read_command", "Read a background command", Effect::Waits),
     Tool::new::<command::Stop>("stop_command", "Stop a background command", Effect::Stops),
+];
+
+static CHECKPOINT_TOOLS: &[Tool] = &[
+    Tool::new::<checkpoint::Take>("checkpoint", "Take a checkpoint", Effect::Records),
+    Tool::new::<checkpoint::Diff>("diff", "Show changes since a checkpoint", Effect::Reads),
+    Tool::new::<checkpoint::Restore>("restore", "Restore a checkpoint", Effect::Replaces),
 ];
 
 /// Tools that the operator turns on together.
@@ -76,6 +86,8 @@ pub(super) trait Call: DeserializeOwned + JsonSchema {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Effect {
     Reads,
+    /// Saves the state of the files elsewhere, and so needs them to keep still.
+    Records,
     /// Changes nothing that exists.
     Adds,
     /// Can destroy data, but no more when it is repeated.
@@ -98,7 +110,7 @@ impl Effect {
     }
 
     pub(super) fn is_on_files(self) -> bool {
-        self == Self::Reads || self.is_change()
+        matches!(self, Self::Reads | Self::Records) || self.is_change()
     }
 }
 
@@ -128,7 +140,7 @@ impl Tool {
             .open_world(matches!(self.effect, Effect::Runs | Effect::Starts));
         if !is_read_only {
             hints = hints
-                .destructive(self.effect != Effect::Adds)
+                .destructive(!matches!(self.effect, Effect::Adds | Effect::Records))
                 .idempotent(matches!(self.effect, Effect::Adds | Effect::Replaces | Effect::Stops));
         }
         let mut tool = model::Tool::new(self.name, description, input);

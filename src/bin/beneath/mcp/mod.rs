@@ -25,13 +25,17 @@ use rmcp::ServiceExt;
 use rmcp::service::ServerInitializeError;
 use tokio_util::sync::CancellationToken;
 
+use self::arguments::expand_home;
 use self::grant::Grant;
 use self::server::Server;
+use crate::checkpoint::StoreFlags;
 use crate::command_flags::CommandFlags;
 use crate::policy_flags::PolicyFlags;
 
 #[derive(clap::Args)]
 #[command(mut_args = only_with_commands())]
+#[command(mut_arg("store", |flag| flag.requires("checkpoints")))]
+#[command(mut_arg("exclude", |flag| flag.requires("checkpoints")))]
 #[command(after_help = "\
 An MCP client starts this itself: name `beneath` as the command in its settings, with `mcp`, the \
 folders and the flags as the arguments. Grants, limits and guarantees apply to commands alone.")]
@@ -60,6 +64,11 @@ struct Settings {
     // Twice this in base64 fits the 10 MiB past which the TypeScript SDK's client hangs up.
     #[arg(long, value_name = "N", default_value_t = 3_900_000)]
     max_media_bytes: u64,
+    /// Offer tools that save the first folder, show what has changed and undo it
+    #[arg(long)]
+    checkpoints: bool,
+    #[command(flatten)]
+    store: StoreFlags,
     /// Offer a shell that the kernel confines to the same folders and rules
     #[arg(long)]
     allow_commands: bool,
@@ -80,8 +89,14 @@ fn only_with_commands() -> impl FnMut(clap::Arg) -> clap::Arg {
     }
 }
 
-pub(crate) fn main(args: Args) -> Result<ExitCode, Box<dyn Error>> {
-    let grant = Grant::open(&args.folders, &args.policy)?;
+pub(crate) fn main(mut args: Args) -> Result<ExitCode, Box<dyn Error>> {
+    let mut grant = Grant::open(&args.folders, &args.policy)?;
+    if args.settings.checkpoints {
+        let flags = &mut args.settings.store;
+        flags.store = flags.store.as_deref().map(expand_home);
+        // From here on, no tool and no command can reach the store.
+        grant.sandbox = flags.open(&grant.sandbox)?.sandbox().clone();
+    }
     // Report contradictory flags at startup, not in the first call.
     args.settings.commands.apply(&mut grant.sandbox.shell(""))?;
     let end_of_input = CancellationToken::new();

@@ -35,7 +35,7 @@ impl Queues {
     /// Runs `call` when its turn comes. Nothing may be awaited before this, or calls could reorder.
     pub(super) async fn run<T>(&self, effect: Effect, call: impl Future<Output = T>) -> T {
         let slots = match effect {
-            Effect::Adds | Effect::Replaces | Effect::Alters => {
+            Effect::Records | Effect::Adds | Effect::Replaces | Effect::Alters => {
                 let _exclusive = self.order.write().await;
                 return call.await;
             }

@@ -47,6 +47,10 @@ impl Jobs {
         })
     }
 
+    pub(super) fn running(&self) -> Vec<u64> {
+        running_ids(&self.lock())
+    }
+
     fn lock(&self) -> MutexGuard<'_, BTreeMap<u64, Arc<Job>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -6,6 +6,7 @@
 
 pub(super) mod browse;
 pub(super) mod change;
+pub(super) mod checkpoint;
 pub(super) mod command;
 pub(super) mod read;
 pub(super) mod search;
