@@ -78,9 +78,22 @@ impl Vfs {
         &self.root_path
     }
 
-    #[inline]
+    #[cfg(feature = "exec")]
     pub(crate) fn sinks(&self) -> &Sinks {
         &self.sinks
+    }
+
+    pub(crate) fn usage(&self) -> Option<u64> {
+        self.mounts.root().restrictions.quotas().usage()
+    }
+
+    /// This handle, with the sinks of `other` as well.
+    pub(crate) fn with_sinks_of(self: &Arc<Self>, other: &Self) -> Arc<Self> {
+        let mut joined = Arc::clone(self);
+        if !other.sinks.is_empty() {
+            Arc::make_mut(&mut joined).sinks.extend(&other.sinks);
+        }
+        joined
     }
 
     pub(crate) fn is_read_only(&self) -> bool {

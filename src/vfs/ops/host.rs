@@ -16,7 +16,7 @@ use crate::vfs::backend::{self, Replace};
 use crate::vfs::context::both;
 use crate::vfs::resolve::{Dentry, Ending, Last, OwnedDir, Reach, RealPath};
 use crate::vfs::{At, Context, Follow, path};
-use crate::{Access, FileType};
+use crate::{Access, ErrorKind, FileType};
 
 /// What a command wants to do with an inode.
 #[derive(Clone, Copy, Debug, Default)]
@@ -137,6 +137,22 @@ impl Context<'_> {
         if intent.write || intent.change { path.check(Access::Write, file_type) } else { Ok(()) }
     }
 
+    /// [`Self::check_spelling`] for an inode that has lost that name. Any that it has left may be outside.
+    pub(crate) fn check_removed(
+        &self,
+        spelling: &[u8],
+        stat: &Stat,
+        intent: Intent,
+    ) -> Result<(), Cause> {
+        self.check_spelling(spelling, file_type(stat), intent)?;
+        let has_other_names = stat.st_nlink > 0 && !file_type(stat).is_dir();
+        let restrictions = RealPath::spelled(self.mounts(), spelling).restrictions();
+        if has_other_names && restrictions.no_hard_link_writes && (intent.write || intent.change) {
+            return Err(Cause::new(ErrorKind::HardLinkRefused, "the file has another hard link"));
+        }
+        Ok(())
+    }
+
     /// Has `make` create an entry, given its directory and its one name.
     pub(crate) fn create_with<T>(
         &self,
@@ -170,6 +186,10 @@ impl Context<'_> {
                     .and(dentry.authorize_create(FileType::File))?,
                 NewEntry::File { .. } => dentry.authorize_create(FileType::File)?,
                 NewEntry::Node(file_type) => dentry.authorize_create(file_type)?,
+                // Its target, which the broker has not read, may lead outside from the new place.
+                NewEntry::Link(FileType::Symlink) if dentry.restrictions().no_escaping_symlinks => {
+                    return Err(OsError::NotPermitted.into());
+                }
                 NewEntry::Link(file_type) => dentry.authorize_destination(file_type)?,
             };
             let quotas = dentry.restrictions().quotas();
@@ -182,6 +202,10 @@ impl Context<'_> {
         self.retry(|| {
             let (a, b) = both(self.entry(a), self.entry(b))?;
             let (a, b, mounts) = (a.as_dentry(), b.as_dentry(), self.mounts());
+            if a.restrictions().no_escaping_symlinks {
+                // As a filesystem answers that cannot swap.
+                return Err(rustix::io::Errno::INVAL.into());
+            }
             let (there, back) = (Move::check(mounts, &a, &b)?, Move::check(mounts, &b, &a)?);
             for (from, to) in [(&a, &b), (&b, &a)] {
                 check_endings(mounts, from, &to.without_slash(), Replace::Yes)?;
