@@ -41,7 +41,7 @@ fn saves(count: u8) -> States {
 
 /// Counts the states, and reads a file in each as a checker would.
 fn visit(states: States) -> usize {
-    states.map(|state| std::hint::black_box(state.sandbox().read("f0"))).count()
+    states.inspect(|state| drop(std::hint::black_box(state.sandbox().read("f0")))).count()
 }
 
 fn rate(work: &str, visit: impl FnOnce() -> usize) {
@@ -62,7 +62,8 @@ fn peak_memory() -> Option<f64> {
 fn main() {
     // First, since the peak only rises.
     if wanted("crash-full") {
-        assert_eq!(visit(overwrites(17)), 1 << 17);
+        // Twice, because the allocator lays out a second run differently from a first.
+        (0..2).for_each(|_| assert_eq!(visit(overwrites(17)), 1 << 17));
         let before = peak_memory();
         rate("crash states, one run in full", || visit(overwrites(20)));
         if let Some((before, after)) = before.zip(peak_memory()) {

@@ -22,13 +22,14 @@
 //! | `tokio` | `beneath::tokio`: the same sandbox for async code |
 //! | `camino` | `*_utf8` forms of the methods that give a path |
 //! | `tools` | read, edit, list, glob and grep for agents |
-//! | `testing` | faults, generators and assertions for test harnesses |
+//! | `testing` | crash and race exploration, faults and generators for test harnesses |
 //! | `contract` | drop-in versions of three existing sandbox APIs |
 //! | `cli` | the `beneath` binary |
 //!
 //! It is tested on Linux. For macOS and Windows it is only type-checked.
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+#![warn(clippy::missing_errors_doc)]
 
 mod ambient;
 pub mod audit;
