@@ -4,8 +4,10 @@
 
 mod check;
 mod doctor;
+mod extract;
 #[path = "../support/host.rs"]
 mod host;
+mod profile;
 mod run;
 mod signals;
 mod terminal;
