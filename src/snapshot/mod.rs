@@ -16,21 +16,32 @@
 //! # Ok::<(), beneath::Error>(())
 //! ```
 
+mod builder;
 mod capture;
 mod diff;
 mod exclusions;
 mod fork;
+mod modes;
 mod restore;
 mod scope;
+#[cfg(feature = "checkpoint")]
+mod select;
 mod stat_cache;
+mod walk;
 
 use std::fmt;
 use std::sync::Arc;
 
+pub(crate) use self::builder::Builder;
 pub use self::diff::{Change, ChangeKind, Diff, State};
 use self::exclusions::Exclusions;
 pub use self::restore::Restored;
-use self::stat_cache::StatCache;
+#[cfg(feature = "checkpoint")]
+pub(crate) use self::restore::{Recorded, Source, restore_from};
+pub(crate) use self::stat_cache::StatCache;
+#[cfg(feature = "checkpoint")]
+pub(crate) use self::stat_cache::StatKey;
+pub(crate) use self::walk::{Leaf, Recorder, walk};
 use crate::vfs::Identity;
 use crate::vfs::tree::{Ino, Tree};
 
