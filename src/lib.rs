@@ -23,6 +23,7 @@
 //! | `camino` | `*_utf8` forms of the methods that give a path |
 //! | `tools` | read, edit, list, glob and grep for agents |
 //! | `archive` | extraction of untrusted tar and zip archives |
+//! | `checkpoint` | snapshots that are kept on disk, of trees of any size |
 //! | `testing` | crash and race exploration, faults and generators for test harnesses |
 //! | `contract` | drop-in versions of three existing sandbox APIs |
 //! | `cli` | the `beneath` binary |
@@ -36,6 +37,8 @@ mod ambient;
 #[cfg(feature = "archive")]
 pub mod archive;
 pub mod audit;
+#[cfg(feature = "checkpoint")]
+pub mod checkpoint;
 #[cfg(feature = "contract")]
 pub mod contract;
 mod error;

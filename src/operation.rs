@@ -77,6 +77,7 @@ operations! {
     RemoveXattr => "remove_xattr",
     ListXattr => "list_xattr",
     RecountUsage => "recount_usage",
+    Checkpoint => "checkpoint",
 }
 
 impl fmt::Display for Operation {

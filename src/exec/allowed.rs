@@ -116,6 +116,14 @@ impl<'a> AllowedPaths<'a> {
                 expected_inode: None,
             });
         }
+        for dir in mount_plan.vfs.into_iter().flat_map(|vfs| vfs.hidden_dirs()) {
+            paths.matches.extend(rustix::fs::lstat(dir).is_ok().then(|| SubpathRule {
+                path: dir.clone(),
+                protection: Protection::Mask,
+                node_type: NodeType::Dir,
+                expected_inode: None,
+            }));
+        }
         // Widest first, so that a redundant grant can be dropped.
         let mut granted = Vec::new();
         let writable = grants.iter().filter(|grant| grant.access == AccessMode::Write);

@@ -43,7 +43,7 @@ impl Vfs {
         }
         super::narrow::protect(&mut mount, &self.protected_files)?;
         joined.mounts.insert(Arc::new(mount));
-        Ok(joined)
+        joined.hide_dirs([]).map(|()| joined)
     }
 
     /// Where a command should find `mount`. A tree with no path of its own appears where it really is.

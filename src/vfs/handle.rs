@@ -27,6 +27,8 @@ pub(crate) struct Vfs {
     pub(super) sinks: Sinks,
     /// Host paths of audit logs and policy files, which are protected in every mount that has them.
     pub(super) protected_files: RedBlackTreeSetSync<PathBuf>,
+    /// Host paths of checkpoint stores, which are denied in every mount and grant that has them.
+    pub(super) hidden_dirs: RedBlackTreeSetSync<PathBuf>,
 }
 
 // A sink or a closure that panics leaves nothing of ours half changed: none runs under a mutex, and
@@ -70,8 +72,8 @@ impl Vfs {
             opened_root,
             path_in_root: Vec::new(),
         };
-        let (sinks, protected_files) = Default::default();
-        Self { mounts: MountTable::new(root), root_path, sinks, protected_files }
+        let (sinks, protected_files, hidden_dirs) = Default::default();
+        Self { mounts: MountTable::new(root), root_path, sinks, protected_files, hidden_dirs }
     }
 
     pub(crate) fn root_path(&self) -> &Path {

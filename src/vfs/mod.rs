@@ -23,6 +23,7 @@ mod context;
 #[cfg(feature = "exec")]
 mod export;
 mod handle;
+mod hidden;
 mod lock;
 mod narrow;
 mod ops;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::policy::{Layer, Restrictions};
+use super::policy::{Effect, Layer, Restrictions};
 use super::resolve::Mount;
 use super::{Vfs, ops, path};
 use crate::audit::Sink;
@@ -138,7 +138,7 @@ pub(super) fn protect_in(
     for within in files.range(host.to_owned()..).map_while(|file| file.strip_prefix(host).ok()) {
         let within = path::to_bytes(within);
         if restrictions.effect_at(&within, false).is_none() {
-            restrictions.add_patterns(&Layer::protecting(&within)?, b"");
+            restrictions.add_patterns(&Layer::literal(Effect::Protect, &within)?, b"");
         }
     }
     Ok(())

@@ -108,7 +108,7 @@ impl Vfs {
         for (mount, point) in others {
             mounts.insert(Arc::new(mount.mount(point)));
         }
-        let (sinks, protected_files) = Default::default();
-        Arc::new(Self { mounts, root_path: "/".into(), sinks, protected_files })
+        let (sinks, protected_files, hidden_dirs) = Default::default();
+        Arc::new(Self { mounts, root_path: "/".into(), sinks, protected_files, hidden_dirs })
     }
 }

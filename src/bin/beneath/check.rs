@@ -66,6 +66,10 @@ fn to_json(path: &Path, verdict: beneath::Result<PathBuf>) -> String {
             "reason": error.reason().to_string(),
         }),
     };
+    to_line(&object)
+}
+
+pub(crate) fn to_line(object: &Value) -> String {
     // JSON allows DEL and the C1 controls as they are, and terminals obey them.
     let escape =
         |c: char| if c.is_control() { format!(r"\u{:04x}", u32::from(c)) } else { c.into() };
@@ -73,7 +77,7 @@ fn to_json(path: &Path, verdict: beneath::Result<PathBuf>) -> String {
 }
 
 /// As in audit logs: a string or, for a name that is not UTF-8, an object with its exact bytes.
-fn text(path: &Path) -> Value {
+pub(crate) fn text(path: &Path) -> Value {
     let bytes = path.as_os_str().as_encoded_bytes();
     path.to_str()
         .map_or_else(|| json!({ "lossy": path.to_string_lossy(), "bytes": bytes }), Value::from)

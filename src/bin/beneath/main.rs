@@ -1,6 +1,7 @@
 //! The command line, over the library's public API alone.
 
 mod check;
+mod checkpoint;
 mod command_flags;
 mod doctor;
 mod extract;
@@ -26,6 +27,12 @@ enum Cli {
     Run(Box<run::Args>),
     /// Unpack an untrusted tar or zip archive into a directory
     Extract(extract::Args),
+    /// Record the tree, so that changes to it can be reviewed and undone
+    Checkpoint(checkpoint::manage::Args),
+    /// Say what has changed since a checkpoint
+    Diff(checkpoint::diff::Args),
+    /// Make the tree, or some paths in it, what a checkpoint holds
+    Restore(checkpoint::restore::Args),
     /// Say what this host can enforce, and how to get the rest
     Doctor(doctor::Args),
     /// Serve file tools for the given folders over MCP, on standard input and output
@@ -48,6 +55,9 @@ fn main() -> ExitCode {
         Ok(Cli::Check(args)) => check::main(args),
         Ok(Cli::Run(args)) => run::main(&args),
         Ok(Cli::Extract(args)) => extract::main(&args),
+        Ok(Cli::Checkpoint(args)) => checkpoint::manage::main(&args),
+        Ok(Cli::Diff(args)) => checkpoint::diff::main(&args),
+        Ok(Cli::Restore(args)) => checkpoint::restore::main(&args),
         Ok(Cli::Doctor(args)) => doctor::main(args),
         Ok(Cli::Mcp(args)) => mcp::main(args),
         Ok(Cli::Completions { shell }) => print_completions(shell),

@@ -37,6 +37,7 @@ pub(crate) struct PolicyFlags {
 impl PolicyFlags {
     /// The flags stack on the files, so an exception in one cannot lift a rule of another.
     pub(crate) fn apply(&self, mut sandbox: Sandbox) -> beneath::Result<Sandbox> {
+        sandbox = beneath::checkpoint::hide_default_stores(&sandbox)?;
         if let Some(profile) = &self.profile {
             sandbox = profile.restrict(&sandbox)?;
         }

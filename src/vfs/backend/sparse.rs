@@ -76,7 +76,7 @@ pub(crate) fn store(file: &dyn File, mut old_len: u64, contents: &Contents) -> i
 
 /// Shows `accept` the data in the first `len` bytes of a file that was just opened. Gives where the
 /// file ended, or `None` once `accept` declines.
-fn scan(
+pub(crate) fn scan(
     file: &dyn File,
     len: u64,
     mut accept: impl FnMut(u64, &[u8]) -> bool,

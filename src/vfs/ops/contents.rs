@@ -14,7 +14,7 @@ use crate::vfs::{At, Context};
 use crate::{Access, ErrorKind, FileType, Metadata, Permissions};
 
 /// A file that can be read and in no way changed, and so needs no further check.
-pub(crate) struct Reader(Opened);
+pub(crate) struct Reader(pub(super) Opened);
 
 impl Context<'_> {
     #[inline(always)]
@@ -37,9 +37,21 @@ impl Context<'_> {
         contents: &Contents,
         accept: impl FnOnce(&Metadata) -> bool,
     ) -> Result<bool, Cause> {
+        let store = |file: &dyn backend::File, old_len| sparse::store(file, old_len, contents);
+        self.replace_contents(at, how, sparse::extent(contents), accept, store)
+    }
+
+    /// `store` gets the open file and its old length, and must stay within `extent`.
+    pub(super) fn replace_contents(
+        &self,
+        at: At<'_>,
+        how: Open,
+        extent: Extent,
+        accept: impl FnOnce(&Metadata) -> bool,
+        store: impl FnOnce(&dyn backend::File, u64) -> io::Result<()>,
+    ) -> Result<bool, Cause> {
         let permissions = Permissions::from_mode(how.permissions).safe_for(FileType::File);
         let how = Open { truncate: false, append: false, permissions: permissions.mode(), ..how };
-        let extent = sparse::extent(contents);
         let (Writable { file, found, quotas }, mut budget) = self.open_whole(at, how, extent)?;
         if !accept(&found) {
             return Ok(false);
@@ -49,7 +61,7 @@ impl Context<'_> {
             file.set_permissions(permissions)?;
         }
         budget.bytes.spend(extent.data);
-        let store = || sparse::store(&*file, found.len, contents);
+        let store = || store(&*file, found.len);
         quotas.resize(&*file, |_| extent.len, &mut budget.room, store).map(|()| true)
     }
 

@@ -14,9 +14,13 @@ mod listing;
 mod memory;
 mod mount;
 mod open;
+#[cfg(feature = "checkpoint")]
+mod recorded;
 mod remove_tree;
 mod rename;
 mod stat;
+#[cfg(feature = "checkpoint")]
+mod stream;
 mod symlinks;
 mod temp_file;
 mod usage;

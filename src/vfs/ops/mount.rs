@@ -51,6 +51,7 @@ impl Context<'_> {
             narrow::protect(&mut mount, &joined.protected_files)?;
             joined.mounts.insert(Arc::new(mount));
         }
+        joined.hide_dirs(other.hidden_dirs.iter().cloned())?;
         joined.sinks.extend(&other.sinks);
         Ok(joined)
     }

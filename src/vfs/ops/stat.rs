@@ -18,9 +18,9 @@ pub(crate) enum Follow {
 /// Tells a file from every other, even from a later one that reuses its number.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Identity {
-    id: FileId,
+    pub(crate) id: FileId,
     /// Only on disk, where a freed number is soon used again.
-    created: Option<Timestamp>,
+    pub(crate) created: Option<Timestamp>,
 }
 
 impl Identity {

@@ -57,13 +57,13 @@ impl Layer {
         })
     }
 
-    /// Protects the one entry at the plain path `within`.
-    pub(crate) fn protecting(within: &[u8]) -> Result<Self, Cause> {
+    /// Has `effect` on the one entry at the plain path `within`.
+    pub(crate) fn literal(effect: Effect, within: &[u8]) -> Result<Self, Cause> {
         let pattern = Pattern::literal(path::names(within)).ok_or_else(|| {
             Cause::new(ErrorKind::InvalidPolicy, "the file lies too deep in the root to protect")
         })?;
         let text = format!("/{}", String::from_utf8_lossy(within));
-        let list = List::new(Effect::Protect, vec![(pattern, text.into())]);
+        let list = List::new(effect, vec![(pattern, text.into())]);
         Ok(Self { patterns: Patterns(list.into_iter().collect()), ..Self::default() })
     }
 

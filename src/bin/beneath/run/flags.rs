@@ -39,6 +39,8 @@ pub(crate) struct Args {
     pub(super) flags: CommandFlags,
     #[command(flatten)]
     pub(super) policy: PolicyFlags,
+    #[command(flatten)]
+    pub(super) checkpoint: crate::checkpoint::around_run::Flags,
 }
 
 impl Args {

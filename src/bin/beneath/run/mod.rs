@@ -23,11 +23,13 @@ use crate::say;
 const TIMED_OUT: u8 = 124;
 
 pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
-    let sandbox = args.policy.apply(Sandbox::new(&args.root)?)?;
+    let mut sandbox = args.policy.apply(Sandbox::new(&args.root)?)?;
+    let before = args.checkpoint.take(&mut sandbox)?;
+    let report = || before.iter().for_each(|checkpoint| checkpoint.report());
     let start = |command: &mut Command| start(command, args, &sandbox);
     let status = cfg_select! {
-        unix => { supervise::run(args.command(&sandbox)?, start)? }
-        _ => { start(&mut args.command(&sandbox)?)?.wait()? }
+        unix => { supervise::run(args.command(&sandbox)?, start, report)? }
+        _ => { start(&mut args.command(&sandbox)?)?.wait().inspect(|_| report())? }
     };
     if !args.quiet {
         refusals::summary(&status)

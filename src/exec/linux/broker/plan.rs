@@ -284,6 +284,9 @@ fn restrictions_in(
     let nearest = enclosing.min_by_key(|(_, within)| within.as_os_str().len());
     let mut mount = nearest
         .map_or_else(ViewMount::new, |(planned, within)| ViewMount::beneath(planned.mount, within));
+    if let Some(vfs) = mounts.vfs.filter(|_| is_dir) {
+        vfs.deny_hidden_in(&mut mount.restrictions, dir)?;
+    }
     let Some(vfs) = mounts.vfs.filter(|_| allowed.origin == Origin::Caller) else {
         return Ok(mount);
     };
