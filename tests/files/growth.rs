@@ -10,7 +10,7 @@ fn a_long_pattern_is_read_or_refused() {
     for piece in ["{", "[", "[[:", "{a,", "*", "**/", "\\"] {
         match ws.restrict(Policy::new().deny(piece.repeat(200_000) + "x")) {
             Ok(ws) => ws.write("a", "").unwrap(),
-            Err(error) => assert!(error.to_string().len() < 2000, "{piece}"),
+            Err(error) => assert_eq!(error.kind(), beneath::ErrorKind::InvalidPolicy, "{piece}"),
         }
     }
 }

@@ -176,8 +176,10 @@ impl Scan<'_> {
         state: &MatchState,
         bounds: Bounds,
     ) -> Result<(), Stop> {
+        // What comes and goes in a folder that was made during the launch is a build's.
+        let is_new = node.seen.is_some_and(|(_, seen)| seen.is_new);
         let mut spent = 0;
-        for _ in 0..MAX_LISTINGS {
+        for _ in 0..if is_new { 1 } else { MAX_LISTINGS } {
             let (dir, entries) = parent.list(name)?;
             let (version, cost) = (version(&dir.metadata(b".")?), self.cost);
             if version.is_none() || version != node.version {
@@ -186,7 +188,7 @@ impl Scan<'_> {
             }
             self.cost += NODE_COST * node.children.len();
             spent += self.cost - cost;
-            let is_busy = self.pass > 1 && version.is_none();
+            let is_busy = self.pass > 1 && version.is_none() && !is_new;
             let lists_again = is_busy && spent < MAX_RELISTING_COST;
             let mut lost = Vec::new();
             for (name, child) in &mut node.children {
@@ -200,7 +202,7 @@ impl Scan<'_> {
                 self.location.truncate(end);
                 match outcome {
                     Err(Stop::Vanished) => {
-                        *self.misses.entry(child.listed_ino).or_default() += 1;
+                        *self.misses.entry(child.listed_ino).or_default() += usize::from(!is_new);
                         lost.push(name.clone());
                     }
                     other => other?,

@@ -35,7 +35,7 @@ fn a_tracked_file_that_is_denied_or_masked_keeps_its_committed_contents() {
 
             // Once its times differ from the index's, git has to read it, and gives up.
             set_age(300);
-            shell(&agent, tier, &edit).fails();
+            assert!(!shell(&agent, tier, &edit).output().unwrap().status.success());
             assert_eq!(committed(), "KEY=");
             assert!(unconfined(&scene.root, "git status", &[]));
             assert_eq!(shell(&agent, tier, &edit).succeeds(), "code");
