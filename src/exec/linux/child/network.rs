@@ -1,4 +1,4 @@
-//! A network namespace with only a loopback.
+//! A network namespace with only a loopback, and the sockets that the host is given in it.
 //!
 //! Creating one takes about as long as building the new root, so a short-lived helper process does
 //! it in parallel.
@@ -6,7 +6,7 @@
 use core::ffi::{c_int, c_void};
 
 use super::report::SetOnce;
-use super::sys::{self, Fd, RawErrno, clone_vm, syscall};
+use super::sys::{self, Fd, RawErrno, RawFd, clone_vm, syscall};
 
 /// Where the helper leaves the number of a socket in the new namespace.
 #[derive(Debug, Default)]
@@ -54,4 +54,64 @@ fn make() -> sys::Result<usize> {
         syscall!(SYS_ioctl, socket, libc::SIOCSIFFLAGS, &raw const request)?;
         Ok(socket)
     }
+}
+
+/// Makes sockets in the command's network namespace for the host, which cannot enter it.
+#[derive(Debug)]
+pub(crate) struct GatewayLink {
+    /// Leads to the host. Each byte from it asks for a TCP socket of that address family.
+    pub(crate) socket: RawFd,
+    pub(crate) proxy_port: Option<u16>,
+}
+
+impl GatewayLink {
+    /// Hands the host the proxy's listener, before the command can connect to its port or take it.
+    pub(super) fn send_listener(&self) -> sys::Result {
+        let Some(port) = self.proxy_port else { return Ok(()) };
+        let address = libc::sockaddr_in {
+            sin_family: libc::AF_INET as u16,
+            sin_port: port.to_be(),
+            sin_addr: libc::in_addr { s_addr: libc::INADDR_LOOPBACK.to_be() },
+            sin_zero: [0; 8],
+        };
+        let listener = tcp_socket(libc::AF_INET)?;
+        // SAFETY: the one pointer is to `address`, which is only read.
+        unsafe {
+            syscall!(SYS_bind, listener.raw(), &raw const address, size_of_val(&address))?;
+            syscall!(SYS_listen, listener.raw(), libc::SOMAXCONN)?;
+        }
+        self.send(&listener)
+    }
+
+    /// Answers one request, with a bare byte if there is no socket to be had. Never blocks once the
+    /// link is readable. An error means that the host has stopped asking.
+    pub(super) fn answer(&self) -> sys::Result {
+        let [family] = *sys::read(self.socket, &mut [0])? else {
+            return Err(RawErrno(libc::EPIPE));
+        };
+        tcp_socket(family.into())
+            .and_then(|socket| self.send(&socket))
+            .or_else(|_| sys::send_byte(self.socket, 0))
+    }
+
+    fn send(&self, fd: &Fd) -> sys::Result {
+        /// A `cmsghdr` that carries one descriptor. Packed, since its length must not count padding.
+        #[repr(C, packed)]
+        struct Rights(usize, c_int, c_int, RawFd);
+        const LEN: usize = size_of::<Rights>();
+        let rights = Rights(LEN, libc::SOL_SOCKET, libc::SCM_RIGHTS, fd.raw());
+        let data = [c"".as_ptr().expose_provenance(), 1];
+        let (iov, control) =
+            (data.as_ptr().expose_provenance(), (&raw const rights).expose_provenance());
+        let (message, flags) =
+            ([0, 0, iov, 1, control, LEN, 0], libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
+        // SAFETY: `message` is laid out as `struct msghdr`, and `data` as `struct iovec`. Both are only read.
+        unsafe { syscall!(SYS_sendmsg, self.socket, message.as_ptr(), flags) }.map(drop)
+    }
+}
+
+fn tcp_socket(family: c_int) -> sys::Result<Fd> {
+    let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+    // SAFETY: takes no pointer.
+    unsafe { syscall!(SYS_socket, family, kind, 0) }.map(Fd::adopt)
 }

@@ -1,0 +1,218 @@
+//! The host's end of a command's network: the listeners, and the thread that serves them.
+
+use std::collections::{BTreeMap, HashSet};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::{fmt, io};
+
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use super::GRANTS;
+use super::hosts::{AllowedHosts, Host};
+use super::log::{Log, Reason};
+use crate::error::Cause;
+use crate::exec::Tier;
+use crate::exec::command::system_failure;
+use crate::exec::environment::Variables;
+use crate::exec::plan::Plan;
+use crate::exec::refusal::Refusals;
+
+/// The proxy's port in a network namespace, unless that one is published. It is the customary one.
+const PROXY_PORT: u16 = 3128;
+
+/// Connections wait here while the thread is at its limit. The kernel may lower it.
+const BACKLOG: i32 = 4096;
+
+/// What the thread, the broker and the host's handle all refer to.
+pub(in crate::exec) struct Network {
+    pub(super) hosts: AllowedHosts,
+    pub(super) log: Log,
+    /// Where the command finds the proxy on its loopback. There is none if no host is allowed.
+    pub(super) proxy_port: Option<u16>,
+    /// The listeners on the host's loopback, by port.
+    pub(super) published: BTreeMap<u16, TcpListener>,
+    /// The local ends of the broker's connections to the proxy that are yet to be accepted.
+    expected: Mutex<HashSet<SocketAddr>>,
+}
+
+/// Where the command's sockets are.
+pub(super) enum Side {
+    /// In a namespace of its own. This leads to the keeper, which makes sockets there.
+    Namespace(UnixStream),
+    /// On the host's loopback, like the proxy's listener.
+    Host(Option<TcpListener>),
+}
+
+impl Network {
+    pub(in crate::exec) fn published(&self) -> &BTreeMap<u16, TcpListener> {
+        &self.published
+    }
+
+    /// For the broker: a new connection to `address`, if that is the proxy or a published port. It
+    /// does not block, so the handshake may not be over.
+    pub(in crate::exec) fn connect(&self, address: SocketAddr) -> Result<OwnedFd, Errno> {
+        let (ip, port) = (address.ip().to_canonical(), address.port());
+        let is_proxy = self.proxy_port == Some(port);
+        if !(ip.is_loopback() && (is_proxy || self.published.contains_key(&port))) {
+            self.log.record(&address.into(), Reason::Direct);
+            return Err(Errno::ACCESS);
+        }
+        let socket = tcp_socket()?;
+        // Held from before `connect`, or the proxy could accept a connection that it does not know yet.
+        let mut expected = self.expected();
+        match rustix::net::connect(&socket, &loopback(port)) {
+            Ok(()) | Err(Errno::INPROGRESS) => {}
+            Err(errno) => return Err(errno),
+        }
+        if is_proxy {
+            expected.insert(rustix::net::getsockname(&socket)?.try_into()?);
+        }
+        Ok(socket)
+    }
+
+    /// Whether the broker connected from `peer`. Any user of the machine can reach the host's loopback,
+    /// and must not get to use the proxy, or the upstream proxy's credentials.
+    pub(super) fn take_expected(&self, peer: SocketAddr) -> bool {
+        self.expected().remove(&peer)
+    }
+
+    fn expected(&self) -> MutexGuard<'_, HashSet<SocketAddr>> {
+        self.expected.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The host's handle. Dropping it stops the thread, and frees the published ports.
+pub(in crate::exec) struct Gateway {
+    network: Arc<Network>,
+    keepers_end: Option<OwnedFd>,
+    /// The thread stops when the socket is shut down.
+    thread: Option<(UnixStream, JoinHandle<()>)>,
+    owner: u32,
+}
+
+impl fmt::Debug for Gateway {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gateway").field("hosts", &self.network.hosts).finish_non_exhaustive()
+    }
+}
+
+impl Gateway {
+    /// `None` if no host is allowed and no port published.
+    pub(in crate::exec) fn start(plan: &Plan<'_>, tier: Tier) -> Result<Option<Self>, Cause> {
+        let grants = &plan.request.network_grants;
+        if grants.is_empty() {
+            return Ok(None);
+        }
+        let has_namespace = tier == Tier::Namespaces;
+        if let (false, Err(obstacle)) = (has_namespace, &plan.broker) {
+            return Err(obstacle.refusal(format_args!("{GRANTS} in the {tier} tier")));
+        }
+        let publish = |&port: &u16| match listen(port) {
+            Ok(listener) => Ok((port, listener)),
+            Err(error) => {
+                Err(system_failure(error.kind(), format!("cannot publish port {port}: {error}")))
+            }
+        };
+        let published: BTreeMap<_, _> =
+            grants.ports.iter().map(publish).collect::<Result<_, _>>()?;
+        let has_proxy = !grants.hosts.is_empty();
+        let (side, proxy_port, keepers_end) = if has_namespace {
+            let (own, keepers) = UnixStream::pair()?;
+            let port = (PROXY_PORT..=u16::MAX).find(|port| !published.contains_key(port));
+            (Side::Namespace(own), port.filter(|_| has_proxy), Some(keepers.into()))
+        } else {
+            let listener = has_proxy.then(|| listen(0)).transpose()?;
+            let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
+            (Side::Host(listener), address.map(|address| address.port()), None)
+        };
+        let sinks = plan.mount_plan.vfs.map(|vfs| vfs.sinks().clone()).unwrap_or_default();
+        let network = Arc::new(Network {
+            hosts: AllowedHosts::parse(&grants.hosts)?,
+            log: Log::new(sinks, plan.id),
+            proxy_port,
+            published,
+            expected: Mutex::default(),
+        });
+        let thread = cfg_select! {
+            feature = "network" => { Some(super::server::spawn(network.clone(), side)?) }
+            _ => {{
+                drop(side);
+                None
+            }}
+        };
+        Ok(Some(Self { network, keepers_end, thread, owner: std::process::id() }))
+    }
+
+    /// In the `namespaces` tier, the keeper's end of its socket to the thread, and the proxy's port.
+    pub(in crate::exec) fn for_keeper(&self) -> Option<(RawFd, Option<u16>)> {
+        self.keepers_end.as_ref().map(|socket| (socket.as_raw_fd(), self.network.proxy_port))
+    }
+
+    /// In the `landlock` tier, what the broker lets the command's sockets reach.
+    pub(in crate::exec) fn for_broker(&self) -> Option<Arc<Network>> {
+        self.keepers_end.is_none().then(|| self.network.clone())
+    }
+
+    /// What tells programs of the proxy. They differ in which case they read.
+    pub(in crate::exec) fn variables(&self) -> Variables {
+        let Some(port) = self.network.proxy_port else { return Variables::new() };
+        let url = format!("http://{}", loopback(port));
+        // These mean the command's own loopback, unless the host's was allowed by that name.
+        let is_own =
+            |name: &&str| Host::parse(name).is_some_and(|host| !self.network.hosts.names(&host));
+        let direct: Vec<_> =
+            ["localhost", "127.0.0.1", "[::1]"].into_iter().filter(is_own).collect();
+        let direct = direct.join(",").replace(['[', ']'], "");
+        [("http_proxy", &url), ("https_proxy", &url), ("no_proxy", &direct)]
+            .into_iter()
+            .flat_map(|(name, value)| {
+                [name.into(), name.to_uppercase()].map(|name| (name.into(), value.into()))
+            })
+            .collect()
+    }
+
+    /// Stops the thread, and gives what the command was refused.
+    pub(in crate::exec) fn stop(&mut self) -> Refusals {
+        let Some((socket, thread)) = self.thread.take() else { return Refusals::default() };
+        if std::process::id() != self.owner {
+            // A fork has no such thread, and the sockets are still in use.
+            std::mem::forget(thread);
+            return Refusals::default();
+        }
+        let _ = socket.shutdown(Shutdown::Both);
+        let _ = thread.join();
+        // Closing is not enough while a fork of the host holds a copy.
+        for listener in self.network.published.values() {
+            let _ = rustix::net::shutdown(listener, rustix::net::Shutdown::Both);
+        }
+        self.network.log.take_refusals()
+    }
+}
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+pub(super) fn loopback(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}
+
+fn tcp_socket() -> Result<OwnedFd, Errno> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)
+}
+
+fn listen(port: u16) -> io::Result<TcpListener> {
+    let socket = tcp_socket()?;
+    // An earlier command's connections may still be in `TIME_WAIT`.
+    rustix::net::sockopt::set_socket_reuseaddr(&socket, true)?;
+    rustix::net::bind(&socket, &loopback(port))?;
+    rustix::net::listen(&socket, BACKLOG)?;
+    Ok(socket.into())
+}

@@ -1,0 +1,77 @@
+//! Keeps a command's refused destinations for its result, and tells the audit sinks of them.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::hosts::Destination;
+use crate::audit::{Record, Sinks, trace_refusal};
+use crate::error::Cause;
+use crate::exec::Refusal;
+use crate::exec::refusal::Refusals;
+use crate::{Error, ErrorKind, Operation};
+
+/// The most distinct refusals that are recorded for one command. The rest are only counted.
+const MAX_RECORDED: usize = 1000;
+
+/// Why a connection was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+pub(super) enum Reason {
+    #[error("the host is not allowed")]
+    NotAllowed,
+    #[error("it resolves to the local address {}", .0.ip())]
+    ResolvesTo(SocketAddr),
+    #[error("it does not go through the proxy")]
+    Direct,
+}
+
+pub(super) struct Log {
+    sinks: Sinks,
+    command_id: u64,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    refusals: Refusals,
+    seen: HashSet<(Destination, Reason)>,
+}
+
+impl Log {
+    pub(super) fn new(sinks: Sinks, command_id: u64) -> Self {
+        Self { sinks, command_id, state: Mutex::default() }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn take_refusals(&self) -> Refusals {
+        std::mem::take(&mut self.state().refusals)
+    }
+
+    pub(super) fn record(&self, destination: &Destination, reason: Reason) {
+        let (key, mut state) = ((destination.clone(), reason), self.state());
+        if state.seen.contains(&key) {
+            return;
+        } else if state.seen.len() == MAX_RECORDED {
+            return state.refusals.omit();
+        }
+        state.seen.insert(key);
+        let spelled = destination.to_string();
+        let cause = Cause::new(ErrorKind::PermissionDenied, reason.to_string());
+        let error = Error::new(Operation::Connect, Path::new(&spelled), cause);
+        let missing_host = match reason {
+            Reason::NotAllowed => Some(spelled),
+            Reason::ResolvesTo(address) => Some(Destination::from(address).to_string()),
+            Reason::Direct => None,
+        };
+        state.refusals.push(Refusal::of_connection(&error, missing_host));
+        drop(state);
+        trace_refusal(&error);
+        // The connection is refused whether or not a sink fails, and the failure has been traced.
+        let record = Record::new(Operation::Connect, error.path(), Some(&error));
+        let _ = self.sinks.record(&record.by_command(self.command_id));
+    }
+}

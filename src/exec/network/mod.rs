@@ -1,0 +1,73 @@
+//! Network access by host, and published ports.
+//!
+//! ```text
+//! hosts     which destinations are allowed
+//! gateway   the host's handle: the listeners, the command's variables, and the thread
+//! server    that thread: it accepts connections, and relays those to a published port
+//! proxy     answers the command's HTTP and CONNECT requests
+//! log       reports a refused destination
+//! ```
+//!
+//! The command has no way out but the proxy. In the `namespaces` tier the proxy listens inside the
+//! command's network namespace. In the `landlock` tier the broker answers every `connect`.
+
+#![cfg_attr(not(feature = "network"), allow(dead_code, reason = "no host can be allowed then"))]
+
+mod hosts;
+
+#[cfg(target_os = "linux")]
+pub(super) mod gateway;
+#[cfg(target_os = "linux")]
+mod log;
+#[cfg(all(target_os = "linux", feature = "network"))]
+mod proxy;
+#[cfg(all(target_os = "linux", feature = "network"))]
+mod server;
+
+use std::collections::BTreeSet;
+
+use self::hosts::AllowedHosts;
+use super::Obstacle;
+use super::command::invalid;
+use super::plan::Request;
+use crate::error::Cause;
+
+/// What a refusal to launch calls these grants.
+const GRANTS: &str = "allowed hosts and published ports";
+
+/// The parts of the network that the caller asked for.
+#[derive(Clone, Debug, Default)]
+pub(super) struct NetworkGrants {
+    /// As they were spelled.
+    pub(super) hosts: Vec<String>,
+    pub(super) ports: BTreeSet<u16>,
+}
+
+impl NetworkGrants {
+    pub(super) fn is_empty(&self) -> bool {
+        self.hosts.is_empty() && self.ports.is_empty()
+    }
+}
+
+/// Refuses grants that are malformed, or that no tier of this platform can enforce.
+pub(super) fn check(request: &Request) -> Result<(), Cause> {
+    let grants = &request.network_grants;
+    if grants.is_empty() {
+        return Ok(());
+    }
+    AllowedHosts::parse(&grants.hosts)?;
+    if grants.ports.contains(&0) {
+        return Err(invalid("cannot publish port 0: name the port that the command uses".into()));
+    }
+    if request.network {
+        return Err(invalid(format!(
+            "the whole network is granted, so {GRANTS} would limit nothing"
+        )));
+    }
+    if cfg!(not(target_os = "linux")) {
+        return Err(
+            Obstacle::new("they need Linux", "grant the whole network, or none").refusal(GRANTS)
+        );
+    }
+    Ok(())
+}
