@@ -20,6 +20,7 @@ use rustix::net::AddressFamily;
 use super::Server;
 use super::caller::{Caller, Fields};
 use super::listener::{Notification, Reply};
+use super::nested::Layers;
 use super::operand::same_inode;
 use crate::exec::linux::bpf::{Action, Rule};
 use crate::exec::linux::landlock::Abi;
@@ -126,11 +127,12 @@ impl SocketCall<'_> {
                 return rustix::net::listen(listener, backlog);
             }
         }
-        let socket = self.caller.duplicate(self.fd).map_err(|_| Errno::ACCESS)?;
+        let socket =
+            self.caller.duplicate(self.fd, &self.server.closing).map_err(|_| Errno::ACCESS)?;
         self.expect_waiting()?;
         // A TCP socket that is not bound would be given a port on every interface.
-        match rustix::net::sockopt::socket_domain(&socket)? {
-            AddressFamily::UNIX => rustix::net::listen(&socket, backlog),
+        match rustix::net::sockopt::socket_domain(&*socket)? {
+            AddressFamily::UNIX => rustix::net::listen(&*socket, backlog),
             _ => Err(Errno::ACCESS),
         }
     }
@@ -138,7 +140,7 @@ impl SocketCall<'_> {
     /// Puts a socket in the place of the caller's, with the same `O_NONBLOCK` and `O_CLOEXEC`.
     fn replace_with(&self, socket: impl FnOnce() -> Result<OwnedFd>) -> Result<()> {
         // A Landlock layer that the command has put on itself may forbid this, and cannot be asked.
-        if self.server.domains.layers_of(self.caller.thread)?.is_some() {
+        if !matches!(self.server.domains.layers_of(self.caller.thread, false)?, Layers::None) {
             return Err(Errno::ACCESS);
         }
         let info = self.caller.read_file(&format!("fdinfo/{}", self.fd));
