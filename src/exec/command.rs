@@ -195,14 +195,11 @@ impl Command {
         self
     }
 
-    /// Lets the command use a toolchain under the home folder, read-only and without its
-    /// credentials, and puts it on the default `PATH`. Parts that are not installed are skipped.
+    /// Lets the command use a toolchain, read-only and without its credentials, and puts it on the
+    /// default `PATH`. It is looked for now, and parts that are not installed are skipped.
     pub fn toolchain(&mut self, toolchain: Toolchain) -> &mut Self {
-        let installation = toolchain.locate();
-        self.request.environment.extra.extend(installation.variables);
-        self.request.environment.extra_path.extend(installation.programs);
-        let paths = installation.readable.into_iter();
-        paths.fold(self, |command, path| command.grant(path, AccessMode::Read, Origin::Optional))
+        toolchain.add_to(&mut self.request, &mut self.sandbox);
+        self
     }
 
     fn grant(&mut self, path: PathBuf, access: AccessMode, origin: Origin) -> &mut Self {
@@ -306,7 +303,16 @@ impl Command {
     ///
     /// Those [of starting](Self#errors), and those of [`Child::wait_with_output`].
     pub fn output(&mut self) -> Result<Output> {
-        self.start(&Stdio::piped(), Some(CAPTURE_TIMEOUT))?.wait_with_output()
+        self.spawn_captured()?.wait_with_output()
+    }
+
+    pub(crate) fn spawn_captured(&mut self) -> Result<Child> {
+        self.start(&Stdio::piped(), Some(CAPTURE_TIMEOUT))
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn program(&self) -> &OsStr {
+        &self.request.program
     }
 
     /// Runs the command to its end. Output that was set to be piped is discarded.
@@ -372,13 +378,11 @@ impl Command {
             let scan = if broker.is_ok() { Scan::No } else { Scan::Yes };
             self.sandbox.with_mount_plan(scan, deadline, |mount_plan| {
                 let (start, broker) = (start.clone(), broker.clone());
-                os::launch(
-                    &Plan { request: &self.request, mount_plan, start, deadline, broker, id },
-                    &streams,
-                )
+                let plan = Plan { request: &self.request, mount_plan, start, deadline, broker, id };
+                Ok((os::launch(&plan, &streams)?, plan.mount_plan.widened()))
             })
         };
-        let (process, enforcement) =
+        let ((process, enforcement), widened) =
             launch(self.broker()).or_else(|cause| match NoBroker::of(&cause) {
                 Some(obstacle) => launch(Err(obstacle.clone())),
                 None => Err(cause),
@@ -386,6 +390,7 @@ impl Command {
         let running = Running::new(
             process,
             enforcement,
+            widened,
             self.request.program.clone().into(),
             id,
             self.sandbox.clone(),

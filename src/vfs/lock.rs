@@ -1,15 +1,16 @@
 //! Locks that keep a policy check true until the system call that it allowed.
 //!
-//! A handle with no rule and no size limit takes none. Each lock covers one name, one file or one
-//! subtree, so unrelated work never waits, and each is granted in the order of arrival.
+//! A handle with no rule and no quota takes none. Each lock covers one name, one file or one subtree,
+//! so unrelated work never waits, and each is granted in the order of arrival.
 //!
 //! | Order | Lock | Taken for | Held across |
 //! |---|---|---|---|
 //! | 1 | [`RenameLock`], exclusive | moving a directory under rules | its checks and the rename |
 //! | 2 | [`RenameLock`], shared | any call under a closure | one system call |
 //! | 3 | [`Key::Name`], in key order | removing, renaming or linking under rules | that call |
-//! | 3 | [`Key::Size`] | a write under `max_file_size` | one write to that file |
-//! | 4 | the mutexes in this file, and a memory volume's | | no system call |
+//! | 3 | [`Key::Size`] | using a file's offset or length under `max_file_size` | one call on that file, or its restore |
+//! | 4 | a tracked file's, in `ops::usage` | resizing or unlinking a file under `max_usage` | that call |
+//! | 5 | the mutexes in this file, and a memory volume's | | no system call |
 //!
 //! No sink runs under a lock, and no sync. A rule's closure runs under the first alone.
 
@@ -83,6 +84,13 @@ impl<R> Queue<R> {
                 state.tickets[index].is_granted = true;
                 return Ok(guard);
             }
+            #[cfg(feature = "testing")]
+            if let Some(wait) = wait_hook() {
+                drop(state);
+                wait();
+                state = self.state();
+                continue;
+            }
             state = self.released.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
     }
@@ -96,6 +104,37 @@ impl<R> Drop for Guard<'_, R> {
             self.queue.released.notify_all();
         }
     }
+}
+
+#[cfg(feature = "testing")]
+thread_local! {
+    static WAIT_HOOK: Cell<Option<fn()>> = const { Cell::new(None) };
+}
+
+/// What this thread calls in place of sleeping on a lock, which it then tries again. The race
+/// scheduler runs one thread at a time, so it must know when to let the holder go on.
+#[cfg(feature = "testing")]
+pub(super) fn wait_hook() -> Option<fn()> {
+    WAIT_HOOK.get()
+}
+
+/// Gives the old one.
+#[cfg(feature = "testing")]
+pub(crate) fn set_wait_hook(hook: Option<fn()>) -> Option<fn()> {
+    WAIT_HOOK.replace(hook)
+}
+
+/// Locks a mutex that is held across a backend call, where the race scheduler may stop its holder.
+pub(super) fn lock_across_calls<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    #[cfg(feature = "testing")]
+    while let Some(wait) = wait_hook() {
+        match mutex.try_lock() {
+            Ok(guard) => return guard,
+            Err(std::sync::TryLockError::Poisoned(error)) => return error.into_inner(),
+            Err(std::sync::TryLockError::WouldBlock) => wait(),
+        }
+    }
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// What a mutex protects. Keys name inodes, so they hold across all of a process's sandboxes.

@@ -155,6 +155,7 @@ pub(crate) struct Restrictions {
     pub(crate) read_only: bool,
     pub(crate) no_symlinks: bool,
     pub(crate) no_hard_link_writes: bool,
+    pub(crate) no_escaping_symlinks: bool,
     /// Only in a command's view: this is the part of the host that it was not granted.
     pub(crate) no_access: bool,
     /// Only in a command's view: a device may be opened, even for writing if `read_only` is set.
@@ -189,6 +190,15 @@ impl Restrictions {
         self.has_closures |= !rules.closures.is_empty();
         self.layers.push_front_mut(rules);
         self.merged.take();
+    }
+
+    #[cfg(feature = "testing")]
+    pub(crate) fn set_quotas(&mut self, quotas: Quotas) {
+        let Rules { patterns, root_state, closures, .. } = self.rules();
+        let (patterns, root_state, closures) =
+            (patterns.clone(), root_state.clone(), closures.clone());
+        self.layers = ListSync::default();
+        self.push(Rules { patterns, root_state, closures, quotas });
     }
 
     /// The same restrictions, for a handle on the directory `within` this mount.
@@ -282,7 +292,7 @@ impl Restrictions {
 
     /// Whether some change could be refused, quotas aside.
     pub(crate) fn limits_changes(&self) -> bool {
-        self.read_only || self.no_hard_link_writes || self.has_rules()
+        self.read_only || self.no_hard_link_writes || self.no_escaping_symlinks || self.has_rules()
     }
 
     /// Whether `access` is allowed to an entry with this `state`, whose path in the mount `within` gives.
