@@ -25,6 +25,7 @@
 //! | `archive` | extraction of untrusted tar and zip archives |
 //! | `checkpoint` | snapshots that are kept on disk, of trees of any size |
 //! | `testing` | crash and race exploration, faults and generators for test harnesses |
+//! | `network` | for commands: access to chosen hosts through a proxy, and published ports |
 //! | `contract` | drop-in versions of three existing sandbox APIs |
 //! | `cli` | the `beneath` binary |
 //!

@@ -195,6 +195,32 @@ impl Command {
         self
     }
 
+    /// Lets the command reach a host through an HTTP proxy in this process, which `http_proxy` and
+    /// `https_proxy` then name. Nothing else gets out. Linux only.
+    ///
+    /// `host` is a name, `*.` and a name for all that are beneath it, or an IP address; with `:PORT`,
+    /// only that port is allowed. A name that resolves to a loopback, private or link-local address is
+    /// refused, unless that address is allowed too. This process's own proxy variables are honoured.
+    ///
+    /// Starting fails if `host` is malformed, with [`allow_network`](Self::allow_network), and in the
+    /// `landlock` tier without the broker.
+    #[cfg(feature = "network")]
+    pub fn allow_host(&mut self, host: impl AsRef<str>) -> &mut Self {
+        self.request.network_grants.hosts.push(host.as_ref().to_owned());
+        self
+    }
+
+    /// Makes a TCP port that the command listens on reachable at the same port of the host's
+    /// `127.0.0.1`, until the command has been waited for. Linux only.
+    ///
+    /// Starting fails if the port is 0 or in use, with [`allow_network`](Self::allow_network), and in
+    /// the `landlock` tier without the broker.
+    #[cfg(feature = "network")]
+    pub fn publish(&mut self, port: u16) -> &mut Self {
+        self.request.network_grants.ports.insert(port);
+        self
+    }
+
     /// Lets the command use a toolchain, read-only and without its credentials, and puts it on the
     /// default `PATH`. It is looked for now, and parts that are not installed are skipped.
     pub fn toolchain(&mut self, toolchain: Toolchain) -> &mut Self {
@@ -360,6 +386,7 @@ impl Command {
 
     fn launch(&self, output: &Stdio, timeout: Option<Duration>, id: u64) -> Result<Child, Cause> {
         os::supported()?;
+        super::network::check(&self.request)?;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         if let Some(name) = self.request.environment.invalid_name() {
             // Only up to the `=`: what follows it is probably a value.

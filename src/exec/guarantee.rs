@@ -70,8 +70,8 @@ named! {
         /// what was not granted cannot be seen by `stat`, `readlink` or inotify, and the modes,
         /// times and attributes of what is not writable cannot be changed.
         FileMetadata => "file-metadata",
-        /// no network but the command's own loopback is in reach. Not listed once the network is
-        /// granted.
+        /// no network but the command's own loopback, its allowed hosts and its published ports is in
+        /// reach. Not listed once the whole network is granted.
         Network => "network",
         /// the Unix sockets of other processes are out of reach, unless they lie in a writable
         /// folder.

@@ -30,6 +30,7 @@ mod child;
 mod command;
 mod environment;
 mod guarantee;
+mod network;
 mod plan;
 mod refusal;
 mod rules;

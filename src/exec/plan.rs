@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::environment::Environment;
 use super::guarantee::{Availability, Guarantee, Obstacle, Requirement, Requirements, Tier};
+use super::network::NetworkGrants;
 use crate::exec::rules::MountPlan;
 use crate::vfs::policy::{Effect, Meter, Restrictions};
 
@@ -17,6 +18,7 @@ pub(super) struct Request {
     pub(super) environment: Environment,
     pub(super) grants: Vec<Grant>,
     pub(super) network: bool,
+    pub(super) network_grants: NetworkGrants,
     pub(super) limits: Limits,
     pub(super) tier: Option<Tier>,
     pub(super) requirements: Requirements,

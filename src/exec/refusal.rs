@@ -8,7 +8,7 @@ use crate::{Access, Error, ErrorKind, Operation};
 /// The most that a result lists.
 const MAX_LISTED: usize = 100;
 
-/// A system call of a command that the broker refused. See [`ExitStatus::refusals`](super::ExitStatus::refusals).
+/// A system call of a command that the broker refused, or a connection that the proxy did. See [`ExitStatus::refusals`](super::ExitStatus::refusals).
 ///
 /// As text it is one line, with the paths quoted and escaped.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,6 +20,7 @@ pub struct Refusal {
     rule: Option<String>,
     reason: String,
     missing_grant: Option<(Access, PathBuf)>,
+    missing_host: Option<String>,
 }
 
 impl Refusal {
@@ -35,7 +36,11 @@ impl Refusal {
         };
         let (operation, kind, rule) =
             (error.operation(), error.kind(), error.rule().map(str::to_owned));
-        Self { operation, path, destination, kind, rule, reason, missing_grant }
+        Self { operation, path, destination, kind, rule, reason, missing_grant, missing_host: None }
+    }
+
+    pub(super) fn of_connection(error: &Error, missing_host: Option<String>) -> Self {
+        Self { missing_host, ..Self::new(error, error.path().to_owned(), None, None) }
     }
 
     /// The nearest of the library's operations. An open is `Read` or `Write`.
@@ -44,6 +49,7 @@ impl Refusal {
     }
 
     /// Where the call led; or, if it was refused on the way, the path as the command spelled it.
+    /// For a network connection, `HOST:PORT`.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -68,6 +74,12 @@ impl Refusal {
     /// grant it unread.
     pub fn missing_grant(&self) -> Option<(Access, &Path)> {
         self.missing_grant.as_ref().map(|(access, path)| (*access, &**path))
+    }
+
+    /// For a network connection, what `Command::allow_host` would have to be given to allow it. The
+    /// command chose that host, so do not allow it unread.
+    pub fn missing_host(&self) -> Option<&str> {
+        self.missing_host.as_deref()
     }
 }
 

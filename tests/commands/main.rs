@@ -21,6 +21,8 @@ mod launch;
 mod lifetime;
 mod limits;
 mod mounts;
+#[cfg(feature = "network")]
+mod networking;
 mod policy;
 mod probe;
 mod streams;

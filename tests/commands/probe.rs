@@ -92,6 +92,8 @@ fn act(action: &str, target: &str) -> io::Result<()> {
             let socket = socket(AddressFamily::INET, SocketType::STREAM, Some(ipproto::MPTCP))?;
             Ok(connect(socket, &target.parse::<std::net::SocketAddr>().unwrap())?)
         }
+        #[cfg(feature = "network")]
+        "network" => crate::networking::act(target),
         "parent" => fs::File::open(format!("/proc/{}/{target}", parent())).map(drop),
         "capabilities" => match rustix::thread::capabilities(None)?.permitted.is_empty() {
             true => Err(io::Error::other("none")),

@@ -33,6 +33,9 @@ pub(crate) struct Grants {
     /// Let it use the network, this host's loopback included
     #[arg(long)]
     net: bool,
+    /// Let it reach this host through a proxy, such as pypi.org or '*.example.org:443'
+    #[arg(long, value_name = "NAME[:PORT]", value_delimiter = ',', conflicts_with = "net")]
+    allow_host: Vec<String>,
     /// Let it use a toolchain that you have installed, without its credentials
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     #[arg(value_parser = one_of(Toolchain::ALL, Toolchain::as_str))]
@@ -108,6 +111,7 @@ impl Grants {
                 None => command.allow_env(variable),
             };
         }
+        self.allow_host.iter().fold(&mut *command, Command::allow_host);
         if self.net {
             command.allow_network();
         }

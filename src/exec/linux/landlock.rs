@@ -41,6 +41,10 @@ impl Abi {
         self.0 >= 3
     }
 
+    pub(super) fn governs_tcp(self) -> bool {
+        self.0 >= 4
+    }
+
     pub(super) fn governs_device_ioctls(self) -> bool {
         self.0 >= 5
     }
@@ -120,19 +124,29 @@ impl Ruleset {
     /// A ruleset that denies all that `abi` can deny to files, and confines signals and abstract
     /// sockets if it can.
     pub(super) fn new(abi: Abi) -> sys::Result<Self> {
+        Self::with_net(abi, 0)
+    }
+
+    /// Like [`new`](Self::new), and denies every TCP `bind` and `connect` if `abi` can.
+    pub(super) fn without_tcp(abi: Abi) -> sys::Result<Self> {
+        const BIND_AND_CONNECT: u64 = 0b11;
+        Self::with_net(abi, if abi.governs_tcp() { BIND_AND_CONNECT } else { 0 })
+    }
+
+    fn with_net(abi: Abi, net: u64) -> sys::Result<Self> {
         const ABSTRACT_SOCKETS: u64 = 1 << 0;
         const SIGNALS: u64 = 1 << 1;
-        Self::with_scopes(abi, if abi.has_scopes() { SIGNALS | ABSTRACT_SOCKETS } else { 0 })
+        Self::with_scopes(abi, net, if abi.has_scopes() { SIGNALS | ABSTRACT_SOCKETS } else { 0 })
     }
 
     /// Like [`new`](Self::new), but leaves signals and sockets alone.
     pub(super) fn for_files(abi: Abi) -> sys::Result<Self> {
-        Self::with_scopes(abi, 0)
+        Self::with_scopes(abi, 0, 0)
     }
 
-    fn with_scopes(abi: Abi, scopes: u64) -> sys::Result<Self> {
+    fn with_scopes(abi: Abi, net: u64, scopes: u64) -> sys::Result<Self> {
         let handled = abi.handled();
-        let attributes = [handled, 0, scopes];
+        let attributes = [handled, net, scopes];
         // SAFETY: `attributes` is laid out as `struct landlock_ruleset_attr`. An older kernel
         // accepts the longer struct as long as the fields that it does not know are zero.
         let fd = unsafe {

@@ -13,6 +13,7 @@ use super::child::cleanup::DirKind;
 use super::child::confine::{AccessFs, Confinement, Ruleset};
 use super::child::exec::{ExecConfig, Program};
 use super::child::keeper::{KeeperConfig, Namespaces};
+use super::child::network::GatewayLink;
 use super::child::report::{Failure, Stage};
 use super::child::sys;
 use super::process::{Process, StartError};
@@ -25,6 +26,7 @@ use crate::error::Cause;
 use crate::exec::allowed::{AllowedPath, Protection, join};
 use crate::exec::command::{invalid, system_failure};
 use crate::exec::guarantee::{NoBroker, Requirement};
+use crate::exec::network::gateway::Gateway;
 use crate::exec::plan::{AccessMode, Limits, Origin, Request};
 use crate::exec::refusal::Refusals;
 use crate::exec::stdio::Streams;
@@ -86,6 +88,7 @@ fn start_with(
         request.requirements.check(&enforcement)?;
     }
 
+    let gateway = Gateway::start(plan, tier)?;
     let is_wanted = tier != Tier::Namespaces
         || view.scope().has_rules
         || request.requirements.is(Guarantee::LiveRules, Requirement::Required);
@@ -116,8 +119,10 @@ fn start_with(
     // `/dev/shm` stands in where the host's own `/tmp` is granted, or sockets could not be bound in ours.
     let temp = scratch.iter().rfind(|at| with_rules.is_none_or(|view| view.is_free_of_rules(at)));
     let temp = temp.or(scratch.last()).map_or(Path::new("/tmp"), |temp| temp);
-    let broker =
-        view.map(|view| Broker::start(view, assessment, streams, &connections.handles, &scratch));
+    let network = gateway.as_ref().and_then(Gateway::for_broker);
+    let broker = view.map(|view| {
+        Broker::start(view, assessment, streams, &connections.handles, &scratch, network)
+    });
     let (mut broker, link) = broker.transpose()?.unzip();
     let child = ExecConfig {
         confinement,
@@ -130,7 +135,9 @@ fn start_with(
             ..request.limits.clone()
         }),
         start: c_string(join(start, &plan.start))?.into(),
-        program: (purpose == Purpose::Run).then(|| program(request, temp)).transpose()?,
+        program: (purpose == Purpose::Run)
+            .then(|| program(request, temp, gateway.as_ref()))
+            .transpose()?,
     };
     let root = root.and_then(|root| Some(root.handle.as_ref()?.as_fd().as_raw_fd()));
     let now = sys::clock_monotonic().map_err(io::Error::from)?;
@@ -140,11 +147,15 @@ fn start_with(
     let confinement = (namespaces.is_none())
         .then(|| keeper_confinement::build(assessment.abi, &temp_dirs))
         .transpose()?;
-    let config = KeeperConfig { namespaces, confinement, root, child, deadline, temp_dirs };
+    let link = gateway.as_ref().and_then(Gateway::for_keeper);
+    let link = link.map(|(socket, proxy_port)| GatewayLink { socket, proxy_port });
+    let config =
+        KeeperConfig { namespaces, confinement, root, gateway: link, child, deadline, temp_dirs };
     match Process::start(config) {
         Ok(mut process) => {
             broker.iter().for_each(Broker::launch_is_over);
             process.broker = broker;
+            process.gateway = gateway;
             Ok((process, enforcement))
         }
         Err(StartError::Host(error)) => Err(error.into()),
@@ -164,6 +175,7 @@ fn start_with(
                 // Nothing has run, and the next try reports the stream's gaps or is refused for them.
                 Stage::Stream(index) => {
                     reopen_failed[index] = true;
+                    drop(gateway);
                     return start_with(assessment, streams, purpose, reopen_failed);
                 }
                 Stage::WorkingDirectory => {
@@ -209,7 +221,10 @@ fn confinement(
 ) -> Result<Confinement, Cause> {
     let Assessment { tier, abi, plan, paths } = *assessment;
     let in_namespaces = tier == Tier::Namespaces;
-    let ruleset = Ruleset::new(abi).map_err(io::Error::from)?;
+    // `Gateway::start` has made sure that there is a broker then.
+    let brokers_tcp = !in_namespaces && !plan.request.network_grants.is_empty();
+    let ruleset = if brokers_tcp { Ruleset::without_tcp(abi) } else { Ruleset::new(abi) };
+    let ruleset = ruleset.map_err(io::Error::from)?;
     let is_masked = |allowed: &AllowedPath<'_>| {
         allowed
             .subpath_rules
@@ -242,7 +257,7 @@ fn confinement(
         abi,
         visible_pids: if in_namespaces { VisiblePids::Keeper } else { VisiblePids::HostAndKeeper },
         host_mounts,
-        ip_sockets: in_namespaces || plan.request.network,
+        ip_sockets: in_namespaces || plan.request.network || brokers_tcp,
         unix_sockets: assessment.unix_sockets(),
     });
     Ok(Confinement { ruleset, filter })
@@ -274,7 +289,7 @@ fn resource_limits(limits: &Limits) -> HostBox<[(u32, u64, u64)]> {
     .collect()
 }
 
-fn program(request: &Request, temp: &Path) -> Result<Program, Cause> {
+fn program(request: &Request, temp: &Path, gateway: Option<&Gateway>) -> Result<Program, Cause> {
     let candidates = lookup::candidates(&request.program, &request.environment.search_path());
     let arguments = std::iter::once(&request.program).chain(&request.arguments);
     let assignment = |(mut name, value): (OsString, OsString)| {
@@ -282,7 +297,9 @@ fn program(request: &Request, temp: &Path) -> Result<Program, Cause> {
         name.push(value);
         c_string(name)
     };
-    let variables = request.environment.variables(temp).into_iter().map(assignment);
+    let mut environment = request.environment.clone();
+    environment.extra.extend(gateway.into_iter().flat_map(Gateway::variables));
+    let variables = environment.variables(temp).into_iter().map(assignment);
     Ok(Program {
         candidates: candidates
             .iter()

@@ -18,6 +18,7 @@ use super::child::report::{At, Failure, Report, Stage};
 use super::child::sys::{self, RawErrno, syscall};
 use crate::exec::Signal;
 use crate::exec::capture::{self, Captured};
+use crate::exec::network::gateway::Gateway;
 use crate::exec::plan::End;
 use crate::exec::refusal::Refusals;
 
@@ -28,6 +29,8 @@ pub(in crate::exec) struct Process {
     /// What the keeper runs on. It is freed only after the keeper has been reaped.
     memory: Option<ManuallyDrop<Memory>>,
     end: Option<End>,
+    /// Stopped first: that resets any connection whose lingering `close` holds the broker up.
+    pub(super) gateway: Option<Gateway>,
     pub(super) broker: Option<Broker>,
     /// A fork of the host has a copy of this value, but the command is not its own.
     owner: Pid,
@@ -103,6 +106,7 @@ impl Process {
             memory: Some(ManuallyDrop::new(Memory { keeper: keeper.clone(), _stacks: stacks })),
             end: None,
             broker: None,
+            gateway: None,
             owner,
         };
 
@@ -159,9 +163,12 @@ impl Process {
         self.end.map(Some).ok_or_else(keeper_killed)
     }
 
-    /// Stops the broker. For when the command has ended.
+    /// Stops the broker and the proxy. For when the command has ended.
     pub(in crate::exec) fn take_refusals(&mut self) -> io::Result<Refusals> {
-        self.broker.take().map_or_else(|| Ok(Refusals::default()), |mut broker| broker.stop())
+        let of_hosts = self.gateway.take().map(|mut gateway| gateway.stop());
+        let of_paths =
+            self.broker.take().map_or_else(|| Ok(Refusals::default()), |mut broker| broker.stop());
+        Ok(of_hosts.unwrap_or_default().followed_by(of_paths?))
     }
 
     /// Frees the memory of a keeper that has been reaped, and removes the directories that remain.
@@ -228,7 +235,8 @@ fn step_path(config: &KeeperConfig, failure: &Failure) -> Option<PathBuf> {
 /// The descriptors that the keeper needs until the command has started, and after.
 fn kept(config: &KeeperConfig, own: [c_int; 2]) -> [HostBox<[c_int]>; 2] {
     let dirs = config.temp_dirs.iter().flat_map(|temp| [temp.parent.raw(), temp.dir.raw()]);
-    let after: Vec<_> = dirs.chain(own).collect();
+    let gateway = config.gateway.as_ref().map(|link| link.socket);
+    let after: Vec<_> = dirs.chain(own).chain(gateway).collect();
     let child = &config.child;
     let own_ruleset = config.confinement.as_ref().and_then(|own| Some(own.ruleset.as_ref()?.raw()));
     let for_launch = [

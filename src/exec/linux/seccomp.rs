@@ -17,7 +17,7 @@ pub(super) struct FilterOptions {
     pub(super) visible_pids: VisiblePids,
     /// Whether any file is in reach on the host's own mounts, which are not read-only.
     pub(super) host_mounts: bool,
-    /// Whether IP sockets may be made: the network is granted, or the command has its own.
+    /// Whether IP sockets may be made: the network is granted, the command has its own, or the broker guards them.
     pub(super) ip_sockets: bool,
     pub(super) unix_sockets: bool,
 }

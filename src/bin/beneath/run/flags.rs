@@ -24,6 +24,10 @@ pub(crate) struct Args {
     /// Start in this folder of the root
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub(super) current_dir: Option<PathBuf>,
+    /// Make this TCP port of the command's reachable on this host's 127.0.0.1
+    #[arg(long, value_name = "PORT", value_delimiter = ',', conflicts_with = "net")]
+    #[arg(help_heading = "Grants", value_parser = clap::value_parser!(u16).range(1..))]
+    publish: Vec<u16>,
     /// Print no warning or note; errors still show
     #[arg(long, short)]
     pub(super) quiet: bool,
@@ -52,6 +56,7 @@ impl Args {
         let mut command = sandbox.command(self.program());
         command.args(self.words.iter().skip(1)).stdin(Stdio::inherit());
         self.current_dir.iter().fold(&mut command, Command::current_dir);
+        self.publish.iter().copied().fold(&mut command, Command::publish);
         self.flags.apply(&mut command)?;
         Ok(command)
     }

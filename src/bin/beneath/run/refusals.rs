@@ -32,5 +32,8 @@ fn line(refusal: &Refusal) -> String {
         let flag = if access == Access::Read { "--read" } else { "--write" };
         Some(format!("; {flag} {} would allow it", word(path)?))
     });
-    format!("refused {refusal}{}", remedy.unwrap_or_default())
+    let for_host = || {
+        Some(format!("; --allow-host {} would allow it", word(refusal.missing_host()?.as_ref())?))
+    };
+    format!("refused {refusal}{}", remedy.or_else(for_host).unwrap_or_default())
 }

@@ -12,8 +12,8 @@ use crate::exec::linux::bpf::{self, Action, Rule, Test};
 use crate::exec::linux::child::confine::Filter;
 use crate::exec::linux::seccomp::{OPENS, is, masked, not};
 
-pub(super) fn build(scope: Scope) -> Filter {
-    let mut rules = Vec::new();
+pub(super) fn build(scope: Scope, guards_tcp: bool) -> Filter {
+    let mut rules = if guards_tcp { super::network::rules() } else { Vec::new() };
     let mut add =
         |call: c_long, action, when: &[Test]| rules.push(Rule::new(call, action, when.to_vec()));
 

@@ -45,6 +45,9 @@ pub(super) struct Handler<'a> {
 impl Server {
     pub(super) fn handle(&self, notification: &Notification) -> Outcome {
         let caller = Caller { thread: notification.thread, proc: self.host_proc.as_fd() };
+        if let Some(reply) = self.handle_network(notification, caller) {
+            return reply.into();
+        }
         // With no rules Landlock has all the grants, so the kernel can be left to decide.
         let can_defer =
             !self.config.scope.has_rules && call::is_governed_by_landlock(notification.call);

@@ -19,6 +19,7 @@ mod handler;
 mod listener;
 mod log;
 mod nested;
+mod network;
 mod open;
 mod operand;
 mod perform;

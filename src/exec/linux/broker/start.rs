@@ -15,6 +15,7 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use super::caller::Caller;
 use super::listener::Listener;
 use super::log::Log;
+use super::network::Sockets;
 use super::operand::same_inode;
 use super::{Scope, Server, ViewPlan, filter};
 use crate::FileType;
@@ -24,6 +25,7 @@ use crate::exec::guarantee::Availability;
 use crate::exec::linux::assess::Assessment;
 use crate::exec::linux::child::broker::BrokerLink;
 use crate::exec::linux::child::sys::{self, syscall};
+use crate::exec::network::gateway::Network;
 use crate::exec::refusal::Refusals;
 use crate::exec::stdio::Streams;
 use crate::exec::{Obstacle, Tier};
@@ -43,6 +45,7 @@ pub(super) struct Config {
     pub(super) max_file_size: Option<u64>,
     pub(super) terminal: Option<OwnedFd>,
     pub(super) streams: Vec<Stream>,
+    pub(super) sockets: Option<Sockets>,
 }
 
 /// A standard stream, which is a grant of what it is open for.
@@ -57,6 +60,7 @@ impl Config {
         assessment: &Assessment<'_>,
         streams: &Streams,
         standard: &[Handle<'_>],
+        network: Option<Arc<Network>>,
     ) -> io::Result<Self> {
         let Assessment { tier, plan, paths, .. } = *assessment;
         let root = paths
@@ -92,6 +96,7 @@ impl Config {
             max_file_size: plan.max_file_size(),
             terminal: streams.terminal.as_ref().map(pin).transpose()?,
             streams: granted,
+            sockets: network.map(|network| Sockets { network, abi: assessment.abi }),
         })
     }
 }
@@ -182,15 +187,17 @@ impl Broker {
         streams: &Streams,
         standard: &[Handle<'_>],
         scratch: &[PathBuf],
+        network: Option<Arc<Network>>,
     ) -> io::Result<(Self, BrokerLink)> {
         plan.add_private(scratch);
-        let config = Config::new(&plan, assessment, streams, standard)?;
+        let config = Config::new(&plan, assessment, streams, standard, network)?;
         let sinks =
             assessment.plan.mount_plan.vfs.map(|vfs| vfs.sinks().clone()).unwrap_or_default();
         let (own, theirs) = UnixStream::pair()?;
         // Above the standard streams, which the child replaces.
         let socket = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(theirs, 3)?);
-        let link = BrokerLink { filter: filter::build(config.scope), socket: socket.as_raw_fd() };
+        let filter = filter::build(config.scope, config.sockets.is_some());
+        let link = BrokerLink { filter, socket: socket.as_raw_fd() };
         let started = Arc::<OnceLock<()>>::default();
         let log = Log::new(sinks, assessment.plan.id, plan.origins());
         let run = {

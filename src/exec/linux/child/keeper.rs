@@ -12,7 +12,7 @@ use super::cleanup::{DirKind, TempDir};
 use super::confine::{self, DROP_CAPABILITIES, Filter, Ruleset};
 use super::exec::ExecConfig;
 use super::mounts::{self, Step};
-use super::network::NetworkNamespace;
+use super::network::{GatewayLink, NetworkNamespace};
 use super::reopen::{ReadOnlyStream, Reopened};
 use super::report::{At, Exit, Failure, Report, Stage};
 use super::sys::{self, KillTarget, RawErrno, RawFd, Setting};
@@ -32,6 +32,8 @@ pub(crate) struct KeeperConfig {
     pub(crate) confinement: Option<KeeperConfinement>,
     /// The sandbox's root.
     pub(crate) root: Option<RawFd>,
+    /// Only with a network namespace.
+    pub(crate) gateway: Option<GatewayLink>,
     pub(crate) child: ExecConfig,
     /// By [`sys::clock_monotonic`].
     pub(crate) deadline: Option<u64>,
@@ -121,6 +123,11 @@ impl Keeper {
                     .map(|(own, helper)| own.join(helper))
                     .transpose()
                     .at(MAKE_NETWORK)?;
+                self.config
+                    .gateway
+                    .iter()
+                    .try_for_each(GatewayLink::send_listener)
+                    .at("start the proxy")?;
                 self.config.temp_dirs.first().and_then(|_| list().ok())
             }
             None => {
@@ -240,7 +247,7 @@ impl Keeper {
 
     /// Waits until the child ends or has to be killed, and forwards the host's signals to it.
     fn wait_for_exit(&self, child: c_int, tree: &ProcessTree) -> sys::Result<Exit> {
-        let mut must_kill = false;
+        let (mut must_kill, mut gateway) = (false, self.config.gateway.as_ref());
         loop {
             // One child an iteration, so that a flood of orphans cannot delay the timeout.
             let reaped = sys::wait4(-1, libc::WNOHANG)?;
@@ -254,8 +261,10 @@ impl Keeper {
                 return Ok(Exit::TimedOut);
             }
             let wait = if reaped.is_some() { Some(Duration::ZERO) } else { left };
-            let [got_sigchld, got_message, host_died] =
-                sys::ppoll([tree.sigchld.raw(), self.control, self.host], wait)?;
+            let requests = gateway.map_or(-1, |link| link.socket);
+            let [got_sigchld, got_message, host_died, got_request] =
+                sys::ppoll([tree.sigchld.raw(), self.control, self.host, requests], wait)?;
+            gateway.take_if(|link| got_request && link.answer().is_err());
             if got_sigchld {
                 tree.drain_sigchld();
             }
