@@ -8,7 +8,7 @@ use std::{fmt, io};
 
 use super::child::Running;
 use super::guarantee::{Availability, NoBroker, Requirement};
-use super::plan::{AccessMode, Grant, Origin, Plan, Request};
+use super::plan::{AccessMode, Grant, Origin, Plan, Request, User};
 use super::rules::Scan;
 use super::stdio::Streams;
 use super::{Child, ExitStatus, Guarantee, Obstacle, Output, Stdio, Tier, Toolchain, os};
@@ -230,6 +230,16 @@ impl Command {
 
     fn grant(&mut self, path: PathBuf, access: AccessMode, origin: Origin) -> &mut Self {
         self.request.grants.push(Grant { path, access, origin });
+        self
+    }
+
+    /// Runs the command as this user and group, with no supplementary groups. Its broker reaches files as
+    /// that user too. The default is this process's own. Linux only.
+    ///
+    /// Starting fails unless this process is root, or is that user already. The kernel clears this
+    /// process's dumpable flag during the launch, and it is put back before the launch returns.
+    pub fn user(&mut self, uid: u32, gid: u32) -> &mut Self {
+        self.request.user = Some(User { uid, gid });
         self
     }
 

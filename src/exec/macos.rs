@@ -56,6 +56,9 @@ pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Result<(Process, Enf
         let obstacle = Obstacle::new("it is a part of Linux", "choose another tier");
         return Err(obstacle.refusal(format_args!("the {tier} tier")));
     }
+    if request.user.is_some() {
+        return Err(Cause::new(ErrorKind::Unsupported, "running as another user needs Linux"));
+    }
     if streams.terminal.is_some() {
         return Err(Cause::new(ErrorKind::Unsupported, "a controlling terminal needs Linux"));
     }

@@ -23,6 +23,14 @@ pub(super) struct Request {
     pub(super) tier: Option<Tier>,
     pub(super) requirements: Requirements,
     pub(super) no_broker: bool,
+    /// `None` is the host's own.
+    pub(super) user: Option<User>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct User {
+    pub(super) uid: u32,
+    pub(super) gid: u32,
 }
 
 /// A request, joined with the sandbox's state at the moment of launch.

@@ -31,4 +31,5 @@ mod support;
 mod syscalls;
 mod toolchains;
 mod trees;
+mod users;
 mod work;

@@ -142,3 +142,33 @@ fn cargo_tests_a_crate_with_a_dependency() {
         assert!(cargo.toolchain(Toolchain::Rust).succeeds().contains("works ... ok"));
     }
 }
+
+#[test]
+fn python_finds_its_user_its_machine_shared_memory_and_terminals() {
+    const SCRIPT: &str = r#"
+import getpass, multiprocessing, os, pty, socket, subprocess
+from multiprocessing import shared_memory
+assert getpass.getuser() == "sandbox"
+assert {socket.gethostbyname(name) for name in ("localhost", socket.gethostname())} == {"127.0.0.1"}
+assert b"Name:\tcat" in subprocess.check_output("cat /proc/self/status; true", shell=True)
+with multiprocessing.Lock():
+    shared_memory.SharedMemory(create=True, size=8).unlink()
+for _ in range(100):
+    master, peer = os.openpty()
+    again = os.open(os.ttyname(peer), os.O_WRONLY | os.O_NOCTTY)
+    os.write(again, b"x")
+    assert os.read(master, 1) == b"x"
+    for fd in master, peer, again:
+        os.close(fd)
+assert pty.spawn(["sh", "-c", "printf a > /dev/tty; printf b > /dev/stdout"]) == 0
+"#;
+    for tier in tiers_with("python3") {
+        let scene = Scene::new();
+        put(scene.root.join("script.py"), SCRIPT);
+        for sandbox in
+            [&scene.sandbox, &scene.sandbox.restrict(Policy::new().deny(".env")).unwrap()]
+        {
+            assert_eq!(shell(sandbox, tier, "python3 script.py").succeeds(), "ab");
+        }
+    }
+}

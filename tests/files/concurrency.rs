@@ -15,7 +15,10 @@ use crate::{assert_fails, failure, on_each_backend, planted};
 /// Fails instead of hanging if `work` deadlocks.
 fn finishes(work: impl FnOnce() + Send + 'static) {
     let (done, waiting) = mpsc::channel();
-    std::thread::spawn(move || done.send(work()));
+    std::thread::spawn(move || {
+        work();
+        done.send(())
+    });
     waiting.recv_timeout(Duration::from_secs(120)).expect("it panicked or is stuck");
 }
 

@@ -46,6 +46,8 @@ fn a_command_has_the_servers_folders_and_rules() {
     assert!(ran["content"].as_str().unwrap().starts_with("rootsecond\n[stderr]\n"), "{ran}");
     assert_eq!((&ran["exitCode"], &ran["notes"]), (&json!(1), &json!(["exit code 1"])));
     assert!(ran["enforced"].as_array().unwrap().contains(&json!("file-contents")), "{ran}");
+    let refusal = ran["refusals"][0].as_str().unwrap();
+    assert!(refusal.starts_with("refused read ") && refusal.contains("root/.env"), "{ran}");
 
     // Its input is not the server's, or this would swallow the next request.
     assert_eq!(run(&mut client, "cat")["content"], "");

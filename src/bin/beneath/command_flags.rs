@@ -40,6 +40,9 @@ pub(crate) struct Grants {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     #[arg(value_parser = one_of(Toolchain::ALL, Toolchain::as_str))]
     pub(crate) toolchain: Vec<Toolchain>,
+    /// Run it as this user and group, by number; needs root
+    #[arg(long, value_name = "UID:GID", value_parser = ids)]
+    user: Option<(u32, u32)>,
 }
 
 #[derive(clap::Args)]
@@ -112,6 +115,9 @@ impl Grants {
             };
         }
         self.allow_host.iter().fold(&mut *command, Command::allow_host);
+        if let Some((uid, gid)) = self.user {
+            command.user(uid, gid);
+        }
         if self.net {
             command.allow_network();
         }
@@ -150,6 +156,11 @@ where
     T: FromStr<Err = UnknownNameError> + Copy + Send + Sync + 'static,
 {
     PossibleValuesParser::new(all.iter().copied().map(name)).try_map(|name| name.parse())
+}
+
+fn ids(text: &str) -> Result<(u32, u32), &'static str> {
+    let ids = text.split_once(':').and_then(|(uid, gid)| uid.parse().ok().zip(gid.parse().ok()));
+    ids.ok_or("expected two numbers, such as 1000:1000")
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -9,7 +9,11 @@ use super::landlock::Abi;
 use super::seccomp;
 
 /// Leaves the keeper no access to files but what it takes to remove `temp_dirs`.
-pub(super) fn build(abi: Abi, temp_dirs: &[TempDir]) -> io::Result<KeeperConfinement> {
+pub(super) fn build(
+    abi: Abi,
+    temp_dirs: &[TempDir],
+    has_other_user: bool,
+) -> io::Result<KeeperConfinement> {
     let ruleset = || {
         // No signal scope: the command is in a sibling domain, not a nested one.
         let ruleset = Ruleset::for_files(abi)?;
@@ -23,7 +27,7 @@ pub(super) fn build(abi: Abi, temp_dirs: &[TempDir]) -> io::Result<KeeperConfine
     };
     // Clean-up moves directories, which any ruleset of the first ABI would forbid.
     let ruleset = abi.allows_reparenting().then(ruleset).transpose()?;
-    Ok(KeeperConfinement { ruleset, filter: seccomp::keeper_filter() })
+    Ok(KeeperConfinement { ruleset, filter: seccomp::keeper_filter(), has_other_user })
 }
 
 #[cfg(test)]
@@ -50,7 +54,7 @@ mod tests {
         let (temp, _) = dirs.add(scratch.root(), DirKind::Temp).unwrap();
         scratch.create_dir_all(temp.join("a/b/c/d")).unwrap();
         scratch.write(temp.join("a/b/c/file"), "").unwrap();
-        let confinement = build(Abi::detect().unwrap(), &dirs.0).unwrap();
+        let confinement = build(Abi::detect().unwrap(), &dirs.0, false).unwrap();
         let run = move || {
             if confined {
                 confinement.apply(&dirs.0).map_err(|failure| failure.errno)?;

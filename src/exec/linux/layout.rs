@@ -12,12 +12,13 @@ use rustix::io::Errno;
 
 use super::child::confine::AccessFs;
 use super::child::mounts::{Action, Attributes, Expected, Filesystem, Source, Step};
+use super::system::GeneratedFiles;
 use super::temp_dirs::{self, TempDirs};
 use super::{HostBox, c_string};
 use crate::error::Cause;
 use crate::exec::allowed::{AllowedPath, AllowedPaths, NodeType, Protection, join};
 use crate::exec::command::{invalid, invalid_because};
-use crate::exec::plan::{AccessMode, Origin};
+use crate::exec::plan::{AccessMode, Origin, User};
 
 /// Masks and helper mounts are made here, and hidden at the end by mounting the real `/proc` on top.
 const STAGING_DIR: &str = "/proc";
@@ -54,7 +55,8 @@ pub(super) struct RootLayout {
 
 pub(super) fn lay_out(
     paths: &AllowedPaths<'_>,
-    own_network: bool,
+    generated: GeneratedFiles,
+    scratch_owner: Option<User>,
     temp_dirs: &mut TempDirs,
     scratch_rights: &dyn Fn(&Path) -> AccessFs,
 ) -> Result<RootLayout, Cause> {
@@ -62,6 +64,7 @@ pub(super) fn lay_out(
         paths,
         temp_dirs,
         scratch_rights,
+        scratch_owner,
         steps: Vec::with_capacity(128),
         regions: BTreeMap::new(),
         skeletons: Vec::new(),
@@ -69,7 +72,7 @@ pub(super) fn lay_out(
         no_rename: BTreeMap::new(),
         staged: 0,
     };
-    for (at, item) in items(paths, own_network) {
+    for (at, item) in items(paths, generated) {
         debug_assert_eq!(at.as_os_str(), at.components().collect::<PathBuf>());
         if !at.starts_with(STAGING_DIR) {
             planner.add(at, item)?;
@@ -82,8 +85,7 @@ pub(super) fn lay_out(
 }
 
 /// Parents first. Of several at one path, the first wins.
-fn items<'a>(paths: &'a AllowedPaths<'_>, own_network: bool) -> Vec<(&'a Path, Item<'a>)> {
-    let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+fn items<'a>(paths: &'a AllowedPaths<'_>, generated: GeneratedFiles) -> Vec<(&'a Path, Item<'a>)> {
     let own = [
         ("/", Item::Skeleton),
         ("/dev", Item::Skeleton),
@@ -94,12 +96,9 @@ fn items<'a>(paths: &'a AllowedPaths<'_>, own_network: bool) -> Vec<(&'a Path, I
         ("/dev/stderr", Item::Link("fd/2".as_ref())),
         ("/dev/stdin", Item::Link("fd/0".as_ref())),
         ("/dev/stdout", Item::Link("fd/1".as_ref())),
-        ("/etc/group", Item::Text(format!("sandbox:x:{group}:\n"))),
-        ("/etc/passwd", Item::Text(format!("sandbox:x:{user}:{group}::/tmp:/bin/sh\n"))),
         ("/tmp", Item::Scratch),
     ];
-    let hosts = || ("/etc/hosts", Item::Text("127.0.0.1 localhost\n::1 localhost\n".into()));
-    let own = own.into_iter().chain(own_network.then(hosts));
+    let own = own.into_iter().chain(generated.into_iter().map(|(at, text)| (at, Item::Text(text))));
     let mut items: Vec<_> = (paths.list.iter().enumerate())
         .map(|(index, allowed)| (allowed.at.as_path(), Item::Allowed(index)))
         .chain(own.map(|(at, item)| (Path::new(at), item)))
@@ -114,6 +113,7 @@ struct Planner<'a> {
     paths: &'a AllowedPaths<'a>,
     temp_dirs: &'a mut TempDirs,
     scratch_rights: &'a dyn Fn(&Path) -> AccessFs,
+    scratch_owner: Option<User>,
     steps: Vec<Step>,
     /// Keyed by bytes, which compare far faster than paths. All the paths are normalized.
     regions: BTreeMap<OsString, Region>,
@@ -145,6 +145,9 @@ impl Planner<'_> {
             Item::Scratch => {
                 self.ensure_mount_point(at, NodeType::Dir)?;
                 self.step(at, Action::Mount(Filesystem::Scratch))?;
+                if let Some(User { uid, gid }) = self.scratch_owner {
+                    self.step(at, Action::Chown { uid, gid })?;
+                }
                 self.step(at, Action::Allow((self.scratch_rights)(at)))?;
                 // Folders that only lead to an allowed path are not writable, so that a write
                 // beside the root fails as it does through the file API.

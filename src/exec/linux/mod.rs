@@ -26,6 +26,7 @@ mod seccomp;
 mod streams;
 mod system;
 mod temp_dirs;
+mod user;
 mod wrap;
 
 use std::ffi::{CString, OsStr};

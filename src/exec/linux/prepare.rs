@@ -20,14 +20,15 @@ use super::process::{Process, StartError};
 use super::seccomp::{self, FilterOptions, VisiblePids};
 use super::streams::Connections;
 use super::temp_dirs::TempDirs;
-use super::{HostBox, c_string, cgroup, keeper_confinement, layout};
+use super::user::DumpableGuard;
+use super::{HostBox, c_string, cgroup, keeper_confinement, layout, system};
 use crate::ErrorKind;
 use crate::error::Cause;
 use crate::exec::allowed::{AllowedPath, Protection, join};
 use crate::exec::command::{invalid, system_failure};
 use crate::exec::guarantee::{NoBroker, Requirement};
 use crate::exec::network::gateway::Gateway;
-use crate::exec::plan::{AccessMode, Limits, Origin, Request};
+use crate::exec::plan::{AccessMode, Limits, Origin, Request, User};
 use crate::exec::refusal::Refusals;
 use crate::exec::stdio::Streams;
 use crate::exec::{Enforcement, Guarantee, Obstacle, Tier, lookup};
@@ -72,6 +73,9 @@ fn start_with(
 ) -> Result<(Process, Enforcement), LaunchError> {
     let Assessment { tier, plan, paths, .. } = *assessment;
     let request = plan.request;
+    let other_user = User::to_become(request)?;
+    // First, so that it is dropped when no other thread of this launch can change its user any more.
+    let _dumpable = other_user.map(|_| DumpableGuard::new());
     let mut temp_dirs = TempDirs::default();
 
     let mut connections = Connections::new(streams, assessment, reopen_failed)?;
@@ -88,6 +92,9 @@ fn start_with(
         request.requirements.check(&enforcement)?;
     }
 
+    if let Some(user) = other_user {
+        connections.handles.iter().try_for_each(|stream| user.take_pipe(stream))?;
+    }
     let gateway = Gateway::start(plan, tier)?;
     let is_wanted = tier != Tier::Namespaces
         || view.scope().has_rules
@@ -101,20 +108,25 @@ fn start_with(
     let confinement = confinement(assessment, &connections, &reduce)?;
     let root = paths.mounts().next();
     let (namespaces, scratch, start) = if tier == Tier::Namespaces {
-        let own_network = assessment.own_network();
-        let layout = layout::lay_out(paths, own_network, &mut temp_dirs, &|at| {
-            reduce(AccessFs::SCRATCH, at)
-        })?;
+        let scratch_rights = |at: &Path| reduce(AccessFs::SCRATCH, at);
+        let generated = system::generated_files(request, "/tmp".as_ref());
+        let layout =
+            layout::lay_out(paths, generated, other_user, &mut temp_dirs, &scratch_rights)?;
+        let User { uid, gid } = User::of_host();
         let namespaces = Namespaces {
-            user_map: format!("{0} {0} 1", rustix::process::geteuid().as_raw()).into(),
-            group_map: format!("{0} {0} 1", rustix::process::getegid().as_raw()).into(),
-            network: own_network.then(Default::default),
+            user_map: format!("{uid} {uid} 1").into(),
+            group_map: format!("{gid} {gid} 1").into(),
+            network: assessment.own_network().then(Default::default),
             streams: std::mem::take(&mut connections.read_only).into(),
             steps: layout.steps.into(),
         };
         (Some(namespaces), layout.scratch, root.map_or(Path::new("/"), |root| &root.at))
     } else {
-        (None, vec![host_temp(&confinement.ruleset, &mut temp_dirs, &reduce)?], Path::new("."))
+        (
+            None,
+            vec![host_temp(&confinement.ruleset, &mut temp_dirs, other_user, &reduce)?],
+            Path::new("."),
+        )
     };
     // `/dev/shm` stands in where the host's own `/tmp` is granted, or sockets could not be bound in ours.
     let temp = scratch.iter().rfind(|at| with_rules.is_none_or(|view| view.is_free_of_rules(at)));
@@ -130,6 +142,7 @@ fn start_with(
         streams: connections.descriptors(),
         terminal: streams.terminal.as_ref().map(AsRawFd::as_raw_fd),
         cgroup: cgroup.as_ref().and_then(|made| Some(made.as_ref().ok()?.as_raw_fd())),
+        user: other_user.map(|user| (user.uid, user.gid)),
         limits: resource_limits(&Limits {
             file_size: plan.max_file_size(),
             ..request.limits.clone()
@@ -145,7 +158,7 @@ fn start_with(
     let deadline = nanoseconds.map(|left| now.saturating_add(left));
     let temp_dirs: HostBox<[_]> = temp_dirs.0.into();
     let confinement = (namespaces.is_none())
-        .then(|| keeper_confinement::build(assessment.abi, &temp_dirs))
+        .then(|| keeper_confinement::build(assessment.abi, &temp_dirs, other_user.is_some()))
         .transpose()?;
     let link = gateway.as_ref().and_then(Gateway::for_keeper);
     let link = link.map(|(socket, proxy_port)| GatewayLink { socket, proxy_port });
@@ -266,12 +279,14 @@ fn confinement(
 fn host_temp(
     ruleset: &Ruleset,
     temp_dirs: &mut TempDirs,
+    owner: Option<User>,
     reduce: Reduce<'_>,
 ) -> Result<PathBuf, Cause> {
     let parent = std::env::temp_dir();
     let (path, folder) = temp_dirs.add(&parent, DirKind::Temp).map_err(|error| {
         system_failure(io::ErrorKind::Other, format!("cannot make a folder in {parent:?}: {error}"))
     })?;
+    owner.iter().try_for_each(|owner| owner.take_ownership(folder))?;
     ruleset.allow(folder.as_raw_fd(), reduce(AccessFs::SCRATCH, &path)).map_err(io::Error::from)?;
     Ok(path)
 }

@@ -19,7 +19,7 @@ use super::child::sys::{self, RawErrno, syscall};
 use crate::exec::Signal;
 use crate::exec::capture::{self, Captured};
 use crate::exec::network::gateway::Gateway;
-use crate::exec::plan::End;
+use crate::exec::plan::{End, User};
 use crate::exec::refusal::Refusals;
 
 #[derive(Debug)]
@@ -98,7 +98,7 @@ impl Process {
             sys::clone_vm(keeper::main, Arc::as_ptr(&keeper), stacks.top(1), flags, &mut pidfd)
         };
         let _ = sys::sigprocmask(blocked);
-        started.at(stage)?;
+        let pid = started.at(stage)?;
         let mut process = Self {
             // SAFETY: `clone` has just opened it.
             pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) },
@@ -109,6 +109,13 @@ impl Process {
             gateway: None,
             owner,
         };
+
+        if let (Some(_), Some((uid, gid))) = (&keeper.config.namespaces, keeper.config.child.user) {
+            let mapped = User { uid, gid }.map_into(pid);
+            // Anything but a zero has the keeper report the failure.
+            sys::send_byte(process.control.as_raw_fd(), mapped.is_err().into())
+                .map_err(io::Error::from)?;
+        }
 
         // `theirs` stays open meanwhile, so the socket is readable only if the keeper wrote.
         let [started_up, _] =

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use rustix::fs::FileType;
 
 use crate::exec::allowed::{AllowedPath, AllowedPaths, Link, NodeType, follow};
-use crate::exec::plan::{AccessMode, Origin};
+use crate::exec::plan::{AccessMode, Origin, Request, User};
 
 /// Not all of `/usr`: containers keep projects in `/usr/src`, and settings in `/usr/local/etc`.
 const OF_USR: &[&str] = &[
@@ -94,6 +94,26 @@ static VERSIONED: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
     let wanted = |name: &[u8]| name.starts_with(b"python3.") || name.starts_with(b"java-");
     entries.filter(|entry| wanted(entry.file_name().as_encoded_bytes())).map(|e| e.path()).collect()
 });
+
+/// Paths, each with the text that a command gets in place of the host's.
+pub(super) type GeneratedFiles = Vec<(&'static str, String)>;
+
+/// Enough for a command to look up its own user and, without the network, this machine.
+pub(super) fn generated_files(request: &Request, home: &Path) -> GeneratedFiles {
+    let User { uid, gid } = request.user.unwrap_or_else(User::of_host);
+    let home = home.to_str().filter(|home| !home.contains([':', '\n'])).unwrap_or("/");
+    let mut files = vec![
+        ("/etc/group", format!("sandbox:x:{gid}:\n")),
+        ("/etc/passwd", format!("sandbox:x:{uid}:{gid}::{home}:/bin/sh\n")),
+    ];
+    if !request.network {
+        let system = rustix::system::uname();
+        let is_plain = |name: &&str| name.bytes().all(|byte| byte.is_ascii_graphic());
+        let name = system.nodename().to_str().ok().filter(is_plain).unwrap_or_default();
+        files.push(("/etc/hosts", format!("127.0.0.1 localhost {name}\n::1 localhost\n")));
+    }
+    files
+}
 
 /// Adds those of the system's paths that this host has.
 #[allow(clippy::disallowed_methods, reason = "the system's folders are host paths")]

@@ -1,10 +1,11 @@
 //! The harmless part of the user's git settings.
 
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{Installation, Worktree, expand, is_outside};
-use crate::Sandbox;
+use crate::{Permissions, Sandbox};
 
 /// None of these holds a secret, names a program, or needs a key. Git lists them in lower case.
 const HARMLESS: &[&str] = &[
@@ -76,11 +77,15 @@ pub(super) fn add_to(found: &mut Installation, sandbox: &mut Sandbox, worktree: 
         found.readable.push(file);
     }
     let Ok(folder) = Sandbox::temp() else { return };
-    if folder.write("gitconfig", text).is_ok()
+    // The command may run as another user, who can open the file but cannot find it by listing.
+    let name = format!("gitconfig-{:016x}", RandomState::new().hash_one(()));
+    if folder.write(&name, text).is_ok()
+        && folder.set_permissions(&name, Permissions::from_mode(0o644)).is_ok()
+        && folder.set_permissions(".", Permissions::from_mode(0o711)).is_ok()
         && let Ok(joined) = sandbox.vfs().with_host_tree(folder.read_only().vfs())
     {
         *sandbox = sandbox.with_vfs(joined);
-        found.variables.push(("GIT_CONFIG_SYSTEM".into(), folder.root().join("gitconfig").into()));
+        found.variables.push(("GIT_CONFIG_SYSTEM".into(), folder.root().join(name).into()));
     }
 }
 

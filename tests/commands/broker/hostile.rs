@@ -365,3 +365,24 @@ fn an_open_with_no_descriptor_to_spare_makes_and_empties_nothing() {
         assert!(get(scene.root.join("plain")) == "plain" && !scene.root.join("new").exists());
     }
 }
+
+#[test]
+fn making_a_terminal_opens_none_of_the_hosts_and_shared_memory_is_private() {
+    let (_master, peer) = pty();
+    let name =
+        fs::read_link(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&peer))).unwrap();
+    let (scene, agent) = guarded();
+    let open = format!("exec 3<> /dev/ptmx; echo x > {}", name.display());
+    assert!(unconfined(&scene.root, &open, &[]));
+    for tier in tiers() {
+        for sandbox in [&scene.sandbox, &agent] {
+            shell(sandbox, tier, "exec 3<> /dev/ptmx").succeeds();
+            // In a new root, that number may be the command's own terminal, which is still locked.
+            shell(sandbox, tier, &open).fails();
+            let file = format!("/dev/shm/beneath-test-{}", std::process::id());
+            assert_eq!(shell(sandbox, tier, "echo x > $1; cat $1").arg(&file).succeeds(), "x");
+            assert!(!fs::exists(&file).unwrap());
+            assert_eq!(shell(sandbox, tier, "cut -d: -f1 /etc/passwd").succeeds(), "sandbox");
+        }
+    }
+}

@@ -2,7 +2,7 @@
 
 mod flags;
 mod hint;
-mod refusals;
+pub(crate) mod refusals;
 #[cfg(unix)]
 mod signals;
 #[cfg(unix)]

@@ -1,5 +1,7 @@
 //! The summary of what a command was refused.
 
+use std::path::Path;
+
 use beneath::Access;
 use beneath::exec::{ExitStatus, Refusal};
 
@@ -8,7 +10,7 @@ use super::hint::word;
 const MAX_LINES: usize = 8;
 
 /// A line for each of the first few, those by a rule first.
-pub(super) fn summary(status: &ExitStatus) -> Vec<String> {
+pub(crate) fn summary(status: &ExitStatus) -> Vec<String> {
     // Programs probe the system's folders as they start, and mostly do without.
     let is_probe = |refusal: &&Refusal| {
         let in_system = ["/etc", "/proc", "/sys"].iter().any(|top| refusal.path().starts_with(top));
@@ -29,6 +31,12 @@ pub(super) fn summary(status: &ExitStatus) -> Vec<String> {
 
 fn line(refusal: &Refusal) -> String {
     let remedy = refusal.missing_grant().and_then(|(access, path)| {
+        if access == Access::Write && ["/tmp", "/var/tmp"].map(Path::new).contains(&path) {
+            let shared = path.display();
+            return Some(format!(
+                "; have it use $TMPDIR, or share the host's with --write {shared}"
+            ));
+        }
         let flag = if access == Access::Read { "--read" } else { "--write" };
         Some(format!("; {flag} {} would allow it", word(path)?))
     });

@@ -28,6 +28,7 @@ mod procfs;
 mod program;
 mod socket;
 mod start;
+mod substitute;
 
 use std::collections::HashSet;
 use std::io;
@@ -45,9 +46,9 @@ use self::listener::{Listener, Notification, Reply};
 use self::open::Blocked;
 use self::plan::Scope;
 pub(super) use self::plan::ViewPlan;
-pub(super) use self::start::Broker;
 use self::start::Config;
 pub(in crate::exec) use self::start::check_host;
+pub(super) use self::start::{Broker, open_host_proc};
 use crate::vfs::Vfs;
 
 /// The most opens of one command that may wait at once. Each holds a descriptor of the host's.
@@ -61,6 +62,7 @@ struct Server {
     log: log::Log,
     domains: nested::Domains,
     closing: caller::Closing,
+    terminals: substitute::Terminals,
     host_proc: OwnedFd,
     command_proc: OwnedFd,
     /// This thread's descriptors in `/proc`.

@@ -38,7 +38,7 @@ fn writes(flags: OFlags) -> bool {
     flags.intersects(OFlags::ACCMODE | OFlags::TRUNC)
 }
 
-fn reply_with(fd: OwnedFd, flags: OFlags) -> Reply {
+pub(super) fn reply_with(fd: OwnedFd, flags: OFlags) -> Reply {
     Reply::File { fd, close_on_exec: flags.contains(OFlags::CLOEXEC), is_writable: writes(flags) }
 }
 
@@ -60,6 +60,9 @@ impl Handler<'_> {
         let own_flags = flags | OFlags::CLOEXEC | OFlags::NOCTTY;
         if flags.contains(OFlags::CREATE | OFlags::DIRECTORY) {
             return Err(Errno::INVAL.into());
+        }
+        if let Some(outcome) = self.open_substitute(cx, operand, flags, intent)? {
+            return Ok(outcome);
         }
         if flags.contains(OFlags::TMPFILE) {
             let (dir, here) =
@@ -115,7 +118,7 @@ impl Handler<'_> {
             FileType::Dir => {}
             _ if flags.contains(OFlags::DIRECTORY) => return Err(Errno::NOTDIR.into()),
             FileType::Symlink => return Err(Errno::LOOP.into()),
-            _ if file.is_masked => return Ok(reply_with(server.empty_file()?, flags).into()),
+            _ if file.is_masked => return Ok(reply_with(server.constant_file("")?, flags).into()),
             // The kernel does these better, where Landlock both allows them and stands behind the check.
             FileType::Fifo | FileType::Device
                 if !(scope.hides_contents || (scope.has_rules && writes(flags))) =>
@@ -156,7 +159,10 @@ impl Handler<'_> {
                 .server
                 .view
                 .run_for_command(|cx| cx.pin(cx.at(path.as_ref()), Follow::No, intent));
-            pinned.ok().map(|pinned| pinned.fd)
+            pinned
+                .ok()
+                .map(|pinned| pinned.fd)
+                .or(self.server.terminals.find(|stat| stat.st_rdev == wanted))
         };
         let given = || self.server.config.terminal.as_ref()?.try_clone().ok();
         let is_wanted = |fd: &OwnedFd| {
@@ -186,7 +192,7 @@ impl Server {
         sys::openat(&self.own_fds, DecInt::from_fd(pinned), flags, Mode::empty())
     }
 
-    fn try_open(
+    pub(super) fn try_open(
         &self,
         pinned: OwnedFd,
         is_fifo: bool,
@@ -241,16 +247,17 @@ impl Server {
         }
     }
 
-    /// What a masked file opens as.
-    fn empty_file(&self) -> Result<OwnedFd, Errno> {
-        let file = sys::memfd_create(c"masked", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    /// A file that holds a short `text`, and cannot be changed.
+    pub(super) fn constant_file(&self, text: &str) -> Result<OwnedFd, Errno> {
+        let file = sys::memfd_create(c"constant", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::io::write(&file, text.as_bytes())?;
         sys::fcntl_add_seals(&file, SealFlags::SEAL | SealFlags::GROW | SealFlags::WRITE)?;
         sys::fchmod(&file, Mode::from_raw_mode(0o644))?;
         self.reopen(&file, OFlags::RDONLY)
     }
 }
 
-fn finish_open(file: OwnedFd, flags: OFlags) -> Result<Outcome, Errno> {
+pub(super) fn finish_open(file: OwnedFd, flags: OFlags) -> Result<Outcome, Errno> {
     if !flags.contains(OFlags::NONBLOCK) {
         sys::fcntl_setfl(&file, flags.difference(OFlags::ASYNC))?;
     }

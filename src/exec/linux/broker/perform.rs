@@ -15,6 +15,7 @@ use super::operand::Operand;
 use crate::error::{Cause, OsError};
 use crate::exec::Tier;
 use crate::exec::linux::child::sys::syscall;
+use crate::exec::plan::User;
 use crate::vfs::{Context, Follow, Intent, NewEntry, Pinned, Replace, file_type, path};
 use crate::{ErrorKind, FileType};
 
@@ -147,8 +148,9 @@ impl Handler<'_> {
                 let [user, group] = [user, group].map(|id| (id != u32::MAX).then_some(id));
                 let (user, group) = (user.map(Uid::from_raw), group.map(Gid::from_raw));
                 // The command's user namespace has no other ids, such as the host's other groups.
-                let is_mapped = user.is_none_or(|id| id == rustix::process::geteuid())
-                    && group.is_none_or(|id| id == rustix::process::getegid());
+                let own = self.server.config.other_user.unwrap_or_else(User::of_host);
+                let is_mapped = user.is_none_or(|id| id.as_raw() == own.uid)
+                    && group.is_none_or(|id| id.as_raw() == own.gid);
                 match is_mapped || self.server.config.tier != Tier::Namespaces {
                     true => sys::chownat(&file.fd, c"", user, group, AtFlags::EMPTY_PATH),
                     false => Err(Errno::INVAL),

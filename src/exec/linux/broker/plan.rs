@@ -144,23 +144,30 @@ impl ViewPlan {
         Ok(())
     }
 
-    /// Adds what only the command has: its temporary folders, and in a new root its pseudo-terminals.
-    pub(super) fn add_private(&mut self, scratch: &[PathBuf]) {
-        let terminals = (self.tier == Tier::Namespaces).then_some((Path::new("/dev/pts"), true));
-        for (at, allows_devices) in scratch.iter().map(|at| (&**at, false)).chain(terminals) {
-            let mut mount = ViewMount::new();
-            mount.restrictions.allows_devices = allows_devices;
-            self.entries.insert(
-                0,
-                Entry {
-                    at: at.to_owned(),
-                    mount,
-                    node_type: NodeType::Dir,
-                    origin: None,
-                    handle: None,
-                },
-            );
+    /// Adds what only the command has: its temporary folders, `/dev/shm`, and in a new root its
+    /// pseudo-terminals.
+    pub(super) fn add_private(&mut self, scratch: &[PathBuf]) -> io::Result<()> {
+        let private = |at: &Path, handle| {
+            let (at, mount) = (at.to_owned(), ViewMount::new());
+            Entry { at, mount, node_type: NodeType::Dir, origin: None, handle }
+        };
+        let mut added: Vec<_> = scratch.iter().map(|at| private(at, None)).collect();
+        let shm = Path::new("/dev/shm");
+        let shows_hosts = |entry: &Entry| {
+            entry.at.starts_with(shm) || (entry.is_writable() && shm.starts_with(&entry.at))
+        };
+        if self.tier == Tier::Namespaces {
+            added.push_mut(private("/dev/pts".as_ref(), None)).mount.restrictions.allows_devices =
+                true;
+        } else if let ([temp], false) = (scratch, self.entries.iter().any(shows_hosts)) {
+            // `shm_open` and `sem_open` make only calls that are brokered, so any folder will do.
+            let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            #[allow(clippy::disallowed_methods, reason = "the temporary folder is a host path")]
+            let temp = rustix::fs::open(temp, flags, Mode::empty())?;
+            added.push(private(shm, Some(temp)));
         }
+        self.entries.splice(..0, added);
+        Ok(())
     }
 
     /// Where Landlock lets the command make sockets, even under rules.

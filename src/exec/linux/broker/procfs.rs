@@ -90,6 +90,13 @@ impl Handler<'_> {
         if shows_host && self.server.config.tier == Tier::Namespaces {
             return Err(Errno::ACCESS.into());
         }
+        // These go by the effective user, which for the broker is still root.
+        if self.server.config.other_user.is_some()
+            && names.first() == Some(&&b"sys"[..])
+            && rustix::fs::fstat(&fd)?.st_mode & libc::S_IROTH == 0
+        {
+            return Err(Errno::ACCESS.into());
+        }
         // A process may read about itself, but its network and mounts are the host's without namespaces.
         let is_own = names.first() == Some(&&*own.process)
             && !names.iter().any(|name| *name == b"net" || name.starts_with(b"mount"));

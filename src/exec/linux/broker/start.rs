@@ -25,7 +25,9 @@ use crate::exec::guarantee::Availability;
 use crate::exec::linux::assess::Assessment;
 use crate::exec::linux::child::broker::BrokerLink;
 use crate::exec::linux::child::sys::{self, syscall};
+use crate::exec::linux::system::{GeneratedFiles, generated_files};
 use crate::exec::network::gateway::Network;
+use crate::exec::plan::User;
 use crate::exec::refusal::Refusals;
 use crate::exec::stdio::Streams;
 use crate::exec::{Obstacle, Tier};
@@ -46,6 +48,9 @@ pub(super) struct Config {
     pub(super) terminal: Option<OwnedFd>,
     pub(super) streams: Vec<Stream>,
     pub(super) sockets: Option<Sockets>,
+    pub(super) other_user: Option<User>,
+    /// Empty if the command has a root of its own, which holds them.
+    pub(super) generated_files: GeneratedFiles,
 }
 
 /// A standard stream, which is a grant of what it is open for.
@@ -60,6 +65,7 @@ impl Config {
         assessment: &Assessment<'_>,
         streams: &Streams,
         standard: &[Handle<'_>],
+        scratch: &[PathBuf],
         network: Option<Arc<Network>>,
     ) -> io::Result<Self> {
         let Assessment { tier, plan, paths, .. } = *assessment;
@@ -97,6 +103,11 @@ impl Config {
             terminal: streams.terminal.as_ref().map(pin).transpose()?,
             streams: granted,
             sockets: network.map(|network| Sockets { network, abi: assessment.abi }),
+            other_user: plan.request.user.filter(|user| *user != User::of_host()),
+            generated_files: match scratch {
+                [home] if tier != Tier::Namespaces => generated_files(plan.request, home),
+                _ => Vec::new(),
+            },
         })
     }
 }
@@ -112,7 +123,7 @@ impl Stream {
 }
 
 #[allow(clippy::disallowed_methods, reason = "the host's /proc is checked to be the kernel's")]
-fn open_host_proc() -> io::Result<OwnedFd> {
+pub(in crate::exec::linux) fn open_host_proc() -> io::Result<OwnedFd> {
     let proc = rustix::fs::open(
         c"/proc",
         OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
@@ -189,8 +200,8 @@ impl Broker {
         scratch: &[PathBuf],
         network: Option<Arc<Network>>,
     ) -> io::Result<(Self, BrokerLink)> {
-        plan.add_private(scratch);
-        let config = Config::new(&plan, assessment, streams, standard, network)?;
+        plan.add_private(scratch)?;
+        let config = Config::new(&plan, assessment, streams, standard, scratch, network)?;
         let sinks =
             assessment.plan.mount_plan.vfs.map(|vfs| vfs.sinks().clone()).unwrap_or_default();
         let (own, theirs) = UnixStream::pair()?;
@@ -262,6 +273,7 @@ fn run(
     )?;
     // With the host's capabilities still: it may have needed them to reach a grant.
     let view = plan.open(root)?;
+    config.other_user.iter().try_for_each(|user| user.become_for_broker(config.tier))?;
     sys::capset(0, 0)?;
     let server = Server {
         config,
@@ -270,6 +282,7 @@ fn run(
         log,
         domains: Default::default(),
         closing: Default::default(),
+        terminals: Default::default(),
         host_proc,
         command_proc,
         own_fds,

@@ -21,6 +21,8 @@ pub(crate) struct ExecConfig {
     pub(crate) terminal: Option<RawFd>,
     /// The `cgroup.procs` to join.
     pub(crate) cgroup: Option<RawFd>,
+    /// The user and group to change to.
+    pub(crate) user: Option<(u32, u32)>,
     /// Resource, soft limit and hard limit.
     pub(crate) limits: HostBox<[(u32, u64, u64)]>,
     /// Relative to the keeper's working directory.
@@ -42,11 +44,7 @@ impl ExecConfig {
     /// The keeper sends a byte on the socket `sync` when the program may start. It is held open for as
     /// long as this process runs on the host's memory.
     pub(crate) fn run(&self, keeper: c_int, sync: RawFd) -> Result<(), Failure> {
-        sys::prctl(Setting::DieWithParent).at("ask to die with the keeper")?;
-        // The kernel sends nothing for a parent that had died already.
-        if sys::getppid() != keeper {
-            return Err(RawErrno(libc::ESRCH)).at("find the keeper");
-        }
+        die_with(keeper)?;
         let sync = ManuallyDrop::new(sys::dup_cloexec(sync).at("keep a descriptor")?);
         if let Some(members) = self.cgroup {
             sys::write(members, b"0").at("join the cgroup")?;
@@ -54,6 +52,11 @@ impl ExecConfig {
         sys::setsid().at("start a session")?;
         if let Some(terminal) = self.terminal {
             sys::set_controlling_terminal(terminal).at("take the terminal")?;
+        }
+        if let Some((uid, gid)) = self.user {
+            sys::set_groups(gid).and_then(|()| sys::setresuid(uid, uid)).at("change the user")?;
+            // The change has cancelled that.
+            die_with(keeper)?;
         }
         self.confinement.filter.set_keeper(keeper);
         self.confinement.apply()?;
@@ -92,6 +95,12 @@ impl ExecConfig {
         }
         Ok(())
     }
+}
+
+fn die_with(keeper: c_int) -> Result<(), Failure> {
+    sys::prctl(Setting::DieWithParent).at("ask to die with the keeper")?;
+    // The kernel sends nothing for a parent that had died already.
+    if sys::getppid() == keeper { Ok(()) } else { Err(RawErrno(libc::ESRCH)).at("find the keeper") }
 }
 
 impl Program {

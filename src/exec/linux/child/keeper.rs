@@ -54,6 +54,8 @@ pub(crate) struct Namespaces {
 pub(crate) struct KeeperConfinement {
     pub(crate) ruleset: Option<Ruleset>,
     pub(crate) filter: Filter,
+    /// Whether the command runs as another user.
+    pub(crate) has_other_user: bool,
 }
 
 /// What the host and the keeper both refer to.
@@ -107,8 +109,10 @@ impl Keeper {
         let helper = network.map(|network| unsafe { network.begin(self.child_stack) });
         let helper = helper.transpose().at(MAKE_NETWORK)?;
         sys::reset_signals().at("reset the signal handlers")?;
-        if let Some(namespaces) = &self.config.namespaces {
-            namespaces.map_ids().at(MAP_IDS)?;
+        match &self.config.namespaces {
+            Some(_) if self.config.child.user.is_some() => self.wait_for_maps().at(MAP_IDS)?,
+            Some(namespaces) => namespaces.map_ids().at(MAP_IDS)?,
+            None => {}
         }
         if let Some(root) = self.config.root {
             sys::fchdir(root).at("enter the sandbox's root")?;
@@ -141,6 +145,14 @@ impl Keeper {
         };
         let sigchld = sys::signalfd(libc::SIGCHLD).at("watch for SIGCHLD")?;
         Ok(ProcessTree { sigchld, children, _streams: streams })
+    }
+
+    /// The host sends a zero once it has mapped the other user.
+    fn wait_for_maps(&self) -> sys::Result {
+        match sys::ppoll([self.control, self.host], None)? {
+            [true, _] if sys::read(self.control, &mut [1])? == [0] => Ok(()),
+            _ => Err(RawErrno(libc::EPERM)),
+        }
     }
 
     fn build_root(&self, namespaces: &Namespaces) -> Result<[Option<Reopened>; 3], Failure> {
@@ -306,10 +318,17 @@ impl Keeper {
 }
 
 impl KeeperConfinement {
-    /// Killing takes no capability, since the command has the keeper's user ids. Removing
-    /// `temp_dirs` takes `CAP_DAC_OVERRIDE` if the host needed that to make them.
+    /// Killing takes no capability if the command has the keeper's user ids. Removing `temp_dirs`
+    /// then takes `CAP_DAC_OVERRIDE` only if the host needed that to make them.
     pub(crate) fn apply(&self, temp_dirs: &[TempDir]) -> Result<(), Failure> {
         const CAP_DAC_OVERRIDE: u32 = 1 << 1;
+        const CAP_FOWNER: u32 = 1 << 3;
+        const CAP_KILL: u32 = 1 << 5;
+        if self.has_other_user {
+            // Fails if the host lacks one, rather than leave a tree that cannot be killed.
+            let needed = CAP_DAC_OVERRIDE | CAP_FOWNER | CAP_KILL;
+            return confine::restrict_self(needed, self.ruleset.as_ref(), &self.filter);
+        }
         let held = sys::capget().at(DROP_CAPABILITIES)? & CAP_DAC_OVERRIDE;
         sys::capset(0, held).at(DROP_CAPABILITIES)?;
         let can_remove =

@@ -29,6 +29,10 @@ pub(crate) enum Action {
         text: HostBox<str>,
     },
     Link(HostBox<CStr>),
+    Chown {
+        uid: u32,
+        gid: u32,
+    },
     Mount(Filesystem),
     /// Mounts a copy of the source and of the mounts beneath it.
     Bind(Source, Attributes),
@@ -136,6 +140,7 @@ impl Step {
                 let file = sys::openat(parent()?, &self.name, flags, *mode)?;
                 sys::write(file.raw(), text.as_bytes())
             }
+            Action::Chown { uid, gid } => sys::fchownat(parent()?, &self.name, *uid, *gid),
             Action::Link(target) => sys::symlinkat(target, parent()?, &self.name),
             Action::BindReadOnly { mask, expected } => {
                 match self.bind_read_only(root, mask.as_deref(), *expected) {

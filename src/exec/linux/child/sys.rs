@@ -292,6 +292,28 @@ pub(crate) fn capset(effective: u32, permitted: u32) -> Result {
     unsafe { syscall!(SYS_capset, header.as_mut_ptr(), sets.as_ptr()) }.map(drop)
 }
 
+/// In place of a user or group id, leaves that id as it is.
+pub(crate) const KEEP_ID: u32 = u32::MAX;
+
+/// Makes `gid` this thread's only group.
+pub(crate) fn set_groups(gid: u32) -> Result {
+    // SAFETY: an empty list needs no pointer, and the other call takes none.
+    unsafe { syscall!(SYS_setgroups, 0, 0).and_then(|_| syscall!(SYS_setresgid, gid, gid, gid)) }
+        .map(drop)
+}
+
+/// Changes this thread alone, and keeps its saved id.
+pub(crate) fn setresuid(real: u32, effective: u32) -> Result {
+    // SAFETY: takes no pointer.
+    unsafe { syscall!(SYS_setresuid, real, effective, KEEP_ID) }.map(drop)
+}
+
+pub(crate) fn fchownat(dir: RawFd, name: &CStr, uid: u32, gid: u32) -> Result {
+    // SAFETY: `name` is a C string.
+    unsafe { syscall!(SYS_fchownat, dir, name.as_ptr(), uid, gid, libc::AT_SYMLINK_NOFOLLOW) }
+        .map(drop)
+}
+
 /// Sets a resource limit, but never above the hard limit that is in force.
 pub(crate) fn lower_limit(resource: u32, soft: u64, hard: u64) -> Result {
     let mut old = [0_u64; 2];

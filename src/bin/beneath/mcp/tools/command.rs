@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use beneath::exec::ExitStatus;
 use rmcp::model::JsonObject;
+use rmcp::model::{CallToolResult, ContentBlock};
 use rmcp::schemars::{self, JsonSchema};
 use serde::{Deserialize, Serialize};
 
@@ -42,7 +43,8 @@ impl Call for Run {
         let job = start(&self.command, self.cwd, Some(timeout), context)?;
         job.wait(Duration::MAX, context)?;
         let (reply, state) = describe(&job, job.report(context.settings.max_bytes)?);
-        Ok(reply.with_structure(&Foreground { reply: &reply, state }))
+        let structure = Foreground { reply: &reply, state };
+        Ok(structure.state.explain(reply.with_structure(&structure)))
     }
 
     fn output(_: Protocol) -> Option<JsonObject> {
@@ -152,6 +154,18 @@ struct State {
     enforced: Vec<&'static str>,
     /// Those that it did not.
     not_enforced: Vec<&'static str>,
+    /// What the sandbox refused it, once it has ended. Only the user can change that.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    refusals: Vec<String>,
+}
+
+impl State {
+    /// Adds the refusals as a text block, for clients that show the model no structured content.
+    fn explain(&self, mut result: CallToolResult) -> CallToolResult {
+        let lines: Vec<_> = self.refusals.iter().map(|line| format!("[{line}]")).collect();
+        result.content.extend((!lines.is_empty()).then(|| ContentBlock::text(lines.join("\n"))));
+        result
+    }
 }
 
 fn start(
@@ -188,7 +202,8 @@ fn seconds(argument: Option<Count>) -> Option<Duration> {
 fn background(id: u64, job: &Job, report: Report) -> Outcome {
     let running = report.status.is_none();
     let (reply, state) = describe(job, report);
-    Ok(reply.with_structure(&Background { id, running, rest: Foreground { reply: &reply, state } }))
+    let structure = Background { id, running, rest: Foreground { reply: &reply, state } };
+    Ok(structure.rest.state.explain(reply.with_structure(&structure)))
 }
 
 fn describe(job: &Job, Report { text, is_cut, status }: Report) -> (Reply, State) {
@@ -208,6 +223,7 @@ fn describe(job: &Job, Report { text, is_cut, status }: Report) -> (Reply, State
         timed_out: status.as_ref().is_some_and(ExitStatus::timed_out),
         enforced: enforcement.enforced().map(|held| held.as_str()).collect(),
         not_enforced: enforcement.not_enforced().map(|(missing, _)| missing.as_str()).collect(),
+        refusals: status.iter().flat_map(crate::run::refusals::summary).collect(),
     };
     (reply, state)
 }
