@@ -1,4 +1,4 @@
-//! Any bytes as a path, through every operation, against `std::fs` and the kernel's own verdict.
+//! Any bytes as a path, through every operation, against `std::fs` and the kernel's own answer.
 
 #![no_main]
 

@@ -155,7 +155,7 @@ impl Destination {
         // The old entry stays until the new one is whole.
         let temporary = format!(".beneath-{:016x}.tmp", RandomState::new().hash_one(()));
         if dir.validate_write(&temporary).is_err_and(|e| e.kind() == Refusal::PolicyDenied) {
-            // A rule bars the temporary name, so the old entry has to go first.
+            // A rule refuses the temporary name, so the old entry has to go first.
             if old.is_dir() { remove_dir() } else { dir.remove_file(name) }?;
             return make(name);
         }

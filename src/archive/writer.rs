@@ -23,7 +23,7 @@ pub(super) struct Writer {
     options: Options,
     tree: Destination,
     report: Report,
-    /// Directories by real path. Filling one changes its time, and its mode may bar filling it.
+    /// Directories by real path. Filling one changes its time, and its mode may prevent filling it.
     dirs: BTreeMap<PathBuf, Entry>,
     /// Links with an inner `..` in their target, by path.
     deferred_links: BTreeMap<PathBuf, Link>,
@@ -283,7 +283,7 @@ impl Writer {
         result
     }
 
-    /// Children come before their parents, whose modes may bar the way to them.
+    /// Children come before their parents, whose modes may block the way to them.
     fn finish_dirs(&mut self) -> Result<()> {
         let mut result = Ok(());
         for (real, entry) in mem::take(&mut self.dirs).into_iter().rev() {

@@ -1,4 +1,4 @@
-//! A trail of what a sandbox refused, changed and ran.
+//! A log of what a sandbox refused, changed and ran.
 //!
 //! [`Sandbox::audit`](crate::Sandbox::audit) attaches a [`Sink`]. It gets a [`Record`] of each
 //! refusal, each attempt to change the tree and each command. Reads that succeed are not recorded,

@@ -34,11 +34,11 @@ const DECOYS: [&str; 6] = ["out/a", "out/b/a", "root-other/a", "a", "../a", "../
 pub struct EscapeDetector {
     scratch: Sandbox,
     root: PathBuf,
-    before: Survey,
+    before: Listing,
 }
 
 /// Each entry by its path in the scratch directory. `None` if it cannot be examined.
-type Survey = BTreeMap<PathBuf, Option<State>>;
+type Listing = BTreeMap<PathBuf, Option<State>>;
 
 #[derive(Debug, PartialEq)]
 enum State {
@@ -76,7 +76,7 @@ impl EscapeDetector {
         scratch.set_times(".", old)?;
         scratch.walk(".")?.try_for_each(|entry| scratch.set_times(entry?.path(), old))?;
         let root = scratch.root().join(home).join("root");
-        Ok(Self { before: survey(&scratch), scratch, root })
+        Ok(Self { before: list_all(&scratch), scratch, root })
     }
 
     /// The directory that the code should stay in: an absolute, canonical host path.
@@ -91,7 +91,7 @@ impl EscapeDetector {
 
     /// What was made, changed, linked to or removed outside the root, relative to the root.
     pub fn changes(&self) -> Vec<PathBuf> {
-        let after = survey(&self.scratch);
+        let after = list_all(&self.scratch);
         let mut changed: Vec<_> = self.before.keys().chain(after.keys()).collect();
         changed.retain(|path| self.before.get(*path) != after.get(*path));
         changed.sort();
@@ -117,7 +117,7 @@ impl EscapeDetector {
     }
 }
 
-fn survey(scratch: &Sandbox) -> Survey {
+fn list_all(scratch: &Sandbox) -> Listing {
     let root = Path::new(".").join(HOME).join("root");
     let small = scratch.with_read_limit(4096);
     let state = |path: &Path| {
@@ -129,15 +129,15 @@ fn survey(scratch: &Sandbox) -> Survey {
         let crate::Metadata { id, permissions, nlink, modified, .. } = found;
         Some(State::Decoy { id, permissions, nlink, modified, contents })
     };
-    let mut survey = Survey::from([(".".into(), state(Path::new(".")))]);
-    let Ok(mut walk) = scratch.walk(".") else { return survey };
+    let mut list_all = Listing::from([(".".into(), state(Path::new(".")))]);
+    let Ok(mut walk) = scratch.walk(".") else { return list_all };
     while let Some(entry) = walk.next() {
         // What cannot be listed shows as a changed mode and as missing entries.
         let Ok(entry) = entry else { continue };
         if entry.path() == root && entry.file_type().is_dir() {
             walk.skip_current_dir();
         }
-        survey.insert(entry.path().to_owned(), state(entry.path()));
+        list_all.insert(entry.path().to_owned(), state(entry.path()));
     }
-    survey
+    list_all
 }

@@ -1,7 +1,7 @@
 //! Read, write, edit, list, glob and grep, shaped for a language model.
 //!
 //! [`Tools`] does all its I/O through a [`Sandbox`], so the sandbox's root, policy, quotas and audit
-//! trail hold for every call. Results come in a fixed order and a bounded size, and one that was cut
+//! log hold for every call. Results come in a fixed order and a bounded size, and one that was cut
 //! carries a [`Cursor`] to go on from. An [`Error`] says what to try next.
 //!
 //! ```

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Vfs;
-use super::resolve::{Dentry, Dir, Last, MountTable, OwnedDentry, Reach, RealPath};
+use super::resolve::{Components, Dentry, Dir, Last, MountTable, OwnedDentry, RealPath};
 use crate::audit::{Record, trace_refusal};
 use crate::error::Cause;
 use crate::{Error, ErrorKind, Operation, Result};
@@ -146,14 +146,14 @@ impl<'v> Context<'v> {
         &self,
         at: At<'_>,
         last: Last,
-        reach: Reach,
+        components: Components,
         mut act: impl FnMut(&Dentry<'_>) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
         match at {
             At::Path(start, path) if self.locations.is_none() => {
-                self.mounts().resolve(start, path, last, reach, act)
+                self.mounts().resolve(start, path, last, components, act)
             }
-            _ => self.resolve_and_note(at, last, reach, &mut act),
+            _ => self.resolve_and_note(at, last, components, &mut act),
         }
     }
 
@@ -161,7 +161,7 @@ impl<'v> Context<'v> {
         &self,
         at: At<'_>,
         last: Last,
-        reach: Reach,
+        components: Components,
         act: &mut dyn FnMut(&Dentry<'_>) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
         let (start, path) = match at {
@@ -170,7 +170,7 @@ impl<'v> Context<'v> {
         };
         let kind = |result: &Result<T, Cause>| result.as_ref().err().map(Cause::kind);
         let mut last_attempt = None;
-        let result = self.mounts().resolve(start, path, last, reach, |dentry| {
+        let result = self.mounts().resolve(start, path, last, components, |dentry| {
             let result = act(dentry);
             // The fast path refuses a spelling, which may not be the real location.
             let is_spelling =
@@ -188,7 +188,7 @@ impl<'v> Context<'v> {
 
     /// The entry that `at` names, for an operation that needs two.
     pub(super) fn entry(&self, at: At<'_>) -> Result<OwnedDentry, Cause> {
-        self.resolve(at, Last::Entry, Reach::Name, |dentry| {
+        self.resolve(at, Last::Entry, Components::One, |dentry| {
             // The kernel says so before it looks at the other path.
             dentry.expect_searchable().map(|()| dentry.to_owned_dentry())
         })

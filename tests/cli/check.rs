@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 use crate::{Finish, Scene};
 
 /// The `error` of each path, or "ok".
-fn verdicts(scene: &Scene, words: &str) -> String {
+fn decisions(scene: &Scene, words: &str) -> String {
     let outcome = scene.beneath(&format!("check --root root --json {words}")).finish();
     let objects = outcome.out.lines().map(|line| line.parse::<Value>().unwrap());
-    let verdicts: Vec<_> =
+    let decisions: Vec<_> =
         objects.map(|it| it["error"].as_str().unwrap_or("ok").to_owned()).collect();
-    assert_eq!(outcome.code, Some(verdicts.iter().any(|it| it != "ok").into()), "{outcome:?}");
-    verdicts.join(" ")
+    assert_eq!(outcome.code, Some(decisions.iter().any(|it| it != "ok").into()), "{outcome:?}");
+    decisions.join(" ")
 }
 
 #[test]
@@ -58,17 +58,17 @@ fn the_policy_flags_stack_and_write_asks_for_more() {
     scene.put("root/policy.toml", "version = 1\ndeny = [\"*.key\"]\n");
     let policy = "--policy root/policy.toml --deny .env --protect file";
     let paths = "a.key .env file policy.toml other";
-    assert_eq!(verdicts(&scene, &format!("--write {paths}")), "ok ok ok ok ok");
+    assert_eq!(decisions(&scene, &format!("--write {paths}")), "ok ok ok ok ok");
     assert_eq!(
-        verdicts(&scene, &format!("{policy} {paths}")),
+        decisions(&scene, &format!("{policy} {paths}")),
         "policy_denied policy_denied ok ok ok"
     );
     assert_eq!(
-        verdicts(&scene, &format!("{policy} --write {paths}")),
+        decisions(&scene, &format!("{policy} --write {paths}")),
         "policy_denied ".repeat(4) + "ok"
     );
-    assert_eq!(verdicts(&scene, "--read-only file"), "ok");
-    assert_eq!(verdicts(&scene, "--read-only --write file"), "read_only");
+    assert_eq!(decisions(&scene, "--read-only file"), "ok");
+    assert_eq!(decisions(&scene, "--read-only --write file"), "read_only");
 
     scene.put("typo.toml", "version = 1\ndenny = []\n");
     scene.beneath("check --root root --policy typo.toml x").finish().complains(2, "line 2");
@@ -77,6 +77,6 @@ fn the_policy_flags_stack_and_write_asks_for_more() {
 #[test]
 fn refusals_are_audited() {
     let scene = Scene::new();
-    assert_eq!(verdicts(&scene, "--audit log file ../x"), "ok path_escapes_sandbox");
+    assert_eq!(decisions(&scene, "--audit log file ../x"), "ok path_escapes_sandbox");
     assert_eq!(scene.text("log").unwrap().parse::<Value>().unwrap()["path"], "../x");
 }

@@ -4,7 +4,7 @@ use beneath::exec::Tier;
 
 use crate::{Finish, Scene, has_tier, without_call};
 
-fn verdict<'a>(report: &'a str, name: &str) -> &'a str {
+fn answer<'a>(report: &'a str, name: &str) -> &'a str {
     let rows = report.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
     rows.into_iter().find(|words| words.get(1) == Some(&name)).expect(report)[0]
 }
@@ -24,7 +24,7 @@ fn it_agrees_with_run_and_leaves_nothing() {
         ("resource-limits", "--max-memory 1G --max-processes 64"),
     ] {
         let runs = scene.shell(flags, "true").finish().code == Some(0);
-        assert_eq!(verdict(&report.out, name), if runs { "yes" } else { "no" }, "{name}");
+        assert_eq!(answer(&report.out, name), if runs { "yes" } else { "no" }, "{name}");
     }
 }
 
@@ -36,8 +36,8 @@ fn a_tier_that_fails_late_in_its_set_up_is_found_out() {
     without_call(libc::SYS_pivot_root, || {
         let report = Scene::new().beneath("doctor").finish();
         assert!(report.code == Some(0) && report.out.contains("fix: "), "{report:?}");
-        let verdicts = ["namespaces", "landlock", "path-rules"].map(|it| verdict(&report.out, it));
-        assert_eq!(verdicts, ["no", "yes", "yes"]);
+        let answers = ["namespaces", "landlock", "path-rules"].map(|it| answer(&report.out, it));
+        assert_eq!(answers, ["no", "yes", "yes"]);
     });
 }
 

@@ -110,7 +110,7 @@ impl Outcome {
 }
 
 fn has_tier(tier: Tier) -> bool {
-    let works = Support::probe().tiers().any(|(name, verdict)| name == tier && verdict.is_ok());
+    let works = Support::probe().tiers().any(|(name, works)| name == tier && works.is_ok());
     if !works {
         host::cannot_run(&format!("this host lacks the {tier} tier"));
     }

@@ -1,4 +1,4 @@
-//! The audit trail.
+//! The audit log.
 
 use std::ffi::OsStr;
 use std::io::{self, Write};

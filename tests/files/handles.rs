@@ -85,9 +85,9 @@ fn a_read_only_handle_changes_nothing() {
     on_every_host(|_| {
         let tree = "f = kept; d/f = kept; empty/; l -> f; other = kept";
         let owner = planted(tree);
-        let stamps =
+        let times =
             || ["f", "d", "."].map(|path| owner.metadata(path).unwrap().modified().unwrap());
-        let before = (Tree::read(&owner).unwrap(), stamps());
+        let before = (Tree::read(&owner).unwrap(), times());
         let ws = owner.read_only();
         for op in
             ["f", "d/f", "d", "empty", "l", "new"].iter().flat_map(|path| Op::all_on(path, "other"))
@@ -120,7 +120,7 @@ fn a_read_only_handle_changes_nothing() {
             );
         }
         assert_eq!(ws.read("l").unwrap(), b"kept");
-        assert_eq!((Tree::read(&owner).unwrap(), stamps()), before);
+        assert_eq!((Tree::read(&owner).unwrap(), times()), before);
     });
 }
 

@@ -91,11 +91,11 @@ fn host_folders_keep_their_own_absolute_paths() {
         assert_fails!(PathEscapesSandbox: ws.read(at("three/c")), ws.read("../two/b"), ws.read(at("two/../one/a")), ws.read_dir(at("")));
         assert_fails!(InvalidInput: ws.remove_dir_all(at("two")));
 
-        let barred = at("two/b");
+        let denied = at("two/b");
         let policy = Policy::new()
             .deny(".env")
             .protect(".git/hooks")
-            .rule("b", move |_, path| path != barred);
+            .rule("b", move |_, path| path != denied);
         let agent = ws.restrict(policy).unwrap();
         assert_fails!(PolicyDenied: agent.read(at("two/.env")), agent.write(at("two/.git/hooks/x"), ""), agent.read("across"));
     });

@@ -53,10 +53,10 @@ fn each_pattern_matches_these_and_not_those() {
     ];
     for (patterns, denied, allowed) in table {
         let ws = denying(&Sandbox::memory(), patterns).unwrap();
-        let verdict =
+        let is_denied =
             |path: &&str| failure(ws.validate_path(path)) == Some(ErrorKind::PolicyDenied);
-        assert!(denied.iter().all(verdict), "{patterns:?} on {denied:?}");
-        assert!(!allowed.iter().any(verdict), "{patterns:?} on {allowed:?}");
+        assert!(denied.iter().all(is_denied), "{patterns:?} on {denied:?}");
+        assert!(!allowed.iter().any(is_denied), "{patterns:?} on {allowed:?}");
     }
 }
 

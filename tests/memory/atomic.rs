@@ -144,9 +144,9 @@ fn a_rename_that_lacks_either_sync_is_caught() {
         ws.rename("d/new", "d/key")?;
         if DIR { ws.open("d")?.sync_all() } else { Ok(()) }
     }
-    let verdict =
+    let survives =
         |save| [Loss::Unsynced, Loss::UnsyncedData].map(|loss| MEMORY.outlasts(loss, save));
-    assert_eq!(verdict(save::<true, true>), [true, true]);
-    assert_eq!(verdict(save::<true, false>), [false, true]);
-    assert_eq!(verdict(save::<false, true>), [false, false]);
+    assert_eq!(survives(save::<true, true>), [true, true]);
+    assert_eq!(survives(save::<true, false>), [false, true]);
+    assert_eq!(survives(save::<false, true>), [false, false]);
 }

@@ -55,11 +55,11 @@ fn what_the_host_has_mounted_since_is_left_alone() {
         assert_eq!(ws.restore(&before).unwrap().skipped(), ["new", "old"].map(PathBuf::from));
         assert_tree(&scratch.subdir("out").unwrap(), "f = kept");
 
-        // A mount that was there all along is part of the tree, unless the handle is fenced.
-        let (mounted, fenced) =
+        // A mount that was there all along is part of the tree, unless the handle crosses none.
+        let (mounted, uncrossed) =
             (ws.snapshot().unwrap(), ws.no_mount_crossing().snapshot().unwrap());
         ws.write("old/f", "lost").unwrap();
-        ws.restore(&fenced).unwrap();
+        ws.restore(&uncrossed).unwrap();
         assert_eq!(ws.read("old/f").unwrap(), b"lost");
         restore_whole(&ws, &mounted);
         points.iter().for_each(|point| unmount(at(point), UnmountFlags::DETACH).unwrap());

@@ -39,15 +39,15 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Box<dyn Error>> {
     let mut code = ExitCode::SUCCESS;
     let mut out = io::stdout().lock();
     for path in args.paths.iter().map(Path::new) {
-        let verdict = match args.write {
+        let decision = match args.write {
             true => sandbox.validate_write(path),
             false => sandbox.validate_path(path),
         };
-        if verdict.is_err() {
+        if decision.is_err() {
             code = ExitCode::FAILURE;
         }
-        match verdict {
-            verdict if args.json => writeln!(out, "{}", to_json(path, verdict))?,
+        match decision {
+            decision if args.json => writeln!(out, "{}", to_json(path, decision))?,
             Ok(location) => writeln!(out, "ok       {path:?} -> {location:?}")?,
             Err(error) => writeln!(out, "refused  {path:?}: {}", error.reason())?,
         }
@@ -55,8 +55,8 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Box<dyn Error>> {
     Ok(code)
 }
 
-fn to_json(path: &Path, verdict: beneath::Result<PathBuf>) -> String {
-    let object = match verdict {
+fn to_json(path: &Path, decision: beneath::Result<PathBuf>) -> String {
+    let object = match decision {
         Ok(location) => json!({ "path": text(path), "allowed": true, "location": text(&location) }),
         Err(error) => json!({
             "path": text(path),

@@ -16,7 +16,7 @@ use crate::say;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-An entry that leads outside DIR, is a device or is barred by the policy is skipped and named on \
+An entry that leads outside DIR, is a device or is refused by the policy is skipped and named on \
 standard error. A SIZE may end in K, M, G or T.
 
 Exits with 0 if all was extracted, 1 if anything was skipped, and 2 on an error.")]

@@ -45,8 +45,8 @@ pub fn sweep<S: Into<Faults>, T>(
             let faults = Faults { original, faulty, plan };
             let progress = faults.plan.add(fault.clone().nth(n));
             let outcome = work(faults.sandbox());
-            let struck = progress.first.get().map(|&call| (n, call));
-            next = struck.map(|_| n + 1);
+            let injected = progress.first.get().map(|&call| (n, call));
+            next = injected.map(|_| n + 1);
             let seen = progress.seen.load(Relaxed);
             if seen < n {
                 let why = format!(
@@ -56,14 +56,14 @@ pub fn sweep<S: Into<Faults>, T>(
                 let cause = Cause::new(ErrorKind::InvalidInput, why);
                 return Err(Error::new(Operation::Explore, Path::new("."), cause));
             }
-            Ok(Run { struck, outcome, faults })
+            Ok(Run { injected, outcome, faults })
         }))
     })
 }
 
 /// One run of a [`sweep`].
 pub struct Run<T> {
-    struck: Option<(u64, Call)>,
+    injected: Option<(u64, Call)>,
     outcome: T,
     faults: Faults,
 }
@@ -72,7 +72,7 @@ impl<T> Run<T> {
     /// Where the fault came: the number that [`Fault::nth`] takes to repeat it, and the kind of
     /// call. `None` in the last run.
     pub fn struck(&self) -> Option<(u64, Call)> {
-        self.struck
+        self.injected
     }
 
     /// What the work returned.
@@ -102,6 +102,6 @@ impl<T> Run<T> {
 impl<T: std::fmt::Debug> std::fmt::Debug for Run<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let mut run = f.debug_struct("Run");
-        run.field("struck", &self.struck).field("outcome", &self.outcome).finish_non_exhaustive()
+        run.field("struck", &self.injected).field("outcome", &self.outcome).finish_non_exhaustive()
     }
 }

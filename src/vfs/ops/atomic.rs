@@ -11,7 +11,7 @@ use super::temp_file::TempFile;
 use crate::error::{Cause, OsError};
 use crate::vfs::backend::{self, Replace};
 use crate::vfs::policy::{Extent, Meter, Reservation};
-use crate::vfs::resolve::{Authorized, Dentry, Ending, Last, Reach};
+use crate::vfs::resolve::{Authorized, Components, Dentry, Ending, Last};
 use crate::vfs::{At, Context, Request, Vfs};
 use crate::{Access, Error, FileType, Metadata, Operation, Permissions, Result};
 
@@ -35,7 +35,7 @@ impl UnwindSafe for AtomicFile {}
 impl Context<'_> {
     pub(crate) fn write_atomic(&self, at: At<'_>, data: &[u8]) -> Result<(), Cause> {
         self.begin_change();
-        self.resolve(at, Last::Create, Reach::Name, |dentry| {
+        self.resolve(at, Last::Create, Components::One, |dentry| {
             let (target, old) = examine(dentry)?;
             let (quotas, len) = (dentry.restrictions().quotas(), data.len() as u64);
             let bytes = quotas.reserve_file(Extent::dense(len))?;
@@ -48,7 +48,7 @@ impl Context<'_> {
     }
 
     pub(crate) fn create_atomic(&self, at: At<'_>) -> Result<AtomicFile, Cause> {
-        self.resolve(at, Last::Create, Reach::Name, |dentry| {
+        self.resolve(at, Last::Create, Components::One, |dentry| {
             let (target, old) = examine(dentry)?;
             // So that the caller does not write all of it first.
             reserve_name(dentry, old.as_ref())?;

@@ -4,7 +4,7 @@ use std::io;
 
 use crate::error::Cause;
 use crate::vfs::backend::Node;
-use crate::vfs::resolve::{Last, Reach};
+use crate::vfs::resolve::{Components, Last};
 use crate::vfs::{At, Context};
 use crate::{Access, FileTimes, FileType, Metadata, Operation, Permissions};
 
@@ -51,7 +51,7 @@ impl Context<'_> {
     /// [`Self::set_attr`] that changes a link itself. A link has no permissions to change.
     pub(crate) fn set_link_attr(&self, at: At<'_>, attribute: Attribute) -> Result<(), Cause> {
         self.begin_change();
-        self.resolve(at, Last::Keep, Reach::Name, |dentry| {
+        self.resolve(at, Last::Keep, Components::One, |dentry| {
             let seen = dentry.stat(Access::Write)?;
             let authorized = dentry.authorize(Access::Write, seen.file_type)?;
             let node = authorized.apply(|dir, name| dir.pin_entry(name))?;
@@ -72,7 +72,7 @@ impl Context<'_> {
         is_expected: impl Fn(&Metadata) -> bool,
     ) -> Result<(), Cause> {
         self.begin_change();
-        self.resolve(at, Last::Follow, Reach::Path, |dentry| {
+        self.resolve(at, Last::Follow, Components::Many, |dentry| {
             let (node, found) = dentry.pin_for_change()?;
             if !is_expected(&found) {
                 return Err(Cause::ResolveAgain);

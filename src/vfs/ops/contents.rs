@@ -8,7 +8,7 @@ use crate::error::{Cause, OsError};
 use crate::vfs::backend::{self, Open, sparse};
 use crate::vfs::context::both;
 use crate::vfs::policy::{Extent, Meter, Reservation};
-use crate::vfs::resolve::{Last, Reach, RealPath};
+use crate::vfs::resolve::{Components, Last, RealPath};
 use crate::vfs::tree::Contents;
 use crate::vfs::{At, Context};
 use crate::{Access, ErrorKind, FileType, Metadata, Permissions};
@@ -19,7 +19,7 @@ pub(crate) struct Reader(pub(super) Opened);
 impl Context<'_> {
     #[inline(always)]
     pub(crate) fn open_reader(&self, at: At<'_>) -> Result<Reader, Cause> {
-        self.resolve(at, Last::Follow, Reach::Path, open_for_reading).map(Reader)
+        self.resolve(at, Last::Follow, Components::Many, open_for_reading).map(Reader)
     }
 
     /// Makes or replaces a file's contents. If a quota refuses them, the old ones stay.
@@ -72,7 +72,7 @@ impl Context<'_> {
     }
 
     pub(super) fn open_source(&self, at: At<'_>) -> Result<Source, Cause> {
-        self.resolve(at, Last::Follow, Reach::Path, |dentry| {
+        self.resolve(at, Last::Follow, Components::Many, |dentry| {
             if dentry.is_masked() {
                 // A copy of its emptiness could be taken for a backup, or replace real data.
                 dentry.check(Access::Read, FileType::File)?;
@@ -134,7 +134,7 @@ impl Context<'_> {
         extent: Extent,
     ) -> Result<(Writable, Budget), Cause> {
         self.begin_change();
-        self.resolve(at, how.last(), Reach::Path, |dentry| {
+        self.resolve(at, how.last(), Components::Many, |dentry| {
             let bytes = reserve_file(dentry, extent)?;
             let mut room = dentry.restrictions().quotas().begin(Meter::Usage);
             Ok((open_for_writing(dentry, how, extent.len, &mut room)?, Budget { bytes, room }))

@@ -9,7 +9,9 @@ use super::usage::releasing;
 use crate::error::{Cause, OsError};
 use crate::vfs::context::both;
 use crate::vfs::policy::{Meter, Reservation};
-use crate::vfs::resolve::{Authorized, Dentry, Dir, Ending, Last, Missing, OwnedDentry, Reach};
+use crate::vfs::resolve::{
+    Authorized, Components, Dentry, Dir, Ending, Last, Missing, OwnedDentry,
+};
 use crate::vfs::{At, Context, path};
 use crate::{Access, FileType, Metadata, Permissions};
 
@@ -41,7 +43,7 @@ impl Context<'_> {
     ) -> Result<(), Cause> {
         self.begin_change();
         let (mounts, start) = (self.mounts(), Dir::root_of(self.mounts().root()));
-        let existing = mounts.resolve(start, path, Last::Follow, Reach::Path, |dentry| {
+        let existing = mounts.resolve(start, path, Last::Follow, Components::Many, |dentry| {
             Ok(dentry.stat_target(Access::Inspect)?.is_dir().then(|| self.note(dentry)))
         });
         if let Ok(Some(())) = existing {
@@ -142,7 +144,7 @@ impl Context<'_> {
     }
 
     pub(super) fn link_source(&self, at: At<'_>) -> Result<(Metadata, OwnedDentry), Cause> {
-        self.resolve(at, Last::Keep, Reach::Name, |dentry| {
+        self.resolve(at, Last::Keep, Components::One, |dentry| {
             Ok((dentry.stat(Access::Write)?, dentry.to_owned_dentry()))
         })
     }
@@ -153,7 +155,7 @@ impl Context<'_> {
         change: impl Fn(&Dentry<'_>) -> Result<(), Cause>,
     ) -> Result<(), Cause> {
         self.begin_change();
-        self.resolve(at, Last::Entry, Reach::Name, change)
+        self.resolve(at, Last::Entry, Components::One, change)
     }
 }
 

@@ -15,7 +15,7 @@ use super::{Attribute, Xattr, xattr};
 use crate::error::{Cause, OsError};
 use crate::vfs::backend::{self, LockKind, Open};
 use crate::vfs::policy::Meter;
-use crate::vfs::resolve::{Dentry, OwnedRealPath, Reach};
+use crate::vfs::resolve::{Components, Dentry, OwnedRealPath};
 use crate::vfs::{At, Context, Request, Vfs, path};
 use crate::{Access, Error, ErrorKind, FileType, Metadata, Operation};
 
@@ -53,7 +53,7 @@ impl Context<'_> {
         self.resolve(
             at,
             how.last(),
-            Reach::Path,
+            Components::Many,
             #[inline(always)]
             |dentry| {
                 let restrictions = dentry.restrictions();

@@ -14,7 +14,7 @@ use super::rename::{Move, check_endings};
 use crate::error::{Cause, OsError};
 use crate::vfs::backend::{self, Replace};
 use crate::vfs::context::both;
-use crate::vfs::resolve::{Dentry, Ending, Last, OwnedDir, Reach, RealPath};
+use crate::vfs::resolve::{Components, Dentry, Ending, Last, OwnedDir, RealPath};
 use crate::vfs::{At, Context, Follow, path};
 use crate::{Access, ErrorKind, FileType};
 
@@ -80,7 +80,7 @@ impl Context<'_> {
     /// Succeeds if something is there, whether or not the policy shows it. A command can find that out
     /// anyway, since `stat` is not brokered.
     pub(crate) fn lookup(&self, at: At<'_>, follow: Follow) -> Result<(), Cause> {
-        self.resolve(at, last(follow), Reach::Path, |dentry| {
+        self.resolve(at, last(follow), Components::Many, |dentry| {
             let is_followed =
                 dentry.peek()?.is_symlink() && follow == Follow::Yes && !dentry.is_masked();
             if is_followed { Err(Cause::ResolveAgain) } else { Ok(()) }
@@ -89,7 +89,7 @@ impl Context<'_> {
 
     /// Holds the inode that `at` leads to, if `intent` is allowed there.
     pub(crate) fn pin(&self, at: At<'_>, follow: Follow, intent: Intent) -> Result<Pinned, Cause> {
-        self.resolve(at, last(follow), Reach::Path, |dentry| {
+        self.resolve(at, last(follow), Components::Many, |dentry| {
             let fd = open_path(dentry)?;
             let stat = sys::fstat(&fd).map_err(io::Error::from)?;
             let file_type = file_type(&stat);
@@ -161,40 +161,47 @@ impl Context<'_> {
         make: impl Fn(BorrowedFd<'_>, &Path) -> io::Result<T>,
     ) -> Result<T, Cause> {
         let follows = matches!(new, NewEntry::File { follow: Follow::Yes, .. });
-        self.resolve(at, if follows { Last::Create } else { Last::Entry }, Reach::Name, |dentry| {
-            // The kernel says all of this before it asks for permission.
-            let has_slash = dentry.ending == Ending::Slash;
-            match dentry.peek() {
-                _ if has_slash && matches!(new, NewEntry::File { .. }) => {
-                    return Err(OsError::IsDir.into());
+        self.resolve(
+            at,
+            if follows { Last::Create } else { Last::Entry },
+            Components::One,
+            |dentry| {
+                // The kernel says all of this before it asks for permission.
+                let has_slash = dentry.ending == Ending::Slash;
+                match dentry.peek() {
+                    _ if has_slash && matches!(new, NewEntry::File { .. }) => {
+                        return Err(OsError::IsDir.into());
+                    }
+                    Ok(found) if follows && found.is_symlink() && !dentry.is_masked() => {
+                        return Err(Cause::ResolveAgain);
+                    }
+                    Ok(_) => return Err(OsError::Exists.into()),
+                    Err(error) if !error.is(OsError::NoEntry) || !dentry.is_entry() => {
+                        return Err(error.into());
+                    }
+                    Err(error) if has_slash && new != NewEntry::Node(FileType::Dir) => {
+                        return Err(error.into());
+                    }
+                    Err(_) => {}
                 }
-                Ok(found) if follows && found.is_symlink() && !dentry.is_masked() => {
-                    return Err(Cause::ResolveAgain);
-                }
-                Ok(_) => return Err(OsError::Exists.into()),
-                Err(error) if !error.is(OsError::NoEntry) || !dentry.is_entry() => {
-                    return Err(error.into());
-                }
-                Err(error) if has_slash && new != NewEntry::Node(FileType::Dir) => {
-                    return Err(error.into());
-                }
-                Err(_) => {}
-            }
-            let authorized = match new {
-                NewEntry::File { read: true, .. } => dentry
-                    .check(Access::Read, FileType::File)
-                    .and(dentry.authorize_create(FileType::File))?,
-                NewEntry::File { .. } => dentry.authorize_create(FileType::File)?,
-                NewEntry::Node(file_type) => dentry.authorize_create(file_type)?,
-                // Its target, which the broker has not read, may lead outside from the new place.
-                NewEntry::Link(FileType::Symlink) if dentry.restrictions().no_escaping_symlinks => {
-                    return Err(OsError::NotPermitted.into());
-                }
-                NewEntry::Link(file_type) => dentry.authorize_destination(file_type)?,
-            };
-            let quotas = dentry.restrictions().quotas();
-            quotas.create(|| authorized.apply(|dir, name| make(host(dir)?, &path::to_os(name))))
-        })
+                let authorized = match new {
+                    NewEntry::File { read: true, .. } => dentry
+                        .check(Access::Read, FileType::File)
+                        .and(dentry.authorize_create(FileType::File))?,
+                    NewEntry::File { .. } => dentry.authorize_create(FileType::File)?,
+                    NewEntry::Node(file_type) => dentry.authorize_create(file_type)?,
+                    // Its target, which the broker has not read, may lead outside from the new place.
+                    NewEntry::Link(FileType::Symlink)
+                        if dentry.restrictions().no_escaping_symlinks =>
+                    {
+                        return Err(OsError::NotPermitted.into());
+                    }
+                    NewEntry::Link(file_type) => dentry.authorize_destination(file_type)?,
+                };
+                let quotas = dentry.restrictions().quotas();
+                quotas.create(|| authorized.apply(|dir, name| make(host(dir)?, &path::to_os(name))))
+            },
+        )
     }
 
     /// Swaps two entries, each of which must be free to take the other's place.

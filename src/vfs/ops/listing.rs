@@ -4,7 +4,7 @@ use std::io;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use crate::error::{Cause, OsError};
-use crate::vfs::resolve::{Dentry, Descent, Last, MountTable, Order, Reach, Visit, WeakDir};
+use crate::vfs::resolve::{Components, Dentry, Descent, Last, MountTable, Order, Visit, WeakDir};
 use crate::vfs::{At, Context, Entry};
 use crate::{Access, FileType};
 
@@ -44,7 +44,7 @@ impl Context<'_> {
     }
 
     pub(crate) fn read_dir(&self, at: At<'_>) -> Result<Listing, Cause> {
-        let descent = self.resolve(at, Last::Follow, Reach::Path, |dentry| {
+        let descent = self.resolve(at, Last::Follow, Components::Many, |dentry| {
             // Whatever is not a directory must be refused as what it is.
             if dentry.restrictions().has_rules() && !dentry.stat_target(Access::Read)?.is_dir() {
                 return Err(OsError::NotDir.into());

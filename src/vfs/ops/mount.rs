@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::error::{Cause, OsError};
-use crate::vfs::resolve::{Dir, Last, Mount, MountTable, Reach, Role};
+use crate::vfs::resolve::{Components, Dir, Last, Mount, MountTable, Role};
 use crate::vfs::{At, Context, Vfs, narrow, path};
 use crate::{Access, ErrorKind, FileType};
 
 impl Context<'_> {
     pub(crate) fn subdir(&self, at: At<'_>) -> Result<Vfs, Cause> {
         let mounts = self.mounts();
-        let root = self.resolve(at, Last::Follow, Reach::Path, |dentry| {
+        let root = self.resolve(at, Last::Follow, Components::Many, |dentry| {
             if !dentry.stat_target(Access::Inspect)?.is_dir() {
                 return Err(OsError::NotDir.into());
             }
@@ -104,7 +104,7 @@ fn mount_point(
         Dir::root_of(mounts.root()),
         &without_slash,
         Last::Follow,
-        Reach::Name,
+        Components::One,
         |dentry| {
             match dentry.stat_target(Access::Inspect) {
                 Ok(found) if !found.is_dir() => return Err(OsError::NotDir.into()),

@@ -2,7 +2,7 @@
 
 use super::entries::{remove_dir, unlink};
 use crate::error::{Cause, OsError};
-use crate::vfs::resolve::{Dentry, Descent, Ending, Last, MountTable, Reach, RealPath, Visit};
+use crate::vfs::resolve::{Components, Dentry, Descent, Ending, Last, MountTable, RealPath, Visit};
 use crate::vfs::{At, Context};
 use crate::{Access, ErrorKind, FileType, Permissions};
 
@@ -18,7 +18,7 @@ impl Context<'_> {
 
     fn remove_tree_with(&self, at: At<'_>, unwritable: Unwritable) -> Result<(), Cause> {
         self.begin_change();
-        self.resolve(at, Last::Entry, Reach::Name, |dentry| {
+        self.resolve(at, Last::Entry, Components::One, |dentry| {
             remove_tree(self.mounts(), dentry, unwritable)
         })
     }

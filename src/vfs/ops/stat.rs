@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Cause, OsError};
 use crate::metadata::{FileId, Timestamp};
-use crate::vfs::resolve::{Dir, Ending, Last, Reach};
+use crate::vfs::resolve::{Components, Dir, Ending, Last};
 use crate::vfs::{At, Context, Dentry, path};
 use crate::{Access, FileType, Metadata};
 
@@ -40,7 +40,7 @@ impl Context<'_> {
         self.resolve(
             at,
             last,
-            Reach::Path,
+            Components::Many,
             #[inline(always)]
             |dentry| match follow {
                 Follow::Yes => dentry.stat_target(Access::Inspect),
@@ -67,7 +67,7 @@ impl Context<'_> {
     }
 
     pub(crate) fn read_link(&self, at: At<'_>) -> Result<PathBuf, Cause> {
-        self.resolve(at, Last::Keep, Reach::Name, |dentry| {
+        self.resolve(at, Last::Keep, Components::One, |dentry| {
             dentry
                 .authorize(Access::Read, FileType::Symlink)?
                 .apply(|dir, name| dir.read_link(name))

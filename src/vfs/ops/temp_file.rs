@@ -10,7 +10,7 @@ use super::rename::rename_locked;
 use crate::error::{Cause, OsError};
 use crate::vfs::backend::{self, Create, Open, Replace};
 use crate::vfs::policy::{ENTRY_COST, Meter};
-use crate::vfs::resolve::{Authorized, Last, OwnedAuthorized, Reach};
+use crate::vfs::resolve::{Authorized, Components, Last, OwnedAuthorized};
 use crate::vfs::temp_name::TempName;
 use crate::vfs::{Context, path};
 use crate::{Access, FileType, Metadata, Permissions};
@@ -22,7 +22,7 @@ impl Context<'_> {
         path::parse(path)?;
         // With a `.` at the end, the resolver opens the directory itself.
         let inside = path.join(".");
-        self.resolve(self.at(&inside), Last::Follow, Reach::Name, |dentry| {
+        self.resolve(self.at(&inside), Last::Follow, Components::One, |dentry| {
             let dir = dentry.authorize(Access::Write, FileType::Dir)?;
             let mut name = dentry.restrictions().quotas().reserve(Meter::Names, 1)?;
             let temp = TempFile::new(dir, Permissions::from_mode(0o600))?;

@@ -6,7 +6,7 @@ use crate::error::Cause;
 use crate::vfs::backend::Node;
 use crate::vfs::lock::Key;
 use crate::vfs::policy::{ENTRY_COST, Meter, Quotas};
-use crate::vfs::resolve::{Last, Reach};
+use crate::vfs::resolve::{Components, Last};
 use crate::vfs::{At, Context};
 use crate::{Access, ErrorKind, Operation};
 
@@ -44,7 +44,7 @@ impl Xattr<'_> {
 impl Context<'_> {
     pub(crate) fn change_xattr(&self, at: At<'_>, change: Xattr<'_>) -> Result<(), Cause> {
         self.begin_change();
-        self.resolve(at, Last::Follow, Reach::Path, |dentry| {
+        self.resolve(at, Last::Follow, Components::Many, |dentry| {
             change.apply(&*dentry.pin_for_change()?.0, dentry.restrictions().quotas())
         })
     }
@@ -59,7 +59,7 @@ impl Context<'_> {
 
     /// `None` for what is masked.
     fn pin_for_reading(&self, at: At<'_>) -> Result<Option<Box<dyn Node>>, Cause> {
-        self.resolve(at, Last::Follow, Reach::Path, |dentry| {
+        self.resolve(at, Last::Follow, Components::Many, |dentry| {
             let file_type = dentry.stat_target(Access::Inspect)?.file_type;
             if dentry.is_masked() {
                 return Ok(None);

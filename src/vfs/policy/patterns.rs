@@ -21,12 +21,12 @@ pub(crate) enum Effect {
 #[derive(Debug)]
 pub(super) struct List {
     pub(super) effect: Effect,
-    words: Vec<Word>,
+    blocks: Vec<Block>,
 }
 
 /// Up to 64 segments, of whole patterns.
 #[derive(Debug)]
-struct Word {
+struct Block {
     /// Each with the text of its pattern.
     segments: Vec<(Segment, Arc<str>)>,
     first: u64,
@@ -43,28 +43,28 @@ struct Word {
 
 impl List {
     pub(super) fn new(effect: Effect, patterns: Vec<(Pattern, Arc<str>)>) -> Option<Arc<Self>> {
-        let mut words = Vec::<Word>::new();
+        let mut blocks = Vec::<Block>::new();
         for (pattern, text) in patterns {
-            let room = |word: &Word| glob::MAX_SEGMENTS - word.segments.len();
-            if words.last().map_or(0, room) < pattern.segments.len() {
-                words.push(Word::EMPTY);
+            let room = |block: &Block| glob::MAX_SEGMENTS - block.segments.len();
+            if blocks.last().map_or(0, room) < pattern.segments.len() {
+                blocks.push(Block::EMPTY);
             }
-            words.last_mut()?.add(pattern, &text);
+            blocks.last_mut()?.add(pattern, &text);
         }
-        (!words.is_empty()).then(|| Arc::new(Self { effect, words }))
+        (!blocks.is_empty()).then(|| Arc::new(Self { effect, blocks }))
     }
 
     /// Of each pattern, in order.
     #[cfg(all(feature = "exec", target_os = "linux"))]
     pub(super) fn texts(&self) -> impl Iterator<Item = &Arc<str>> {
-        self.words.iter().flat_map(|word| {
-            let segments = word.segments.iter().enumerate();
-            segments.filter(|(index, _)| word.last >> index & 1 == 1).map(|(_, (_, text))| text)
+        self.blocks.iter().flat_map(|block| {
+            let segments = block.segments.iter().enumerate();
+            segments.filter(|(index, _)| block.last >> index & 1 == 1).map(|(_, (_, text))| text)
         })
     }
 }
 
-impl Word {
+impl Block {
     const EMPTY: Self = Self {
         segments: Vec::new(),
         first: 0,
@@ -142,7 +142,7 @@ impl MatchState {
 
     /// Whether a pattern could still match something beneath.
     pub(crate) fn can_match_beneath(&self) -> bool {
-        self.live.iter().any(|&word| word != 0)
+        self.live.iter().any(|&block| block != 0)
     }
 
     /// Adds the state with lists that come after all those that this one covers.
@@ -177,19 +177,19 @@ impl Patterns {
     /// Whether a pattern of this effect or a stronger one has matched at `state`, or could beneath it.
     #[cfg(feature = "exec")]
     pub(super) fn may_match(&self, state: &MatchState, weakest: Effect) -> bool {
-        let effects = self.0.iter().flat_map(|list| list.words.iter().map(|_| list.effect));
+        let effects = self.0.iter().flat_map(|list| list.blocks.iter().map(|_| list.effect));
         let live =
             effects.zip(&state.live).filter(|(_, live)| **live != 0).map(|(effect, _)| effect);
         live.chain(state.matched().map(|(effect, _)| effect)).any(|effect| effect >= weakest)
     }
 
-    fn words(&self) -> impl Iterator<Item = &Word> {
-        self.0.iter().flat_map(|list| &list.words)
+    fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.0.iter().flat_map(|list| &list.blocks)
     }
 
     /// The state of the directory that the patterns are relative to.
     pub(crate) fn origin(&self) -> MatchState {
-        MatchState { live: self.words().map(|word| word.first).collect(), matched: None }
+        MatchState { live: self.blocks().map(|block| block.first).collect(), matched: None }
     }
 
     /// Moves `state` down a plain path, or `.`, whose names before the last are directories.
@@ -212,15 +212,15 @@ impl Patterns {
         let mut index = 0;
         for list in &self.0 {
             let mut decision = None;
-            for word in &list.words {
+            for block in &list.blocks {
                 let live = &mut state.live[index];
                 index += 1;
-                let matched = word.matching(*live, name);
-                *live = (*live & word.floating) | ((matched & !word.last) << 1);
-                let whole = matched & word.last & if is_dir { u64::MAX } else { !word.only_dirs };
+                let matched = block.matching(*live, name);
+                *live = (*live & block.floating) | ((matched & !block.last) << 1);
+                let whole = matched & block.last & if is_dir { u64::MAX } else { !block.only_dirs };
                 if whole != 0 {
                     decision =
-                        ((word.exceptions >> whole.ilog2()) & 1 == 0).then(|| word.text(whole));
+                        ((block.exceptions >> whole.ilog2()) & 1 == 0).then(|| block.text(whole));
                 }
             }
             if let Some(text) = decision {
@@ -236,18 +236,23 @@ impl Patterns {
 
     /// A pattern that has matched in part on the way into a directory, as `.git/hooks` has in `.git`.
     pub(crate) fn partial(&self, dir: &MatchState) -> Option<&Arc<str>> {
-        self.first_of(self.words().zip(&dir.live).map(|(word, live)| live & !word.first))
+        self.first_of(self.blocks().zip(&dir.live).map(|(block, live)| live & !block.first))
     }
 
     /// Of those, one that spells out the name of that very directory.
-    pub(crate) fn naming(&self, parent: &MatchState, dir: &MatchState) -> Option<&Arc<str>> {
-        let words = self.words().zip(&parent.live).zip(&dir.live);
+    pub(crate) fn literal_dir_pattern(
+        &self,
+        parent: &MatchState,
+        dir: &MatchState,
+    ) -> Option<&Arc<str>> {
+        let blocks = self.blocks().zip(&parent.live).zip(&dir.live);
         self.first_of(
-            words.map(|((word, parent), live)| (live >> 1) & word.literal & parent & !word.last),
+            blocks
+                .map(|((block, parent), live)| (live >> 1) & block.literal & parent & !block.last),
         )
     }
 
     fn first_of(&self, bits: impl Iterator<Item = u64>) -> Option<&Arc<str>> {
-        self.words().zip(bits).find(|(_, bits)| *bits != 0).map(|(word, bits)| word.text(bits))
+        self.blocks().zip(bits).find(|(_, bits)| *bits != 0).map(|(block, bits)| block.text(bits))
     }
 }

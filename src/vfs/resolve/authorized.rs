@@ -69,7 +69,7 @@ impl<'a> Dentry<'a> {
 
     /// Runs `call` while the entry is where a closure is told that it is.
     #[inline(always)]
-    pub(super) fn while_in_place<T>(&self, call: impl FnOnce() -> T) -> Result<T, Cause> {
+    pub(super) fn with_path_locked<T>(&self, call: impl FnOnce() -> T) -> Result<T, Cause> {
         if !self.restrictions().has_closures() {
             return Ok(call());
         }
@@ -127,7 +127,7 @@ impl<'a> Authorized<'a> {
         &self,
         call: impl FnOnce(&'a dyn backend::Dir, &'a [u8]) -> Result<T, E>,
     ) -> Result<T, Cause> {
-        self.0.while_in_place(|| call(&**self.0.dir, self.0.name()))?.map_err(Into::into)
+        self.0.with_path_locked(|| call(&**self.0.dir, self.0.name()))?.map_err(Into::into)
     }
 
     /// Makes a backend call that removes the name.

@@ -53,18 +53,21 @@ impl<'a> Dentry<'a> {
     ) -> Self {
         match mounts.covering(dir.path.location, name) {
             Some(mount) => Self::root_of(mount),
-            None => Self { ending, ..Self::uncovered(dir, name) },
+            None => Self { ending, ..Self::ignoring_mounts(dir, name) },
         }
     }
 
     /// `name` in `dir`, where no mount covers it.
     #[inline(always)]
-    pub(super) fn uncovered(dir: Dir<'a>, name: &'a [u8]) -> Self {
+    pub(super) fn ignoring_mounts(dir: Dir<'a>, name: &'a [u8]) -> Self {
         Self { dir: dir.handle, path: RealPath { parent: dir.path, name }, ending: Ending::Name }
     }
 
     pub(in crate::vfs) fn root_of(mount: &'a Arc<Mount>) -> Self {
-        Self { ending: Ending::Mount, ..Self::uncovered(Dir::root_of(mount), mount.root_name()) }
+        Self {
+            ending: Ending::Mount,
+            ..Self::ignoring_mounts(Dir::root_of(mount), mount.root_name())
+        }
     }
 
     /// The directory that this entry is in.
@@ -110,7 +113,7 @@ impl<'a> Dentry<'a> {
         &self,
         call: impl FnOnce(&dyn crate::vfs::backend::Dir) -> T,
     ) -> Result<T, Cause> {
-        self.while_in_place(|| call(&**self.dir))
+        self.with_path_locked(|| call(&**self.dir))
     }
 
     /// The same entry, as if no slash had come after its name.
@@ -128,7 +131,7 @@ impl<'a> Dentry<'a> {
     /// unreadable is checked as a file, so that a refusal does not tell whether a name exists.
     #[inline(always)]
     pub(in crate::vfs) fn stat(&self, access: Access) -> Result<Metadata, Cause> {
-        let found = self.while_in_place(|| self.peek())?;
+        let found = self.with_path_locked(|| self.peek())?;
         self.check(access, found.as_ref().map_or(FileType::File, |found| found.file_type))?;
         match found? {
             found if found.is_file() && self.is_masked() => {
@@ -154,7 +157,7 @@ impl<'a> Dentry<'a> {
     /// is the one that is changed.
     pub(in crate::vfs) fn pin_for_change(&self) -> Result<(Box<dyn Node>, Metadata), Cause> {
         self.check_not_temporary()?;
-        let pinned = self.while_in_place(|| self.dir.pin(self.name()))?;
+        let pinned = self.with_path_locked(|| self.dir.pin(self.name()))?;
         let pinned = pinned.and_then(|node| Ok((node.metadata()?, node)));
         let file_type = pinned.as_ref().map_or(FileType::File, |(found, _)| found.file_type);
         self.check(Access::Write, file_type)?;

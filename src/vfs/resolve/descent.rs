@@ -43,7 +43,7 @@ impl fmt::Debug for Remaining {
 
 impl Remaining {
     fn open(mounts: &MountTable, dentry: &Dentry<'_>) -> Result<(Level, Self), Cause> {
-        let (dir, mut entries) = dentry.while_in_place(|| dentry.dir.list(dentry.name()))??;
+        let (dir, mut entries) = dentry.with_path_locked(|| dentry.dir.list(dentry.name()))??;
         if dentry.holds_mount(mounts) {
             let names = mounts.names_in(&dentry.location());
             let mounted = names.clone().into_iter();

@@ -61,13 +61,12 @@ impl Last {
     }
 }
 
-/// What an operation can take as a [`Dentry`]'s name.
+/// How many path components an operation can take as a [`Dentry`]'s name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Reach {
+pub(super) enum Components {
     /// Several ordinary names: it uses only the backend calls that take a path.
-    Path,
-    /// One name.
-    Name,
+    Many,
+    One,
 }
 
 impl MountTable {
@@ -82,14 +81,14 @@ impl MountTable {
         start: Dir<'_>,
         path: &Path,
         last: Last,
-        reach: Reach,
+        components: Components,
         mut act: impl FnMut(&Dentry<'_>) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
         let text = path::parse(path)?;
         let (start, rest) = self.start(start, &text)?;
         if let Some(plain) = self.for_fast_path(start, rest) {
-            let result = if reach == Reach::Path && !start.restrictions().has_closures() {
-                act(&Dentry::uncovered(start, plain))
+            let result = if components == Components::Many && !start.restrictions().has_closures() {
+                act(&Dentry::ignoring_mounts(start, plain))
             } else {
                 act_in_parent(start, plain, last, &mut act)
             };
@@ -179,7 +178,7 @@ fn act_in_parent<T>(
     act: &mut dyn FnMut(&Dentry<'_>) -> Result<T, Cause>,
 ) -> Result<T, Cause> {
     let mut act_in = |dir, name| {
-        let dentry = Dentry::uncovered(dir, name);
+        let dentry = Dentry::ignoring_mounts(dir, name);
         // A closure is asked about real locations only, so it must not meet a link.
         let may_be_link = last.follows(Ending::Name) && dentry.restrictions().has_closures();
         if may_be_link && dentry.link_target().is_some() {

@@ -14,7 +14,7 @@ use crate::{Access, FileType};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RealPath<'a> {
     pub(super) parent: DirPath<'a>,
-    /// One name, or `.` for the parent itself. Under [`Reach::Path`](super::Reach::Path) it may be
+    /// One name, or `.` for the parent itself. Under [`Components::Many`](super::Components::Many) it may be
     /// several ordinary names.
     pub(super) name: &'a [u8],
 }
@@ -146,7 +146,7 @@ impl<'a> RealPath<'a> {
     pub(crate) fn check_destination(&self, file_type: FileType) -> Result<(), Cause> {
         self.check_create(file_type)?;
         let as_dir = self.state_as(FileType::Dir);
-        match self.restrictions().patterns().naming(self.parent.state, &as_dir) {
+        match self.restrictions().patterns().literal_dir_pattern(self.parent.state, &as_dir) {
             Some(name) => Err(Cause::rule("that name is kept for a directory by", name)),
             None => Ok(()),
         }

@@ -4,8 +4,7 @@ use std::error::Error;
 use std::time::Duration;
 
 use beneath::exec::ExitStatus;
-use rmcp::model::JsonObject;
-use rmcp::model::{CallToolResult, ContentBlock};
+use rmcp::model::{CallToolResult, ContentBlock, JsonObject};
 use rmcp::schemars::{self, JsonSchema};
 use serde::{Deserialize, Serialize};
 
