@@ -50,6 +50,7 @@ fn fixed_guarantees() -> [(Guarantee, Availability); 4] {
 const NO_MOUNTS: &str = "macOS cannot show a folder at another path";
 const NO_CGROUPS: &str = "macOS has no limits for a whole process tree";
 
+#[allow(clippy::disallowed_methods, reason = "the program is looked for on the host")]
 pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Result<(Process, Enforcement), Cause> {
     let request = plan.request;
     if let Some(tier) = request.tier.filter(|tier| *tier != Tier::Seatbelt) {

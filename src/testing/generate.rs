@@ -111,7 +111,7 @@ pub(super) fn grow(sprouts: &[Sprout]) -> Tree {
 }
 
 fn picks(u: &mut Unstructured<'_>, most: usize) -> arbitrary::Result<Vec<u8>> {
-    (0..u.int_in_range(1..=most)?).map(|_| u.arbitrary()).collect()
+    (0..u.int_in_range(1..=most)?).map(|_| u.arbitrary::<u8>()).collect()
 }
 
 impl<'a> Arbitrary<'a> for HostilePath {

@@ -70,7 +70,7 @@ impl MountPlan<'_> {
                 };
                 let why = "without the broker this whole folder is restricted, since it is \
                            unreadable, too deep, too large or has too many matches";
-                let path = super::allowed::join(&mount.location, &folder.path);
+                let path = PathBuf::from_iter(mount.location.join(&folder.path).components());
                 let error = Error::new(operation, &path, Cause::new(ErrorKind::PolicyDenied, why));
                 trace_refusal(&error);
                 refusals.push(Refusal::new(&error, path, None, None));

@@ -159,6 +159,7 @@ pub(crate) struct Restrictions {
     /// Only in a command's view: this is the part of the host that it was not granted.
     pub(crate) no_access: bool,
     /// Only in a command's view: a device may be opened, even for writing if `read_only` is set.
+    #[cfg(all(feature = "exec", target_os = "linux"))]
     pub(crate) allows_devices: bool,
     has_patterns: bool,
     has_masks: bool,

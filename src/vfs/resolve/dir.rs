@@ -77,12 +77,14 @@ impl<'a> Dir<'a> {
 }
 
 /// A [`Dir`] that keeps its directory open.
+#[cfg(all(feature = "exec", target_os = "linux"))]
 #[derive(Debug)]
 pub(crate) struct OwnedDir {
     pub(super) handle: DirRef,
     pub(super) path: OwnedDirPath,
 }
 
+#[cfg(all(feature = "exec", target_os = "linux"))]
 impl OwnedDir {
     pub(crate) fn as_dir(&self) -> Dir<'_> {
         Dir { handle: &self.handle, path: self.path.as_path() }

@@ -10,14 +10,19 @@ use std::sync::Arc;
 use rpds::RedBlackTreeMapSync;
 use smallvec::SmallVec;
 
-use super::dir::{OwnedDir, OwnedDirPath};
-use super::{Dir, RealPath};
+use super::Dir;
 use crate::error::{Cause, ErrorKind};
 use crate::vfs::backend::{DirRef, LookupError};
 use crate::vfs::lock::RenameLock;
 use crate::vfs::path;
 use crate::vfs::policy::Restrictions;
 use crate::{FileType, ambient};
+#[cfg(all(feature = "exec", target_os = "linux"))]
+use {
+    super::RealPath,
+    super::dir::{OwnedDir, OwnedDirPath},
+    crate::FileType,
+};
 
 /// Where a command has procfs.
 pub(crate) const PROCFS: &[u8] = b"/proc";
@@ -244,6 +249,7 @@ impl MountTable {
     }
 
     /// Opens the directory at a location. Nothing is checked: its entries inherit whatever denies it.
+    #[cfg(all(feature = "exec", target_os = "linux"))]
     pub(in crate::vfs) fn dir_at(&self, location: &[u8]) -> Result<OwnedDir, Cause> {
         let (top, rest) = self.start_absolute(location)?;
         let handle = match path::plain(rest) {
