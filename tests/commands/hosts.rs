@@ -182,6 +182,35 @@ fn the_hosts_mounts_in_a_read_only_root_are_read_only_or_absent() {
     });
 }
 
+#[test]
+fn the_hosts_shared_memory_stays_closed_once_its_name_is_gone() {
+    in_private_namespaces(|| {
+        mount_tmpfs("/dev/shm");
+        let scene = Scene::new();
+        let with_rule = scene.sandbox.restrict(beneath::Policy::new().deny(".env")).unwrap();
+        let action = "reopen-later /dev/shm/secret";
+        // Removes the file once the probe holds a path descriptor for it.
+        let remove = |output: &mut dyn std::io::Read| {
+            output.read_exact(&mut [0]).unwrap();
+            fs::remove_file("/dev/shm/secret").unwrap();
+        };
+        put("/dev/shm/secret", "SECRET");
+        let mut control = crate::probe::unconfined(action);
+        control.stdin(process::Stdio::piped()).stdout(process::Stdio::piped());
+        let mut control = control.spawn().unwrap();
+        remove(control.stdout.as_mut().unwrap());
+        assert!(control.wait().unwrap().success());
+        for sandbox in [&scene.sandbox, &with_rule] {
+            put("/dev/shm/secret", "SECRET");
+            let mut command = crate::probe::confined(sandbox, Tier::Landlock, action);
+            let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+            remove(child.stdout.as_mut().unwrap());
+            drop(child.stdin.take());
+            assert_eq!(child.wait().unwrap().code(), Some(crate::probe::REFUSED));
+        }
+    });
+}
+
 /// Runs the other tests again as `nobody`.
 #[test]
 fn unprivileged() {

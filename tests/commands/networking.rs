@@ -48,6 +48,22 @@ pub(crate) fn act(request: &str) -> io::Result<()> {
             })
         }
         "bind" => TcpListener::bind(target).and_then(|_held| TcpStream::connect(target)).map(drop),
+        "linger" => {
+            let socket = tcp()?;
+            rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::from_secs(60)))?;
+            let linger = rustix::net::sockopt::socket_linger(&socket)?;
+            linger.map(drop).ok_or(io::ErrorKind::Unsupported.into())
+        }
+        // Sends a body until the proxy takes no more, reads the answer, hangs up and stays.
+        "flood" => {
+            let mut proxy = TcpStream::connect(&env::var("http_proxy").unwrap()[7..])?;
+            write!(proxy, "POST http://{target}/ HTTP/1.1\r\nContent-Length: 1000000000\r\n\r\n")?;
+            proxy.set_write_timeout(Some(Duration::from_millis(500)))?;
+            while proxy.write_all(&vec![0; LARGE]).is_ok() {}
+            println!();
+            read_head(&mut BufReader::new(proxy))?;
+            io::stdin().read_line(&mut String::new()).map(drop)
+        }
         "listen-unbound" => Ok(rustix::net::listen(tcp()?, 1)?),
         "datagram" => {
             let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
@@ -115,7 +131,12 @@ impl Echo {
         (&mut client)
             .take(length.map_or(0, |length| length.parse().unwrap()))
             .read_to_string(&mut seen)?;
-        write!(client.get_mut(), "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{seen}", seen.len())
+        let status = if seen.contains("/missing ") { "404 Not Found" } else { "200 OK" };
+        write!(
+            client.get_mut(),
+            "HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n{seen}",
+            seen.len()
+        )
     }
 
     fn address(&self) -> String {
@@ -271,6 +292,7 @@ fn a_malformed_request_gets_an_error() {
             format!("GET https://{address}/"),
             format!("GET http://127.1:{port}/"),
             format!("TRACE http://{address}/"),
+            format!("trace http://{address}/"),
             "CONNECT localhost".into(),
             "GET http://localhost:65616/".into(),
             "not a request".into(),
@@ -514,4 +536,53 @@ fn what_cannot_be_granted_keeps_the_command_from_starting() {
             _ => drop(without_broker.succeeds()),
         }
     }
+}
+
+#[test]
+fn a_socket_that_the_broker_may_close_cannot_be_made_to_linger() {
+    alone(without_upstream, || {
+        let (scene, server) = (Scene::new(), Echo::start());
+        assert!(probe::unconfined("network linger").status().unwrap().success());
+        probing(&scene.sandbox, Tier::Landlock, "network linger")
+            .allow_host(server.address())
+            .fails();
+    });
+}
+
+#[test]
+fn a_request_that_was_answered_early_does_not_outlive_its_client() {
+    alone(without_upstream, || {
+        for tier in tiers() {
+            let (scene, server) = (Scene::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+            let address = server.local_addr().unwrap().to_string();
+            let mut command = probing(&scene.sandbox, tier, &format!("network flood {address}"));
+            command.allow_host(&address).stdin(Stdio::piped()).stdout(Stdio::piped());
+            let mut child = command.spawn().unwrap();
+            let mut unread = BufReader::new(server.accept().unwrap().0);
+            read_head(&mut unread).unwrap();
+            // The proxy is now stuck in sending the body.
+            let mut said = BufReader::new(child.stdout.take().unwrap());
+            said.read_line(&mut String::new()).unwrap();
+            let descriptors = || names("/proc/self/fd").len();
+            let while_stuck = descriptors();
+            unread.get_mut().write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n").unwrap();
+            eventually("both connections are closed", || descriptors() <= while_stuck - 2);
+        }
+    });
+}
+
+#[test]
+fn an_upstream_proxys_error_page_does_not_bring_its_credentials_back() {
+    let prepare = |command: &mut process::Command| {
+        without_upstream(command);
+        command.env("http_proxy", format!("http://user:secret@{}", Echo::start().address()));
+    };
+    alone(prepare, || {
+        let (scene, address) = (Scene::new(), Echo::start().address());
+        for tier in tiers() {
+            let action = http_get(&address).replace("/a?b", "/missing");
+            let reply = probing(&scene.sandbox, tier, &action).allow_host(&address).succeeds();
+            assert!(reply.contains(" 404 ") && !reply.contains("Basic"), "{reply}");
+        }
+    });
 }

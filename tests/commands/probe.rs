@@ -94,6 +94,12 @@ fn act(action: &str, target: &str) -> io::Result<()> {
         }
         #[cfg(feature = "network")]
         "network" => crate::networking::act(target),
+        "reopen-later" => {
+            let held = rustix::fs::open(target, rustix::fs::OFlags::PATH, 0.into())?;
+            println!();
+            io::stdin().read_line(&mut String::new())?;
+            fs::read(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&held))).map(drop)
+        }
         "parent" => fs::File::open(format!("/proc/{}/{target}", parent())).map(drop),
         "capabilities" => match rustix::thread::capabilities(None)?.permitted.is_empty() {
             true => Err(io::Error::other("none")),

@@ -9,17 +9,13 @@ use super::landlock::Abi;
 use super::seccomp;
 
 /// Leaves the keeper no access to files but what it takes to remove `temp_dirs`.
-pub(super) fn build(
-    abi: Abi,
-    temp_dirs: &[TempDir],
-    has_other_user: bool,
-) -> io::Result<KeeperConfinement> {
+pub(super) fn build(abi: Abi, temp_dirs: &[TempDir]) -> io::Result<KeeperConfinement> {
     let ruleset = || {
         // No signal scope: the command is in a sibling domain, not a nested one.
         let ruleset = Ruleset::for_files(abi)?;
         for temp in temp_dirs {
             ruleset.allow(temp.parent.raw(), AccessFs::RMDIR)?;
-            if temp.kind == DirKind::Temp {
+            if matches!(temp.kind, DirKind::Temp | DirKind::OthersTemp) {
                 ruleset.allow(temp.dir.raw(), AccessFs::EMPTY_DIR)?;
             }
         }
@@ -27,7 +23,7 @@ pub(super) fn build(
     };
     // Clean-up moves directories, which any ruleset of the first ABI would forbid.
     let ruleset = abi.allows_reparenting().then(ruleset).transpose()?;
-    Ok(KeeperConfinement { ruleset, filter: seccomp::keeper_filter(), has_other_user })
+    Ok(KeeperConfinement { ruleset, filter: seccomp::keeper_filter() })
 }
 
 #[cfg(test)]
@@ -54,7 +50,7 @@ mod tests {
         let (temp, _) = dirs.add(scratch.root(), DirKind::Temp).unwrap();
         scratch.create_dir_all(temp.join("a/b/c/d")).unwrap();
         scratch.write(temp.join("a/b/c/file"), "").unwrap();
-        let confinement = build(Abi::detect().unwrap(), &dirs.0, false).unwrap();
+        let confinement = build(Abi::detect().unwrap(), &dirs.0).unwrap();
         let run = move || {
             if confined {
                 confinement.apply(&dirs.0).map_err(|failure| failure.errno)?;

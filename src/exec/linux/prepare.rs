@@ -158,7 +158,7 @@ fn start_with(
     let deadline = nanoseconds.map(|left| now.saturating_add(left));
     let temp_dirs: HostBox<[_]> = temp_dirs.0.into();
     let confinement = (namespaces.is_none())
-        .then(|| keeper_confinement::build(assessment.abi, &temp_dirs, other_user.is_some()))
+        .then(|| keeper_confinement::build(assessment.abi, &temp_dirs))
         .transpose()?;
     let link = gateway.as_ref().and_then(Gateway::for_keeper);
     let link = link.map(|(socket, proxy_port)| GatewayLink { socket, proxy_port });
@@ -283,7 +283,8 @@ fn host_temp(
     reduce: Reduce<'_>,
 ) -> Result<PathBuf, Cause> {
     let parent = std::env::temp_dir();
-    let (path, folder) = temp_dirs.add(&parent, DirKind::Temp).map_err(|error| {
+    let kind = if owner.is_some() { DirKind::OthersTemp } else { DirKind::Temp };
+    let (path, folder) = temp_dirs.add(&parent, kind).map_err(|error| {
         system_failure(io::ErrorKind::Other, format!("cannot make a folder in {parent:?}: {error}"))
     })?;
     owner.iter().try_for_each(|owner| owner.take_ownership(folder))?;

@@ -64,10 +64,12 @@ impl User {
 
     /// Has this thread alone reach files as the user, and be able to read the command's memory.
     pub(super) fn become_for_broker(self, tier: Tier) -> io::Result<()> {
+        // The launch may have been given up by now, and its guard with it.
+        let _dumpable = DumpableGuard::new();
         sys::set_groups(self.gid)?;
-        // Root owns the user namespace, which is enough. Without one it takes the command's real id.
+        // Root owns the user namespace, which is enough. Without one it takes the command's ids.
         if tier != Tier::Namespaces {
-            sys::setresuid(self.uid, KEEP_ID)?;
+            sys::setresuid(self.uid, self.uid)?;
         }
         // SAFETY: takes no pointer. It reports no failure, but gives the id that was in force.
         let setfsuid = |uid| unsafe { syscall!(SYS_setfsuid, uid) };

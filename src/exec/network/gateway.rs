@@ -1,11 +1,12 @@
 //! The host's end of a command's network: the listeners, and the thread that serves them.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use rustix::io::Errno;
@@ -27,6 +28,9 @@ const PROXY_PORT: u16 = 3128;
 /// Connections wait here while the thread is at its limit. The kernel may lower it.
 const BACKLOG: i32 = 4096;
 
+/// How long a connection may wait to be accepted by the proxy.
+const MAX_WAIT: Duration = Duration::from_secs(120);
+
 /// What the thread, the broker and the host's handle all refer to.
 pub(in crate::exec) struct Network {
     pub(super) hosts: AllowedHosts,
@@ -35,8 +39,9 @@ pub(in crate::exec) struct Network {
     pub(super) proxy_port: Option<u16>,
     /// The listeners on the host's loopback, by port.
     pub(super) published: BTreeMap<u16, TcpListener>,
-    /// The local ends of the broker's connections to the proxy that are yet to be accepted.
-    expected: Mutex<HashSet<SocketAddr>>,
+    /// The local ends of the broker's connections to the proxy that are yet to be accepted, and when
+    /// each was made.
+    expected: Mutex<HashMap<SocketAddr, Instant>>,
 }
 
 /// Where the command's sockets are.
@@ -69,7 +74,7 @@ impl Network {
             Err(errno) => return Err(errno),
         }
         if is_proxy {
-            expected.insert(rustix::net::getsockname(&socket)?.try_into()?);
+            expected.insert(rustix::net::getsockname(&socket)?.try_into()?, Instant::now());
         }
         Ok(socket)
     }
@@ -77,10 +82,11 @@ impl Network {
     /// Whether the broker connected from `peer`. Any user of the machine can reach the host's loopback,
     /// and must not get to use the proxy, or the upstream proxy's credentials.
     pub(super) fn take_expected(&self, peer: SocketAddr) -> bool {
-        self.expected().remove(&peer)
+        // A connection that was abandoned leaves its port free for anyone.
+        self.expected().remove(&peer).is_some_and(|made| made.elapsed() < MAX_WAIT)
     }
 
-    fn expected(&self) -> MutexGuard<'_, HashSet<SocketAddr>> {
+    fn expected(&self) -> MutexGuard<'_, HashMap<SocketAddr, Instant>> {
         self.expected.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

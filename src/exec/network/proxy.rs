@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use http_body_util::{Either, Empty, Full};
@@ -18,6 +18,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
 use super::gateway::Network;
@@ -30,8 +31,24 @@ const CONNECT_TIME: Duration = Duration::from_secs(10);
 /// For a lookup that only checks a name which the upstream proxy will resolve.
 const CHECK_TIME: Duration = Duration::from_secs(2);
 
-/// A connection's share of the limit. Whatever outlives a request holds a copy.
-type Slot = Arc<OwnedSemaphorePermit>;
+/// A client's connection. Whatever outlives one of its requests holds a copy.
+type Slot = Arc<Client>;
+
+struct Client {
+    /// Its share of the limit on connections.
+    _permit: OwnedSemaphorePermit,
+    /// The task that drives its last request. A server that answers early and stops reading would keep
+    /// that alive.
+    request: Mutex<Option<AbortHandle>>,
+}
+
+impl Client {
+    /// Ends the last request, whose answer the client has had or no longer wants.
+    fn replace_request(&self, next: Option<AbortHandle>) {
+        let mut current = self.request.lock().unwrap_or_else(PoisonError::into_inner);
+        std::mem::replace(&mut *current, next).iter().for_each(AbortHandle::abort);
+    }
+}
 
 type Reply = Response<Either<Incoming, Full<Bytes>>>;
 
@@ -82,7 +99,8 @@ impl Proxy {
         Ok(Self { network, upstream })
     }
 
-    pub(super) async fn serve(self: Arc<Self>, client: TcpStream, slot: Slot) {
+    pub(super) async fn serve(self: Arc<Self>, client: TcpStream, permit: OwnedSemaphorePermit) {
+        let slot = Arc::new(Client { _permit: permit, request: Mutex::default() });
         let service = service_fn(|request| async {
             Ok::<_, Infallible>(self.answer(request, &slot).await.unwrap_or_else(Reply::from))
         });
@@ -91,6 +109,7 @@ impl Proxy {
         builder.writev(false).preserve_header_case(true).auto_date_header(false);
         // An error ends this connection, which is how the client learns of it.
         let _ = builder.serve_connection(TokioIo::new(client), service).with_upgrades().await;
+        slot.replace_request(None);
     }
 
     async fn answer(&self, request: Request<Incoming>, slot: &Slot) -> Result<Reply, Failure> {
@@ -211,11 +230,7 @@ where
     let mut builder = hyper::client::conn::http1::Builder::new();
     builder.writev(false).preserve_header_case(true);
     let (mut sender, connection) = builder.handshake(TokioIo::new(server)).await?;
-    let slot = slot.clone();
-    tokio::spawn(async move {
-        let _slot = slot;
-        connection.with_upgrades().await
-    });
+    slot.replace_request(Some(tokio::spawn(connection.with_upgrades()).abort_handle()));
     sender.send_request(request).await
 }
 
@@ -259,7 +274,7 @@ async fn forward(
     slot: &Slot,
 ) -> Result<Reply, Failure> {
     // The upstream proxy would echo its credentials to the command.
-    if request.method() == Method::TRACE {
+    if request.method().as_str().eq_ignore_ascii_case("TRACE") {
         return Err(Failure::Malformed);
     }
     // Both are rebuilt from what was checked, so that the next hop cannot read another host in them.
@@ -277,6 +292,14 @@ async fn forward(
     let mut response = send(request, server, upstream.as_ref(), slot).await?;
     if response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
         return Err(Failure::Upstream(response.status()));
+    }
+    // Some proxies quote the request in their error pages, credentials and all.
+    if response.status().as_u16() >= 400
+        && upstream.as_ref().and_then(Intercept::basic_auth).is_some()
+    {
+        let mut bare = Response::new(Either::Right(Full::default()));
+        *bare.status_mut() = response.status();
+        return Ok(bare);
     }
     remove_hop_by_hop(response.headers_mut());
     Ok(response.map(Either::Left))

@@ -125,7 +125,7 @@ async fn serve_proxy(listener: TcpListener, proxy: Proxy, is_command: impl Fn(So
     while let Ok(slot) = slots.clone().acquire_owned().await {
         let (client, peer) = accept(&listener).await;
         if is_command(peer) {
-            tokio::spawn(proxy.clone().serve(client, Arc::new(slot)));
+            tokio::spawn(proxy.clone().serve(client, slot));
         }
     }
 }

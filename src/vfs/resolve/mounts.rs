@@ -11,12 +11,12 @@ use rpds::RedBlackTreeMapSync;
 use smallvec::SmallVec;
 
 use super::Dir;
+use crate::ambient;
 use crate::error::{Cause, ErrorKind};
 use crate::vfs::backend::{DirRef, LookupError};
 use crate::vfs::lock::RenameLock;
 use crate::vfs::path;
 use crate::vfs::policy::Restrictions;
-use crate::{FileType, ambient};
 #[cfg(all(feature = "exec", target_os = "linux"))]
 use {
     super::RealPath,

@@ -48,6 +48,10 @@ pub(super) fn rules() -> Vec<Rule> {
         let fast_open = masked(flags, libc::MSG_FASTOPEN, libc::MSG_FASTOPEN);
         rules.push(Rule::new(call, Action::Fail(libc::EOPNOTSUPP), [fast_open]));
     }
+    // The broker's close of a socket that it has handed over may be the last, and must not linger. So
+    // this reports success and does nothing.
+    let linger = [is(1, libc::SOL_SOCKET), is(2, libc::SO_LINGER)];
+    rules.push(Rule::new(libc::SYS_setsockopt, Action::Fail(0), linger));
     // Some of the other options send packets, as joining a multicast group does, or route them.
     let harmless: [(c_int, &[c_int]); 2] = [
         (

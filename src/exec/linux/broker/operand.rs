@@ -11,6 +11,7 @@ use rustix::path::DecInt;
 
 use super::call::Argument;
 use super::handler::Handler;
+use crate::ErrorKind;
 use crate::error::Cause;
 use crate::vfs::{At, Context, Follow, Intent, OwnedDir, PROCFS, Pinned, file_type, path};
 
@@ -158,6 +159,11 @@ fn starting_at(
 }
 
 impl super::Server {
+    fn is_in_hosts_shm(&self, path: &std::path::Path) -> bool {
+        let stand_in = self.config.shm.as_ref();
+        stand_in.is_some_and(|own| path.starts_with("/dev/shm") && !path.starts_with(own))
+    }
+
     /// Holds the inode that `operand` stands for, if `intent` is allowed there.
     pub(super) fn pin(
         &self,
@@ -193,6 +199,10 @@ impl super::Server {
         }
         match (cx.pin(cx.at(path::as_path(path)), Follow::No, intent), path.strip_suffix(DELETED)) {
             (Ok(pinned), _) if same_inode(&pinned.stat, &stat) => Ok(pinned),
+            // The view has another folder at that path, so its rights there say nothing of this file.
+            (_, Some(removed)) if self.is_in_hosts_shm(path::as_path(removed)) => {
+                Err(Cause::new(ErrorKind::PathEscapesSandbox, "it is the host's shared memory"))
+            }
             (_, Some(removed)) => {
                 for spelling in [removed, path] {
                     cx.check_removed(spelling, &stat, intent)?;

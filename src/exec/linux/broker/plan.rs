@@ -145,8 +145,9 @@ impl ViewPlan {
     }
 
     /// Adds what only the command has: its temporary folders, `/dev/shm`, and in a new root its
-    /// pseudo-terminals.
-    pub(super) fn add_private(&mut self, scratch: &[PathBuf]) -> io::Result<()> {
+    /// pseudo-terminals. Gives the folder that stands in for `/dev/shm`, if one does.
+    pub(super) fn add_private(&mut self, scratch: &[PathBuf]) -> io::Result<Option<PathBuf>> {
+        let mut stand_in = None;
         let private = |at: &Path, handle| {
             let (at, mount) = (at.to_owned(), ViewMount::new());
             Entry { at, mount, node_type: NodeType::Dir, origin: None, handle }
@@ -163,11 +164,12 @@ impl ViewPlan {
             // `shm_open` and `sem_open` make only calls that are brokered, so any folder will do.
             let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
             #[allow(clippy::disallowed_methods, reason = "the temporary folder is a host path")]
-            let temp = rustix::fs::open(temp, flags, Mode::empty())?;
-            added.push(private(shm, Some(temp)));
+            let opened = rustix::fs::open(temp, flags, Mode::empty())?;
+            added.push(private(shm, Some(opened)));
+            stand_in = Some(follow(temp)?.0);
         }
         self.entries.splice(..0, added);
-        Ok(())
+        Ok(stand_in)
     }
 
     /// Where Landlock lets the command make sockets, even under rules.

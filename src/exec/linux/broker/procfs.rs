@@ -90,7 +90,7 @@ impl Handler<'_> {
         if shows_host && self.server.config.tier == Tier::Namespaces {
             return Err(Errno::ACCESS.into());
         }
-        // These go by the effective user, which for the broker is still root.
+        // These go by the effective user, which for the broker may still be root.
         if self.server.config.other_user.is_some()
             && names.first() == Some(&&b"sys"[..])
             && rustix::fs::fstat(&fd)?.st_mode & libc::S_IROTH == 0

@@ -49,6 +49,8 @@ pub(super) struct Config {
     pub(super) streams: Vec<Stream>,
     pub(super) sockets: Option<Sockets>,
     pub(super) other_user: Option<User>,
+    /// The folder that the view shows at `/dev/shm`, if that is not what the kernel has there.
+    pub(super) shm: Option<PathBuf>,
     /// Empty if the command has a root of its own, which holds them.
     pub(super) generated_files: GeneratedFiles,
 }
@@ -103,6 +105,7 @@ impl Config {
             terminal: streams.terminal.as_ref().map(pin).transpose()?,
             streams: granted,
             sockets: network.map(|network| Sockets { network, abi: assessment.abi }),
+            shm: None,
             other_user: plan.request.user.filter(|user| *user != User::of_host()),
             generated_files: match scratch {
                 [home] if tier != Tier::Namespaces => generated_files(plan.request, home),
@@ -200,8 +203,9 @@ impl Broker {
         scratch: &[PathBuf],
         network: Option<Arc<Network>>,
     ) -> io::Result<(Self, BrokerLink)> {
-        plan.add_private(scratch)?;
+        let shm = plan.add_private(scratch)?;
         let config = Config::new(&plan, assessment, streams, standard, scratch, network)?;
+        let config = Config { shm, ..config };
         let sinks =
             assessment.plan.mount_plan.vfs.map(|vfs| vfs.sinks().clone()).unwrap_or_default();
         let (own, theirs) = UnixStream::pair()?;

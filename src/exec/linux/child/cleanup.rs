@@ -24,6 +24,8 @@ pub(crate) struct TempDir {
 pub(crate) enum DirKind {
     /// The command's `TMPDIR`.
     Temp,
+    /// The `TMPDIR` of a command that ran as another user, whose other processes may be changing it.
+    OthersTemp,
     Cgroup,
     /// Every command that mounts on it holds a shared lock, and the last one removes it.
     MountPoint,
@@ -41,9 +43,9 @@ impl TempDir {
         }
         let mut result = rmdir();
         match self.kind {
-            DirKind::Temp if result == Err(RawErrno(libc::ENOTEMPTY)) => {
+            DirKind::Temp | DirKind::OthersTemp if result == Err(RawErrno(libc::ENOTEMPTY)) => {
                 let _ = sys::fchmod(dir, OWNER_ONLY);
-                empty(dir);
+                empty(dir, self.kind);
                 result = rmdir();
             }
             DirKind::Cgroup => {
@@ -70,14 +72,14 @@ impl Drop for TempDir {
 
 /// Empties a tree of any depth with two descriptors and no heap: instead of descending, it moves
 /// the directories of the second level up to the first.
-fn empty(top: RawFd) {
+fn empty(top: RawFd, kind: DirKind) {
     let mut serial = 0_u64;
     loop {
         let mut progress = false;
         for_each_entry(top, |name| {
-            let Some(dir) = remove_or_open(top, name, &mut progress) else { return };
+            let Some(dir) = remove_or_open(top, name, kind, &mut progress) else { return };
             for_each_entry(dir.raw(), |name| {
-                if remove_or_open(dir.raw(), name, &mut progress).is_none() {
+                if remove_or_open(dir.raw(), name, kind, &mut progress).is_none() {
                     return;
                 }
                 // The command may have left entries under these very names.
@@ -95,7 +97,7 @@ fn empty(top: RawFd) {
 }
 
 /// Removes an entry, or opens it if it is a directory with something in it.
-fn remove_or_open(parent: RawFd, name: &CStr, progress: &mut bool) -> Option<Fd> {
+fn remove_or_open(parent: RawFd, name: &CStr, kind: DirKind, progress: &mut bool) -> Option<Fd> {
     let removed = match sys::unlinkat(parent, name, 0) {
         Err(RawErrno(libc::EISDIR)) => sys::unlinkat(parent, name, libc::AT_REMOVEDIR),
         other => other,
@@ -105,8 +107,14 @@ fn remove_or_open(parent: RawFd, name: &CStr, progress: &mut bool) -> Option<Fd>
         return None;
     }
     let open = || sys::openat(parent, name, OPEN_FLAGS, 0);
-    let dir =
-        open().or_else(|_| sys::fchmodat(parent, name, OWNER_ONLY).and_then(|()| open())).ok()?;
+    // `fchmodat` would follow a link that another user swaps in. Root has no need of it.
+    let dir = match open() {
+        Err(RawErrno(libc::EACCES)) if kind == DirKind::Temp => {
+            sys::fchmodat(parent, name, OWNER_ONLY).and_then(|()| open())
+        }
+        opened => opened,
+    }
+    .ok()?;
     let _ = sys::fchmod(dir.raw(), OWNER_ONLY);
     Some(dir)
 }

@@ -54,8 +54,6 @@ pub(crate) struct Namespaces {
 pub(crate) struct KeeperConfinement {
     pub(crate) ruleset: Option<Ruleset>,
     pub(crate) filter: Filter,
-    /// Whether the command runs as another user.
-    pub(crate) has_other_user: bool,
 }
 
 /// What the host and the keeper both refer to.
@@ -324,7 +322,7 @@ impl KeeperConfinement {
         const CAP_DAC_OVERRIDE: u32 = 1 << 1;
         const CAP_FOWNER: u32 = 1 << 3;
         const CAP_KILL: u32 = 1 << 5;
-        if self.has_other_user {
+        if temp_dirs.iter().any(|dir| dir.kind == DirKind::OthersTemp) {
             // Fails if the host lacks one, rather than leave a tree that cannot be killed.
             let needed = CAP_DAC_OVERRIDE | CAP_FOWNER | CAP_KILL;
             return confine::restrict_self(needed, self.ruleset.as_ref(), &self.filter);
