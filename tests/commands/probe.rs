@@ -93,7 +93,7 @@ fn act(action: &str, target: &str) -> io::Result<()> {
             Ok(connect(socket, &target.parse::<std::net::SocketAddr>().unwrap())?)
         }
         #[cfg(feature = "network")]
-        "network" => crate::networking::act(target),
+        "network" => crate::networking::probes::act(target),
         "reopen-later" => {
             let held = rustix::fs::open(target, rustix::fs::OFlags::PATH, 0.into())?;
             println!();

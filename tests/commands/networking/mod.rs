@@ -1,98 +1,25 @@
 //! Allowed hosts and published ports. Every server is the test's own, on the loopback, and the only
 //! name is `localhost`, so that no DNS query is made even if a check fails.
 
+pub(crate) mod probes;
+
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
-use std::{env, process, thread};
+use std::{process, thread};
 
 use beneath::audit::{Outcome, Record, Sink};
 use beneath::exec::{Child, Command, Guarantee, Stdio, Tier};
 use beneath::{ErrorKind, Operation, Policy, Sandbox};
-use rustix::net::{AddressFamily, SendFlags, SocketType};
 
 use crate::probe;
 use crate::support::*;
 
 /// More than a socket's buffers hold at first.
 const LARGE: usize = 1 << 20;
-
-/// What the probe does for `network ACTION TARGET`.
-pub(crate) fn act(request: &str) -> io::Result<()> {
-    let (action, target) = request.split_once(' ').unwrap_or((request, ""));
-    let tcp = || rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None);
-    let address = || target.parse::<SocketAddr>().unwrap();
-    match action {
-        // Sends the proxy each part in turn, and prints all that comes back.
-        "ask" => {
-            let mut proxy =
-                BufReader::new(TcpStream::connect(&env::var("https_proxy").unwrap()[7..])?);
-            for part in target.split('|') {
-                proxy.get_mut().write_all(part.as_bytes())?;
-                print!("{}", read_head(&mut proxy)?);
-            }
-            io::copy(&mut proxy, &mut io::stdout())?;
-            io::stdout().flush()
-        }
-        // Answers two clients, and exits as soon as it has written.
-        "serve" => {
-            let listener = TcpListener::bind(target)?;
-            println!("ready\r\n\r");
-            listener.incoming().take(2).try_for_each(|client| {
-                let mut client = BufReader::new(client?);
-                let head = read_head(&mut client)?;
-                client.get_mut().write_all(&[head.as_bytes(), &vec![b'.'; LARGE]].concat())
-            })
-        }
-        "bind" => TcpListener::bind(target).and_then(|_held| TcpStream::connect(target)).map(drop),
-        "linger" => {
-            let socket = tcp()?;
-            rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::from_secs(60)))?;
-            let linger = rustix::net::sockopt::socket_linger(&socket)?;
-            linger.map(drop).ok_or(io::ErrorKind::Unsupported.into())
-        }
-        // Sends a body until the proxy takes no more, reads the answer, hangs up and stays.
-        "flood" => {
-            let mut proxy = TcpStream::connect(&env::var("http_proxy").unwrap()[7..])?;
-            write!(proxy, "POST http://{target}/ HTTP/1.1\r\nContent-Length: 1000000000\r\n\r\n")?;
-            proxy.set_write_timeout(Some(Duration::from_millis(500)))?;
-            while proxy.write_all(&vec![0; LARGE]).is_ok() {}
-            println!();
-            read_head(&mut BufReader::new(proxy))?;
-            io::stdin().read_line(&mut String::new()).map(drop)
-        }
-        "listen-unbound" => Ok(rustix::net::listen(tcp()?, 1)?),
-        "datagram" => {
-            let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-            Ok(rustix::net::sendto(socket, b"!", SendFlags::empty(), &address()).map(drop)?)
-        }
-        "fast-open" => {
-            let flags = SendFlags::from_bits_retain(libc::MSG_FASTOPEN as u32);
-            Ok(rustix::net::sendto(tcp()?, b"!", flags, &address()).map(drop)?)
-        }
-        // Connects while another thread keeps changing the address's family.
-        "race" => {
-            let [localhost_0, localhost_1] = [[127, 0], [0, 1]].map(u16::from_ne_bytes);
-            let words = [0, address().port().to_be(), localhost_0, localhost_1, 0, 0, 0, 0];
-            let raw: &[AtomicU16; 8] = Box::leak(Box::new(words.map(AtomicU16::new)));
-            let families = [libc::AF_INET, libc::AF_UNIX].into_iter().cycle();
-            thread::spawn(move || families.for_each(|family| raw[0].store(family as u16, SeqCst)));
-            while raw[0].load(SeqCst) != libc::AF_INET as u16 {}
-            for _ in 0..3000 {
-                let socket = tcp()?;
-                // SAFETY: `raw` is laid out as `struct sockaddr_in`, and is never freed.
-                if unsafe { libc::connect(socket.as_raw_fd(), raw.as_ptr().cast(), 16) } == 0 {
-                    return Ok(());
-                }
-            }
-            Err(io::ErrorKind::NotConnected.into())
-        }
-        _ => panic!("unknown action {action}"),
-    }
-}
 
 fn read_head(from: &mut impl BufRead) -> io::Result<String> {
     let mut head = String::new();
@@ -550,23 +477,42 @@ fn a_socket_that_the_broker_may_close_cannot_be_made_to_linger() {
 }
 
 #[test]
-fn a_request_that_was_answered_early_does_not_outlive_its_client() {
+fn requests_that_are_answered_early_do_not_pile_up_in_the_host() {
     alone(without_upstream, || {
         for tier in tiers() {
             let (scene, server) = (Scene::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+            // With small segments the buffers stay small, and the proxy cannot send all of a body.
+            rustix::net::sockopt::set_socket_recv_buffer_size(&server, 2048).unwrap();
+            let segment = [536];
+            crate::call!(
+                SYS_setsockopt,
+                server.as_raw_fd(),
+                libc::SOL_TCP,
+                libc::TCP_MAXSEG,
+                segment.as_ptr(),
+                4
+            )
+            .unwrap();
             let address = server.local_addr().unwrap().to_string();
             let mut command = probing(&scene.sandbox, tier, &format!("network flood {address}"));
             command.allow_host(&address).stdin(Stdio::piped()).stdout(Stdio::piped());
             let mut child = command.spawn().unwrap();
-            let mut unread = BufReader::new(server.accept().unwrap().0);
-            read_head(&mut unread).unwrap();
-            // The proxy is now stuck in sending the body.
-            let mut said = BufReader::new(child.stdout.take().unwrap());
-            said.read_line(&mut String::new()).unwrap();
-            let descriptors = || names("/proc/self/fd").len();
-            let while_stuck = descriptors();
-            unread.get_mut().write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n").unwrap();
-            eventually("both connections are closed", || descriptors() <= while_stuck - 2);
+            let before = names("/proc/self/fd").len();
+            let answer_early = |(mut client, _): (TcpStream, _)| {
+                thread::sleep(Duration::from_millis(20));
+                client.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n").unwrap();
+                client
+            };
+            server.set_nonblocking(true).unwrap();
+            let mut unread = Vec::new();
+            // On a slow host the proxy may hang up on a body that it has not read by then.
+            let output = child.stdout.take().unwrap();
+            rustix::io::ioctl_fionbio(&output, true).unwrap();
+            eventually("the command has posted all", || {
+                unread.extend(server.accept().ok().map(answer_early));
+                rustix::io::read(&output, &mut [0]).is_ok()
+            });
+            assert!(names("/proc/self/fd").len() < before + unread.len() + 8);
         }
     });
 }
