@@ -16,12 +16,11 @@ pub(crate) fn summary(status: &ExitStatus) -> Vec<String> {
         let in_system = ["/etc", "/proc", "/sys"].iter().any(|top| refusal.path().starts_with(top));
         in_system && matches!(refusal.missing_grant(), Some((Access::Read, _)))
     };
-    let mut shown: Vec<_> = status
-        .refusals()
-        .iter()
-        .filter(|refusal| !(status.success() && is_probe(refusal)))
-        .collect();
-    shown.sort_by_key(|refusal| (refusal.missing_grant().is_some(), is_probe(refusal)));
+    let (probes, mut shown): (Vec<_>, Vec<_>) = status.refusals().iter().partition(is_probe);
+    if shown.is_empty() && !status.success() {
+        shown = probes;
+    }
+    shown.sort_by_key(|refusal| refusal.missing_grant().is_some());
     let more = shown.len().saturating_sub(MAX_LINES) as u64 + status.refusals_omitted();
     let lines = shown.into_iter().take(MAX_LINES).map(line);
     lines
