@@ -268,19 +268,33 @@ impl Writer {
     /// A later entry can join one of our links to a link that led outside before we began.
     /// A link that a limit leaves unchecked goes too.
     fn remove_escaping_links(&mut self) -> Result<()> {
-        let mut result = Ok(());
+        let (mut result, count) = (Ok(()), self.tree.links.len());
         let checked = self.tree.links.keys().filter(|_| !self.options.rooted);
         for real in checked.cloned().collect::<Vec<_>>() {
-            if let Err(failure) = links::check_lookup(&mut self.tree, &real)
-                && let Some(link) = self.tree.links.remove(&real)
-            {
-                self.report.entries = self.report.entries.saturating_sub(1);
-                let failure =
-                    discard(&self.tree.root, &real).map_or_else(Failure::Stop, |()| failure);
-                result = result.and(self.record(&link.name, Err(failure)));
+            let checked = match result {
+                Ok(()) => links::check_lookup(&mut self.tree, &real),
+                Err(_) => Err(Failure::skip(Reason::LeadsOutside, "the link could not be checked")),
+            };
+            if let Err(failure) = checked {
+                result = result.and(self.remove_link(&real, failure));
             }
         }
+        // A later archive could put another link in the gap, and turn a `..` after it outward.
+        let has_gap = self.tree.links.len() < count;
+        let links = self.tree.links.iter();
+        let exposed = links.filter(|(_, link)| has_gap && links::has_inner_dot_dot(&link.target));
+        for real in exposed.map(|(real, _)| real.clone()).collect::<Vec<_>>() {
+            let why = "its `..` may come after a link that was removed";
+            result = result.and(self.remove_link(&real, Failure::skip(Reason::LeadsOutside, why)));
+        }
         result
+    }
+
+    fn remove_link(&mut self, real: &Path, why: Failure) -> Result<()> {
+        let Some(link) = self.tree.links.remove(real) else { return Ok(()) };
+        self.report.entries = self.report.entries.saturating_sub(1);
+        let failure = discard(&self.tree.root, real).map_or_else(Failure::Stop, |()| why);
+        self.record(&link.name, Err(failure))
     }
 
     /// Children come before their parents, whose modes may block the way to them.

@@ -30,7 +30,11 @@ struct Previous {
 
 impl Previous {
     fn load(store: &dyn Lookup, catalog: &Catalog) -> io::Result<Self> {
-        let manifest = catalog.newest().map(|record| Manifest::load(store, record)).transpose()?;
+        let manifest = match catalog.newest().map(|record| Manifest::load(store, record)) {
+            // It only saves work, and its damage must not keep older checkpoints from being used.
+            Some(Err(error)) if error.kind() == io::ErrorKind::InvalidData => None,
+            loaded => loaded.transpose()?,
+        };
         let known = manifest.as_ref().map(Manifest::known_files).unwrap_or_default();
         Ok(Self { known, entries: catalog.newest().map(|record| record.entries) })
     }
@@ -224,6 +228,12 @@ fn verify_changes(store: &dyn Lookup, wanted: &Outline, live: &Outline) -> Resul
         for blob in [wanted.blob(change.inos[0]), live.blob(change.inos[1])].into_iter().flatten() {
             let read = blob.stream(store, |_, _| Ok(()));
             read.map_err(|error| Failure { path: change.path(), cause: error.into() })?;
+        }
+    }
+    // A file that its owner cannot read is written again, even if it has not changed.
+    for (&ino, blob) in &wanted.blobs {
+        if wanted.snapshot.is_unreadable(ino) {
+            blob.stream(store, |_, _| Ok(()))?;
         }
     }
     Ok(())

@@ -23,7 +23,15 @@ enum Kind {
     Null,
     Inherit,
     Piped,
-    Given(Arc<Handle>),
+    Given(Arc<Given>),
+}
+
+#[derive(Debug)]
+#[cfg_attr(not(unix), allow(dead_code, reason = "no command runs there"))]
+struct Given {
+    handle: Handle,
+    /// The sandbox's file that it came from, whose space is counted for as long as that is open.
+    _source: Option<crate::File>,
 }
 
 impl Stdio {
@@ -41,13 +49,17 @@ impl Stdio {
     pub fn piped() -> Self {
         Self(Kind::Piped)
     }
+
+    pub(crate) fn exported(handle: File, source: crate::File) -> Self {
+        Self(Kind::Given(Arc::new(Given { handle: handle.into(), _source: Some(source) })))
+    }
 }
 
 macro_rules! from_handle {
     ($($type:ty),*) => {$(
         impl From<$type> for Stdio {
             fn from(handle: $type) -> Self {
-                Self(Kind::Given(Arc::new(handle.into())))
+                Self(Kind::Given(Arc::new(Given { handle: handle.into(), _source: None })))
             }
         }
     )*};
@@ -92,7 +104,7 @@ impl Streams {
             })?,
         ];
         let terminal = match terminal {
-            Some(Stdio(Kind::Given(handle))) => Some(handle.try_clone()?),
+            Some(Stdio(Kind::Given(given))) => Some(given.handle.try_clone()?),
             _ => None,
         };
         Ok((Self { standard, terminal }, pipes))
@@ -122,7 +134,7 @@ impl Stdio {
             Kind::Null => open("/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?,
             Kind::Inherit => return inherited.as_fd().try_clone_to_owned(),
             Kind::Piped => split(io::pipe()?),
-            Kind::Given(handle) => return handle.try_clone(),
+            Kind::Given(given) => return given.handle.try_clone(),
         };
         if handle.as_raw_fd() < 3 { handle.try_clone() } else { Ok(handle) }
     }

@@ -208,7 +208,7 @@ impl TryFrom<File> for crate::exec::Stdio {
     type Error = io::Error;
 
     fn try_from(file: File) -> io::Result<Self> {
-        Ok(file.0.export_stream()?.map_or_else(Self::null, Self::from))
+        Ok(file.0.export_stream()?.map_or_else(Self::null, |handle| Self::exported(handle, file)))
     }
 }
 

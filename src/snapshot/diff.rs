@@ -227,6 +227,11 @@ impl Snapshot {
         self.diff_by(later, &|_, [old, new]| old == new)
     }
 
+    #[cfg(feature = "checkpoint")]
+    pub(crate) fn is_unreadable(&self, ino: Ino) -> bool {
+        self.tree.get(ino).is_ok_and(|inode| inode.permissions.mode() & 0o400 == 0)
+    }
+
     /// [`Self::diff`], where `is_same` compares the contents of two files.
     pub(crate) fn diff_by(&self, later: &Self, is_same: &SameContents<'_>) -> Diff {
         let (sides, partners) = ([self, later], Default::default());

@@ -75,6 +75,16 @@ impl Leaf<'_> {
 
 /// Shows `recorder` all that is beneath the root.
 pub(crate) fn walk<R: Recorder>(cx: &Context<'_>, recorder: &mut R) -> Result<(), Failure> {
+    let root = cx.root();
+    let found = R::UNLOCKS.then(|| cx.stat((&root).into(), Follow::No)).transpose()?;
+    let mode = found.map(|found| DirMode::open(cx, &root, found.permissions, found.permissions));
+    let walked = walk_open_root(cx, recorder);
+    let opened = mode.filter(|mode| mode.now != mode.found);
+    let closed = opened.map_or(Ok(()), |mode| super::modes::set_dir_mode(cx, &root, mode.found));
+    walked.and(closed.map_err(Failure::from))
+}
+
+fn walk_open_root<R: Recorder>(cx: &Context<'_>, recorder: &mut R) -> Result<(), Failure> {
     let mut listing = cx.read_dir((&cx.root()).into())?;
     listing.set_order(R::ORDER);
     let mut walk = Walk { cx, recorder, modes: Vec::new() };

@@ -1,13 +1,13 @@
 //! Locks that keep a policy check true until the system call that it allowed.
 //!
-//! A handle with no rule and no quota takes none. Each lock covers one name, one file or one subtree,
+//! A handle with no rule and no quota locks only names, for the sake of moves between handles. Each lock covers one name, one file or one subtree,
 //! so unrelated work never waits, and each is granted in the order of arrival.
 //!
 //! | Order | Lock | Taken for | Held across |
 //! |---|---|---|---|
 //! | 1 | [`RenameLock`], exclusive | moving a directory under rules | its checks and the rename |
 //! | 2 | [`RenameLock`], shared | any call under a closure | one system call |
-//! | 3 | [`Key::Name`], in key order | removing, renaming or linking under rules | that call |
+//! | 3 | [`Key::Name`], in key order | removing, renaming or linking | that call |
 //! | 3 | [`Key::Size`] | using a file's offset or length under `max_file_size` | one call on that file, or its restore |
 //! | 4 | a tracked file's, in `ops::usage` | resizing or unlinking a file under `max_usage` | that call |
 //! | 5 | the mutexes in this file, and a memory volume's | | no system call |
@@ -232,11 +232,18 @@ impl RenameLock {
         let claim = Claim { mode, paths, thread: thread::current().id() };
         let ticket = self.queue.acquire(claim, |other, own| {
             let (theirs, ours) = (&other.request, &own.request);
-            if theirs.thread == ours.thread || !(theirs.excludes(ours) || ours.excludes(theirs)) {
+            if !(theirs.excludes(ours) || ours.excludes(theirs)) {
+                return Ok(false);
+            }
+            // A closure may use what its own thread is moving, but may move nothing in there: that has
+            // been checked already. An exchange locks the same two paths twice.
+            let is_same_move = || ours.paths.iter().rev().eq(&theirs.paths);
+            let is_harmless = [ours.mode, theirs.mode].contains(&Mode::Shared) || is_same_move();
+            if theirs.thread == ours.thread && is_harmless {
                 return Ok(false);
             }
             if is_nested && other.is_granted && theirs.mode == Mode::Exclusive {
-                let why = "another thread is moving that directory";
+                let why = "that directory is being moved";
                 return Err(io::Error::new(io::ErrorKind::ResourceBusy, why));
             }
             Ok(other.is_granted || (!is_nested && other.number < own.number))

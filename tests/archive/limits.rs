@@ -133,3 +133,20 @@ fn overlapping_zip_entries_are_refused_before_anything_is_written() {
         assert_tree(&dir, "");
     }
 }
+
+#[test]
+fn a_limit_leaves_no_link_that_a_later_archive_could_turn_outward() {
+    let deep = "d/".repeat(70);
+    let archive = tar(&format!("{deep}; a -> {deep}; z -> a/../secret"));
+    let mut stopped = 0;
+    for limit in 70..200 {
+        let dir = Sandbox::memory();
+        let extractor = || Extractor::new(&dir);
+        stopped += usize::from(
+            extractor().limit(Limit::Entries, limit).extract(Cursor::new(&archive)).is_err(),
+        );
+        let _ = extractor().extract(Cursor::new(tar("a -> ."))).unwrap();
+        assert!(dir.validate_path("z").is_ok(), "{limit}");
+    }
+    assert!((1..130).contains(&stopped), "{stopped}");
+}

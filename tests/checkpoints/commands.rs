@@ -143,3 +143,16 @@ fn run_says_what_changed_and_how_to_undo_it() {
     );
     assert!(!scene.root.try_exists("ran").unwrap());
 }
+
+#[test]
+fn the_undo_command_has_the_same_rules() {
+    let scene = Scene::new("f = old; .env = SECRET; kept = old");
+    let run = "beneath run --checkpoint --root root --deny '.e*' --protect kept --";
+    let (_, err) = scene.run(0, &format!("{run} sh -c 'printf new > f'"));
+    scene.root.write("kept", "mine").unwrap();
+    scene.run(1, undo_in(&err));
+    assert_tree(&scene.root, "f = old; .env = SECRET; kept = mine");
+    scene.root.write(".env", "changed").unwrap();
+    let (patch, _) = scene.run(1, "beneath diff --root root --patch");
+    assert!(!patch.contains("SECRET"), "{patch}");
+}

@@ -133,3 +133,13 @@ fn a_store_that_turns_up_in_the_tree_stops_a_restore() {
     assert_eq!(checkpoints.restore("start", &[]).unwrap_err().kind(), ErrorKind::InvalidInput);
     assert_eq!(names(&checkpoints), ["start"]);
 }
+
+#[test]
+fn what_was_excluded_is_spared_when_it_has_taken_a_recorded_name() {
+    let ws = build(Sandbox::memory(), "f = old; a.log = log; src/; target/out = built");
+    let checkpoints = Checkpoints::with_store(&ws, &Sandbox::memory()).unwrap();
+    checkpoints.clone().exclude("target/").exclude("*.log").create(Some("start")).unwrap();
+    ws.rename("a.log", "f").and(ws.rename("target", "src")).unwrap();
+    assert_eq!(checkpoints.restore("start", &[]).unwrap().skipped(), paths(&["f", "src"]));
+    assert_tree(&ws, "f = log; src/out = built");
+}

@@ -292,3 +292,15 @@ fn threads_take_turns() {
     });
     assert_eq!(names(&checkpoints), ["1", "2", "3", "4"]);
 }
+
+#[test]
+fn a_root_that_cannot_be_listed_is_restored() {
+    host::unprivileged(|| {
+        let ws = build(Sandbox::temp().unwrap(), "f = old");
+        let checkpoints = checkpoints_of(&ws);
+        checkpoints.create(Some("start")).unwrap();
+        ws.write("f", "new").and(ws.set_permissions(".", Permissions::from_mode(0o300))).unwrap();
+        checkpoints.restore("start", &[]).unwrap();
+        assert_tree(&ws, "f = old");
+    });
+}

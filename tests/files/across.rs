@@ -100,3 +100,50 @@ fn the_sinks_of_both_hear_once_with_both_locations() {
         assert_eq!(record.destination_location(), Some(&*owner.root().join("b/g")));
     }
 }
+
+#[test]
+fn no_move_gives_room_back_twice_or_lifts_a_byte_quota() {
+    on_each_backend("t/f = 12345; t/l -> f; t/l2 => t/l; a/d/", |owner| {
+        let (t, a) =
+            (side(&owner, "t", Policy::new().max_usage(1 << 20)), owner.subdir("a").unwrap());
+        let (before, open) = (t.usage(), t.open("f").unwrap());
+        assert_fails!(ResourceBusy: t.rename_to("f", &a, "f"));
+        assert_fails!(CrossesDevices: t.rename_to("l2", &a, "l"));
+        drop(open);
+        t.rename_to("f", &owner, "t/f").unwrap();
+        assert_eq!(t.usage(), before);
+        let small = side(&owner, "t", Policy::new().max_file_size(9));
+        assert_fails!(CrossesDevices:
+            small.hard_link_to("f", &a, "g"),
+            a.rename_to("d", &owner.no_hard_link_writes(), "t/d"),
+        );
+        t.rename_to("f", &a, "f").unwrap();
+    });
+}
+
+#[test]
+fn the_entry_that_was_checked_is_the_one_that_arrives() {
+    let owner = planted("a/; t/");
+    let (a, t) = (owner.subdir("a").unwrap(), owner.subdir("t").unwrap().no_escaping_symlinks());
+    let swap = || {
+        a.write("file", "").and(a.symlink("../../outside", "link")).unwrap();
+        a.rename("file", "f").and(a.rename("link", "f")).unwrap();
+    };
+    crate::churn::during(swap, || {
+        let arrives = |_: &usize| a.rename_to("f", &t, "f").is_ok();
+        for _ in (0..20_000_000).filter(arrives).take(300) {
+            assert!(t.symlink_metadata("f").unwrap().is_file());
+        }
+    });
+}
+
+#[cfg(feature = "exec")]
+#[test]
+fn a_file_that_is_kept_as_a_stream_stays_counted() {
+    let ws = planted("f = 12345").restrict(Policy::new().max_usage(1 << 20)).unwrap();
+    let (before, stream) = (ws.usage(), beneath::exec::Stdio::try_from(ws.open("f").unwrap()));
+    ws.remove_file("f").unwrap();
+    assert_eq!(ws.usage(), before);
+    drop(stream.unwrap());
+    assert_eq!(ws.usage(), Some(0));
+}

@@ -120,3 +120,20 @@ fn handles_can_be_used_in_catch_unwind() {
     assert!(std::panic::catch_unwind(|| ws.rename("f", "bad")).is_err());
     ws.rename("f", "good").unwrap();
 }
+
+#[test]
+fn a_closure_cannot_slip_a_link_into_a_directory_that_has_been_checked() {
+    on_each_backend("p/q/c/; c/", |owner| {
+        let plain = owner.no_escaping_symlinks();
+        let (inner, tried) = (plain.clone(), Arc::new(Mutex::new(Vec::new())));
+        let outcomes = tried.clone();
+        let rule = move |access, path: &std::path::Path| {
+            if access == Access::Remove && path == "c" {
+                outcomes.lock().unwrap().push(failure(inner.symlink("../../../x", "p/q/c/l")));
+            }
+            true
+        };
+        plain.restrict(Policy::new().rule("slips", rule)).unwrap().rename("p/q/c", "c").unwrap();
+        assert_eq!(*tried.lock().unwrap(), [Some(ErrorKind::ResourceBusy)]);
+    });
+}

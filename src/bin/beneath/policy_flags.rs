@@ -1,6 +1,6 @@
 //! The flags that narrow a sandbox, shared by the subcommands.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use beneath::audit::JsonLines;
 use beneath::{Policy, Sandbox};
@@ -35,6 +35,18 @@ pub(crate) struct PolicyFlags {
 }
 
 impl PolicyFlags {
+    /// Each flag that names a file of rules, with its value.
+    pub(crate) fn files(&self) -> impl Iterator<Item = (&'static str, &Path)> {
+        let profile = self.profile.iter().map(|profile| ("--profile", &*profile.path));
+        profile.chain(self.policy.iter().map(|file| ("--policy", &**file)))
+    }
+
+    /// Each flag that gives a pattern, with its value.
+    pub(crate) fn rules(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let lists = [("--deny", &self.deny), ("--mask", &self.mask), ("--protect", &self.protect)];
+        lists.into_iter().flat_map(|(flag, globs)| globs.iter().map(move |glob| (flag, &**glob)))
+    }
+
     /// The flags stack on the files, so an exception in one cannot lift a rule of another.
     pub(crate) fn apply(&self, mut sandbox: Sandbox) -> beneath::Result<Sandbox> {
         sandbox = beneath::checkpoint::hide_default_stores(&sandbox)?;

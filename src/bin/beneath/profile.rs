@@ -28,6 +28,7 @@ const MCP_KEYS: [&str; 4] = ["max_bytes", "max_results", "max_media_bytes", "she
 
 #[derive(Clone, Default)]
 pub(crate) struct Profile {
+    pub(crate) path: PathBuf,
     commands: Vec<Flag>,
     mcp: Vec<Flag>,
     policy: Policy,
@@ -115,7 +116,7 @@ impl Profile {
         let folder = path.parent().unwrap_or(&path);
         let profile = Source { text: text.trim_start_matches('\u{feff}'), folder }.parse();
         let profile = profile.map_err(|why| one_line(&why).to_string())?;
-        Ok(Self { policy: profile.policy.protect_file(&path)?, ..profile })
+        Ok(Self { policy: profile.policy.protect_file(&path)?, path, ..profile })
     }
 }
 

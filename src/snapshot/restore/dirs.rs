@@ -11,7 +11,7 @@ use crate::snapshot::modes::{DirMode, set_dir_mode};
 use crate::snapshot::{Snapshot, scope};
 use crate::vfs::tree::{Ino, Name};
 use crate::vfs::{Bookmark, Context, Dentry, Entry, Failure, Follow, Identity, Listed, Listing};
-use crate::{Access, FileType, Permissions};
+use crate::{Access, FileType, Metadata, Permissions};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Pass {
@@ -161,6 +161,16 @@ impl<'a> Restorer<'a> {
         Ok(Some(Frame { wanted: None, mode, tasks: None }))
     }
 
+    /// What the snapshot left out may have taken a recorded name since. Unless it has another name too,
+    /// restoring that one would destroy it.
+    fn spare_if_moved_here(&self, dentry: &Dentry<'_>) -> Result<(), Cause> {
+        let is_only_name = |found: Metadata| found.is_dir() || found.nlink == 1;
+        let is_moved =
+            self.exclusions.is_some_and(|all| all.excludes_file(|| self.cx.identify(dentry)))
+                && self.cx.stat(dentry.into(), Follow::No).is_ok_and(is_only_name);
+        if is_moved { Err(occupied()) } else { Ok(()) }
+    }
+
     fn mounted_at(&self, parent: &Frame<'_>, name: &[u8]) -> Mounted {
         match self
             .exclusions
@@ -181,6 +191,7 @@ impl<'a> Restorer<'a> {
         parent: &mut Frame<'_>,
     ) -> Result<Option<Frame<'a>>, Cause> {
         let dentry = listing.dentry(name)?;
+        self.spare_if_moved_here(&dentry)?;
         let (mounted, parent) = (self.mounted_at(parent, name), &mut parent.mode);
         let changed = match self.pass {
             Pass::Whole => self.files.put(&dentry, ino, mounted, parent)?,
@@ -201,6 +212,7 @@ impl<'a> Restorer<'a> {
     ) -> Result<Option<Frame<'a>>, Cause> {
         let dentry = listing.dentry(name)?;
         scope::check_readable(&dentry, FileType::Dir)?;
+        self.spare_if_moved_here(&dentry)?;
         let wanted = self.snapshot.tree.get(ino)?.permissions;
         let found = scope::if_present(self.cx.stat_dir(&dentry))?;
         self.mounted_at(parent, name).expect(found.as_ref())?;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::entries::link;
 use super::rename::{Move, check_may_leave, check_replace, rename, rename_locked};
+use super::usage::Tracked;
 use crate::error::{Cause, OsError};
 use crate::vfs::backend::Replace;
 use crate::vfs::context::both;
@@ -30,7 +31,7 @@ impl Context<'_> {
             let (from, to) = (from.as_dentry(), to.as_dentry());
             link(&from, &found, &to, || {
                 let Difference { gained, lost } = Difference::between(&from, &to);
-                if gained.limits_bytes() || lost.limits_usage() {
+                if gained.limits_bytes() || lost.limits_bytes() {
                     return Err(crosses("a file cannot have names under different byte quotas"));
                 }
                 check_links(&from, &found, &to)
@@ -79,6 +80,10 @@ fn rename_across(
     checked.apply(|from_dir, to_dir| {
         let found = from.peek()?;
         check_links(from, &found, to)?;
+        if to.peek().is_ok_and(|there| there.id == found.id) {
+            // The kernel does nothing for two names of one file, so nothing changes hands.
+            return Ok(());
+        }
         quotas.transfer(&found, || {
             rename_locked((from, from_dir), (to, to_dir), Replace::Yes, allowed)
         })
@@ -102,10 +107,12 @@ fn check_dir_may_cross(
         Err(crosses("a directory cannot be moved under another handle's rules"))
     } else if !quotas.gained.is_empty() || quotas.lost.limits_usage() {
         Err(crosses("a directory cannot be moved from one quota to another"))
-    } else if (old.no_hard_link_writes && !new.no_hard_link_writes)
-        || (is_no_xdev(from) && !is_no_xdev(to))
+    } else if old.no_hard_link_writes != new.no_hard_link_writes
+        || is_no_xdev(from) != is_no_xdev(to)
     {
-        Err(crosses("a directory cannot leave a handle that guards its hard links or mounts"))
+        Err(crosses(
+            "a directory cannot enter or leave a handle that guards its hard links or mounts",
+        ))
     } else {
         Ok(())
     }
@@ -138,11 +145,18 @@ impl Difference {
         found: &Metadata,
         rename: impl FnOnce() -> Result<(), Cause>,
     ) -> Result<(), Cause> {
-        if found.is_file()
+        if !found.is_dir()
             && found.nlink > 1
-            && (self.gained.limits_bytes() || self.lost.limits_usage())
+            && (self.gained.limits_bytes() || self.lost.limits_bytes())
         {
             return Err(crosses("a file cannot have names under different byte quotas"));
+        }
+        // An open file would go on being counted against the quota that it has left.
+        let tracked = self.lost.limits_usage().then(|| Tracked::get(found.id));
+        let _state = tracked.as_ref().map(|tracked| tracked.lock());
+        if tracked.as_ref().is_some_and(|tracked| Arc::strong_count(tracked) > 1) {
+            let why = "a file must be closed before it leaves a usage quota";
+            return Err(Cause::new(ErrorKind::ResourceBusy, why));
         }
         let len = if found.is_file() { found.len } else { 0 };
         let mut bytes = self.gained.reserve_file(Extent::dense(len))?;

@@ -14,6 +14,7 @@ use crate::vfs::backend;
 use crate::vfs::lock::lock_across_calls;
 use crate::vfs::policy::{ENTRY_COST, Meter, Quotas, Reservation};
 use crate::vfs::resolve::{Dentry, Descent, MountTable, Visit};
+use crate::vfs::temp_name::TempName;
 use crate::{Access, ErrorKind, Metadata};
 
 /// One inode, shared by all that have it open under a usage quota.
@@ -37,7 +38,7 @@ fn table(id: FileId) -> MutexGuard<'static, BTreeMap<FileId, Weak<Tracked>>> {
 }
 
 impl Tracked {
-    fn get(id: FileId) -> Arc<Self> {
+    pub(super) fn get(id: FileId) -> Arc<Self> {
         let mut table = table(id);
         let slot = table.entry(id).or_default();
         slot.upgrade().unwrap_or_else(|| {
@@ -233,7 +234,9 @@ impl Scan {
         }
         let found = dentry.peek()?;
         let allows = |access| dentry.check(access, found.file_type).is_ok();
-        let is_counted = [Access::Inspect, Access::Write, Access::Remove].into_iter().any(allows);
+        // No rule applies to the name of an atomic write's temporary file.
+        let is_counted = TempName::is_in_use(dentry.name())
+            || [Access::Inspect, Access::Write, Access::Remove].into_iter().any(allows);
         if is_counted {
             let has_data = found.is_file()
                 && !dentry.is_masked()

@@ -97,7 +97,8 @@ impl Policy {
     /// The closure gets the real location relative to the root (`.` for the root itself), or
     /// absolute in a folder that is mounted outside the root. It is asked about that entry alone
     /// and not about its ancestors, perhaps more than once. It may use the sandbox. If it is being asked
-    /// about the move of a directory, and reaches into one that another thread is moving, that call
+    /// about the move of a directory, and moves anything within that one or reaches into one that another
+    /// thread is moving, that call
     /// fails with [`ResourceBusy`](crate::ErrorKind::ResourceBusy). While it uses the sandbox it must
     /// hold no lock of its own, and it must never wait for another thread that does: that thread may
     /// be waiting for a move.

@@ -107,12 +107,10 @@ impl<'a> Dentry<'a> {
         }
     }
 
-    /// `None` if no check of this handle depends on which inode has the name.
-    fn name_lock(&self) -> Result<Option<Key>, Cause> {
-        let restrictions = self.restrictions();
-        // A link that is being made must be counted before the file can lose its last name here.
-        let is_needed = restrictions.depends_on_names() || restrictions.limits_changes();
-        Ok(is_needed.then(|| self.dir.id()).transpose()?.map(|dir| Key::name(dir, self.name())))
+    /// Even a handle with no restriction takes it, or it could swap the entry that is being checked for
+    /// a move into one that has some.
+    fn name_lock(&self) -> Result<Key, Cause> {
+        Ok(Key::name(self.dir.id()?, self.name()))
     }
 }
 
@@ -137,7 +135,7 @@ impl<'a> Authorized<'a> {
     ) -> Result<T, Cause> {
         let key = self.0.name_lock()?;
         self.apply(|dir, name| {
-            let _guard = key.map(Key::lock);
+            let _guard = key.lock();
             call(dir, name)
         })
     }
@@ -150,7 +148,6 @@ impl<'a> Authorized<'a> {
     ) -> Result<T, Cause> {
         let (this, other) = (&self.0, &other.0);
         let (first, second) = (this.name_lock()?, other.name_lock()?);
-        let keys = first.or(second).zip(second.or(first));
         let has_closures =
             this.restrictions().has_closures() || other.restrictions().has_closures();
         let root = |end: &Dentry<'_>| std::ptr::from_ref(end.mount().rename_lock());
@@ -165,7 +162,7 @@ impl<'a> Authorized<'a> {
                 Some(high.lock_paths(Mode::Shared, None)?),
             ),
         };
-        let _names = keys.map(|(first, second)| first.lock_with(second));
+        let _names = first.lock_with(second);
         call(&**this.dir, &**other.dir)
     }
 

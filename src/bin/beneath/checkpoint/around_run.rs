@@ -7,6 +7,7 @@ use beneath::Sandbox;
 use beneath::checkpoint::Checkpoints;
 
 use super::{StoreFlags, explain, progress, restore};
+use crate::policy_flags::PolicyFlags;
 use crate::say;
 
 /// More would push the command's own output off the screen.
@@ -33,14 +34,18 @@ pub(crate) struct Before {
 
 impl Flags {
     /// Takes the checkpoint if one is wanted, and keeps the commands of `sandbox` out of its store.
-    pub(crate) fn take(&self, sandbox: &mut Sandbox) -> Result<Option<Before>, Box<dyn Error>> {
+    pub(crate) fn take(
+        &self,
+        sandbox: &mut Sandbox,
+        policy: &PolicyFlags,
+    ) -> Result<Option<Before>, Box<dyn Error>> {
         if !self.checkpoint {
             return Ok(None);
         }
         let checkpoints = self.store.open(sandbox)?;
         *sandbox = checkpoints.sandbox().clone();
         let taken = progress::show(&checkpoints, |it| it.create(None)).map_err(explain)?;
-        let undo = restore::command(sandbox.root(), &self.store, None, taken.name());
+        let undo = restore::command(sandbox.root(), &self.store, None, policy, taken.name());
         Ok(Some(Before { checkpoints, name: taken.name().into(), undo }))
     }
 }

@@ -71,8 +71,8 @@ impl TreeFlags {
         self.store.open_as(&sandbox, &root.components().collect::<PathBuf>())
     }
 
-    fn restore_command(&self, name: &str) -> String {
-        restore::command(&self.root, &self.store, self.taken_of.as_deref(), name)
+    fn restore_command(&self, policy: &PolicyFlags, name: &str) -> String {
+        restore::command(&self.root, &self.store, self.taken_of.as_deref(), policy, name)
     }
 }
 

@@ -35,31 +35,35 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
     let restored =
         restored.map_err(|error| match newest().filter(|it| Some(it) != before.as_ref()) {
             Some(saved) if saved.name().starts_with("before-restore-") => {
-                let undo = args.tree.restore_command(saved.name());
+                let undo = args.tree.restore_command(&args.policy, saved.name());
                 format!("{error}\nbeneath: it may be partly restored; to undo that: {undo}")
             }
             _ => explain(error),
         })?;
     restored.skipped().iter().for_each(|path| say(format_args!("skipped {path:?}")));
-    let undo = args.tree.restore_command(restored.undo().name());
+    let undo = args.tree.restore_command(&args.policy, restored.undo().name());
     say(format_args!("restored {:?}; to undo that: {undo}", args.name));
     Ok(if restored.skipped().is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// The command that restores `name`, for a POSIX shell in any folder.
+/// The command that restores `name`, for a POSIX shell in any folder. It has the same rules, or it
+/// would copy denied files into the store, and undo changes to protected ones.
 pub(super) fn command(
     root: &Path,
     store: &StoreFlags,
     taken_of: Option<&Path>,
+    policy: &PolicyFlags,
     name: &str,
 ) -> String {
     let flags =
         [("--root", Some(root)), ("--store", store.store.as_deref()), ("--taken-of", taken_of)];
-    let flags = flags.into_iter().filter_map(|(flag, path)| {
+    let files = policy.files().map(|(flag, path)| (flag, Some(path)));
+    let rules = policy.rules().map(|(flag, glob)| format!(" {flag}={}", quote(glob.as_ref())));
+    let flags = flags.into_iter().chain(files).filter_map(|(flag, path)| {
         let path = std::path::absolute(path?).ok()?;
         Some(format!(" {flag} {}", quote(path.as_os_str())))
     });
-    format!("beneath restore{} {}", String::from_iter(flags), quote(name.as_ref()))
+    format!("beneath restore{} {}", String::from_iter(flags.chain(rules)), quote(name.as_ref()))
 }
 
 fn quote(word: &OsStr) -> String {
