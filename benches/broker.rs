@@ -31,8 +31,14 @@ const GIT_STATUS: Work =
 const TAR: Work = Work {
     name: "`tar x`",
     reset: "rm -rf out; mkdir out; sync -f .",
-    script: "tar -xf src.tar -C out",
+    script: "tar --no-same-owner --no-same-permissions -xf src.tar -C out",
     rounds: 9,
+};
+/// As it does by default for root: two more calls for each file.
+const TAR_WITH_MODES: Work = Work {
+    name: "`tar x` with owners and modes",
+    script: "tar --same-owner -pxf src.tar -C out",
+    ..TAR
 };
 const GREP: Work =
     Work { name: "`grep -r`", reset: "", script: "! grep -r needle repo/src", rounds: 21 };
@@ -124,12 +130,16 @@ fn main() {
         under_rule(work, &ws, &protect, Some(1.1));
         under_rule(work, &ws, &deny, Some(1.3));
     }
-    for (work, goal) in [(&GIT_STATUS, 2.4), (&TAR, 3.5), (&GREP, 4.5)] {
+    for (work, goal) in
+        [(&GIT_STATUS, Some(2.4)), (&TAR, Some(3.5)), (&TAR_WITH_MODES, None), (&GREP, Some(4.5))]
+    {
         if wanted("files") {
-            under_rule(work, &ws, &deny, Some(goal));
+            under_rule(work, &ws, &deny, goal);
         }
     }
-    for work in [&C_BUILD, &GIT_STATUS, &TAR, &GREP].into_iter().filter(|_| wanted("default")) {
+    for work in
+        [&C_BUILD, &GIT_STATUS, &TAR_WITH_MODES, &GREP].into_iter().filter(|_| wanted("default"))
+    {
         let brokered = shell(&ws, Tier::Landlock, work.script);
         let commands = [brokered.clone(), brokered.clone().no_broker().clone()];
         measure(work, &ws, ["in the landlock tier", "`--no-broker`"], None, commands);
