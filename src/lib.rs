@@ -34,6 +34,9 @@
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 #![warn(clippy::missing_errors_doc)]
 
+// First, so that rustdoc lists the constructors of `Sandbox` before its other methods.
+mod sandbox;
+
 mod ambient;
 #[cfg(feature = "archive")]
 pub mod archive;
@@ -47,7 +50,6 @@ mod error;
 pub mod exec;
 mod metadata;
 mod operation;
-mod sandbox;
 pub mod snapshot;
 #[cfg(feature = "testing")]
 pub mod testing;
