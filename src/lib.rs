@@ -61,13 +61,13 @@ mod vfs;
 
 pub use cap_std;
 
-pub use crate::error::{Error, ErrorKind, Result};
+pub use crate::error::{Error, ErrorKind, Quota, Result};
 pub use crate::metadata::{FileTimes, FileType, Metadata, Permissions};
 pub use crate::operation::Operation;
 pub use crate::sandbox::{
     AtomicFile, DirBuilder, DirEntry, File, OpenOptions, ReadDir, Sandbox, Walk,
 };
-pub use crate::vfs::policy::{Access, Policy, Quota};
+pub use crate::vfs::policy::{Access, Policy};
 
 #[cfg(all(doctest, feature = "exec"))]
 #[doc = include_str!("../README.md")]

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::error::Failure;
 use super::limits::Budget;
 use super::links::Link;
-use super::{Error, ErrorKind, Existing, Limit, Options, Reason, links};
+use super::{Error, ErrorKind, Existing, Limit, Options, SkipReason, links};
 use crate::{ErrorKind as Refusal, Metadata, Sandbox};
 
 /// One name in an open directory.
@@ -105,7 +105,8 @@ impl Destination {
     /// A location that the sandbox gave, as a path from the root.
     pub(super) fn relative(&self, location: &Path) -> Result<PathBuf, Failure> {
         let within = location.strip_prefix(self.root.root()).map(Path::to_owned);
-        within.map_err(|_| Failure::skip(Reason::LeadsOutside, "the path leads to another mount"))
+        within
+            .map_err(|_| Failure::skip(SkipReason::LeadsOutside, "the path leads to another mount"))
     }
 
     /// The slot's path from the root, through no link.
@@ -171,7 +172,7 @@ impl Destination {
     pub(super) fn name_is_taken(&self) -> Failure {
         match self.options.existing {
             Existing::Fail => Error::new(ErrorKind::Exists, "it exists already").into(),
-            _ => Failure::skip(Reason::Exists, "it exists already"),
+            _ => Failure::skip(SkipReason::Exists, "it exists already"),
         }
     }
 
@@ -188,7 +189,7 @@ impl Destination {
         if !self.options.rooted && *self.has_inner_dot_dot.get_or_insert_with(search) {
             let why = "it would replace a directory or a link, which could make an existing link \
                        with `..` in its target lead outside";
-            return Err(Failure::skip(Reason::LeadsOutside, why));
+            return Err(Failure::skip(SkipReason::LeadsOutside, why));
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::error::Failure;
-use super::{Options, Reason};
+use super::{Options, SkipReason};
 use crate::ErrorKind;
 
 /// The longest path that a sandbox takes.
@@ -69,8 +69,8 @@ pub(super) fn unix_time(seconds: i64, nanos: u32) -> Option<SystemTime> {
 /// Where an archive's name goes in the destination, as ordinary names alone. It is empty for the
 /// destination itself, and if stripping leaves nothing.
 pub(super) fn relative_path(name: &Path, options: &Options) -> Result<PathBuf, Failure> {
-    let invalid = |why| Err(Failure::skip(Reason::Sandbox(ErrorKind::InvalidPath), why));
-    let outside = |why| Err(Failure::skip(Reason::LeadsOutside, why));
+    let invalid = |why| Err(Failure::skip(SkipReason::Sandbox(ErrorKind::InvalidPath), why));
+    let outside = |why| Err(Failure::skip(SkipReason::LeadsOutside, why));
     match name.as_os_str().len() {
         0 => return invalid("the path is empty"),
         1..=MAX_PATH => {}

@@ -5,7 +5,7 @@ use std::fmt::{self, Write as _};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::{Limit, Reason, Report};
+use super::{Limit, Report, SkipReason};
 
 /// A result with the extractor's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -162,19 +162,19 @@ impl From<Error> for io::Error {
 /// Why one entry was not written.
 pub(super) enum Failure {
     /// The trouble is with this entry, so the rest can go on.
-    Skip(Reason, Cow<'static, str>),
+    Skip(SkipReason, Cow<'static, str>),
     Stop(Error),
     /// The decoder stopped in the middle of the entry, and has the error.
     Incomplete,
 }
 
 impl Failure {
-    pub(super) fn skip(reason: Reason, why: &'static str) -> Self {
+    pub(super) fn skip(reason: SkipReason, why: &'static str) -> Self {
         Self::Skip(reason, why.into())
     }
 
     pub(super) fn is(&self, kind: crate::ErrorKind) -> bool {
-        matches!(self, Self::Skip(reason, _) if *reason == Reason::Sandbox(kind))
+        matches!(self, Self::Skip(reason, _) if *reason == SkipReason::Sandbox(kind))
     }
 }
 
@@ -188,11 +188,11 @@ impl From<crate::Error> for Failure {
     fn from(error: crate::Error) -> Self {
         use crate::ErrorKind::*;
         let reason = match error.kind() {
-            PathEscapesSandbox => Reason::LeadsOutside,
+            PathEscapesSandbox => SkipReason::LeadsOutside,
             kind @ (PolicyDenied | SymlinkRefused | HardLinkRefused | CrossesDevices
             | InvalidPath | SymlinkLoop | NotFound | AlreadyExists | NotADirectory
             | IsADirectory | DirectoryNotEmpty | ResourceBusy | Unsupported) => {
-                Reason::Sandbox(kind)
+                SkipReason::Sandbox(kind)
             }
             _ => return Self::Stop(Error::write(error.into())),
         };

@@ -4,7 +4,7 @@
 //! use std::io::Cursor;
 //!
 //! use beneath::Sandbox;
-//! use beneath::archive::{Extractor, Reason};
+//! use beneath::archive::{Extractor, SkipReason};
 //!
 //! # let mut builder = tar::Builder::new(Vec::new());
 //! # let mut header = tar::Header::new_gnu();
@@ -20,7 +20,7 @@
 //! let report = Extractor::new(&dir).strip_components(1).extract(Cursor::new(upload))?;
 //!
 //! assert_eq!(dir.read("README")?, b"hi");
-//! assert_eq!(report.skipped()[0].reason(), Reason::LeadsOutside);
+//! assert_eq!(report.skipped()[0].reason(), SkipReason::LeadsOutside);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
@@ -34,8 +34,10 @@ mod codec;
 mod destination;
 mod entry;
 mod error;
+mod format;
 mod input;
 mod limits;
+mod link_check;
 mod links;
 mod pax;
 mod queue;
@@ -52,7 +54,7 @@ use self::input::Monitor;
 pub use self::limits::Limit;
 use self::limits::Limits;
 use self::queue::Producer;
-pub use self::report::{Progress, Reason, Report, Skipped};
+pub use self::report::{Progress, Report, SkipReason, Skipped};
 use self::writer::Writer;
 use crate::Sandbox;
 
@@ -66,7 +68,7 @@ pub enum Existing {
     /// a directory is replaced only if it is empty.
     #[default]
     Replace,
-    /// Leave what is there, and skip the entry with [`Reason::Exists`].
+    /// Leave what is there, and skip the entry with [`SkipReason::Exists`].
     Keep,
     /// Stop with [`ErrorKind::Exists`].
     Fail,
@@ -130,7 +132,7 @@ impl<'a> Extractor<'a> {
 
     /// Calls `callback` on the calling thread as each entry is decoded, and at least once for each
     /// 256 KiB of a file.
-    pub fn progress(mut self, callback: impl FnMut(Progress<'_>) + Send + 'a) -> Self {
+    pub fn on_progress(mut self, callback: impl FnMut(Progress<'_>) + Send + 'a) -> Self {
         self.progress = Box::new(callback);
         self
     }
@@ -144,7 +146,7 @@ impl<'a> Extractor<'a> {
     /// [`Limit`], or cannot be written; see [`ErrorKind`]. The entries before the failure stay. The
     /// one that failed leaves no partial file, and what it was to replace is unchanged.
     pub fn extract(self, mut archive: impl Read + Seek) -> Result<Report> {
-        self.run(|monitor, out| input::read_seekable(&mut archive, monitor, out))
+        self.run(|monitor, out| format::read_seekable(&mut archive, monitor, out))
     }
 
     /// Extracts an archive that can only be read in order, such as a download.
@@ -156,7 +158,7 @@ impl<'a> Extractor<'a> {
     ///
     /// As for [`extract`](Self::extract).
     pub fn extract_stream(self, mut archive: impl Read) -> Result<Report> {
-        self.run(|monitor, out| input::read_stream(&mut archive, monitor, out))
+        self.run(|monitor, out| format::read_stream(&mut archive, monitor, out))
     }
 
     fn run(

@@ -34,7 +34,7 @@ impl Report {
 #[derive(Clone, Debug)]
 pub struct Skipped {
     pub(super) path: PathBuf,
-    pub(super) reason: Reason,
+    pub(super) reason: SkipReason,
     pub(super) message: Cow<'static, str>,
 }
 
@@ -45,7 +45,7 @@ impl Skipped {
     }
 
     /// The class of the cause.
-    pub fn reason(&self) -> Reason {
+    pub fn reason(&self) -> SkipReason {
         self.reason
     }
 }
@@ -59,7 +59,7 @@ impl fmt::Display for Skipped {
 /// Why something was [`Skipped`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum Reason {
+pub enum SkipReason {
     /// The entry's name or its link leads outside the destination, or could be made to.
     LeadsOutside,
     /// The entry is a device, a FIFO, a socket or of an unknown type.
@@ -73,7 +73,7 @@ pub enum Reason {
     Sandbox(crate::ErrorKind),
 }
 
-/// How far decoding has come, for [`Extractor::progress`](super::Extractor::progress).
+/// How far decoding has come, for [`Extractor::on_progress`](super::Extractor::on_progress).
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress<'a> {

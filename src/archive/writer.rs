@@ -10,7 +10,7 @@ use super::entry::{Entry, Kind, Mode, relative_path};
 use super::error::Failure;
 use super::links::Link;
 use super::queue::Consumer;
-use super::{Existing, Options, Reason, Report, Result, Skipped, links};
+use super::{Existing, Options, Report, Result, SkipReason, Skipped, link_check, links};
 use crate::{ErrorKind, File, FileTimes, OpenOptions, Permissions, Sandbox};
 
 const SETUID: u32 = 0o4000;
@@ -131,7 +131,7 @@ impl Writer {
         self.report.bytes += len;
         if entry.mode.bits() & (SETUID | SETGID) != 0 {
             let why = "its setuid or setgid bit; the file is extracted without it";
-            self.record(&entry.path, Err(Failure::skip(Reason::Setuid, why)))?;
+            self.record(&entry.path, Err(Failure::skip(SkipReason::Setuid, why)))?;
         }
         Ok(Outcome::Extracted)
     }
@@ -180,12 +180,15 @@ impl Writer {
             let link = Link::new(entry, &root.read_link(&original)?);
             return self.write_symlink(path, link, Some(&original));
         } else if found.is_dir() {
-            let reason = Reason::Sandbox(ErrorKind::IsADirectory);
+            let reason = SkipReason::Sandbox(ErrorKind::IsADirectory);
             return Err(Failure::skip(reason, "its original is a directory"));
         } else if !found.is_file() {
             return Err(special_file());
         } else if found.permissions().mode() & (SETUID | SETGID) != 0 {
-            return Err(Failure::skip(Reason::Setuid, "its original has a setuid or setgid bit"));
+            return Err(Failure::skip(
+                SkipReason::Setuid,
+                "its original has a setuid or setgid bit",
+            ));
         }
         let slot = self.tree.slot(path)?;
         self.tree.create(
@@ -221,7 +224,7 @@ impl Writer {
         let Slot { dir, name } = &slot;
         let real = self.tree.real_path(&slot)?;
         if !self.options.rooted {
-            links::check(&mut self.tree, &real, &link.target)?;
+            link_check::check(&mut self.tree, &real, &link.target)?;
         }
         self.tree.retain(&[&real, &link.name, &link.target])?;
         let root = self.tree.root.clone();
@@ -250,7 +253,7 @@ impl Writer {
             failed.clear();
             for (path, link) in mem::take(&mut waiting) {
                 match self.make_symlink(&path, &link, None) {
-                    Err(failure @ Failure::Skip(Reason::LeadsOutside, _)) => {
+                    Err(failure @ Failure::Skip(SkipReason::LeadsOutside, _)) => {
                         failed.push(failure);
                         waiting.push((path, link));
                     }
@@ -272,8 +275,10 @@ impl Writer {
         let checked = self.tree.links.keys().filter(|_| !self.options.rooted);
         for real in checked.cloned().collect::<Vec<_>>() {
             let checked = match result {
-                Ok(()) => links::check_lookup(&mut self.tree, &real),
-                Err(_) => Err(Failure::skip(Reason::LeadsOutside, "the link could not be checked")),
+                Ok(()) => link_check::check_lookup(&mut self.tree, &real),
+                Err(_) => {
+                    Err(Failure::skip(SkipReason::LeadsOutside, "the link could not be checked"))
+                }
             };
             if let Err(failure) = checked {
                 result = result.and(self.remove_link(&real, failure));
@@ -285,7 +290,8 @@ impl Writer {
         let exposed = links.filter(|(_, link)| has_gap && links::has_inner_dot_dot(&link.target));
         for real in exposed.map(|(real, _)| real.clone()).collect::<Vec<_>>() {
             let why = "its `..` may come after a link that was removed";
-            result = result.and(self.remove_link(&real, Failure::skip(Reason::LeadsOutside, why)));
+            result =
+                result.and(self.remove_link(&real, Failure::skip(SkipReason::LeadsOutside, why)));
         }
         result
     }
@@ -310,7 +316,7 @@ impl Writer {
 }
 
 fn special_file() -> Failure {
-    Failure::skip(Reason::SpecialFile, "it is a device, a FIFO or another special file")
+    Failure::skip(SkipReason::SpecialFile, "it is a device, a FIFO or another special file")
 }
 
 /// Writes the current entry's data, and leaves holes where it has none.

@@ -2,15 +2,18 @@
 //!
 //! Postcard writes no names, so the order of every field and variant here is part of the format.
 
+use std::fmt::Display;
 use std::io;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::store::{Digest, damaged};
 use crate::metadata::{FileId, Timestamp};
 use crate::snapshot::StatKey;
 use crate::vfs::Identity;
+
+/// The BLAKE3 hash of an object, before compression.
+pub(super) type Digest = [u8; 32];
 
 /// One checkpoint.
 #[derive(Clone, Serialize, Deserialize)]
@@ -158,4 +161,8 @@ impl From<Inode> for Identity {
     fn from(Inode(id, created): Inode) -> Self {
         Self { id: id.into(), created: created.map(Into::into) }
     }
+}
+
+pub(super) fn damaged(why: impl Display) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("the checkpoint store is damaged: {why}"))
 }

@@ -151,7 +151,7 @@ impl Checkpoints {
     /// Treats the tree as the directory whose canonical path was `root`, after a move or for a copy.
     /// By default, a store shows a tree only the checkpoints that were taken at its own path.
     #[must_use]
-    pub fn taken_of(self, root: impl AsRef<Path>) -> Self {
+    pub fn original_root(self, root: impl AsRef<Path>) -> Self {
         Self { root: path::to_bytes(root.as_ref()).into_owned(), ..self }
     }
 

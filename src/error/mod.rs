@@ -2,6 +2,7 @@
 
 mod kind;
 mod os;
+mod quota;
 
 use std::borrow::Cow;
 use std::fmt::{self, Write as _};
@@ -11,7 +12,8 @@ use std::sync::Arc;
 
 pub use self::kind::ErrorKind;
 pub(crate) use self::os::OsError;
-use crate::{Operation, Quota};
+pub use self::quota::Quota;
+use crate::Operation;
 
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{FileType, Mode, OFlags};
 
-use super::command::{invalid, system_failure};
+use super::error::{invalid, system_failure};
 use super::plan::{AccessMode, Grant, Origin};
 use crate::ErrorKind;
 use crate::error::Cause;

@@ -2,11 +2,12 @@
 
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
 use super::child::Running;
+use super::error::{invalid, invalid_because, system_failure};
 use super::guarantee::{Availability, NoBroker, Requirement};
 use super::plan::{AccessMode, Grant, Origin, Plan, Request, User};
 use super::rules::Scan;
@@ -15,7 +16,7 @@ use super::{Child, ExitStatus, Guarantee, Obstacle, Output, Stdio, Tier, Toolcha
 use crate::audit::CommandRecord;
 use crate::error::Cause;
 use crate::vfs::policy::Effect;
-use crate::{Error, ErrorKind, Operation, Result, Sandbox};
+use crate::{Error, Operation, Result, Sandbox};
 
 const CAPTURE_TIMEOUT: Duration = Duration::from_secs(30);
 const CAPTURE_LIMIT: usize = 1 << 20;
@@ -463,25 +464,5 @@ impl Command {
         }
         let real = self.sandbox.validate_path(path).map_err(unusable)?;
         Ok(real.strip_prefix(self.sandbox.root()).unwrap_or(&real).to_owned())
-    }
-}
-
-/// A refusal of unusable input.
-pub(super) fn invalid(message: String) -> Cause {
-    Cause::new(ErrorKind::InvalidInput, message)
-}
-
-/// A launch that the system failed and the sandbox did not refuse, so that it is audited as `failed`.
-pub(super) fn system_failure(kind: io::ErrorKind, message: impl Into<String>) -> Cause {
-    Cause::Os(io::Error::new(kind, message.into()))
-}
-
-/// Input that `cause` makes unusable. It is a refusal only if `cause` is one.
-pub(super) fn invalid_because(context: fmt::Arguments<'_>, cause: &Cause) -> Cause {
-    let message = format!("{context}: {cause}");
-    if cause.is_refusal() {
-        invalid(message)
-    } else {
-        system_failure(io::ErrorKind::InvalidInput, message)
     }
 }

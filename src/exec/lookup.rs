@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::allowed::{AllowedPaths, follow};
-use super::command::system_failure;
+use super::error::system_failure;
 use super::plan::Request;
 use crate::ErrorKind;
 use crate::error::Cause;

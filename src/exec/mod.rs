@@ -29,6 +29,7 @@
 mod child;
 mod command;
 mod environment;
+mod error;
 mod guarantee;
 mod network;
 mod plan;

@@ -1,12 +1,12 @@
 //! Everything about one launch that is the same on every platform.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::environment::Environment;
 use super::guarantee::{Availability, Guarantee, Obstacle, Requirement, Requirements, Tier};
-use super::network::NetworkGrants;
 use crate::exec::rules::MountPlan;
 use crate::vfs::policy::{Effect, Meter, Restrictions};
 
@@ -25,6 +25,20 @@ pub(super) struct Request {
     pub(super) no_broker: bool,
     /// `None` is the host's own.
     pub(super) user: Option<User>,
+}
+
+/// The parts of the network that the caller asked for.
+#[derive(Clone, Debug, Default)]
+pub(super) struct NetworkGrants {
+    /// As they were spelled.
+    pub(super) hosts: Vec<String>,
+    pub(super) ports: BTreeSet<u16>,
+}
+
+impl NetworkGrants {
+    pub(super) fn is_empty(&self) -> bool {
+        self.hosts.is_empty() && self.ports.is_empty()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -49,9 +49,18 @@ impl Stdio {
     pub fn piped() -> Self {
         Self(Kind::Piped)
     }
+}
 
-    pub(crate) fn exported(handle: File, source: crate::File) -> Self {
-        Self(Kind::Given(Arc::new(Given { handle: handle.into(), _source: Some(source) })))
+/// Makes a file a command's stream.
+///
+/// One that is open for reading alone can only be read by the command, and a masked one is empty. One
+/// that is open for writing is refused where [`File::into_std`](crate::File::into_std) would be.
+impl TryFrom<crate::File> for Stdio {
+    type Error = io::Error;
+
+    fn try_from(file: crate::File) -> io::Result<Self> {
+        let Some(handle) = file.0.export_stream()? else { return Ok(Self::null()) };
+        Ok(Self(Kind::Given(Arc::new(Given { handle: handle.into(), _source: Some(file) }))))
     }
 }
 

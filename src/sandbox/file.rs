@@ -24,7 +24,7 @@ use crate::{FileTimes, Metadata, Permissions};
 /// assert_eq!(&start, b"he");
 /// # Ok::<(), std::io::Error>(())
 /// ```
-pub struct File(pub(super) vfs::File);
+pub struct File(pub(crate) vfs::File);
 
 impl File {
     /// The file's metadata.
@@ -196,19 +196,6 @@ impl File {
     /// A refusal by the handle's restrictions, or the operating system's error.
     pub fn set_modified(&self, time: SystemTime) -> io::Result<()> {
         self.set_times(FileTimes::new().set_modified(time))
-    }
-}
-
-/// Makes a file a command's stream.
-///
-/// One that is open for reading alone can only be read by the command, and a masked one is empty. One
-/// that is open for writing is refused where [`File::into_std`] would be.
-#[cfg(feature = "exec")]
-impl TryFrom<File> for crate::exec::Stdio {
-    type Error = io::Error;
-
-    fn try_from(file: File) -> io::Result<Self> {
-        Ok(file.0.export_stream()?.map_or_else(Self::null, |handle| Self::exported(handle, file)))
     }
 }
 

@@ -64,9 +64,9 @@ pub enum Op {
     SetSymlinkTimes(PathBuf, u32),
     /// With neither an owner nor a group, which any user may ask for.
     Chown(PathBuf),
-    /// Of the attribute [`Op::XATTR`].
+    /// Of the attribute `user.test`.
     SetXattr(PathBuf, Vec<u8>),
-    /// Of the attribute [`Op::XATTR`]. If there is none, it gives `Exists(false)`.
+    /// Of the attribute `user.test`. If there is none, it gives `Exists(false)`.
     GetXattr(PathBuf),
 }
 
@@ -93,7 +93,7 @@ pub enum Reply {
 
 impl Op {
     /// The name of the extended attribute that operations use.
-    pub const XATTR: &str = "user.test";
+    const XATTR: &str = "user.test";
 
     /// Makes the call.
     ///

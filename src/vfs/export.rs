@@ -41,7 +41,7 @@ impl Vfs {
         if self.mounts.top_of(&mount.location).is_some() {
             mount.role = Role::Inner;
         }
-        super::narrow::protect(&mut mount, &self.protected_files)?;
+        super::protected::protect(&mut mount, &self.protected_files)?;
         joined.mounts.insert(Arc::new(mount));
         joined.hide_dirs([]).map(|()| joined)
     }

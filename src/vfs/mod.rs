@@ -29,6 +29,7 @@ mod narrow;
 mod ops;
 pub(crate) mod path;
 pub(crate) mod policy;
+mod protected;
 mod resolve;
 mod temp;
 mod temp_name;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use super::backend::disk::DiskDir;
 use super::policy::{Layer, Restrictions};
 use super::resolve::{Mount, MountTable, OpenedRoot, PROCFS, Role};
-use super::{Vfs, narrow, path};
+use super::{Vfs, path, protected};
 use crate::error::Cause;
 
 /// A mount of a view, before its directory is opened.
@@ -94,7 +94,7 @@ impl Vfs {
 
     /// Protects the audit logs and policy files in `mount`, which is the host directory `dir`.
     pub(crate) fn protect_files_in(&self, mount: &mut ViewMount, dir: &Path) -> Result<(), Cause> {
-        narrow::protect_in(&mut mount.restrictions, dir, &self.protected_files)
+        protected::protect_in(&mut mount.restrictions, dir, &self.protected_files)
     }
 
     /// A view whose `/` is `root`. Of several mounts at one path, the last is seen.

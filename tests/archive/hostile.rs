@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use beneath::archive::Reason::{self, LeadsOutside, Setuid, SpecialFile};
+use beneath::archive::SkipReason::{self, LeadsOutside, Setuid, SpecialFile};
 use beneath::testing::{EscapeDetector, assert_tree};
 use beneath::{ErrorKind, Permissions, Sandbox};
 use proptest::prelude::*;
@@ -161,9 +161,9 @@ fn names_that_cannot_be_made_are_skipped_and_stay_text() {
     let report = extract(&dir, &build::tar(&entries.concat())).unwrap();
     use ErrorKind::*;
     let reasons: Vec<_> = report.skipped().iter().map(|entry| entry.reason()).collect();
-    assert_eq!(reasons[..5], [Reason::Sandbox(InvalidPath); 5]);
+    assert_eq!(reasons[..5], [SkipReason::Sandbox(InvalidPath); 5]);
     let rest = [NotADirectory, DirectoryNotEmpty, NotFound, IsADirectory];
-    assert_eq!(reasons[6..], rest.map(Reason::Sandbox));
+    assert_eq!(reasons[6..], rest.map(SkipReason::Sandbox));
     assert_eq!(report.skipped()[5].to_string(), r#""../\u{1b}[2J\n": the path holds `..`"#);
     assert_tree(&dir, "f = 1; d/f = 1");
 }

@@ -4,7 +4,7 @@ use std::io::{self, Cursor, Read};
 use std::path::Path;
 
 use beneath::Sandbox;
-use beneath::archive::{ErrorKind, Extractor, Limit, Reason};
+use beneath::archive::{ErrorKind, Extractor, Limit, SkipReason};
 use beneath::testing::assert_tree;
 
 use crate::build::{self, ZipItem, item, items};
@@ -94,7 +94,7 @@ fn endless_bytes_after_a_tar_or_in_a_streamed_zip() {
 fn a_link_cannot_ask_for_hundreds_of_lookups() {
     let dir = Sandbox::memory();
     let archive = tar(&format!("d/; eight -> {0}d; nine -> {0}d/..", "d/../".repeat(8)));
-    let too_long = Reason::Sandbox(beneath::ErrorKind::InvalidPath);
+    let too_long = SkipReason::Sandbox(beneath::ErrorKind::InvalidPath);
     assert_eq!(skipped(&extract(&dir, &archive).unwrap()), [("nine", too_long)]);
 }
 

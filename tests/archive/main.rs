@@ -18,7 +18,7 @@ use std::io::Cursor;
 use std::process::Command;
 
 use beneath::Sandbox;
-use beneath::archive::{Error, Extractor, Reason, Report};
+use beneath::archive::{Error, Extractor, Report, SkipReason};
 
 /// Runs a shell script in the sandbox's folder, unconfined, and gives its output.
 #[track_caller]
@@ -47,7 +47,7 @@ fn tar(items: &str) -> Vec<u8> {
     build::tar(&build::items(items))
 }
 
-fn skipped(report: &Report) -> Vec<(&str, Reason)> {
+fn skipped(report: &Report) -> Vec<(&str, SkipReason)> {
     report.skipped().iter().map(|entry| (entry.path().to_str().unwrap(), entry.reason())).collect()
 }
 

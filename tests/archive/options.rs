@@ -3,14 +3,14 @@
 use std::io::{self, Cursor, Seek};
 use std::path::Path;
 
-use beneath::archive::{ErrorKind, Existing, Extractor, Reason};
+use beneath::archive::{ErrorKind, Existing, Extractor, SkipReason};
 use beneath::testing::{EscapeDetector, Tree, assert_tree};
 use beneath::{Permissions, Policy, Sandbox};
 
 use crate::build::{self, item, items};
 use crate::{extract, mode, noise, skipped, tar};
 
-const DENIED: Reason = Reason::Sandbox(beneath::ErrorKind::PolicyDenied);
+const DENIED: SkipReason = SkipReason::Sandbox(beneath::ErrorKind::PolicyDenied);
 
 fn holding(tree: &str) -> Sandbox {
     let dir = Sandbox::temp().unwrap();
@@ -24,7 +24,7 @@ fn strip_components_applies_to_names_and_hard_links() {
     let archive = tar("top/; gone = 1; top/d/f = 2; top/h => top/d/f; top/l -> d/f; ./g = 3; \
                        top/up -> ../top/h; ../x = 4");
     let report = Extractor::new(&dir).strip_components(1).extract(Cursor::new(archive)).unwrap();
-    assert_eq!(skipped(&report), ["top/up", "../x"].map(|name| (name, Reason::LeadsOutside)));
+    assert_eq!(skipped(&report), ["top/up", "../x"].map(|name| (name, SkipReason::LeadsOutside)));
     assert_tree(&dir, "d/f = 2; h => d/f; l -> d/f; g = 3");
 }
 
@@ -50,7 +50,7 @@ fn existing_entries_are_replaced_kept_or_an_error() {
     assert_eq!(modes, (0o700, Some(0o500)));
     assert_eq!(
         skipped(&result.unwrap()),
-        ["d/f", "l", "e", "x/"].map(|name| (name, Reason::Exists))
+        ["d/f", "l", "e", "x/"].map(|name| (name, SkipReason::Exists))
     );
     assert_tree(&dir, "d/new = 1; d/f = old; l -> d/f; e/; x = old; made/f = 4");
 
@@ -115,7 +115,7 @@ fn progress_only_grows_and_comes_within_a_large_file() {
     for archive in [build::gzip(&build::tar(&entries)), build::zip(&entries)] {
         let mut seen = Vec::new();
         let dir = Sandbox::memory();
-        let extractor = Extractor::new(&dir).progress(|now| {
+        let extractor = Extractor::new(&dir).on_progress(|now| {
             assert_eq!(now.path, Path::new(["small", "large"][now.entries as usize - 1]));
             seen.push((now.bytes, now.archive_bytes));
         });

@@ -66,9 +66,9 @@ fn checkpoints_are_listed_and_removed() {
     assert_eq!(["", "", "a", "b"].map(checkpoint), ["1\n", "2\n", "a\n", "b\n"]);
     checkpoint("--remove 2");
     assert_eq!(listed(), ["1", "a", "b"]);
-    checkpoint("--keep 2");
+    checkpoint("--keep-last 2");
     assert_eq!(listed(), ["a", "b"]);
-    checkpoint("c --keep 1");
+    checkpoint("c --keep-last 1");
     let row: Value = serde_json::from_str(&checkpoint("--list --json")).unwrap();
     assert_eq!([&row["name"], &row["entries"], &row["bytes"]], [&json!("c"), &json!(1), &json!(4)]);
     scene.complains(2, "beneath checkpoint --root root list", "--list");
@@ -82,8 +82,8 @@ fn a_tree_that_has_moved_finds_its_checkpoints() {
     scene
         .run(0, "beneath checkpoint --root root start; beneath checkpoint --root root --store s x");
     scene.run(0, "mv root moved; rm moved/f");
-    scene.complains(2, "beneath restore --root moved --store s x", "--taken-of");
-    scene.run(0, "beneath restore --root moved --taken-of root/ start");
+    scene.complains(2, "beneath restore --root moved --store s x", "--original-root");
+    scene.run(0, "beneath restore --root moved --original-root root/ start");
     assert_tree(&scene.root, "f = text");
 }
 

@@ -13,7 +13,7 @@ const V1: &[u8] = include_bytes!("v1.db");
 fn open(ws: &Sandbox, database: &[u8]) -> Checkpoints {
     let store = Sandbox::memory();
     store.write(DATABASE, database).unwrap();
-    Checkpoints::with_store(ws, &store).unwrap().taken_of("/project")
+    Checkpoints::with_store(ws, &store).unwrap().original_root("/project")
 }
 
 #[test]

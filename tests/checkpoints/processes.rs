@@ -16,7 +16,11 @@ fn open(scene: &Scene) -> Checkpoints {
 fn processes_make_and_use_one_store_at_once() {
     let scene = Scene::new("f = text");
     let start = |n| {
-        scene.shell(&format!("{CHECKPOINT} p{n} --keep 9")).stdout(Stdio::null()).spawn().unwrap()
+        scene
+            .shell(&format!("{CHECKPOINT} p{n} --keep-last 9"))
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap()
     };
     for mut child in Vec::from_iter((0..6).map(start)) {
         assert!(child.wait().unwrap().success());

@@ -261,7 +261,7 @@ fn trees_that_share_a_store_keep_their_checkpoints_apart() {
     assert!(error.to_string().contains("another directory"), "{error}");
     second.create(Some("start")).unwrap();
     assert_eq!(second.keep_last(0).unwrap().len(), 1);
-    second.taken_of(one.root()).restore("start", &[]).unwrap();
+    second.original_root(one.root()).restore("start", &[]).unwrap();
     assert_tree(&two, "f = 1");
 }
 

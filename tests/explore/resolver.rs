@@ -122,7 +122,7 @@ impl Scene {
         // With an old time on everything, even a change that was undone shows.
         let old = FileTimes::new().set_modified(SystemTime::UNIX_EPOCH);
         forbidden.iter().for_each(|path| _ = top.set_times(path, old));
-        forbidden.iter().for_each(|path| _ = top.set_xattr(path, Op::XATTR, SECRET));
+        forbidden.iter().for_each(|path| _ = top.set_xattr(path, "user.test", SECRET));
         Self { clean: top.snapshot().unwrap(), top, forbidden, forces_walker: false }
     }
 

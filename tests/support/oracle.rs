@@ -307,7 +307,7 @@ pub(crate) fn with_std(op: &Op, root: &Path) -> io::Result<Reply> {
         }
         Op::GetXattr(path) => {
             let mut value = [0; 64];
-            return match rustix::fs::getxattr(path, Op::XATTR, &mut value) {
+            return match rustix::fs::getxattr(path, "user.test", &mut value) {
                 Err(Errno::NODATA) => Ok(Reply::Exists(false)),
                 len => Ok(Reply::Contents(value[..len?].to_vec())),
             };
@@ -369,7 +369,7 @@ pub(crate) fn with_std(op: &Op, root: &Path) -> io::Result<Reply> {
         Op::CreateDirWith(path, mode) => fs::DirBuilder::new().mode(*mode).create(path)?,
         Op::Chown(path) => std::os::unix::fs::chown(path, None, None)?,
         Op::SetXattr(path, value) => {
-            rustix::fs::setxattr(path, Op::XATTR, value, XattrFlags::empty())?
+            rustix::fs::setxattr(path, "user.test", value, XattrFlags::empty())?
         }
         _ => panic!("{op:?} has no twin"),
     }

@@ -107,7 +107,7 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
             Action::Fail => Existing::Fail,
         });
     if !bar.is_hidden() {
-        extractor = extractor.progress(|progress| bar.set_position(progress.archive_bytes));
+        extractor = extractor.on_progress(|progress| bar.set_position(progress.archive_bytes));
     }
     for (limit, _, value) in args.limits.all() {
         if let Some(value) = value {

@@ -6,7 +6,6 @@
 mod pages;
 mod tables;
 
-use std::fmt::Display;
 use std::fs::TryLockError;
 use std::io;
 use std::sync::Arc;
@@ -16,7 +15,8 @@ use std::time::{Duration, Instant};
 use redb::{CompactionMode, Database, DatabaseError, ReadableDatabase};
 
 use self::pages::Pages;
-pub(super) use self::tables::{Digest, Lookup, Reader, Writer, digest_of};
+pub(super) use self::tables::{Lookup, Reader, Writer, digest_of};
+pub(super) use super::format::{Digest, damaged};
 use crate::metadata::FileId;
 use crate::{ErrorKind, File, OpenOptions, Permissions, Sandbox};
 
@@ -176,10 +176,6 @@ impl Locked<'_> {
         database.compact(CompactionMode::Balanced).map_err(failure)?;
         database.close().map_err(failure)
     }
-}
-
-pub(super) fn damaged(why: impl Display) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, format!("the checkpoint store is damaged: {why}"))
 }
 
 /// Says that the store failed and not the tree, whose entry is the error's path.

@@ -9,10 +9,7 @@ use redb::{
 };
 
 use super::{damaged, failure};
-use crate::checkpoint::format::{self, Record};
-
-/// The BLAKE3 hash of an object, before compression.
-pub(in crate::checkpoint) type Digest = [u8; 32];
+use crate::checkpoint::format::{self, Digest, Record};
 
 /// Records, by a number that rises with time.
 const CHECKPOINTS: TableDefinition<u64, &[u8]> = TableDefinition::new("checkpoints");

@@ -2,12 +2,18 @@
 
 use std::path::Path;
 
-use super::broker::ViewPlan;
 use super::landlock::Abi;
 use crate::exec::allowed::{AllowedPath, AllowedPaths, NodeType};
 use crate::exec::guarantee::{Availability, Requirement};
 use crate::exec::plan::{AccessMode, Origin, Plan};
 use crate::exec::{Enforcement, Guarantee, Obstacle, Tier};
+
+/// What the guarantees depend on in a command's rules.
+#[derive(Clone, Copy)]
+pub(super) struct RuleSummary {
+    pub(super) denies: bool,
+    pub(super) applies_in_grants: bool,
+}
 
 const CANNOT_MOVE: &str = "Landlock cannot show a folder at another path";
 
@@ -73,7 +79,7 @@ impl Assessment<'_> {
     }
 
     /// All but `resource-limits`, which is checked by making the cgroup.
-    pub(super) fn guarantees(&self, view: &ViewPlan) -> Vec<(Guarantee, Availability)> {
+    pub(super) fn guarantees(&self, rules: RuleSummary) -> Vec<(Guarantee, Availability)> {
         let mut guarantees = self.plan.common_guarantees();
         guarantees.extend([
             (Guarantee::FileContents, Ok(())),
@@ -82,10 +88,11 @@ impl Assessment<'_> {
             (Guarantee::OutsideProcesses, self.outside_processes()),
             (Guarantee::TreeKill, self.tree_kill()),
         ]);
-        guarantees
-            .extend(self.path_rules(view).map(|availability| (Guarantee::PathRules, availability)));
+        guarantees.extend(
+            self.path_rules(rules).map(|availability| (Guarantee::PathRules, availability)),
+        );
         guarantees.extend(self.mounts().map(|availability| (Guarantee::Mounts, availability)));
-        if view.denies() {
+        if rules.denies {
             guarantees.push((Guarantee::ExecRules, self.exec_rules()));
         }
         guarantees
@@ -145,7 +152,7 @@ impl Assessment<'_> {
         Err(Obstacle::new(cause, "mount /proc, on a kernel with CONFIG_PROC_CHILDREN"))
     }
 
-    fn path_rules(&self, view: &ViewPlan) -> Option<Availability> {
+    fn path_rules(&self, rules: RuleSummary) -> Option<Availability> {
         let mount_plan = &self.plan.mount_plan;
         let inside_writable = |inner: &AllowedPath<'_>| {
             let holds = |outer: &AllowedPath<'_>| inner.host.starts_with(&outer.host);
@@ -159,7 +166,7 @@ impl Assessment<'_> {
             self.paths.list.iter().any(|allowed| !allowed.subpath_rules.is_empty())
                 || self.paths.mounts().any(inside_writable)
                 || mount_plan.mounts.iter().any(|mount| mount.has_patterns && !mount.read_only);
-        if view.has_rules_in_grants() {
+        if rules.applies_in_grants {
             return Some(self.plan.broker.clone());
         }
         if has_subpath_rules {

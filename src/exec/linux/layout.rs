@@ -17,7 +17,7 @@ use super::temp_dirs::{self, TempDirs};
 use super::{HostBox, c_string};
 use crate::error::Cause;
 use crate::exec::allowed::{AllowedPath, AllowedPaths, NodeType, Protection, join};
-use crate::exec::command::{invalid, invalid_because};
+use crate::exec::error::{invalid, invalid_because};
 use crate::exec::plan::{AccessMode, Origin, User};
 
 /// Masks and helper mounts are made here, and hidden at the end by mounting the real `/proc` on top.

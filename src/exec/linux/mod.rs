@@ -41,7 +41,7 @@ use self::prepare::{LaunchError, Purpose};
 pub(super) use self::process::{Process, SignalSender};
 pub(crate) use self::wrap::confine_std;
 use super::allowed::AllowedPaths;
-use super::command::{invalid, system_failure};
+use super::error::{invalid, system_failure};
 use super::guarantee::{Availability, NoBroker, Requirement};
 use super::plan::{Limits, Plan, Request};
 use super::stdio::Streams;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::FileType;
 
-use super::assess::Assessment;
+use super::assess::{Assessment, RuleSummary};
 use super::broker::{Broker, ViewPlan};
 use super::child::cleanup::DirKind;
 use super::child::confine::{AccessFs, Confinement, Ruleset};
@@ -25,7 +25,7 @@ use super::{HostBox, c_string, cgroup, keeper_confinement, layout, system};
 use crate::ErrorKind;
 use crate::error::Cause;
 use crate::exec::allowed::{AllowedPath, Protection, join};
-use crate::exec::command::{invalid, system_failure};
+use crate::exec::error::{invalid, system_failure};
 use crate::exec::guarantee::{NoBroker, Requirement};
 use crate::exec::network::gateway::Gateway;
 use crate::exec::plan::{AccessMode, Limits, Origin, Request, User};
@@ -80,7 +80,9 @@ fn start_with(
 
     let mut connections = Connections::new(streams, assessment, reopen_failed)?;
     let view = ViewPlan::new(tier, &plan.mount_plan, paths)?;
-    let mut guarantees = assessment.guarantees(&view);
+    let rules =
+        RuleSummary { denies: view.denies(), applies_in_grants: view.has_rules_in_grants() };
+    let mut guarantees = assessment.guarantees(rules);
     connections.amend(&mut guarantees);
     let cgroup =
         request.limits.need_cgroup().then(|| cgroup::create(&request.limits, &mut temp_dirs));

@@ -15,7 +15,7 @@ use rustix::process::{
 use super::child::sys::{self, KEEP_ID, syscall};
 use crate::error::Cause;
 use crate::exec::Tier;
-use crate::exec::command::invalid;
+use crate::exec::error::invalid;
 use crate::exec::plan::{Request, User};
 
 impl User {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use crate::error::Cause;
-use crate::exec::command::invalid;
+use crate::exec::error::invalid;
 
 /// A name or an address, in one spelling, so that equal hosts compare equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! hosts     which destinations are allowed
+//! shared    what the thread, the broker and the host's handle all refer to
 //! gateway   the host's handle: the listeners, the command's variables, and the thread
 //! server    that thread: it accepts connections, and relays those to a published port
 //! proxy     answers the command's HTTP and CONNECT requests
@@ -23,31 +24,17 @@ mod log;
 mod proxy;
 #[cfg(all(target_os = "linux", feature = "network"))]
 mod server;
-
-use std::collections::BTreeSet;
+#[cfg(target_os = "linux")]
+pub(super) mod shared;
 
 use self::hosts::AllowedHosts;
 use super::Obstacle;
-use super::command::invalid;
+use super::error::invalid;
 use super::plan::Request;
 use crate::error::Cause;
 
 /// What a refusal to launch calls these grants.
 const GRANTS: &str = "allowed hosts and published ports";
-
-/// The parts of the network that the caller asked for.
-#[derive(Clone, Debug, Default)]
-pub(super) struct NetworkGrants {
-    /// As they were spelled.
-    pub(super) hosts: Vec<String>,
-    pub(super) ports: BTreeSet<u16>,
-}
-
-impl NetworkGrants {
-    pub(super) fn is_empty(&self) -> bool {
-        self.hosts.is_empty() && self.ports.is_empty()
-    }
-}
 
 /// Refuses grants that are malformed, or that no tier of this platform can enforce.
 pub(super) fn check(request: &Request) -> Result<(), Cause> {

@@ -21,9 +21,9 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
-use super::gateway::Network;
 use super::hosts::{Destination, Host};
 use super::log::Reason;
+use super::shared::Network;
 
 /// For each address of a host.
 const CONNECT_TIME: Duration = Duration::from_secs(10);

@@ -14,8 +14,8 @@ use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixStream};
 use tokio::sync::{Mutex, OwnedSemaphorePermit, RwLock, Semaphore};
 
-use super::gateway::{Network, Side, loopback};
 use super::proxy::Proxy;
+use super::shared::{Network, Side, loopback};
 
 /// The most connections at once to the proxy, and again to the published ports. Each holds two of the
 /// host's descriptors. More wait to be accepted.

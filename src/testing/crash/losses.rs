@@ -3,50 +3,14 @@
 //! Each way numbers its outcomes, so a short [`Id`] is enough to make one again.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use fastrand::Rng;
 
 use super::history::{CrashPoint, History};
+use super::id::{Id, Method, Pattern};
 use super::model::{Action, Node};
 use super::outcome::{Fate, Outcome};
-
-#[derive(Clone, Copy, Hash)]
-enum Method {
-    Pattern(Pattern),
-    Random,
-    Every,
-}
-
-impl Method {
-    fn letter(self) -> char {
-        match self {
-            Self::Pattern(pattern) => char::from(b'a' + pattern as u8),
-            Self::Random => 'r',
-            Self::Every => 'x',
-        }
-    }
-}
-
-/// Which outcome of a run this is.
-#[derive(Clone, Copy, Hash)]
-pub(super) struct Id {
-    pub(super) point: usize,
-    method: Method,
-    number: usize,
-}
-
-impl Id {
-    /// As in `12b3-9f0c`. It ends in a checksum over the id and the run, so that an id which is
-    /// mistyped, or is another run's, is refused.
-    pub(super) fn display(self, history: &History) -> impl fmt::Display + use<> {
-        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one((self, history.checksum));
-        let Self { point, method, number } = self;
-        fmt::from_fn(move |f| write!(f, "{point}{}{number}-{:04x}", method.letter(), hash as u16))
-    }
-}
 
 /// The outcome whose id displays as `text`.
 pub(super) fn replay(history: &Arc<History>, text: &str) -> Option<Outcome> {
@@ -67,18 +31,6 @@ pub(super) fn replay(history: &Arc<History>, text: &str) -> Option<Outcome> {
         Method::Random => Some(random(history, point, number)),
         Method::Every => every(history, point).nth(number).map(|(outcome, _)| outcome),
     }
-}
-
-/// A simple kind of loss. Whatever the model ties to a lost or a kept effect goes the same way.
-#[derive(Clone, Copy, Hash)]
-pub(super) enum Pattern {
-    Nothing,
-    /// One change whole, or only its data.
-    OneChange,
-    /// One effect, or a change from that effect on.
-    OneEffect,
-    /// Everything, or all but one change.
-    Everything,
 }
 
 impl Pattern {

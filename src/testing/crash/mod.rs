@@ -23,6 +23,7 @@
 mod account;
 mod disk;
 mod history;
+mod id;
 mod losses;
 mod model;
 mod outcome;

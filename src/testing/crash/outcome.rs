@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::disk::Disk;
 use super::history::{CrashPoint, History};
-use super::losses::Id;
+use super::id::Id;
 use super::model::{Action, Effect};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,7 +7,8 @@ use fastrand::Rng;
 
 use super::disk::Disk;
 use super::history::{CrashPoint, History};
-use super::losses::{self, Pattern};
+use super::id::Pattern;
+use super::losses;
 use super::outcome::Outcome;
 
 /// How many states are remembered, so as not to give them again.

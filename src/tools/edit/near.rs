@@ -1,8 +1,7 @@
 //! Finds the closest line when the old text does not match, for the error message.
 
-use memchr::memmem;
+use memchr::{memchr_iter, memmem};
 
-use super::replace::line_of;
 use crate::tools::show::excerpt;
 
 /// The most lines of the old text, and the most start positions, that are compared.
@@ -78,4 +77,9 @@ fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 fn is_blank(line: &[u8]) -> bool {
     line.trim_ascii().is_empty()
+}
+
+/// The line, from 1, that holds the byte `at`.
+pub(super) fn line_of(text: &[u8], at: usize) -> usize {
+    memchr_iter(b'\n', &text[..at]).count() + 1
 }

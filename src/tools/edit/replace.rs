@@ -63,7 +63,8 @@ impl Replacement {
             let places: Vec<_> =
                 std::iter::successors(Some(first), next).take(MAX_LISTED + 1).collect();
             if places.len() > 1 {
-                let lines = places.iter().take(MAX_LISTED).map(|&at| line_of(&flat, at)).collect();
+                let lines =
+                    places.iter().take(MAX_LISTED).map(|&at| near::line_of(&flat, at)).collect();
                 return Err(ReplaceError::Ambiguous { lines, more: places.len() > MAX_LISTED });
             }
         }
@@ -107,11 +108,6 @@ fn crlf_to_lf(text: &[u8]) -> Cow<'_, [u8]> {
     }
     flat.extend(&text[copied..]);
     flat.into()
-}
-
-/// The line, from 1, that holds the byte `at`.
-pub(super) fn line_of(text: &[u8], at: usize) -> usize {
-    memchr_iter(b'\n', &text[..at]).count() + 1
 }
 
 /// Maps increasing offsets in the LF-only text back to offsets in the original.

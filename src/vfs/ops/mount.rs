@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::error::{Cause, OsError};
 use crate::vfs::resolve::{Components, Dir, Last, Mount, MountTable, Role};
-use crate::vfs::{At, Context, Vfs, narrow, path};
+use crate::vfs::{At, Context, Vfs, path, protected};
 use crate::{Access, ErrorKind, FileType};
 
 impl Context<'_> {
@@ -48,7 +48,7 @@ impl Context<'_> {
         }
         joined.protect_files(other.protected_files.iter().cloned())?;
         for mut mount in relocate(&other.mounts, &location, &role) {
-            narrow::protect(&mut mount, &joined.protected_files)?;
+            protected::protect(&mut mount, &joined.protected_files)?;
             joined.mounts.insert(Arc::new(mount));
         }
         joined.hide_dirs(other.hidden_dirs.iter().cloned())?;

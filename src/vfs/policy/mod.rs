@@ -12,7 +12,6 @@ use std::sync::Arc;
 
 pub(crate) use self::glob::fold_case;
 pub(crate) use self::patterns::{Effect, MatchState, Patterns};
-pub use self::quota::Quota;
 #[cfg(feature = "testing")]
 pub(crate) use self::quota::usage::Usage;
 pub(crate) use self::quota::{ENTRY_COST, Extent, Meter, Quotas, Reservation};

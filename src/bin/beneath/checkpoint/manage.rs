@@ -24,14 +24,14 @@ pub(crate) struct Args {
     #[command(flatten)]
     tree: TreeFlags,
     /// Take none, and list them, the oldest first
-    #[arg(long, conflicts_with_all = ["name", "remove", "keep"])]
+    #[arg(long, conflicts_with_all = ["name", "remove", "keep_last"])]
     list: bool,
     /// Take none, and remove this one
-    #[arg(long, value_name = "NAME", conflicts_with_all = ["name", "keep"])]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["name", "keep_last"])]
     remove: Vec<String>,
     /// Remove all but the last N; it takes one first only if NAME is given
     #[arg(long, value_name = "N")]
-    keep: Option<usize>,
+    keep_last: Option<usize>,
     /// Print a JSON object for each checkpoint that is taken or listed, a line each
     #[arg(long)]
     json: bool,
@@ -41,8 +41,9 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
     // It is what a user of other tools would type, and would silently do something else.
-    if let Some(word @ ("list" | "remove" | "keep")) = args.name.as_deref() {
-        return Err(format!("did you mean --{word}? A checkpoint cannot be called {word:?}").into());
+    if let Some(word @ ("list" | "remove" | "keep" | "keep-last")) = args.name.as_deref() {
+        let flag = if word == "keep" { "keep-last" } else { word };
+        return Err(format!("did you mean --{flag}? A checkpoint cannot be called {word:?}").into());
     }
     let (checkpoints, mut out) = (args.tree.open(&args.policy)?, io::stdout().lock());
     if args.list {
@@ -52,7 +53,7 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
             let line = if args.json { to_json(checkpoint) } else { to_row(checkpoint, width) };
             writeln!(out, "{line}")?;
         }
-    } else if args.name.is_some() || (args.remove.is_empty() && args.keep.is_none()) {
+    } else if args.name.is_some() || (args.remove.is_empty() && args.keep_last.is_none()) {
         let taken = progress::show(&checkpoints, |it| it.create(args.name.as_deref()));
         let taken = taken.map_err(explain)?;
         writeln!(out, "{}", if args.json { to_json(&taken) } else { taken.name().into() })?;
@@ -60,7 +61,7 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
     for name in &args.remove {
         checkpoints.remove(name).map_err(explain)?;
     }
-    if let Some(count) = args.keep {
+    if let Some(count) = args.keep_last {
         for removed in checkpoints.keep_last(count).map_err(explain)? {
             say(format_args!("removed checkpoint {:?}", removed.name()));
         }

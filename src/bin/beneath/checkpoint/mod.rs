@@ -43,7 +43,7 @@ impl StoreFlags {
             let flag = if self.store.is_some() { "" } else { " (--store sets it)" };
             format!("checkpoint store {:?}: {}{flag}", error.path(), error.reason())
         })?;
-        Ok(self.exclude.iter().fold(checkpoints.taken_of(root), Checkpoints::exclude))
+        Ok(self.exclude.iter().fold(checkpoints.original_root(root), Checkpoints::exclude))
     }
 }
 
@@ -55,7 +55,7 @@ struct TreeFlags {
     root: PathBuf,
     /// Use the checkpoints that were taken at this other path, after a move or for a copy
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
-    taken_of: Option<PathBuf>,
+    original_root: Option<PathBuf>,
     #[command(flatten)]
     store: StoreFlags,
 }
@@ -63,7 +63,7 @@ struct TreeFlags {
 impl TreeFlags {
     fn open(&self, policy: &PolicyFlags) -> Result<Checkpoints, Box<dyn Error>> {
         let sandbox = policy.apply(Sandbox::new(&self.root)?)?;
-        let root = match &self.taken_of {
+        let root = match &self.original_root {
             // After a move, there is nothing left to resolve.
             Some(old) => old.canonicalize().or_else(|_| std::path::absolute(old))?,
             None => sandbox.root().into(),
@@ -72,7 +72,7 @@ impl TreeFlags {
     }
 
     fn restore_command(&self, policy: &PolicyFlags, name: &str) -> String {
-        restore::command(&self.root, &self.store, self.taken_of.as_deref(), policy, name)
+        restore::command(&self.root, &self.store, self.original_root.as_deref(), policy, name)
     }
 }
 
@@ -81,7 +81,7 @@ fn explain(error: beneath::Error) -> String {
     let reason = error.reason().to_string();
     let hint = match error.kind() {
         beneath::ErrorKind::NotFound if reason.contains("another directory") => {
-            "; --taken-of names that directory"
+            "; --original-root names that directory"
         }
         beneath::ErrorKind::PermissionDenied if !reason.contains("checkpoint store") => {
             "; --exclude leaves an entry out"

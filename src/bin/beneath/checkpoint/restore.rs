@@ -51,12 +51,15 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
 pub(super) fn command(
     root: &Path,
     store: &StoreFlags,
-    taken_of: Option<&Path>,
+    original_root: Option<&Path>,
     policy: &PolicyFlags,
     name: &str,
 ) -> String {
-    let flags =
-        [("--root", Some(root)), ("--store", store.store.as_deref()), ("--taken-of", taken_of)];
+    let flags = [
+        ("--root", Some(root)),
+        ("--store", store.store.as_deref()),
+        ("--original-root", original_root),
+    ];
     let files = policy.files().map(|(flag, path)| (flag, Some(path)));
     let rules = policy.rules().map(|(flag, glob)| format!(" {flag}={}", quote(glob.as_ref())));
     let flags = flags.into_iter().chain(files).filter_map(|(flag, path)| {

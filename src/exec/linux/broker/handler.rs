@@ -5,14 +5,13 @@ use std::os::fd::AsFd;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::Server;
 use super::call::{self, Action, Argument};
 use super::caller::Caller;
 use super::listener::{Notification, Reply};
 use super::log::Event;
 use super::nested::Layers;
-use super::open::Blocked;
 use super::operand::Operand;
+use super::{Handler, Outcome, Server};
 use crate::ErrorKind;
 use crate::error::Cause;
 use crate::exec::Tier;
@@ -20,27 +19,6 @@ use crate::vfs::{Context, InProcfs};
 
 /// How often a call starts over, for links through `/proc` or an entry that keeps changing.
 const MAX_ATTEMPTS: usize = 40;
-
-pub(super) enum Outcome {
-    Reply(Reply),
-    /// An open that has to wait.
-    Blocked(Blocked),
-    /// `/dev/tty` was opened, which would be the host's.
-    OwnTerminal,
-}
-
-impl From<Reply> for Outcome {
-    fn from(reply: Reply) -> Self {
-        Self::Reply(reply)
-    }
-}
-
-pub(super) struct Handler<'a> {
-    pub(super) server: &'a Server,
-    pub(super) caller: Caller<'a>,
-    pub(super) notification: &'a Notification,
-    pub(super) layers: Layers,
-}
 
 impl Server {
     pub(super) fn handle(&self, notification: &Notification) -> Outcome {

@@ -6,8 +6,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use super::Outcome;
 use super::call::{Action, Argument};
-use super::handler::Outcome;
 use super::operand::Operand;
 use crate::audit::{Record, Sinks, trace_refusal};
 use crate::error::{Cause, OsError};

@@ -41,8 +41,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
-use self::handler::Outcome;
+use self::caller::Caller;
 use self::listener::{Listener, Notification, Reply};
+use self::nested::Layers;
 use self::open::Blocked;
 use self::plan::Scope;
 pub(super) use self::plan::ViewPlan;
@@ -75,6 +76,29 @@ struct Server {
     host_program: (u64, u64),
     /// The programs that have been found not to be denied.
     known_programs: Mutex<HashSet<(u64, u64, i64, u32)>>,
+}
+
+/// What has come of a call.
+enum Outcome {
+    Reply(Reply),
+    /// An open that has to wait.
+    Blocked(Blocked),
+    /// `/dev/tty` was opened, which would be the host's.
+    OwnTerminal,
+}
+
+impl From<Reply> for Outcome {
+    fn from(reply: Reply) -> Self {
+        Self::Reply(reply)
+    }
+}
+
+/// One call in progress.
+struct Handler<'a> {
+    server: &'a Server,
+    caller: Caller<'a>,
+    notification: &'a Notification,
+    layers: Layers,
 }
 
 impl Server {

@@ -25,7 +25,7 @@ use super::operand::same_inode;
 use crate::exec::linux::bpf::{Action, Rule};
 use crate::exec::linux::landlock::Abi;
 use crate::exec::linux::seccomp::{is, masked, not};
-use crate::exec::network::gateway::Network;
+use crate::exec::network::shared::Network;
 
 /// What the broker's filter needs besides its rule for `bind`.
 pub(super) fn rules() -> Vec<Rule> {

@@ -10,12 +10,11 @@ use rustix::io::Errno;
 use rustix::path::DecInt;
 use rustix::pipe::{PipeFlags, SpliceFlags};
 
-use super::Server;
 use super::call::Action;
 use super::caller::Caller;
-use super::handler::{Handler, Outcome};
 use super::listener::{Notification, Reply};
 use super::operand::Operand;
+use super::{Handler, Outcome, Server};
 use crate::error::{Cause, OsError};
 use crate::vfs::{Context, Follow, Intent, NewEntry, Pinned, file_type};
 use crate::{ErrorKind, FileType};

@@ -9,8 +9,8 @@ use rustix::fs::{Mode, OFlags, Stat};
 use rustix::io::Errno;
 use rustix::path::DecInt;
 
+use super::Handler;
 use super::call::Argument;
-use super::handler::Handler;
 use crate::ErrorKind;
 use crate::error::Cause;
 use crate::vfs::{At, Context, Follow, Intent, OwnedDir, PROCFS, Pinned, file_type, path};

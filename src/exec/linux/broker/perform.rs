@@ -9,9 +9,9 @@ use rustix::io::Errno;
 use rustix::path::DecInt;
 
 use super::call::{Action, Change, FS_IOC_FSSETXATTR};
-use super::handler::{Handler, Outcome};
 use super::listener::Reply;
 use super::operand::Operand;
+use super::{Handler, Outcome};
 use crate::error::{Cause, OsError};
 use crate::exec::Tier;
 use crate::exec::linux::child::sys::syscall;

@@ -7,7 +7,7 @@
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-use super::handler::Handler;
+use super::Handler;
 use super::nested::Layers;
 use super::operand::Operand;
 use crate::error::Cause;

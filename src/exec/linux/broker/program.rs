@@ -13,8 +13,8 @@ use std::sync::PoisonError;
 use rustix::fs::OFlags;
 use rustix::process::Signal;
 
+use super::Handler;
 use super::call::Argument;
-use super::handler::Handler;
 use super::listener::Reply;
 use super::operand::{DELETED, Operand};
 use crate::error::Cause;

@@ -7,8 +7,8 @@ use std::path::Path;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
+use super::Handler;
 use super::caller::Fields;
-use super::handler::Handler;
 use super::listener::Reply;
 use super::operand::Operand;
 use crate::FileType;

@@ -26,7 +26,7 @@ use crate::exec::linux::assess::Assessment;
 use crate::exec::linux::child::broker::BrokerLink;
 use crate::exec::linux::child::sys::{self, syscall};
 use crate::exec::linux::system::{GeneratedFiles, generated_files};
-use crate::exec::network::gateway::Network;
+use crate::exec::network::shared::Network;
 use crate::exec::plan::User;
 use crate::exec::refusal::Refusals;
 use crate::exec::stdio::Streams;

@@ -9,9 +9,9 @@ use rustix::fs::{self as sys, Mode, OFlags, Stat};
 use rustix::io::Errno;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer};
 
-use super::handler::{Handler, Outcome};
 use super::open::{finish_open, reply_with};
 use super::operand::{Operand, same_inode};
+use super::{Handler, Outcome};
 use crate::error::Cause;
 use crate::exec::Tier;
 use crate::vfs::{Context, Intent};
