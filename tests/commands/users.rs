@@ -110,3 +110,28 @@ fn only_root_may_change_the_user() {
         }
     }
 }
+
+#[test]
+fn a_seteuid_in_the_host_does_not_lend_it_roots_rights() {
+    alone(
+        |_| {},
+        || {
+            on_their_workspace(|scene, sandbox, tier| {
+                put(scene.root.join("roots"), "SECRET\n");
+                fs::set_permissions(scene.root.join("roots"), fs::Permissions::from_mode(0o600))
+                    .unwrap();
+                let mut command =
+                    shell(sandbox, tier, "echo; read go; read text <roots; echo $text");
+                command.user(UID, GID).stdin(Stdio::piped()).stdout(Stdio::piped());
+                let mut child = command.stderr(Stdio::null()).spawn().unwrap();
+                let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+                lines.next().unwrap().unwrap();
+                // SAFETY: takes no pointer.
+                assert_eq!(unsafe { libc::seteuid(0) }, 0);
+                drop(child.stdin.take());
+                assert_eq!(lines.next().unwrap().unwrap(), "");
+                child.wait().unwrap();
+            });
+        },
+    );
+}

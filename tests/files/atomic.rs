@@ -31,6 +31,20 @@ fn draft(ws: &Sandbox, path: &str, text: &str) -> AtomicFile {
 }
 
 #[test]
+fn a_handle_with_rules_can_neither_use_nor_replace_the_temporary_file() {
+    on_each_backend("other = x", |owner| {
+        let faults = Faults::new(&owner);
+        faults.inject(Fault::error(io::ErrorKind::Unsupported).on(Call::CreateUnnamed));
+        let _draft = draft(faults.sandbox(), "secret", "SECRET");
+        let mut names = owner.read_dir(".").unwrap().map(|entry| entry.unwrap().path().to_owned());
+        let temp = names.find(|name| !name.ends_with("other")).unwrap();
+        let agent = owner.restrict(Policy::new().deny("secret")).unwrap();
+        assert_fails!(ResourceBusy: agent.read(&temp), agent.write(&temp, ""), agent.rename("other", &temp));
+        owner.read(&temp).unwrap();
+    });
+}
+
+#[test]
 fn only_a_commit_changes_anything() {
     with_each_kind_of_temp_file("f (640) = old; l -> f", |ws| {
         let (dropped, never, kept) =

@@ -71,12 +71,21 @@ impl User {
         if tier != Tier::Namespaces {
             sys::setresuid(self.uid, self.uid)?;
         }
-        // SAFETY: takes no pointer. It reports no failure, but gives the id that was in force.
-        let setfsuid = |uid| unsafe { syscall!(SYS_setfsuid, uid) };
         setfsuid(self.uid)?;
-        let has_changed = setfsuid(KEEP_ID)? as u32 == self.uid;
-        if has_changed { Ok(()) } else { Err(rustix::io::Errno::PERM.into()) }
+        if self.is_filesystem_user() { Ok(()) } else { Err(rustix::io::Errno::PERM.into()) }
     }
+
+    /// Whether this thread reaches files as the user. The C library repeats a `seteuid` of the host's
+    /// on every thread, which ends that.
+    pub(super) fn is_filesystem_user(self) -> bool {
+        setfsuid(KEEP_ID).is_ok_and(|uid| uid as u32 == self.uid)
+    }
+}
+
+/// It reports no failure, but gives the id that was in force.
+fn setfsuid(uid: u32) -> sys::Result<usize> {
+    // SAFETY: takes no pointer.
+    unsafe { syscall!(SYS_setfsuid, uid) }
 }
 
 /// Puts the host's dumpable flag back when dropped. The flag goes with the memory, and the kernel

@@ -4,9 +4,10 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::UnixListener;
+use std::time::Duration;
 
 use beneath::exec::{Guarantee, Stdio, Tier};
-use beneath::{Policy, Sandbox};
+use beneath::{ErrorKind, Policy, Sandbox};
 
 use super::{guarded, probe, rounds};
 use crate::churn::during;
@@ -384,5 +385,70 @@ fn making_a_terminal_opens_none_of_the_hosts_and_shared_memory_is_private() {
             assert!(!fs::exists(&file).unwrap());
             assert_eq!(shell(sandbox, tier, "cut -d: -f1 /etc/passwd").succeeds(), "sandbox");
         }
+    }
+}
+
+#[test]
+fn a_program_that_is_a_link_into_proc_fails_the_launch() {
+    for tier in tiers() {
+        let (scene, agent) = guarded();
+        for (name, target) in [("absent", "/proc/9/x"), ("keeper", "/proc/1/exe")] {
+            symlink(target, scene.root.join(name)).unwrap();
+            let mut command = agent.command(format!("./{name}"));
+            let error = command.tier(tier).timeout(Duration::from_secs(60)).status().unwrap_err();
+            let kinds = [ErrorKind::NotFound, ErrorKind::PermissionDenied];
+            assert!(kinds.contains(&error.kind()), "{error:?}");
+        }
+    }
+}
+
+#[test]
+fn a_denied_interpreter_is_not_run_for_a_script_that_cannot_be_read() {
+    for tier in tiers() {
+        let scene = Scene::new();
+        assert!(unconfined(&scene.root, "cp /bin/echo hid; echo '#!./hid' >s; chmod 111 s", &[]));
+        let agent = scene.sandbox.restrict(Policy::new().deny("hid")).unwrap();
+        assert_eq!(shell(&agent, tier, "./s; echo $?").succeeds(), "126");
+        assert_eq!(scene.shell(tier, "./s").succeeds(), "./s");
+    }
+}
+
+#[test]
+fn a_root_that_is_moved_within_a_grant_is_not_left_without_its_rules() {
+    for (tier, is_denied) in tiers().flat_map(|tier| [(tier, true), (tier, false)]) {
+        let scene = Scene::new();
+        put(scene.root.join("app/.env"), "SECRET\n");
+        let policy = if is_denied { Policy::new().deny(".env") } else { Policy::new() };
+        let app = Sandbox::new(scene.root.join("app")).unwrap().restrict(policy).unwrap();
+        let mut command = shell(&app, tier, "echo; read go; read text <.env; echo $text");
+        command.allow_read(&scene.root).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = command.stderr(Stdio::null()).spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        lines.next().unwrap().unwrap();
+        fs::rename(scene.root.join("app"), scene.root.join("old")).unwrap();
+        drop(child.stdin.take());
+        assert_eq!(lines.next().unwrap().unwrap(), if is_denied { "" } else { "SECRET" });
+        child.wait().unwrap();
+    }
+}
+
+#[test]
+fn an_acl_names_no_user_that_the_command_could_not() {
+    let script = |uid: &str| {
+        format!(
+            r#"/usr/bin/python3 -c 'import os, struct
+entries = [(1, 6, 0), (2, 6, {uid}), (4, 0, 0), (16, 6, 0), (32, 0, 0)]
+acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
+try: os.setxattr("plain", "system.posix_acl_access", acl)
+except OSError as error: print(error.errno)'"#
+        )
+    };
+    if !std::path::Path::new("/usr/bin/python3").exists() {
+        return say_not_run("it needs Python");
+    }
+    for (tier, uid) in tiers().flat_map(|tier| [(tier, "os.getuid()"), (tier, "54321")]) {
+        let (scene, agent) = guarded();
+        let by_kernel = scene.shell(tier, &script(uid)).no_broker().succeeds();
+        assert_eq!(shell(&agent, tier, &script(uid)).succeeds(), by_kernel);
     }
 }

@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 
 use rustix::fs::OFlags;
 use rustix::io::Errno;
+use rustix::path::DecInt;
 
 use super::call::{self, Action, Argument};
 use super::caller::Caller;
@@ -47,6 +48,17 @@ impl Server {
         }
     }
 
+    /// Fails once another process has moved a folder with rules within a grant that holds it. Its
+    /// files would be found at their new paths, under the grant's rules alone.
+    fn expect_unmoved(&self) -> Result<(), Cause> {
+        for (dir, first_path) in &self.nested_dirs {
+            if rustix::fs::readlinkat(&self.own_fds, DecInt::from_fd(dir), [])? != *first_path {
+                return Err(Errno::STALE.into());
+            }
+        }
+        Ok(())
+    }
+
     fn errno(&self, cause: &Cause) -> Errno {
         match (cause, cause.kind()) {
             (Cause::Os(error), _) => Errno::from_io_error(error).unwrap_or(Errno::IO),
@@ -71,6 +83,9 @@ impl Handler<'_> {
             _ if server.config.scope.hides_contents => self.check_running_program()?,
             _ => {}
         }
+        if server.config.other_user.is_some_and(|user| !user.is_filesystem_user()) {
+            return Err(Errno::ACCESS.into());
+        }
         let event = Event::new(&action, &arguments);
         server.log.check_sinks(&event)?;
         let mut umask = 0;
@@ -91,10 +106,11 @@ impl Handler<'_> {
             let (prepared, mut locations) =
                 server.view.run_for_command(|cx| self.prepare(cx, &arguments, &mut operands));
             let result = prepared.and_then(|()| {
+                server.expect_unmoved()?;
                 let perform = |cx: &Context<'_>| self.perform(cx, &action, &operands, umask);
                 let result;
                 (result, locations) = self.layers.run(|| server.view.run_for_command(perform));
-                result
+                server.expect_unmoved().and(result)
             });
             match result {
                 Err(Cause::ResolveAgain) if attempts < MAX_ATTEMPTS => operands.clear(),
@@ -102,7 +118,9 @@ impl Handler<'_> {
                     return Err(Errno::LOOP.into());
                 }
                 Err(cause) if InProcfs::of(&cause).is_some() => {}
-                Ok(Outcome::OwnTerminal) => return self.open_own_terminal(&action),
+                Ok(Outcome::OwnTerminal) => {
+                    return self.layers.run(|| self.open_own_terminal(&action));
+                }
                 result => {
                     server.log.record(&event, &operands, &locations, result.as_ref());
                     return result;

@@ -33,11 +33,16 @@ pub(super) enum Reply {
 }
 
 #[derive(Debug)]
-pub(super) struct Listener(OwnedFd);
+pub(super) struct Listener {
+    fd: OwnedFd,
+    /// Whether `SECCOMP_ADDFD_FLAG_SEND` is safe. In Linux 6.18, if the host is stopped or frozen in
+    /// that call, the command's `open` returns 0. It is known to be mended in 7.3.
+    can_add_and_send: bool,
+}
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
     }
 }
 
@@ -56,7 +61,10 @@ impl Listener {
         // SAFETY: this request takes its flags by value.
         let _ =
             unsafe { syscall!(SYS_ioctl, fd.as_raw_fd(), request::<u64>(WRITE, 4), SYNC_WAKE_UP) };
-        Self(fd)
+        let system = rustix::system::uname();
+        let release = system.release().to_string_lossy();
+        let version = release.split(['.', '-']).take(2).map(|number| number.parse().unwrap_or(0));
+        Self { fd, can_add_and_send: version.ge([7_u32, 3]) }
     }
 
     /// # Safety
@@ -71,7 +79,7 @@ impl Listener {
         let (request, argument) = (request::<T>(direction, number), std::ptr::from_mut(argument));
         loop {
             // SAFETY: the kernel uses no more of `argument` than the size that is in the request.
-            match unsafe { syscall!(SYS_ioctl, self.0.as_raw_fd(), request, argument) } {
+            match unsafe { syscall!(SYS_ioctl, self.fd.as_raw_fd(), request, argument) } {
                 Err(RawErrno(libc::EINTR)) => {}
                 result => return result.map_err(|RawErrno(errno)| Errno::from_raw_os_error(errno)),
             }
@@ -107,9 +115,10 @@ impl Listener {
             // While the broker holds a copy that can write, running the file gives `ETXTBSY`. So that
             // one is closed before the command goes on, which takes a second step.
             Reply::File { fd, close_on_exec, is_writable } => {
-                let flags = if is_writable { 0 } else { libc::SECCOMP_ADDFD_FLAG_SEND };
+                let is_one_step = self.can_add_and_send && !is_writable;
+                let flags = if is_one_step { libc::SECCOMP_ADDFD_FLAG_SEND } else { 0 };
                 match self.add_fd(id, fd, flags, 0, close_on_exec) {
-                    Ok(_) if !is_writable => return,
+                    Ok(_) if is_one_step => return,
                     Ok(number) => (number as i64, 0, 0),
                     // The command is out of descriptors.
                     Err(Errno::BADF) => (0, -libc::EMFILE, 0),

@@ -31,6 +31,7 @@ mod start;
 mod substitute;
 
 use std::collections::HashSet;
+use std::ffi::CString;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -60,6 +61,8 @@ struct Server {
     config: Config,
     listener: Listener,
     view: Arc<Vfs>,
+    /// The folders with rules that lie inside another mount of the view, and their paths at launch.
+    nested_dirs: Vec<(OwnedFd, CString)>,
     log: log::Log,
     domains: nested::Domains,
     closing: caller::Closing,

@@ -230,7 +230,9 @@ impl Server {
         let outcome = match awaited {
             Awaited::Open(pinned) => {
                 let is_fifo = file_type(&sys::fstat(&pinned)?) == FileType::Fifo;
-                self.try_open(pinned, is_fifo, flags, since)?
+                let layers =
+                    self.domains.layers_of(notification.thread, self.config.scope.has_rules)?;
+                layers.run(|| self.try_open(pinned, is_fifo, flags, since))?
             }
             Awaited::Writer(reader) if has_had_writer(&reader)? => finish_open(reader, flags)?,
             awaited => Outcome::Blocked(Blocked { awaited, flags, since }),

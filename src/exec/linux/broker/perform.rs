@@ -132,6 +132,24 @@ impl Handler<'_> {
         Ok(sys::ftruncate(self.server.reopen(&file.fd, OFlags::WRONLY | OFlags::NONBLOCK)?, len)?)
     }
 
+    /// The command's user namespace has its own ids alone, and not even the host's other groups.
+    fn are_mapped(&self, user: Option<u32>, group: Option<u32>) -> bool {
+        let own = self.server.config.other_user.unwrap_or_else(User::of_host);
+        self.server.config.tier != Tier::Namespaces
+            || (user.is_none_or(|id| id == own.uid) && group.is_none_or(|id| id == own.gid))
+    }
+
+    /// After its version, an ACL has a tag, permissions and an id for each entry.
+    fn is_mapped_acl(&self, acl: &[u8]) -> bool {
+        const ACL_USER: u8 = 2;
+        const ACL_GROUP: u8 = 8;
+        let (entries, _) = acl.get(4..).unwrap_or_default().as_chunks::<8>();
+        entries.iter().all(|&[tag, _, _, _, id @ ..]| {
+            let id = u32::from_le_bytes(id);
+            self.are_mapped((tag == ACL_USER).then_some(id), (tag == ACL_GROUP).then_some(id))
+        })
+    }
+
     #[allow(
         clippy::disallowed_methods,
         reason = "the path is this thread's link to a checked descriptor"
@@ -147,16 +165,17 @@ impl Handler<'_> {
             Change::Owner { user, group } => {
                 let [user, group] = [user, group].map(|id| (id != u32::MAX).then_some(id));
                 let (user, group) = (user.map(Uid::from_raw), group.map(Gid::from_raw));
-                // The command's user namespace has no other ids, such as the host's other groups.
-                let own = self.server.config.other_user.unwrap_or_else(User::of_host);
-                let is_mapped = user.is_none_or(|id| id.as_raw() == own.uid)
-                    && group.is_none_or(|id| id.as_raw() == own.gid);
-                match is_mapped || self.server.config.tier != Tier::Namespaces {
+                match self.are_mapped(user.map(Uid::as_raw), group.map(Gid::as_raw)) {
                     true => sys::chownat(&file.fd, c"", user, group, AtFlags::EMPTY_PATH),
                     false => Err(Errno::INVAL),
                 }
             }
             Change::Times(ref times) => sys::utimensat(&file.fd, c"", times, AtFlags::EMPTY_PATH),
+            Change::SetXattr { ref name, ref value, .. }
+                if name.starts_with(b"system.posix_acl_") && !self.is_mapped_acl(value) =>
+            {
+                Err(Errno::INVAL)
+            }
             Change::SetXattr { ref name, ref value, flags } => {
                 sys::setxattr(link(), name, value, flags)
             }

@@ -228,8 +228,13 @@ impl ViewPlan {
             .collect()
     }
 
-    /// Opens each mount through `root`, which is the command's own `/`.
-    pub(super) fn open(self, root: OwnedFd) -> io::Result<Arc<Vfs>> {
+    /// Opens each mount through `root`, which is the command's own `/`. Also gives the folders with
+    /// rules that lie inside another mount.
+    pub(super) fn open(self, root: OwnedFd) -> io::Result<(Arc<Vfs>, Vec<OwnedFd>)> {
+        let is_nested = |inner: &&Entry| {
+            self.entries.iter().any(|outer| outer.at != inner.at && inner.at.starts_with(&outer.at))
+        };
+        let nested: Vec<_> = self.restricted().filter(is_nested).map(|it| it.at.clone()).collect();
         // A new root holds only what may be read.
         let mut rest = ViewMount::new();
         (rest.restrictions.read_only, rest.restrictions.no_access) =
@@ -273,7 +278,9 @@ impl ViewPlan {
                 Err(errno) => return Err(errno.into()),
             }
         }
-        Ok(Vfs::view((rest, root), others))
+        let points = others.iter().map(|(_, point)| point).filter(|it| nested.contains(&it.path));
+        let nested = points.map(|point| point.dir.try_clone()).collect::<Result<_, _>>()?;
+        Ok((Vfs::view((rest, root), others), nested))
     }
 }
 

@@ -118,6 +118,10 @@ impl Handler<'_> {
         if self.server.config.tier != Tier::Namespaces || !matches!(self.layers, Layers::None) {
             return Err(Errno::ACCESS.into());
         }
+        // The launch is not over until the launcher's own call has been answered.
+        if self.is_launcher() {
+            return Err(Errno::NOENT.into());
+        }
         // Once the launch is over, all in that `/proc` are the command's own but the keeper.
         self.server.started.wait();
         if names[0] == b"1" { Err(Errno::NOENT.into()) } else { Ok(()) }

@@ -57,10 +57,12 @@ impl Handler<'_> {
         if pinned.is_masked {
             return Err(Cause::new(ErrorKind::PolicyDenied, "it is masked"));
         }
-        let is_file = file_type(&pinned.stat).is_file();
-        let file =
-            is_file.then(|| self.server.reopen(&pinned.fd, OFlags::RDONLY | OFlags::NONBLOCK).ok());
-        Ok(file.flatten().and_then(interpreter_of))
+        if !file_type(&pinned.stat).is_file() {
+            return Ok(None);
+        }
+        // The kernel would run one that cannot be read, or is leased, with its interpreter unchecked.
+        let file = self.server.reopen(&pinned.fd, OFlags::RDONLY | OFlags::NONBLOCK);
+        Ok(interpreter_of(file.map_err(|_| rustix::io::Errno::ACCESS)?))
     }
 
     /// Like `execve`, `connect` is made by the kernel after the check.
@@ -73,6 +75,13 @@ impl Handler<'_> {
             Err(cause) if cause.kind() != ErrorKind::PathEscapesSandbox => Err(cause),
             _ => Ok(Reply::Continue),
         }
+    }
+
+    /// Whether the caller has yet to run the command's first program.
+    pub(super) fn is_launcher(&self) -> bool {
+        let program = self.caller.stat_program().ok().map(|stat| (stat.st_dev, stat.st_ino));
+        self.server.started.get().is_none()
+            && program.is_none_or(|program| program == self.server.host_program)
     }
 
     /// Kills the caller if it is running a denied program.

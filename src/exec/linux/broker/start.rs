@@ -276,13 +276,18 @@ fn run(
         Mode::empty(),
     )?;
     // With the host's capabilities still: it may have needed them to reach a grant.
-    let view = plan.open(root)?;
+    let (view, nested) = plan.open(root)?;
+    let with_path = |dir: OwnedFd| {
+        rustix::fs::readlinkat(&own_fds, DecInt::from_fd(&dir), []).map(|path| (dir, path))
+    };
+    let nested_dirs = nested.into_iter().map(with_path).collect::<Result<_, _>>()?;
     config.other_user.iter().try_for_each(|user| user.become_for_broker(config.tier))?;
     sys::capset(0, 0)?;
     let server = Server {
         config,
         listener: Listener::new(listener),
         view,
+        nested_dirs,
         log,
         domains: Default::default(),
         closing: Default::default(),
