@@ -130,7 +130,7 @@ impl Writer {
         self.tree.unmasked_mode = unmasked_mode;
         self.report.bytes += len;
         if entry.mode.bits() & (SETUID | SETGID) != 0 {
-            let why = "its setuid or setgid bit; the file is extracted without it";
+            let why = "only its setuid or setgid bit; the file itself was extracted";
             self.record(&entry.path, Err(Failure::skip(SkipReason::Setuid, why)))?;
         }
         Ok(Outcome::Extracted)

@@ -219,7 +219,7 @@ impl Checkpoints {
     }
 
     /// What has changed since the checkpoint `name`, or else since the newest that no restore took.
-    /// With `paths`, only at and beneath those.
+    /// With `paths`, only at and beneath those. Changes to git's objects, index and logs come last.
     ///
     /// # Errors
     /// The [store's](Self#errors). [`NotFound`](crate::ErrorKind::NotFound) if there is no such

@@ -142,7 +142,7 @@ impl Checkpoints {
             let (scope, previous) = (self.scope(Some(record))?, Previous::load(store, &catalog)?);
             let live = self.scan(&scope, &previous, &mut |object| Ok(digest_of(object)))?;
             let [wanted, live] = scope.outlines(Manifest::load(store, record)?, live, &paths)?;
-            let diff = wanted.diff(&live);
+            let diff = wanted.diff(&live).with_git_data_last();
             if let Some(out) = out {
                 let tree = scope.tree.no_symlinks();
                 for change in &diff {

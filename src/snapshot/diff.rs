@@ -48,6 +48,19 @@ impl Diff {
     pub fn iter(&self) -> std::slice::Iter<'_, Change> {
         self.0.iter()
     }
+
+    /// Moves git's objects, index and logs to the end. One commit adds many, which would push all
+    /// else out of a review that is cut short.
+    #[cfg(feature = "checkpoint")]
+    pub(crate) fn with_git_data_last(mut self) -> Self {
+        self.0.sort_by_cached_key(|change| {
+            let (end, _) = change.path_end(256);
+            let names = Vec::from_iter(&end);
+            let is_data = |name| ["objects", "index", "logs"].iter().any(|data| name == *data);
+            names.windows(2).any(|pair| pair[0] == ".git" && is_data(pair[1]))
+        });
+        self
+    }
 }
 
 impl<'a> IntoIterator for &'a Diff {

@@ -18,7 +18,7 @@ impl Snapshot {
         for path in paths {
             let fail = |cause| Failure { path: path::to_os(path).into_owned(), cause };
             if self.lookup(path).map_err(fail)?.or(live.lookup(path).map_err(fail)?).is_none() {
-                let why = "it is in neither the checkpoint nor the tree";
+                let why = "neither the checkpoint nor the tree has that path";
                 return Err(fail(std::io::Error::new(std::io::ErrorKind::NotFound, why).into()));
             }
         }

@@ -46,7 +46,7 @@ impl Tools {
         path: &Path,
         found: Option<Metadata>,
     ) -> Result<Option<File>> {
-        match found.filter(Metadata::is_file).map(|_| self.open_locked(path)) {
+        match found.filter(Metadata::is_file).map(|_| self.open_and_lock(path)) {
             Some(Err(error)) if matches!(error.kind(), ErrorKind::Busy | ErrorKind::Stopped) => {
                 Err(error)
             }
@@ -54,13 +54,22 @@ impl Tools {
         }
     }
 
-    /// Opens the file with an advisory lock, which other processes' tools wait for.
+    /// Opens a file that is to be changed, with an advisory lock that other processes' tools wait for.
     pub(super) fn open_locked(&self, path: &Path) -> Result<File> {
+        let file = self.open_and_lock(path)?;
+        if file.0.is_masked() {
+            // The rule is the reason to give, and not that the file seems empty.
+            self.sandbox.validate_write(path)?;
+        }
+        Ok(file)
+    }
+
+    fn open_and_lock(&self, path: &Path) -> Result<File> {
         let deadline = Instant::now() + LOCK_TIMEOUT;
         loop {
             let file = self.open(path)?;
             // Windows locks are mandatory, and would make other programs' reads fail.
-            if cfg!(windows) {
+            if cfg!(windows) || file.0.is_masked() {
                 return Ok(file);
             }
             match file.try_lock() {

@@ -58,6 +58,16 @@ fn a_restore_that_stops_halfway_says_how_to_undo_it() {
 }
 
 #[test]
+fn gits_own_data_comes_after_what_there_is_to_review() {
+    let scene = Scene::new(".git/objects/; .git/hooks/");
+    scene.run(0, "beneath checkpoint --root root");
+    scene.run(0, "cd root; touch .git/objects/a .git/index .git/hooks/z src");
+    let listed = scene.run(1, "beneath diff --root root").0;
+    let paths = Vec::from_iter(listed.lines().map(|line| line.split('"').nth(1).unwrap()));
+    assert_eq!(paths, [".git/hooks/z", "src", ".git/index", ".git/objects/a"]);
+}
+
+#[test]
 fn checkpoints_are_listed_and_removed() {
     let scene = Scene::new("f = text");
     let checkpoint = |words| scene.run(0, &format!("beneath checkpoint --root root {words}")).0;

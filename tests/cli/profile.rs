@@ -92,6 +92,21 @@ fn a_mistake_is_reported_with_its_line() {
 }
 
 #[test]
+fn the_shipped_profile_is_printed() {
+    Scene::new().beneath("profile").finish().expect(0, AGENT);
+}
+
+#[test]
+fn a_port_is_published_for_run_alone() {
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    let scene = with_profile(&format!("version = 1\ncommands.publish = [{port}]"));
+    scene.shell(FLAG, "true").finish().complains(125, "cannot publish");
+    let mut server = scene.beneath("mcp root --allow-commands --profile root/profile.toml");
+    server.stdin(Stdio::null()).finish().expect(0, "");
+}
+
+#[test]
 fn the_shipped_profile_protects_settings_and_masks_secrets() {
     // As Notepad would save it.
     let scene = with_profile(&format!("\u{feff}{}", AGENT.replace('\n', "\r\n")));

@@ -90,3 +90,15 @@ fn another_users_file_is_edited_only_if_its_mode_allows() {
     assert_eq!([fixture.text("sticky/shared"), fixture.text("open/private")], ["new", "old"]);
     assert_eq!(fs::read_dir(fixture.host("sticky")).unwrap().count(), 1);
 }
+
+#[test]
+fn a_change_to_a_masked_file_is_refused_by_the_rule() {
+    let fixture = Fixture::new(&[(".env", "S=1")]);
+    let (tools, denied) =
+        (fixture.under(Policy::new().mask(".env")), refused(SandboxErrorKind::PolicyDenied));
+    fails(tools.write(".env", "x"), denied, "masked");
+    fails(tools.edit(".env", &Edit::new().replace("S", "T")), denied, "masked");
+    fails(tools.rename(".env", "moved"), denied, "masked");
+    fails(tools.delete(".env"), denied, "masked");
+    assert_eq!(fixture.text(".env"), "S=1");
+}

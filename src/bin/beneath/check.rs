@@ -6,7 +6,6 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use beneath::Sandbox;
 use serde_json::{Value, json};
 
 use crate::policy_flags::PolicyFlags;
@@ -35,7 +34,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn main(args: Args) -> Result<ExitCode, Box<dyn Error>> {
-    let sandbox = args.policy.apply(Sandbox::new(&args.root)?)?;
+    let sandbox = args.policy.apply(crate::open_root(&args.root)?)?;
     let mut code = ExitCode::SUCCESS;
     let mut out = io::stdout().lock();
     for path in args.paths.iter().map(Path::new) {

@@ -6,7 +6,6 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use beneath::Sandbox;
 use beneath::archive::{self, ErrorKind, Existing, Extractor, Limit};
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -95,7 +94,7 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
     let file = (archive != Path::new("-")).then(|| open(archive)).transpose();
     let file = file.map_err(|error| format!("cannot open {archive:?}: {error}"))?;
     fs::create_dir_all(dir).map_err(|error| format!("cannot make {dir:?}: {error}"))?;
-    let sandbox = args.policy.apply(Sandbox::new(dir)?)?;
+    let sandbox = args.policy.apply(crate::open_root(dir)?)?;
 
     let bar = progress_bar(file.as_ref())?;
     let mut extractor = Extractor::new(&sandbox)
@@ -122,6 +121,9 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
 
     let skipped = result.as_ref().unwrap_or_else(|error| error.report()).skipped();
     skipped.iter().for_each(|entry| say(format_args!("skipped {entry}")));
+    if args.strip_components > 0 && result.as_ref().is_ok_and(|report| report.entries() == 0) {
+        say("nothing was extracted; --strip-components drops an entry that has too few names");
+    }
     match &result {
         Ok(_) if skipped.is_empty() => Ok(ExitCode::SUCCESS),
         Ok(_) => Ok(ExitCode::FAILURE),

@@ -13,8 +13,10 @@ mod run;
 use std::error::Error;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
+use beneath::Sandbox;
 use clap::{CommandFactory, Parser};
 
 /// Keeps untrusted paths and commands inside one directory.
@@ -37,6 +39,8 @@ enum Cli {
     Doctor(doctor::Args),
     /// Serve file tools for the given folders over MCP, on standard input and output
     Mcp(mcp::Args),
+    /// Print a profile for coding agents, to save as a file and give to --profile
+    Profile,
     /// Print the completion script for a shell
     Completions {
         /// The shell that will load it
@@ -60,6 +64,7 @@ fn main() -> ExitCode {
         Ok(Cli::Restore(args)) => checkpoint::restore::main(&args),
         Ok(Cli::Doctor(args)) => doctor::main(args),
         Ok(Cli::Mcp(args)) => mcp::main(args),
+        Ok(Cli::Profile) => print(profile::FOR_AGENTS.as_bytes()),
         Ok(Cli::Completions { shell }) => print_completions(shell),
         Err(usage) => {
             let _ = usage.print();
@@ -77,10 +82,18 @@ fn say(message: impl Display) {
     let _ = io::stderr().write_all(format!("beneath: {message}\n").as_bytes());
 }
 
+fn open_root(dir: &Path) -> Result<Sandbox, String> {
+    Sandbox::new(dir).map_err(|error| format!("cannot open {dir:?}: {}", error.reason()))
+}
+
 fn print_completions(shell: clap_complete::Shell) -> Result<ExitCode, Box<dyn Error>> {
     // The generator panics if its writer fails, as a closed pipe does.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "beneath", &mut script);
-    io::stdout().write_all(&script)?;
+    print(&script)
+}
+
+fn print(text: &[u8]) -> Result<ExitCode, Box<dyn Error>> {
+    io::stdout().write_all(text)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -25,6 +25,11 @@ const VERSION: &str = "1";
 const MAX_BYTES: u64 = 1 << 20;
 /// Not `allow_commands`: whether an agent gets a shell stays visible in its client's settings.
 const MCP_KEYS: [&str; 4] = ["max_bytes", "max_results", "max_media_bytes", "shell"];
+/// For `run` alone: a server's commands run side by side, and only one could have the port.
+const PUBLISH: &str = "publish";
+
+/// What `beneath profile` prints.
+pub(crate) const FOR_AGENTS: &str = include_str!("../../../profiles/agent.toml");
 
 #[derive(Clone, Default)]
 pub(crate) struct Profile {
@@ -52,7 +57,8 @@ pub(crate) fn parse_command_line() -> Result<Cli, clap::Error> {
     let Some((name, given, profile)) = named else { return Cli::from_arg_matches(&matches) };
     let has_commands = name == "run" || (name == "mcp" && given.get_flag("allow_commands"));
     let for_mcp = |flag: &&Flag| name == "mcp" && (has_commands || flag.id != "shell");
-    let flags = profile.commands.iter().filter(|_| has_commands);
+    let for_commands = |flag: &&Flag| has_commands && (name == "run" || flag.id != PUBLISH);
+    let flags = profile.commands.iter().filter(for_commands);
     let flags = flags.chain(profile.mcp.iter().filter(for_mcp));
     let command = Cli::command();
     let subcommand = command.find_subcommand(name).unwrap_or(&command);
@@ -149,7 +155,10 @@ impl Source<'_> {
                 ("version", _) => {}
                 ("commands", Some(table)) => {
                     let known = CommandFlags::augment_args(clap::Command::new(""));
-                    profile.commands = self.flags(table, known.get_arguments().collect())?;
+                    let run = crate::run::Args::augment_args(clap::Command::new(""));
+                    let publish = run.get_arguments().filter(|arg| arg.get_id() == PUBLISH);
+                    let known = known.get_arguments().chain(publish);
+                    profile.commands = self.flags(table, known.collect())?;
                 }
                 ("mcp", Some(table)) => {
                     let all = crate::mcp::Args::augment_args(clap::Command::new(""));

@@ -126,7 +126,12 @@ impl Explorer {
         else {
             return Err(invalid("the budget and the sector size must be at least 1"));
         };
-        let template = fixture.fork()?;
+        let template = fixture.fork().map_err(|failure| match failure.kind() {
+            ErrorKind::Unsupported => {
+                error(Cause::new(failure.kind(), failure.reason().to_string()))
+            }
+            _ => failure,
+        })?;
         let [vfs] = Vfs::with_own_quotas([template.vfs()]);
         let template = template.with_vfs(vfs);
         let (recorded, recorder) = template.vfs().recorded().map_err(error)?;

@@ -317,6 +317,12 @@ impl File {
         })
     }
 
+    /// Whether it stands in for a masked file.
+    #[cfg(feature = "tools")]
+    pub(crate) fn is_masked(&self) -> bool {
+        self.origin.as_deref().is_some_and(Origin::is_masked)
+    }
+
     /// A descriptor for a command's stream, or `None` for a masked file. The launcher sees to it that
     /// a file which is open for reading alone can only be read.
     #[cfg(feature = "exec")]

@@ -62,7 +62,7 @@ struct TreeFlags {
 
 impl TreeFlags {
     fn open(&self, policy: &PolicyFlags) -> Result<Checkpoints, Box<dyn Error>> {
-        let sandbox = policy.apply(Sandbox::new(&self.root)?)?;
+        let sandbox = policy.apply(crate::open_root(&self.root)?)?;
         let root = match &self.original_root {
             // After a move, there is nothing left to resolve.
             Some(old) => old.canonicalize().or_else(|_| std::path::absolute(old))?,
@@ -82,6 +82,12 @@ fn explain(error: beneath::Error) -> String {
     let hint = match error.kind() {
         beneath::ErrorKind::NotFound if reason.contains("another directory") => {
             "; --original-root names that directory"
+        }
+        beneath::ErrorKind::NotFound if reason.contains("of that name") => {
+            "; `beneath checkpoint --list` shows them"
+        }
+        beneath::ErrorKind::NotFound if reason.contains("no checkpoint yet") => {
+            "; if it has been moved, --original-root names its old path"
         }
         beneath::ErrorKind::PermissionDenied if !reason.contains("checkpoint store") => {
             "; --exclude leaves an entry out"

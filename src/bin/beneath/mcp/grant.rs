@@ -31,7 +31,7 @@ impl Grant {
     pub(super) fn open(given: &[PathBuf], policy: &PolicyFlags) -> Result<Self, Box<dyn Error>> {
         let mut opened = Vec::new();
         for folder in given.iter().map(|folder| expand_home(folder)) {
-            let sandbox = Sandbox::new(&folder)?;
+            let sandbox = crate::open_root(&folder)?;
             opened.push((std::path::absolute(folder)?.components().collect(), sandbox));
         }
         let grant = Self::join(opened)?.ok_or("give a folder to serve")?;

@@ -29,7 +29,7 @@ use self::arguments::expand_home;
 use self::grant::Grant;
 use self::server::Server;
 use crate::checkpoint::StoreFlags;
-use crate::command_flags::CommandFlags;
+use crate::command_flags::{CommandFlags, bytes};
 use crate::policy_flags::PolicyFlags;
 
 #[derive(clap::Args)]
@@ -53,8 +53,7 @@ pub(crate) struct Args {
 #[derive(clap::Args)]
 struct Settings {
     /// Cut a result after this many bytes of text
-    #[arg(long, value_name = "N", default_value_t = 256 << 10)]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(256..=1 << 30))]
+    #[arg(long, value_name = "SIZE", default_value = "256K", value_parser = result_size)]
     max_bytes: usize,
     /// Cut a listing or a search after this many results
     #[arg(long, value_name = "N", default_value_t = 1000)]
@@ -62,7 +61,7 @@ struct Settings {
     max_results: usize,
     /// Refuse to send a media file that is larger than this
     // Twice this in base64 fits the 10 MiB past which the TypeScript SDK's client hangs up.
-    #[arg(long, value_name = "N", default_value_t = 3_900_000)]
+    #[arg(long, value_name = "SIZE", default_value_t = 3_900_000, value_parser = bytes)]
     max_media_bytes: u64,
     /// Offer tools that save the first folder, show what has changed and undo it
     #[arg(long)]
@@ -78,6 +77,13 @@ struct Settings {
     shell: Option<String>,
     #[command(flatten)]
     commands: CommandFlags,
+}
+
+fn result_size(text: &str) -> Result<usize, &'static str> {
+    match bytes(text)? {
+        size @ 256..=0x4000_0000 => Ok(size as usize),
+        _ => Err("expected at least 256 bytes, and at most 1G"),
+    }
 }
 
 /// Alone, a flag such as `--read` would look as if it did something for the file tools.

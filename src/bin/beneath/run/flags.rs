@@ -24,7 +24,7 @@ pub(crate) struct Args {
     /// Start in this folder of the root
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub(super) current_dir: Option<PathBuf>,
-    /// Make this TCP port of the command's reachable on this host's 127.0.0.1
+    /// Make this TCP port of the command reachable on this host's 127.0.0.1
     #[arg(long, value_name = "PORT", value_delimiter = ',', conflicts_with = "net")]
     #[arg(help_heading = "Grants", value_parser = clap::value_parser!(u16).range(1..))]
     publish: Vec<u16>,

@@ -31,6 +31,14 @@ pub(super) fn after(status: &ExitStatus, args: &Args, sandbox: &Sandbox) -> Opti
     if status.timed_out() {
         return Some("the command timed out and was killed".into());
     }
+    #[cfg(unix)]
+    match status.signal() {
+        Some(libc::SIGXCPU) => {
+            return Some("the command reached its limit on processor time".into());
+        }
+        Some(libc::SIGXFSZ) => return Some("the command reached its limit on file size".into()),
+        _ => {}
+    }
     // What shells, `env` and the dynamic loader exit with when they cannot start a program.
     matches!(status.code(), Some(126 | 127)).then(|| {
         let general = "if a program or library was not found, grant it with --read or --toolchain";

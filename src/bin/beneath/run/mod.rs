@@ -23,7 +23,7 @@ use crate::say;
 const TIMED_OUT: u8 = 124;
 
 pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
-    let mut sandbox = args.policy.apply(Sandbox::new(&args.root)?)?;
+    let mut sandbox = args.policy.apply(crate::open_root(&args.root)?)?;
     let before = args.checkpoint.take(&mut sandbox, &args.policy)?;
     let report = || before.iter().for_each(|checkpoint| checkpoint.report());
     let start = |command: &mut Command| start(command, args, &sandbox);
