@@ -45,7 +45,7 @@ pub(crate) fn single_calls() {
     };
 
     let open = || ws.open(PATH).unwrap();
-    race("`open`", "`File::open`", Some(1.3), open, || fs::File::open(PATH).unwrap());
+    race("`open`", "`File::open`", Some(1.1), open, || fs::File::open(PATH).unwrap());
     race("`open`", "cap-std", None, open, || dir.open(PATH).unwrap());
     let bare = |flags| {
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
@@ -60,7 +60,7 @@ pub(crate) fn single_calls() {
     race("`open`", "canonicalize, then open", None, open, || fs::File::open(canonical()).unwrap());
 
     let read = || ws.read(PATH).unwrap();
-    race("`read`, 4 KiB", "`fs::read`", Some(1.0), read, || fs::read(PATH).unwrap());
+    race("`read`, 4 KiB", "`fs::read`", Some(0.95), read, || fs::read(PATH).unwrap());
     race("`read`, 4 KiB", "cap-std", None, read, || dir.read(PATH).unwrap());
 
     let metadata = || ws.metadata(PATH).unwrap();
@@ -118,6 +118,6 @@ pub(crate) fn policy() {
         .fold(deny.into_iter().fold(Policy::new(), Policy::deny), Policy::protect);
     let read = |ws: &Sandbox| ws.read(PATH).unwrap();
     let (ruled, empty) = (ws.restrict(policy).unwrap(), ws.restrict(Policy::new()).unwrap());
-    race("`read` under 20 rules", "no policy", Some(1.1), || read(&ruled), || read(&ws));
+    race("`read` under 20 rules", "no policy", Some(1.05), || read(&ruled), || read(&ws));
     race("`read` under an empty policy", "no policy", None, || read(&empty), || read(&ws));
 }
