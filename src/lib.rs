@@ -69,10 +69,5 @@ pub use crate::sandbox::{
 };
 pub use crate::vfs::policy::{Access, Policy};
 
-#[cfg(all(doctest, feature = "exec"))]
-#[doc = include_str!("../README.md")]
-struct Readme;
-
-#[cfg(all(doctest, feature = "archive"))]
-#[doc = include_str!("../docs/archives.md")]
-struct ArchivesPage;
+#[cfg(doctest)]
+mod doctests;
