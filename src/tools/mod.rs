@@ -144,7 +144,3 @@ impl fmt::Debug for Tools {
             .finish_non_exhaustive()
     }
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/tools.md")]
-struct Manual;

@@ -21,10 +21,10 @@ pub(crate) struct CommandFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Grants")]
 pub(crate) struct Grants {
-    /// Let it read and execute this file or folder
+    /// Let it read and execute this file or directory
     #[arg(long, value_name = "PATH")]
     pub(crate) read: Vec<PathBuf>,
-    /// Let it read, execute and change this file or folder
+    /// Let it read, execute and change this file or directory
     #[arg(long, value_name = "PATH")]
     pub(crate) write: Vec<PathBuf>,
     /// Pass this variable on if it is set, or set it

@@ -9,7 +9,7 @@ use beneath::exec::{Guarantee, Obstacle, Support};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-Each tier is set up in full, and one command is run in a temporary folder. Nothing is left behind.
+Each tier is set up in full, and one command is run in a temporary directory. Nothing is left behind.
 
 Exits with 0 if a command runs with the default requirements, 1 if it does not, and 2 on any other \
 error.")]

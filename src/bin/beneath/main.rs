@@ -37,7 +37,7 @@ enum Cli {
     Restore(checkpoint::restore::Args),
     /// Say what this host can enforce, and how to get the rest
     Doctor(doctor::Args),
-    /// Serve file tools for the given folders over MCP, on standard input and output
+    /// Serve file tools for the given directories over MCP, on standard input and output
     Mcp(mcp::Args),
     /// Print a profile for coding agents, to save as a file and give to --profile
     Profile,

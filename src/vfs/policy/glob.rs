@@ -31,6 +31,8 @@ pub(super) struct Segment {
     chars: Vec<Token>,
     bytes: Vec<Token>,
     in_exception: bool,
+    /// ASCII with no class, so that one reading settles an ASCII name.
+    is_plain: bool,
     /// Any number of directories may come before the name.
     pub(super) floating: bool,
 }
@@ -303,6 +305,7 @@ impl Segment {
             chars: tokenize(name, Reading::Chars)?,
             bytes: tokenize(name, Reading::Bytes)?,
             in_exception,
+            is_plain: name.is_ascii() && !name.contains('['),
             floating,
         })
     }
@@ -335,6 +338,9 @@ impl Segment {
                 glob(&self.bytes, bytes.iter().map(|&byte| byte.into()), reading)
             }
         };
+        if self.is_plain && matches!(name, Name::Ascii(_)) {
+            return matches_as(if self.in_exception { Reading::Bytes } else { Reading::Folded });
+        }
         let mut readings = [Reading::Folded, Reading::Bytes, Reading::Chars].into_iter();
         if self.in_exception { readings.all(matches_as) } else { readings.any(matches_as) }
     }

@@ -14,7 +14,7 @@ use crate::say;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-It prints the new checkpoint's name. A checkpoint holds every file, folder, link and mode that is \
+It prints the new checkpoint's name. A checkpoint holds every file, directory, link and mode that is \
 not excluded or hidden by the policy, whatever .gitignore says.
 
 Exits with 0, or with 2 on an error.")]

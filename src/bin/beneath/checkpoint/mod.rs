@@ -17,7 +17,7 @@ use crate::policy_flags::PolicyFlags;
 
 #[derive(clap::Args)]
 pub(crate) struct StoreFlags {
-    /// Keep checkpoints in this folder, outside the root [default: under ~/.local/state/beneath]
+    /// Keep checkpoints in this directory, outside the root [default: under ~/.local/state/beneath]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub(crate) store: Option<PathBuf>,
     /// Leave what matches this gitignore pattern out of checkpoints, such as target/

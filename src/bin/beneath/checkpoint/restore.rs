@@ -46,7 +46,7 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
     Ok(if restored.skipped().is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// The command that restores `name`, for a POSIX shell in any folder. It has the same rules, or it
+/// The command that restores `name`, for a POSIX shell in any directory. It has the same rules, or it
 /// would copy denied files into the store, and undo changes to protected ones.
 pub(super) fn command(
     root: &Path,

@@ -38,9 +38,9 @@ use crate::policy_flags::PolicyFlags;
 #[command(mut_arg("exclude", |flag| flag.requires("checkpoints")))]
 #[command(after_help = "\
 An MCP client starts this itself: name `beneath` as the command in its settings, with `mcp`, the \
-folders and the flags as the arguments. Grants, limits and guarantees apply to commands alone.")]
+directories and the flags as the arguments. Grants, limits and guarantees apply to commands alone.")]
 pub(crate) struct Args {
-    /// The folders to serve; a relative path in a call starts from the first
+    /// The directories to serve; a relative path in a call starts from the first
     #[arg(value_name = "DIR", required = true)]
     folders: Vec<PathBuf>,
     #[command(flatten)]
@@ -63,12 +63,12 @@ struct Settings {
     // Twice this in base64 fits the 10 MiB past which the TypeScript SDK's client hangs up.
     #[arg(long, value_name = "SIZE", default_value_t = 3_900_000, value_parser = bytes)]
     max_media_bytes: u64,
-    /// Offer tools that save the first folder, show what has changed and undo it
+    /// Offer tools that save the first directory, show what has changed and undo it
     #[arg(long)]
     checkpoints: bool,
     #[command(flatten)]
     store: StoreFlags,
-    /// Offer a shell that the kernel confines to the same folders and rules
+    /// Offer a shell that the kernel confines to the same directories and rules
     #[arg(long)]
     allow_commands: bool,
     /// Run command lines as `PROGRAM -c LINE` [default: /bin/sh]

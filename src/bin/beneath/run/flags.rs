@@ -12,7 +12,7 @@ use crate::policy_flags::PolicyFlags;
 #[derive(clap::Args)]
 #[command(after_help = "\
 The command starts in the root and can change it. It can read the system's programs and libraries, \
-and has a private home and temporary folder. It gets no other file, no network, and of your \
+and has a private home and temporary directory. It gets no other file, no network, and of your \
 variables only the locale, TERM and TZ. When it exits, all that it started is killed.
 
 Exits with the command's own code, 128+N after signal N, 124 on a timeout, and 125 if the command \
@@ -21,7 +21,7 @@ pub(crate) struct Args {
     /// The directory that the command is confined to
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub(super) root: PathBuf,
-    /// Start in this folder of the root
+    /// Start in this directory of the root
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub(super) current_dir: Option<PathBuf>,
     /// Make this TCP port of the command reachable on this host's 127.0.0.1
