@@ -36,7 +36,14 @@ pub(crate) fn whole_trees() {
     wide(&ws, "tree", 1000);
     let walkdir = || walkdir::WalkDir::new(at("tree")).into_iter().map(Result::unwrap);
     let theirs = &mut || time(1, || walkdir().count());
-    compare("`walk`, 100,000 entries", "walkdir", Some(0.92), 41, &mut || walk(&ws, "tree"), theirs);
+    compare(
+        "`walk`, 100,000 entries",
+        "walkdir",
+        Some(0.92),
+        41,
+        &mut || walk(&ws, "tree"),
+        theirs,
+    );
     let sizes = || {
         ws.walk("tree").unwrap().map(|entry| entry.unwrap().metadata().unwrap().len()).sum::<u64>()
     };

@@ -20,6 +20,9 @@
 //! guarantees cannot hold does not run, and every result carries an [`Enforcement`] that says which
 //! held. [`Support::probe`] tells beforehand.
 //!
+//! Do not change this process's user or groups while a command runs. The C library repeats such a
+//! call on the thread that checks the command's system calls, and aborts if it fails there.
+//!
 //! Linux on x86-64 is tested. Linux on AArch64 and macOS are only type-checked. Any other platform
 //! refuses every command.
 

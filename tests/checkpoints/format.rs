@@ -17,7 +17,7 @@ fn open(ws: &Sandbox, database: &[u8]) -> Checkpoints {
 }
 
 #[test]
-fn a_version_1_store_is_read_and_added_to() {
+fn version_1_of_the_store_is_read_and_added_to() {
     let ws = build(Sandbox::memory(), "target/new = kept");
     let checkpoints = open(&ws, V1);
     assert_eq!(names(&checkpoints), ["first", "2", "before-restore-3"]);

@@ -38,6 +38,57 @@ fn it_grants_limits_and_restricts_only_when_named() {
     }
 }
 
+/// Keys come from the flags' names, so renaming a flag would otherwise break stored profiles unseen.
+#[test]
+fn version_1_of_a_profile_has_these_keys() {
+    let scene = with_profile(
+        r#"version = 1
+        [commands]
+        read = ["a"]
+        write = ["~/b"]
+        env = ["A", "B=1"]
+        net = false
+        allow_host = ["*.example.org:443"]
+        publish = [8000]
+        toolchain = ["rust", "python", "node", "git", "java", "go"]
+        user = "1000:1000"
+        timeout = 0.5
+        max_cpu_time = 60
+        max_file_size = "1G"
+        max_open_files = 100
+        max_memory = "512M"
+        max_processes = 10
+        cgroup_parent = "c"
+        require = ["live-rules", "exec-rules"]
+        waive = ["quotas"]
+        tier = "landlock"
+        no_broker = true
+        [mcp]
+        max_bytes = "64K"
+        max_results = 10
+        max_media_bytes = 1000
+        shell = "bash"
+        [policy]
+        deny = ["d"]
+        mask = ["m"]
+        protect = ["p"]
+        read_only = false
+        max_bytes_written = 1
+        max_entries_created = 1
+        max_file_size = 1
+        max_usage = 1"#,
+    );
+    let check = |path| {
+        scene
+            .beneath(&format!("check --root root --profile root/profile.toml --write {path}"))
+            .finish()
+    };
+    for (path, effect) in [("d", "denied"), ("m", "masked"), ("p", "protected")] {
+        let said = check(path).out;
+        assert!(said.contains(effect), "{said}");
+    }
+}
+
 #[test]
 fn a_flag_adds_to_a_list_replaces_a_value_and_lifts_no_rule() {
     let scene = with_profile(

@@ -121,6 +121,7 @@ impl Pattern {
             chars: Vec::new(),
             bytes: name.iter().map(|&byte| Token::Char(byte.into())).collect(),
             in_exception: false,
+            is_plain: name.is_ascii(),
             floating: false,
         };
         let segments: Vec<_> = names.map(segment).collect();

@@ -232,7 +232,8 @@ impl ViewPlan {
     /// rules that lie inside another mount.
     pub(super) fn open(self, root: OwnedFd) -> io::Result<(Arc<Vfs>, Vec<OwnedFd>)> {
         let is_nested = |inner: &&Entry| {
-            self.entries.iter().any(|outer| outer.at != inner.at && inner.at.starts_with(&outer.at))
+            let mut of_host = self.entries.iter().filter(|outer| outer.origin.is_some());
+            of_host.any(|outer| outer.at != inner.at && inner.at.starts_with(&outer.at))
         };
         let nested: Vec<_> = self.restricted().filter(is_nested).map(|it| it.at.clone()).collect();
         // A new root holds only what may be read.
