@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 pub(crate) use super::backend::intercept::Injected;
 use super::backend::intercept::{InterceptedDir, Interceptor};
-pub(crate) use super::backend::memory::record::{Change, Event, Link, Log, Recorder, Recording};
-pub(crate) use super::backend::memory::{Body, Contents, Ino, Inode, Name, PAGE, Synced, Tree};
+pub(crate) use super::backend::memory::{
+    Body, Change, Contents, Event, Ino, Inode, Link, Log, Name, PAGE, Recorder, Recording, Synced,
+    Tree,
+};
 use super::backend::memory::{Forks, MemoryDir};
 pub(crate) use super::lock::set_wait_hook;
 pub(crate) use super::policy::Usage;

@@ -14,7 +14,7 @@ use crate::vfs::testing::{Change, Event, Ino, Link};
 const MAX_LISTED: usize = 8;
 
 pub(super) fn write(f: &mut fmt::Formatter<'_>, outcome: &Outcome) -> fmt::Result {
-    let (history, point) = (&**outcome.history(), outcome.point());
+    let (history, point) = (&outcome.timeline().history, outcome.point());
     match point.events.checked_sub(1) {
         Some(last) => write!(f, "power cut after {}", describe(history, last))?,
         None => f.write_str("power cut before the first change")?,

@@ -7,29 +7,29 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::history::{CrashPoint, History};
 use super::id::{Id, Method, Pattern};
 use super::model::{Action, Node};
 use super::outcome::{Fate, Outcome};
+use super::timeline::{CrashPoint, Timeline};
 
 /// The outcome whose id displays as `text`.
-pub(super) fn replay(history: &Arc<History>, text: &str) -> Option<Outcome> {
+pub(super) fn replay(timeline: &Arc<Timeline>, text: &str) -> Option<Outcome> {
     let mut methods =
         Pattern::ALL.map(Method::Pattern).into_iter().chain([Method::Random, Method::Every]);
     let (stem, _) = text.split_once('-')?;
     let (method, (point, number)) =
         methods.find_map(|it| Some((it, stem.split_once(it.letter())?)))?;
     let (point, number) = (point.parse().ok()?, number.parse().ok()?);
-    let at = history.points.get(point)?;
-    if (Id { point, method, number }).display(history).to_string() != text {
+    let at = timeline.points.get(point)?;
+    if (Id { point, method, number }).display(&timeline.history).to_string() != text {
         return None;
     }
     match method {
         Method::Pattern(pattern) => {
-            (number < pattern.count(at)).then(|| pattern.outcome(history, point, number))
+            (number < pattern.count(at)).then(|| pattern.outcome(timeline, point, number))
         }
-        Method::Random => Some(random(history, point, number)),
-        Method::Every => every(history, point).nth(number).map(|(outcome, _)| outcome),
+        Method::Random => Some(random(timeline, point, number)),
+        Method::Every => every(timeline, point).nth(number).map(|(outcome, _)| outcome),
     }
 }
 
@@ -47,9 +47,9 @@ impl Pattern {
         }
     }
 
-    pub(super) fn outcome(self, history: &Arc<History>, point: usize, n: usize) -> Outcome {
+    pub(super) fn outcome(self, timeline: &Arc<Timeline>, point: usize, n: usize) -> Outcome {
         let mut outcome =
-            Outcome::new(history, Id { point, method: Method::Pattern(self), number: n });
+            Outcome::new(timeline, Id { point, method: Method::Pattern(self), number: n });
         let nth_event = |n| outcome.point().pending_events.iter().nth(n).copied();
         let of_event = |event| outcome.effects().filter(move |(_, it)| Some(it.event) == event);
         // Each target is lost as widely as the pattern says, or narrowly with zeros, or with garbage.
@@ -61,7 +61,7 @@ impl Pattern {
                 .map(|(position, _)| position)
                 .collect(),
             Self::OneEffect if variant == 0 => {
-                let event = history.effects[outcome.id_at(target)].event;
+                let event = timeline.history.effects[outcome.id_at(target)].event;
                 of_event(Some(event))
                     .map(|(position, _)| position)
                     .filter(|&it| it >= target)
@@ -83,13 +83,13 @@ impl Pattern {
     }
 }
 
-pub(super) fn random(history: &Arc<History>, point: usize, seed: usize) -> Outcome {
-    let mut outcome = Outcome::new(history, Id { point, method: Method::Random, number: seed });
+pub(super) fn random(timeline: &Arc<Timeline>, point: usize, seed: usize) -> Outcome {
+    let mut outcome = Outcome::new(timeline, Id { point, method: Method::Random, number: seed });
     let mut rng = Rng::with_seed(seed as u64);
     let mut groups: Vec<_> = (0..outcome.len()).map(|position| position..position + 1).collect();
     if rng.bool() {
         // Whole changes, since a large write would otherwise never come through in one piece.
-        let event = |position| history.effects[outcome.id_at(position)].event;
+        let event = |position| timeline.history.effects[outcome.id_at(position)].event;
         groups.dedup_by(|next, group| {
             (event(next.start) == event(group.start)).then(|| group.end = next.end).is_some()
         });
@@ -111,16 +111,16 @@ pub(super) fn random(history: &Arc<History>, point: usize, seed: usize) -> Outco
 /// without varying what no state would show. Each comes with its number of choices, since there are
 /// at least as many other outcomes.
 pub(super) fn every(
-    history: &Arc<History>,
+    timeline: &Arc<Timeline>,
     point: usize,
 ) -> impl Iterator<Item = (Outcome, usize)> + use<> {
-    let history = Arc::clone(history);
+    let timeline = Arc::clone(timeline);
     // A depth-first search: the answers that lead to the next outcome, to "is this lost?".
-    let mut answers = (!history.points[point].is_covered_by_next).then(Vec::new);
+    let mut answers = (!timeline.points[point].is_covered_by_next).then(Vec::new);
     (0..).map_while(move |number| {
         let path = answers.as_mut()?;
         let mut depth = 0;
-        let outcome = Outcome::new(&history, Id { point, method: Method::Every, number });
+        let outcome = Outcome::new(&timeline, Id { point, method: Method::Every, number });
         let outcome = choose(outcome, || {
             depth += 1;
             path.resize(path.len().max(depth), false);
@@ -140,7 +140,7 @@ pub(super) fn every(
 /// Asks `is_lost` about each open effect that would show: names, then lengths and attributes of
 /// the inodes that have a name, then the data within those lengths.
 fn choose(mut outcome: Outcome, mut is_lost: impl FnMut() -> bool) -> Outcome {
-    let history = Arc::clone(outcome.history());
+    let timeline = Arc::clone(outcome.timeline());
     let mut is_kept = |outcome: &mut Outcome, position| {
         if outcome.fate(position).is_none() {
             outcome.decide(position, if is_lost() { Fate::Lost } else { Fate::Kept });
@@ -148,7 +148,7 @@ fn choose(mut outcome: Outcome, mut is_lost: impl FnMut() -> bool) -> Outcome {
         outcome.is_kept(position)
     };
     let effects: Vec<_> =
-        (0..outcome.len()).map(|it| &history.effects[outcome.id_at(it)]).collect();
+        (0..outcome.len()).map(|it| &timeline.history.effects[outcome.id_at(it)]).collect();
     let mut inodes = BTreeMap::<Node, Visible>::new();
     for effect in &effects {
         inodes.entry(effect.node).or_insert_with(|| Visible::new(&outcome, effect.node));

@@ -28,6 +28,7 @@ mod losses;
 mod model;
 mod outcome;
 mod search;
+mod timeline;
 
 use std::fmt;
 use std::io;
@@ -39,6 +40,7 @@ use self::history::History;
 pub use self::model::Model;
 use self::outcome::Outcome;
 use self::search::Search;
+use self::timeline::Timeline;
 use crate::error::Cause;
 use crate::vfs::Vfs;
 use crate::vfs::testing::{Log, Tree};
@@ -141,8 +143,9 @@ impl Explorer {
                 error(io::Error::new(failure.kind(), format!("the workload failed: {failure}")))
             })
         })?;
-        let history = Arc::new(History::new(recorder.finish(), self.model, sector_size));
-        Ok(States { search: Search::new(&history, self.budget, self.seed), history, template })
+        let history = History::new(recorder.finish(), self.model, sector_size);
+        let timeline = Arc::new(Timeline::new(history));
+        Ok(States { search: Search::new(&timeline, self.budget, self.seed), timeline, template })
     }
 }
 
@@ -177,7 +180,7 @@ impl fmt::Debug for Progress {
 /// stays bounded, only the first 65,536 are remembered: a later one may come twice.
 #[must_use]
 pub struct States {
-    history: Arc<History>,
+    timeline: Arc<Timeline>,
     search: Search,
     /// The fixture's rules, mounts and quotas, as they were before the run.
     template: Sandbox,
@@ -195,7 +198,7 @@ impl States {
     /// # Errors
     /// [`InvalidInput`](ErrorKind::InvalidInput) if this run has no such state.
     pub fn replay(&self, id: &str) -> Result<State> {
-        let outcome = losses::replay(&self.history, id.trim()).ok_or_else(|| {
+        let outcome = losses::replay(&self.timeline, id.trim()).ok_or_else(|| {
             invalid("no state has that id: it is mistyped, or is of another workload or model")
         })?;
         let trees = outcome.to_disk().into_trees();

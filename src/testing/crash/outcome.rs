@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::disk::Disk;
-use super::history::{CrashPoint, History};
 use super::id::Id;
 use super::model::{Action, Effect};
+use super::timeline::{CrashPoint, Timeline};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fate {
@@ -15,7 +15,7 @@ pub(super) enum Fate {
 
 /// Its methods take an effect by its position among those that are pending.
 pub(super) struct Outcome {
-    history: Arc<History>,
+    timeline: Arc<Timeline>,
     id: Id,
     pending: Vec<usize>,
     /// By position. An effect whose fate is left open is lost.
@@ -26,18 +26,18 @@ pub(super) struct Outcome {
 
 impl Outcome {
     /// With every fate open.
-    pub(super) fn new(history: &Arc<History>, id: Id) -> Self {
-        let pending = history.pending(&history.points[id.point]);
+    pub(super) fn new(timeline: &Arc<Timeline>, id: Id) -> Self {
+        let pending = timeline.pending(&timeline.points[id.point]);
         let fates = vec![None; pending.len()];
-        Self { history: Arc::clone(history), id, pending, fates, has_garbage: false }
+        Self { timeline: Arc::clone(timeline), id, pending, fates, has_garbage: false }
     }
 
-    pub(super) fn history(&self) -> &Arc<History> {
-        &self.history
+    pub(super) fn timeline(&self) -> &Arc<Timeline> {
+        &self.timeline
     }
 
     pub(super) fn point(&self) -> &CrashPoint {
-        &self.history.points[self.id.point]
+        &self.timeline.points[self.id.point]
     }
 
     /// How many effects are pending.
@@ -47,7 +47,7 @@ impl Outcome {
 
     /// Each pending effect with its position.
     pub(super) fn effects(&self) -> impl Iterator<Item = (usize, &Effect)> {
-        self.pending.iter().map(|&id| &self.history.effects[id]).enumerate()
+        self.pending.iter().map(|&id| &self.timeline.history.effects[id]).enumerate()
     }
 
     pub(super) fn id_at(&self, position: usize) -> usize {
@@ -69,7 +69,7 @@ impl Outcome {
         while let Some(position) = tied.pop() {
             if self.fates[position].is_none() {
                 self.fates[position] = Some(fate);
-                let effect = &self.history.effects[self.pending[position]];
+                let effect = &self.timeline.history.effects[self.pending[position]];
                 let next = if fate == Fate::Kept { &effect.after } else { &effect.before };
                 tied.extend(next.iter().filter_map(|id| self.pending.binary_search(id).ok()));
             }
@@ -96,11 +96,11 @@ impl Outcome {
         let kept = (0..self.len()).filter(|&position| self.is_kept(position));
         let kept: Vec<_> = kept.map(|position| self.pending[position]).collect();
         let mut disk = self.point().durable.clone();
-        disk.crash(&self.history, &kept, self.has_garbage);
+        disk.crash(&self.timeline.history, &kept, self.has_garbage);
         disk
     }
 
     pub(super) fn id(&self) -> String {
-        self.id.display(&self.history).to_string()
+        self.id.display(&self.timeline.history).to_string()
     }
 }

@@ -6,10 +6,10 @@ use std::sync::{Arc, OnceLock};
 use fastrand::Rng;
 
 use super::disk::Disk;
-use super::history::{CrashPoint, History};
 use super::id::Pattern;
 use super::losses;
 use super::outcome::Outcome;
+use super::timeline::{CrashPoint, Timeline};
 
 /// How many states are remembered, so as not to give them again.
 const MAX_REMEMBERED: usize = 1 << 16;
@@ -20,7 +20,7 @@ const MAX_REPEATS: usize = 1000;
 type Outcomes = Box<dyn Iterator<Item = Outcome> + Send + Sync>;
 
 pub(super) struct Search {
-    history: Arc<History>,
+    timeline: Arc<Timeline>,
     budget: usize,
     rng: Rng,
     is_exhaustive: OnceLock<bool>,
@@ -34,9 +34,9 @@ pub(super) struct Search {
 }
 
 impl Search {
-    pub(super) fn new(history: &Arc<History>, budget: usize, seed: u64) -> Self {
+    pub(super) fn new(timeline: &Arc<Timeline>, budget: usize, seed: u64) -> Self {
         Self {
-            history: Arc::clone(history),
+            timeline: Arc::clone(timeline),
             budget,
             rng: Rng::with_seed(seed),
             is_exhaustive: OnceLock::new(),
@@ -50,7 +50,7 @@ impl Search {
 
     pub(super) fn is_exhaustive(&self) -> bool {
         *self.is_exhaustive.get_or_init(|| {
-            all(&self.history)
+            all(&self.timeline)
                 .enumerate()
                 .all(|(before, (_, others))| before.max(others) < self.budget)
         })
@@ -62,7 +62,7 @@ impl Search {
         (self.outcomes, self.stage_end) = match Pattern::ALL.get(self.stages) {
             _ if self.stages > Pattern::ALL.len() => return None,
             Some(pattern) => {
-                let outcomes = spread(*pattern, &self.history, share, &mut self.rng);
+                let outcomes = spread(*pattern, &self.timeline, share, &mut self.rng);
                 let mut end = self.budget.min(self.given.saturating_add(share));
                 // The last stage would give again whatever is not remembered.
                 if end > MAX_REMEMBERED && self.is_exhaustive() {
@@ -72,9 +72,9 @@ impl Search {
                 (Box::new(outcomes.take(share.saturating_mul(4))) as Outcomes, end)
             }
             None if self.is_exhaustive() => {
-                (Box::new(all(&self.history).map(|(outcome, _)| outcome)) as _, usize::MAX)
+                (Box::new(all(&self.timeline).map(|(outcome, _)| outcome)) as _, usize::MAX)
             }
-            None => (Box::new(sample(&self.history, self.rng.fork())) as _, self.budget),
+            None => (Box::new(sample(&self.timeline, self.rng.fork())) as _, self.budget),
         };
         self.stages += 1;
         Some(())
@@ -95,7 +95,7 @@ impl Iterator for Search {
                 continue;
             };
             let disk = outcome.to_disk();
-            let fingerprint = disk.fingerprint(&self.history, outcome.point().marks);
+            let fingerprint = disk.fingerprint(&self.timeline.history, outcome.point().marks);
             if self.seen.contains(&fingerprint) {
                 repeats += 1;
                 continue;
@@ -112,12 +112,12 @@ impl Iterator for Search {
 /// All of a pattern's outcomes: in order if `share` covers them, and otherwise spread over the run.
 fn spread(
     pattern: Pattern,
-    history: &Arc<History>,
+    timeline: &Arc<Timeline>,
     share: usize,
     rng: &mut Rng,
 ) -> impl Iterator<Item = Outcome> + use<> {
-    let index = Index::new(history, |point| pattern.count(point));
-    let (total, history) = (index.total(), Arc::clone(history));
+    let index = Index::new(timeline, |point| pattern.count(point));
+    let (total, timeline) = (index.total(), Arc::clone(timeline));
     let (mut next, mut stride) = (0, 1);
     if total > share as u64 {
         // Steps of the golden ratio spread evenly. Without a common factor they miss no number.
@@ -129,7 +129,7 @@ fn spread(
     (0..total).map(move |_| {
         let (point, n) = index.locate(next);
         next = (next + stride) % total;
-        pattern.outcome(&history, point, n)
+        pattern.outcome(&timeline, point, n)
     })
 }
 
@@ -141,8 +141,8 @@ fn gcd(a: u64, b: u64) -> u64 {
 struct Index(Vec<u64>);
 
 impl Index {
-    fn new(history: &History, count: impl Fn(&CrashPoint) -> usize) -> Self {
-        let ends = history.points.iter().scan(0, |end, point| {
+    fn new(timeline: &Timeline, count: impl Fn(&CrashPoint) -> usize) -> Self {
+        let ends = timeline.points.iter().scan(0, |end, point| {
             *end += count(point) as u64;
             Some(*end)
         });
@@ -161,17 +161,17 @@ impl Index {
 }
 
 /// Endless. A point comes up as often as it has pending effects.
-fn sample(history: &Arc<History>, mut rng: Rng) -> impl Iterator<Item = Outcome> + use<> {
-    let index = Index::new(history, |point| 1 + point.pending_effects);
-    let history = Arc::clone(history);
+fn sample(timeline: &Arc<Timeline>, mut rng: Rng) -> impl Iterator<Item = Outcome> + use<> {
+    let index = Index::new(timeline, |point| 1 + point.pending_effects);
+    let timeline = Arc::clone(timeline);
     std::iter::repeat_with(move || {
         let (point, _) = index.locate(rng.u64(..index.total()));
-        losses::random(&history, point, rng.u32(..) as usize)
+        losses::random(&timeline, point, rng.u32(..) as usize)
     })
 }
 
 /// Every outcome, each with the least number of others that there must be.
-fn all(history: &Arc<History>) -> impl Iterator<Item = (Outcome, usize)> + use<> {
-    let history = Arc::clone(history);
-    (0..history.points.len()).flat_map(move |point| losses::every(&history, point))
+fn all(timeline: &Arc<Timeline>) -> impl Iterator<Item = (Outcome, usize)> + use<> {
+    let timeline = Arc::clone(timeline);
+    (0..timeline.points.len()).flat_map(move |point| losses::every(&timeline, point))
 }

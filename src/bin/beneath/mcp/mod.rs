@@ -1,10 +1,12 @@
 //! `beneath mcp`: the agent tools as a Model Context Protocol server on standard input and output.
 
 mod arguments;
+mod call;
 mod catalog;
 mod context;
 mod grant;
 mod jobs;
+mod log;
 mod protocol;
 mod queue;
 mod reply;

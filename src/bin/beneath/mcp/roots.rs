@@ -17,7 +17,7 @@ use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::grant::{Grant, Narrowed};
-use super::server::warn;
+use super::log::warn;
 use super::uri;
 
 const ROOTS_TIMEOUT: Duration = Duration::from_secs(10);

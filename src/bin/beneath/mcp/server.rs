@@ -1,10 +1,8 @@
 //! The protocol's requests.
 
-use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use beneath::tools::one_line;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, Implementation, ListToolsResult,
     PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities, ServerConfig,
@@ -154,9 +152,4 @@ impl ServerHandler for Server {
     async fn on_roots_list_changed(&self, _: NotificationContext<RoleServer>) {
         self.roots.note_change();
     }
-}
-
-/// Clients keep a server's standard error as its log.
-pub(super) fn warn(message: std::fmt::Arguments<'_>) {
-    let _ = writeln!(std::io::stderr(), "beneath: {}", one_line(&message.to_string()));
 }

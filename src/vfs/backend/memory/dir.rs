@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::file::MemoryFile;
-use super::names::{DirName, Need};
+use super::names::DirName;
 use super::tree::{Body, Children, Ino, Tree};
-use super::volume::{Handle, State, Volume};
+use super::volume::{Handle, Need, State, Volume};
 use crate::error::OsError;
 use crate::metadata::FileId;
 use crate::vfs::backend::{Dir, DirRef, Entries, Entry, File, LookupError, Node, Open, Replace};

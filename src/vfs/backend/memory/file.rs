@@ -7,9 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::contents::Contents;
-use super::journal::Synced;
 use super::locks::LockOwner;
-use super::record::Change;
+use super::log::{Change, Synced};
 use super::tree::{Body, Ino};
 use super::volume::{Handle, State};
 use crate::error::OsError;

@@ -6,6 +6,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::dir::MemoryDir;
+use super::journal::{Journal, Kept};
 use super::tree::{Ino, Tree};
 use super::volume::{State, Volume};
 use crate::vfs::backend::DirRef;
@@ -45,9 +46,16 @@ impl MemoryDir {
             state.tree.edit(Ino::ROOT, |inode| inode.permissions = root.permissions);
         }
         if state.journal.is_some() {
-            state.sync_everything();
+            state.journal = Some(Journal::new(&state.tree));
         }
         true
+    }
+
+    /// Takes all that the volume holds as synced, and keeps track from here on.
+    #[cfg_attr(not(feature = "testing"), expect(dead_code, reason = "only faults can start one"))]
+    pub(crate) fn start_journal(&self) {
+        let mut state = self.0.volume.lock();
+        state.journal = Some(Journal::new(&state.tree));
     }
 }
 
@@ -59,6 +67,16 @@ impl Forks {
     /// The same directory in the copy of its volume.
     pub(crate) fn of(&mut self, dir: &MemoryDir) -> io::Result<DirRef> {
         self.made_by(dir, |state| Ok(state.image()))
+    }
+
+    /// The same directory in what a crash would leave of its volume.
+    #[cfg_attr(not(feature = "testing"), expect(dead_code, reason = "only faults can crash"))]
+    pub(crate) fn crashed(&mut self, dir: &MemoryDir, kept: Kept) -> io::Result<DirRef> {
+        self.made_by(dir, |state| match (&state.journal, kept) {
+            (Some(journal), Kept::Nothing) => journal.replay(state.tree.emptied()),
+            (Some(journal), Kept::Metadata) => journal.unwrite(state.image()),
+            (None, _) => Ok(state.image()),
+        })
     }
 
     pub(super) fn copies(&self) -> impl Iterator<Item = &Arc<Volume>> {

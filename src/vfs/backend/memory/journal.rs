@@ -7,12 +7,8 @@ use std::collections::HashMap;
 use std::io;
 
 use super::contents::Contents;
-use super::dir::MemoryDir;
-use super::image::Forks;
-use super::record::Change;
+use super::log::Synced;
 use super::tree::{Body, Ino, Inode, NAME_COST, Tree};
-use super::volume::State;
-use crate::vfs::backend::DirRef;
 
 /// The journal may grow as large as the volume, and this large on any volume.
 const MIN_BUDGET: u64 = 64 << 20;
@@ -29,13 +25,6 @@ pub(super) struct Journal {
     cost: u64,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Synced {
-    All,
-    /// All but the mode and the extended attributes.
-    Data,
-}
-
 /// What outlasts a crash besides all that was synced.
 #[derive(Clone, Copy)]
 pub(crate) enum Kept {
@@ -50,12 +39,55 @@ fn cost_of(inode: &Inode) -> u64 {
 }
 
 impl Journal {
+    /// Takes all of `tree` as synced.
+    pub(super) fn new(tree: &Tree) -> Self {
+        let (synced, cuts, damaged) = Default::default();
+        Self { base: tree.clone(), synced, cuts, damaged, cost: 0 }
+    }
+
+    /// `capacity` is that of the volume.
+    pub(super) fn sync(&mut self, tree: &Tree, ino: Ino, what: Synced, capacity: u64) {
+        let Ok(mut inode) = tree.get(ino).cloned() else { return };
+        if let (Synced::Data, Ok(old)) = (what, self.version(ino)) {
+            (inode.permissions, inode.xattrs) = (old.permissions, old.xattrs.clone());
+        }
+        if let Some(contents) = self.damaged.get(&ino) {
+            inode.body = Body::File(contents.clone());
+        }
+        self.cuts.remove(&ino);
+        self.cost += cost_of(&inode);
+        self.cost -= self.synced.insert(ino, inode).as_ref().map_or(0, cost_of);
+        // Versions of files long removed pile up here. A kernel, too, writes back when it likes.
+        if self.cost > capacity.max(MIN_BUDGET) {
+            *self = Self::new(tree);
+        }
+    }
+
+    pub(super) fn set_len(&mut self, ino: Ino, len: u64) {
+        self.cuts.entry(ino).and_modify(|cut| *cut = len.min(*cut)).or_insert(len);
+        self.damaged.entry(ino).and_modify(|contents| contents.set_len(len));
+    }
+
+    pub(super) fn write(&mut self, ino: Ino, offset: u64, data: &[u8]) {
+        if let Some(contents) = self.damaged.get_mut(&ino) {
+            contents.write_at(offset, data, u64::MAX);
+        }
+    }
+
+    /// The file still reads as it did, but no later sync saves the data that this one should have.
+    pub(super) fn fail_sync(&mut self, tree: &Tree, ino: Ino) {
+        if let (Some(inode), Ok(Some(mut contents))) = (tree.find(ino), self.synced_data(ino)) {
+            contents.set_len(inode.body.len());
+            self.damaged.insert(ino, contents);
+        }
+    }
+
     fn version(&self, ino: Ino) -> io::Result<&Inode> {
         self.synced.get(&ino).map_or_else(|| self.base.get(ino), Ok)
     }
 
     /// What can be reached through synced directories.
-    fn replay(&self, mut tree: Tree) -> io::Result<Tree> {
+    pub(super) fn replay(&self, mut tree: Tree) -> io::Result<Tree> {
         tree.adopt(Ino::ROOT, self.version(Ino::ROOT)?);
         let mut pending = vec![Ino::ROOT];
         while let Some(dir) = pending.pop() {
@@ -83,80 +115,11 @@ impl Journal {
     }
 
     /// `tree` without the data that was written since each file was synced.
-    fn unwrite(&self, mut tree: Tree) -> io::Result<Tree> {
+    pub(super) fn unwrite(&self, mut tree: Tree) -> io::Result<Tree> {
         for ino in tree.clone().inos() {
             let Some(contents) = self.synced_data(ino)? else { continue };
             tree.edit(ino, |inode| inode.body = Body::File(contents));
         }
         Ok(tree)
-    }
-}
-
-impl State {
-    pub(super) fn sync_everything(&mut self) {
-        let (base, (synced, cuts, damaged)) = (self.tree.clone(), Default::default());
-        self.journal = Some(Journal { base, synced, cuts, damaged, cost: 0 });
-    }
-
-    pub(super) fn note_synced(&mut self, ino: Ino, what: Synced) {
-        let Some(journal) = &mut self.journal else { return };
-        let Ok(mut inode) = self.tree.get(ino).cloned() else { return };
-        if let (Synced::Data, Ok(old)) = (what, journal.version(ino)) {
-            (inode.permissions, inode.xattrs) = (old.permissions, old.xattrs.clone());
-        }
-        if let Some(contents) = journal.damaged.get(&ino) {
-            inode.body = Body::File(contents.clone());
-        }
-        journal.cuts.remove(&ino);
-        journal.cost += cost_of(&inode);
-        journal.cost -= journal.synced.insert(ino, inode).as_ref().map_or(0, cost_of);
-        // Versions of files long removed pile up here. A kernel, too, writes back when it likes.
-        if journal.cost > self.capacity.max(MIN_BUDGET) {
-            self.sync_everything();
-        }
-    }
-
-    pub(super) fn note_set_len(&mut self, ino: Ino, len: u64) {
-        self.record(ino, || Change::SetLen(len));
-        if let Some(journal) = &mut self.journal {
-            journal.cuts.entry(ino).and_modify(|cut| *cut = len.min(*cut)).or_insert(len);
-            journal.damaged.entry(ino).and_modify(|contents| contents.set_len(len));
-        }
-    }
-
-    pub(super) fn note_write(&mut self, ino: Ino, offset: u64, data: &[u8]) {
-        self.record(ino, || Change::Write { offset, data: data.into() });
-        if let Some(contents) = self.journal.as_mut().and_then(|it| it.damaged.get_mut(&ino)) {
-            contents.write_at(offset, data, u64::MAX);
-        }
-    }
-
-    /// The file still reads as it did, but no later sync saves the data that this one should have.
-    pub(super) fn note_failed_sync(&mut self, ino: Ino) {
-        self.record(ino, || Change::FailedSync);
-        if let (Some(journal), Some(inode)) = (&mut self.journal, self.tree.find(ino))
-            && let Ok(Some(mut contents)) = journal.synced_data(ino)
-        {
-            contents.set_len(inode.body.len());
-            journal.damaged.insert(ino, contents);
-        }
-    }
-}
-
-impl MemoryDir {
-    /// Takes all that the volume holds as synced, and keeps track from here on.
-    pub(crate) fn start_journal(&self) {
-        self.0.volume.lock().sync_everything();
-    }
-}
-
-impl Forks {
-    /// The same directory in what a crash would leave of its volume.
-    pub(crate) fn crashed(&mut self, dir: &MemoryDir, kept: Kept) -> io::Result<DirRef> {
-        self.made_by(dir, |state| match (&state.journal, kept) {
-            (Some(journal), Kept::Nothing) => journal.replay(state.tree.emptied()),
-            (Some(journal), Kept::Metadata) => journal.unwrite(state.image()),
-            (None, _) => Ok(state.image()),
-        })
     }
 }

@@ -10,9 +10,11 @@ mod image;
 #[cfg_attr(not(feature = "testing"), expect(dead_code, reason = "only faults can start one"))]
 mod journal;
 mod locks;
+#[cfg_attr(not(feature = "testing"), expect(dead_code, reason = "only `testing` records"))]
+mod log;
 mod names;
 #[cfg_attr(not(feature = "testing"), expect(dead_code, reason = "only `testing` records"))]
-pub(in crate::vfs) mod record;
+mod record;
 mod tree;
 mod volume;
 
@@ -24,5 +26,7 @@ pub(crate) use self::tree::{Body, Ino, Inode, NAME_COST, Name, Tree};
 #[cfg(feature = "testing")]
 pub(crate) use self::{
     contents::PAGE,
-    journal::{Kept, Synced},
+    journal::Kept,
+    log::{Change, Event, Link, Log, Synced},
+    record::{Recorder, Recording},
 };

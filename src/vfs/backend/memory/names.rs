@@ -5,10 +5,9 @@
 
 use std::io;
 
-use super::journal::Synced;
-use super::record::Change;
+use super::log::{Change, Link, Synced};
 use super::tree::{Body, Ino, NAME_COST};
-use super::volume::State;
+use super::volume::{Need, State};
 use crate::Permissions;
 use crate::error::OsError;
 use crate::vfs::backend::{Create, Open, Replace};
@@ -17,19 +16,17 @@ const NAME_MAX: usize = 255;
 const UMASK: u32 = 0o022;
 const SETGID: u32 = 0o2000;
 
-/// A permission that the owner needs, with its bit of the mode.
-#[derive(Clone, Copy)]
-pub(super) enum Need {
-    Read = 0o400,
-    Write = 0o200,
-    Search = 0o100,
-}
-
 /// A name in a directory.
 #[derive(Clone, Copy)]
 pub(super) struct DirName<'a> {
     pub(super) dir: Ino,
     pub(super) name: &'a [u8],
+}
+
+impl From<DirName<'_>> for Link {
+    fn from(at: DirName<'_>) -> Self {
+        Self { dir: at.dir, name: at.name.into() }
+    }
 }
 
 pub(super) fn masked(mode: u32) -> Permissions {
@@ -41,10 +38,6 @@ fn refuse_if(wrong: bool, errno: OsError) -> io::Result<()> {
 }
 
 impl State {
-    pub(super) fn require(&self, ino: Ino, need: Need) -> io::Result<()> {
-        refuse_if(self.tree.get(ino)?.permissions.mode() & need as u32 == 0, OsError::Access)
-    }
-
     /// `None` if the name is free to be made.
     fn look_up(&self, at: DirName<'_>) -> io::Result<Option<Ino>> {
         // As on disk, no name from the resolver is trusted to stay in its directory.

@@ -7,8 +7,7 @@ use std::{fmt, io};
 
 use super::journal::Journal;
 use super::locks::Locks;
-use super::names::Need;
-use super::record::{Change, Log};
+use super::log::{Change, Event, Log, Synced};
 use super::tree::{Body, Ino, Inode, Tree, Xattrs};
 use crate::error::OsError;
 use crate::metadata::FileId;
@@ -20,6 +19,14 @@ const OWNER: u32 = 1000;
 
 /// What most filesystems give as the length of a small directory.
 const DIR_LEN: u64 = 4096;
+
+/// A permission that the owner needs, with its bit of the mode.
+#[derive(Clone, Copy)]
+pub(super) enum Need {
+    Read = 0o400,
+    Write = 0o200,
+    Search = 0o100,
+}
 
 pub(super) struct Volume {
     /// Not zero, which stands for the disk.
@@ -95,6 +102,11 @@ impl State {
         if cost > self.room() { Err(OsError::NoSpace.into()) } else { Ok(()) }
     }
 
+    pub(super) fn require(&self, ino: Ino, need: Need) -> io::Result<()> {
+        let lacks = self.tree.get(ino)?.permissions.mode() & need as u32 == 0;
+        if lacks { Err(OsError::Access.into()) } else { Ok(()) }
+    }
+
     fn edit_attributes<T>(&mut self, ino: Ino, edit: impl FnOnce(&mut Inode) -> T) -> Option<T> {
         let result = self.tree.edit(ino, edit);
         self.record_inode(ino, Change::SetAttributes);
@@ -105,6 +117,55 @@ impl State {
     pub(super) fn collect(&mut self, ino: Ino) {
         if !self.held.contains_key(&ino) {
             self.tree.reclaim(ino);
+        }
+    }
+}
+
+/// Telling the log and the journal of each change.
+impl State {
+    #[inline]
+    pub(super) fn record(&self, ino: Ino, change: impl FnOnce() -> Change) {
+        if let Some((log, volume)) = &self.log {
+            log.events().push(Event::Change { volume: *volume, ino, change: change() });
+        }
+    }
+
+    /// Records the inode as it now is, without its contents or entries.
+    pub(super) fn record_inode(&self, ino: Ino, change: fn(Box<Inode>) -> Change) {
+        let Some(inode) = self.log.as_ref().and_then(|_| self.tree.find(ino)) else { return };
+        let body = match &inode.body {
+            Body::File(_) => Body::File(Default::default()),
+            Body::Dir { parent, .. } => Body::empty_dir(*parent),
+            other => other.clone(),
+        };
+        self.record(ino, || change(Box::new(Inode { body, ..inode.clone() })));
+    }
+
+    pub(super) fn note_synced(&mut self, ino: Ino, what: Synced) {
+        if let Some(journal) = &mut self.journal {
+            journal.sync(&self.tree, ino, what, self.capacity);
+        }
+    }
+
+    pub(super) fn note_set_len(&mut self, ino: Ino, len: u64) {
+        self.record(ino, || Change::SetLen(len));
+        if let Some(journal) = &mut self.journal {
+            journal.set_len(ino, len);
+        }
+    }
+
+    pub(super) fn note_write(&mut self, ino: Ino, offset: u64, data: &[u8]) {
+        self.record(ino, || Change::Write { offset, data: data.into() });
+        if let Some(journal) = &mut self.journal {
+            journal.write(ino, offset, data);
+        }
+    }
+
+    #[cfg_attr(not(feature = "testing"), expect(dead_code, reason = "only faults fail a sync"))]
+    pub(super) fn note_failed_sync(&mut self, ino: Ino) {
+        self.record(ino, || Change::FailedSync);
+        if let Some(journal) = &mut self.journal {
+            journal.fail_sync(&self.tree, ino);
         }
     }
 }

@@ -13,7 +13,7 @@ use unicode_normalization::char::is_combining_mark;
 
 use super::search::yes;
 use crate::mcp::arguments::{Count, PathArgument, Resume, count};
-use crate::mcp::catalog::Call;
+use crate::mcp::call::Call;
 use crate::mcp::context::Context;
 use crate::mcp::reply::{Outcome, Reply};
 

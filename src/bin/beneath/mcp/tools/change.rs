@@ -5,7 +5,7 @@ use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 
 use crate::mcp::arguments::{IfVersion, PathArgument};
-use crate::mcp::catalog::Call;
+use crate::mcp::call::Call;
 use crate::mcp::context::Context;
 use crate::mcp::reply::{Outcome, Reply};
 

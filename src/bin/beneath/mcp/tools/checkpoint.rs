@@ -12,7 +12,7 @@ use rmcp::schemars::{self, JsonSchema};
 use serde::{Deserialize, Serialize};
 
 use crate::mcp::arguments::PathArgument;
-use crate::mcp::catalog::{self, Call};
+use crate::mcp::call::{Call, schema};
 use crate::mcp::context::{Cancellation, Context};
 use crate::mcp::protocol::Protocol;
 use crate::mcp::reply::{Outcome, Reply};
@@ -38,7 +38,7 @@ impl Call for Take {
     }
 
     fn output(_: Protocol) -> Option<JsonObject> {
-        Some(catalog::schema::<Taken<'_>>())
+        Some(schema::<Taken<'_>>())
     }
 }
 
@@ -75,7 +75,7 @@ impl Call for Diff {
     }
 
     fn output(_: Protocol) -> Option<JsonObject> {
-        Some(catalog::schema::<Compared<'_>>())
+        Some(schema::<Compared<'_>>())
     }
 }
 
@@ -106,7 +106,7 @@ impl Call for Restore {
     }
 
     fn output(_: Protocol) -> Option<JsonObject> {
-        Some(catalog::schema::<Restored<'_>>())
+        Some(schema::<Restored<'_>>())
     }
 }
 

@@ -9,7 +9,7 @@ use rmcp::schemars::{self, JsonSchema};
 use serde::{Deserialize, Serialize};
 
 use crate::mcp::arguments::{Count, PathArgument, count};
-use crate::mcp::catalog::{self, Call};
+use crate::mcp::call::{Call, schema};
 use crate::mcp::context::{CANCELLED, Context};
 use crate::mcp::jobs::{Job, Report};
 use crate::mcp::protocol::Protocol;
@@ -47,7 +47,7 @@ impl Call for Run {
     }
 
     fn output(_: Protocol) -> Option<JsonObject> {
-        Some(catalog::schema::<Foreground<'_>>())
+        Some(schema::<Foreground<'_>>())
     }
 }
 
@@ -78,7 +78,7 @@ impl Call for Start {
     }
 
     fn output(_: Protocol) -> Option<JsonObject> {
-        Some(catalog::schema::<Background<'_>>())
+        Some(schema::<Background<'_>>())
     }
 }
 

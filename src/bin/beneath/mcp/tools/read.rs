@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::mcp::arguments::{Count, PathArgument, Resume, count};
-use crate::mcp::catalog::Call;
+use crate::mcp::call::Call;
 use crate::mcp::context::Context;
 use crate::mcp::protocol::Protocol;
 use crate::mcp::reply::{self, Outcome, Reply};

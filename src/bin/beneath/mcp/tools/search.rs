@@ -6,7 +6,7 @@ use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 
 use crate::mcp::arguments::{Count, PathArgument, Resume, count};
-use crate::mcp::catalog::Call;
+use crate::mcp::call::Call;
 use crate::mcp::context::Context;
 use crate::mcp::reply::{Outcome, Reply};
 

@@ -46,7 +46,7 @@ impl Stdio {
         let reader = Reader::new(sender, requests.clone());
         let read = move || {
             if let Err(error) = reader.run() {
-                super::server::warn(format_args!("lost the connection: {error}"));
+                super::log::warn(format_args!("lost the connection: {error}"));
             }
         };
         std::thread::Builder::new().name("stdin".into()).spawn(read)?;
