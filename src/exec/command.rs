@@ -54,18 +54,18 @@ const CAPTURE_LIMIT: usize = 1 << 20;
 ///
 /// | Kind | Meaning |
 /// |---|---|
-/// | [`NotEnforceable`](ErrorKind::NotEnforceable) | a required guarantee or the chosen tier is unavailable |
-/// | [`NotFound`](ErrorKind::NotFound) | there is no such program |
-/// | [`PermissionDenied`](ErrorKind::PermissionDenied) | the program is not executable, or lies outside the grants |
-/// | [`InvalidInput`](ErrorKind::InvalidInput) | a grant, an argument, a variable or the working directory is unusable |
-/// | [`PolicyDenied`](ErrorKind::PolicyDenied), [`ReadOnly`](ErrorKind::ReadOnly) | a grant or the working directory goes against the sandbox's rules |
-/// | [`Unsupported`](ErrorKind::Unsupported) | the sandbox is in memory |
+/// | [`NotEnforceable`](crate::ErrorKind::NotEnforceable) | a required guarantee or the chosen tier is unavailable |
+/// | [`NotFound`](crate::ErrorKind::NotFound) | there is no such program |
+/// | [`PermissionDenied`](crate::ErrorKind::PermissionDenied) | the program is not executable, or lies outside the grants |
+/// | [`InvalidInput`](crate::ErrorKind::InvalidInput) | a grant, an argument, a variable or the working directory is unusable |
+/// | [`PolicyDenied`](crate::ErrorKind::PolicyDenied), [`ReadOnly`](crate::ErrorKind::ReadOnly) | a grant or the working directory goes against the sandbox's rules |
+/// | [`Unsupported`](crate::ErrorKind::Unsupported) | the sandbox is in memory |
 /// | any other | the system failed, as when it is out of processes, memory or descriptors |
 ///
 /// [`Error::is_refusal`] tells whether the sandbox refused the command or the system
 /// failed to start it.
 ///
-/// With [`AuditFailed`](ErrorKind::AuditFailed), nothing has run, unless the sink took the first record
+/// With [`AuditFailed`](crate::ErrorKind::AuditFailed), nothing has run, unless the sink took the first record
 /// and failed on the second: then the command was killed at once.
 #[derive(Clone, Debug)]
 pub struct Command {
