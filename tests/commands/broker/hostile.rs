@@ -406,8 +406,8 @@ fn a_program_that_is_a_link_into_proc_fails_the_launch() {
 fn a_denied_interpreter_is_not_run_for_a_script_that_cannot_be_read() {
     for tier in tiers() {
         let scene = Scene::new();
-        assert!(unconfined(&scene.root, "cp /bin/echo hid; echo '#!./hid' >s; chmod 111 s", &[]));
-        let agent = scene.sandbox.restrict(Policy::new().deny("hid")).unwrap();
+        assert!(unconfined(&scene.root, "cp /bin/echo .; echo '#!./echo' >s; chmod 111 s", &[]));
+        let agent = scene.sandbox.restrict(Policy::new().deny("echo")).unwrap();
         assert_eq!(shell(&agent, tier, "./s; echo $?").succeeds(), "126");
         assert_eq!(scene.shell(tier, "./s").succeeds(), "./s");
     }
