@@ -118,7 +118,7 @@ fn paging(folder: &Path) {
                 std::iter::successors(page(tools, None), |at| page(tools, Some(at.clone()))).count()
             })
         };
-        let work = format!("{method} a folder of {ENTRIES} files in pages of 1000");
+        let work = format!("{method} a directory of {ENTRIES} files in pages of 1000");
         compare(&work, "one page", None, 3, &mut || all(&paged), &mut || all(&whole));
     }
 }
