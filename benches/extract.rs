@@ -12,7 +12,7 @@ use support::{compare, time, wanted};
 
 const ROUNDS: usize = 7;
 
-/// Each archive's name, and the command that makes it from the folder `tree`.
+/// Each archive's name, and the command that makes it from the directory `tree`.
 const ARCHIVES: [(&str, &str); 6] = [
     ("tar", "tar -cf tar tree"),
     ("tar.gz", "gzip <tar >tar.gz"),
@@ -68,13 +68,17 @@ fn measure(work: &str, fill: impl FnOnce(&Path)) {
     let round = std::cell::Cell::new(0);
     for (archive, make) in ARCHIVES {
         run("sh", &["-c", make]);
-        // Each run gets a new folder, and none is removed before the end: ext4 is slow to make
+        // Each run gets a new directory, and none is removed before the end: ext4 is slow to make
         // files beside inodes that were freed in the last few seconds.
         let extract = |program: &str, args: &[&str]| {
             let out = format!("out-{}", round.replace(round.get() + 1));
             fs::create_dir(scratch.path().join(&out)).unwrap();
             run("sync", &["--file-system", "."]);
-            time(1, || run(program, &[args, &[&out]].concat()))
+            let spent = time(1, || run(program, &[args, &[&out]].concat()));
+            // Frees its page cache for the next run: in a virtual machine, the first use of a page
+            // costs more than extraction does.
+            let _ = fs::remove_file(scratch.path().join(out).join("tree/large"));
+            spent
         };
         let (format, peer, program, args) = match archive {
             "a.zip" => ("zip", "`unzip`", "unzip", ["-q", archive, "-d"]),
