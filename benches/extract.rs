@@ -76,7 +76,7 @@ fn measure(work: &str, fill: impl FnOnce(&Path)) {
             run("sync", &["--file-system", "."]);
             let spent = time(1, || run(program, &[args, &[&out]].concat()));
             // Frees its page cache for the next run: in a virtual machine, the first use of a page
-            // costs more than extraction does.
+            // can cost more than extraction does.
             let _ = fs::remove_file(scratch.path().join(out).join("tree/large"));
             spent
         };

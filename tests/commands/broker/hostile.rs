@@ -406,6 +406,7 @@ fn a_program_that_is_a_link_into_proc_fails_the_launch() {
 fn a_denied_interpreter_is_not_run_for_a_script_that_cannot_be_read() {
     for tier in tiers() {
         let scene = Scene::new();
+        // The copy keeps its name, since BusyBox picks the program to run by that name.
         assert!(unconfined(&scene.root, "cp /bin/echo .; echo '#!./echo' >s; chmod 111 s", &[]));
         let agent = scene.sandbox.restrict(Policy::new().deny("echo")).unwrap();
         assert_eq!(shell(&agent, tier, "./s; echo $?").succeeds(), "126");
