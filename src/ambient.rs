@@ -108,6 +108,39 @@ pub(crate) fn with_proc_fd_dir<T>(
     }
 }
 
+/// Opens the file in which this user's processes take locks, unless another
+/// user has taken its name.
+#[cfg(target_os = "linux")]
+pub(crate) fn open_lock_file() -> Option<File> {
+    use rustix::fs::{self as sys, Mode, OFlags};
+    let user = filesystem_uid();
+    let flags =
+        OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let path = format!("/dev/shm/beneath-{user}.lock");
+    let file = sys::open(path, flags, Mode::RUSR | Mode::WUSR).ok()?;
+    let found = sys::fstat(&file).ok()?;
+    (found.st_uid == user && found.st_nlink == 1).then(|| file.into())
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn open_lock_file() -> Option<File> {
+    None
+}
+
+/// The directories in which processes are working, except those that this one may not inspect.
+#[cfg(target_os = "linux")]
+pub(crate) fn working_dirs() -> Vec<crate::metadata::FileId> {
+    let processes = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    let dirs = processes.filter_map(|process| rustix::fs::stat(process.path().join("cwd")).ok());
+    dirs.map(|dir| crate::metadata::FileId { volume: 0, dev: dir.st_dev, ino: dir.st_ino })
+        .collect()
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn working_dirs() -> Vec<crate::metadata::FileId> {
+    Vec::new()
+}
+
 /// Opens a policy file. A pipe is read to its end, but one with no writer reads as empty.
 pub(crate) fn open(path: &Path) -> io::Result<File> {
     #[cfg(unix)]

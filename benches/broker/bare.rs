@@ -1,4 +1,5 @@
 //! The floor for any broker: it copies each `openat`'s path, opens the file and checks nothing.
+//! It also receives each `utimensat` and `mkdirat`, and lets the kernel make those.
 
 #![allow(unsafe_code, reason = "no crate that the benchmarks use wraps seccomp's notifications")]
 
@@ -30,13 +31,15 @@ pub(crate) fn run(command: &mut Command) {
 }
 
 fn install_filter() -> OwnedFd {
-    let instruction = |code, jf, k| libc::sock_filter { code, jt: 0, jf, k };
+    let instruction = |code, jt, k| libc::sock_filter { code, jt, jf: 0, k };
     let (load, if_equal, give) = (0x20, 0x15, 0x06);
     let mut program = [
         instruction(load, 0, 0),
-        instruction(if_equal, 1, libc::SYS_openat as u32),
-        instruction(give, 0, libc::SECCOMP_RET_USER_NOTIF),
+        instruction(if_equal, 3, libc::SYS_openat as u32),
+        instruction(if_equal, 2, libc::SYS_utimensat as u32),
+        instruction(if_equal, 1, libc::SYS_mkdirat as u32),
         instruction(give, 0, libc::SECCOMP_RET_ALLOW),
+        instruction(give, 0, libc::SECCOMP_RET_USER_NOTIF),
     ];
     let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
     let flags =
@@ -66,6 +69,12 @@ fn serve(listener: &OwnedFd) {
                 continue;
             }
             let id = call.id;
+            if i64::from(call.data.nr) != libc::SYS_openat {
+                let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32;
+                let mut reply = libc::seccomp_notif_resp { id, val: 0, error: 0, flags };
+                libc::ioctl(listener.as_raw_fd(), SEND as _, &mut reply);
+                continue;
+            }
             match open(&call) {
                 Ok(file) => {
                     let (flags, srcfd) =

@@ -206,6 +206,8 @@ fn main() {
         for (work, goal) in builds.into_iter().chain(files) {
             measure(work, &ws, &default, Peer::Unconfined, goal);
         }
+        #[cfg(target_os = "linux")]
+        measure(&TAR, &ws, &default, Peer::BareBroker, None);
     }
     if wanted("deny") {
         #[cfg(target_os = "linux")]

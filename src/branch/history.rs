@@ -164,6 +164,17 @@ impl History {
             .map_err(io::Error::from)?)
     }
 
+    pub(super) fn has_noted(&self, (at, cover): &(Vec<u8>, Cover)) -> bool {
+        path::to_os(at).ancestors().any(|dir| self.trees.contains(&*path::to_bytes(dir)))
+            || (*cover == Cover::Entry && self.versions.contains_key(at))
+    }
+
+    /// Notes that the base lost the files at `paths` before their versions could be noted.
+    #[cfg(target_os = "linux")]
+    pub(super) fn note_deleted(&mut self, paths: &[std::path::PathBuf]) {
+        paths.iter().for_each(|at| _ = self.versions.entry(path::to_bytes(at).into()).or_default());
+    }
+
     /// Notes the versions that `tree` has of those `touched` paths that have none yet. `is_original` says
     /// whether an entry of `tree` is still the one that the branch started from. Returns whether anything
     /// was new.
@@ -173,11 +184,7 @@ impl History {
         touched: &Touched,
         is_original: impl Fn(&Path) -> bool,
     ) -> Result<bool, Cause> {
-        let is_noted = |(at, cover): &(Vec<u8>, Cover)| {
-            path::to_os(at).ancestors().any(|dir| self.trees.contains(&*path::to_bytes(dir)))
-                || (*cover == Cover::Entry && self.versions.contains_key(at))
-        };
-        let new = Touched::from_iter(touched.iter().filter(|it| !is_noted(it)).cloned());
+        let new = Touched::from_iter(touched.iter().filter(|it| !self.has_noted(it)).cloned());
         if new.is_empty() {
             return Ok(false);
         }

@@ -25,6 +25,8 @@ mod history;
 mod location;
 #[cfg(target_os = "linux")]
 mod overlayfs;
+#[cfg(target_os = "linux")]
+mod replacements;
 mod review;
 mod tree;
 

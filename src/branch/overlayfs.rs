@@ -6,9 +6,12 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::history::{History, Touched};
 use super::location::BranchDir;
+use super::replacements::{ReplacementLog, Replacements};
+use crate::audit::Sinks;
 use crate::error::Cause;
 use crate::exec::{OverlayDirs, Overlays};
 use crate::snapshot::Cover;
@@ -39,7 +42,10 @@ pub(super) fn open(
     };
     let (root, user) = (overlays.open(base.root())?, dir.add_user(&overlays.holder().to_string())?);
     let attachments = vec![Box::new(overlays) as _, Box::new(user) as _];
-    Ok(base.with_vfs(base.vfs().with_root(root.into(), base.root().to_owned(), attachments)))
+    let log = Sandbox::new(dir.path()).and_then(|own| ReplacementLog::open(base, &own));
+    let log = Sinks::typed(&Arc::new(log.map_err(io::Error::from)?));
+    let vfs = base.vfs().with_root(root.into(), base.root().to_owned(), attachments);
+    Ok(base.with_vfs(vfs.with_sinks(&log)))
 }
 
 fn mount(base: &Sandbox, dir: &BranchDir, history: &mut History) -> Result<Overlays, Cause> {
@@ -57,6 +63,9 @@ fn mount(base: &Sandbox, dir: &BranchDir, history: &mut History) -> Result<Overl
     let (id, now) = prepare().map_err(io::Error::from)?;
     // A process that was killed has not noted where its changes started from.
     survey(base, dir, history)?;
+    Sandbox::new(dir.path())
+        .and_then(|own| ReplacementLog::clear(&own))
+        .map_err(io::Error::from)?;
     let (upper, work) = (dir.path().join(UPPER), dir.path().join(WORK));
     let overlays = Overlays::mount(OverlayDirs {
         lower: base.root().to_owned(),
@@ -97,9 +106,14 @@ pub(super) fn survey(
     history: &mut History,
 ) -> Result<Touched, Cause> {
     let (base, mounted) = (base.no_symlinks(), history.mounted);
-    let touched =
-        Sandbox::new(dir.path().join(UPPER)).and_then(|upper| list(&upper.no_symlinks(), &base));
-    let touched = touched.map_err(io::Error::from)?;
+    let own = Sandbox::new(dir.path()).map_err(io::Error::from)?.no_symlinks();
+    let upper = own.subdir(UPPER).map_err(io::Error::from)?;
+    let touched = list(&upper, &base).map_err(io::Error::from)?;
+    let replacements = Replacements::read(&own);
+    let new_trees = touched.iter().filter(|it| it.1 == Cover::Tree && !history.has_noted(it));
+    let replaced = new_trees.flat_map(|(top, _)| replacements.beneath(&upper, &path::to_os(top)));
+    let deleted = Vec::from_iter(replaced.filter(|at| base.symlink_metadata(at).is_err()));
+    history.note_deleted(&deleted);
     let has = |path: &Path, test: &dyn Fn(&crate::Metadata) -> bool| {
         base.symlink_metadata(path).is_ok_and(|it| test(&it))
     };

@@ -48,6 +48,7 @@ pub struct RunReport {
     changes: Diff,
     other_changes: Diff,
     is_attributed: bool,
+    unwatched: usize,
     shared_refs: Vec<SharedRef>,
 }
 
@@ -66,6 +67,12 @@ impl RunReport {
     /// change of each command. If not, [`changes`](Self::changes) has all that changed meanwhile.
     pub fn is_attributed(&self) -> bool {
         self.is_attributed
+    }
+
+    /// How many of the run's files could not be watched for other writers, because inotify was at one
+    /// of its limits. An undo treats them as conflicts.
+    pub fn unwatched(&self) -> usize {
+        self.unwatched
     }
 
     /// In a linked worktree, the refs that the run moved. They lie outside the root.
@@ -147,9 +154,10 @@ impl Run {
         let Self { checkpoints, checkpoint, journal, watcher, shared_refs, .. } = self;
         let (observed, is_attributed) = (watcher.stop(), journal.is_complete());
         let moved = shared_refs.map(|refs| refs.moved_by(&journal)).unwrap_or_default();
+        let unwatched = std::cell::Cell::new(0);
         let claim = |set: &mut ChangeSet| {
             if is_attributed {
-                journal.claim(set, &observed);
+                unwatched.set(journal.claim(set, &observed));
             }
             is_attributed
         };
@@ -170,7 +178,8 @@ impl Run {
                 }
                 let [changes, other_changes] = diffs;
                 let shared_refs = moved.iter().cloned().map(SharedRef).collect();
-                Ok(RunReport { changes, other_changes, is_attributed, shared_refs })
+                let unwatched = unwatched.get();
+                Ok(RunReport { changes, other_changes, is_attributed, unwatched, shared_refs })
             })
         })
     }

@@ -33,7 +33,7 @@ pub use self::profile::Profile;
 
 /// Keeps untrusted paths and commands inside one directory.
 #[derive(Parser)]
-#[command(name = "beneath", version)]
+#[command(name = "beneath", version, defer = true)]
 enum Cli {
     /// Say where each path lands in the root, or why it is refused
     Check(check::Args),

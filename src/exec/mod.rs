@@ -90,7 +90,6 @@ pub(crate) use self::os::confine_std;
 #[cfg(all(feature = "branch", target_os = "linux"))]
 pub(crate) use self::os::{OverlayDirs, Overlays};
 pub use self::refusal::Refusal;
-pub(crate) use self::rules::LauncherKey;
 pub use self::session::Session;
 pub use self::stdio::Stdio;
 pub use self::support::Support;

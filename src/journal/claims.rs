@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::watcher::Observed;
 use super::{Journal, Marks};
-use crate::snapshot::{ChangeKind, ChangeSet, Choice, Difference, difference};
+use crate::snapshot::{ChangeKind, ChangeSet, Choice, Difference, State, difference};
 use crate::tree::Ino;
 use crate::vfs::path;
 
@@ -18,12 +18,15 @@ struct Trace {
     /// If the run moved it or a directory above it, what its old path held when the run began.
     origin: Option<Option<Ino>>,
     has_other_writer: bool,
+    /// Whether the watcher could not see if there was another writer.
+    is_unwatched: bool,
 }
 
 impl Journal {
     /// Takes the changes that are the run's, leaves those that are not, and contests each entry that
-    /// both the run and someone else have changed.
-    pub(crate) fn claim(&self, set: &mut ChangeSet, observed: &Observed) {
+    /// both the run and someone else have changed. Returns how many more files it contests because the
+    /// watcher could not see them.
+    pub(crate) fn claim(&self, set: &mut ChangeSet, observed: &Observed) -> usize {
         let (noted, [before, after]) = (self.noted(), &set.sides);
         let (paths, unmarked, mut traces) = (&noted.paths, Marks::default(), Vec::<Trace>::new());
         let at_start = |path: &[u8]| {
@@ -42,24 +45,38 @@ impl Journal {
                     is_displaced: false,
                     origin: None,
                     has_other_writer: false,
+                    is_unwatched: false,
                 },
                 Some(dir) => Trace {
                     noted: dir.noted.and_then(|dir| paths.child(dir, &node.name)),
-                    observed: dir.observed.and_then(|dir| observed.child(dir, &node.name)),
+                    observed: dir.observed.and_then(|dir| observed.0.child(dir, &node.name)),
                     is_displaced: dir.is_displaced,
                     origin: dir.origin.map(|dir| before.child(dir, &node.name)),
                     has_other_writer: false,
+                    is_unwatched: dir.is_unwatched,
                 },
             };
             let marks = trace.noted.map_or(&unmarked, |node| &paths[node]);
             trace.is_displaced |= marks.is_displaced;
             trace.origin = marks.origin.as_deref().map(at_start).or(trace.origin);
-            let seen = trace.observed.map(|node| observed[node]).unwrap_or_default();
-            let mut has_other_writer = seen.exceed(marks.writes);
+            let seen = trace.observed.map(|node| observed.0[node]).unwrap_or_default();
+            trace.is_unwatched |= seen.is_unwatched;
+            // `IN_ATTRIB` is also reported for `touch`, so it counts only beside a lasting change.
+            let has_new_attributes = || {
+                let inos = [trace.origin.flatten().or(node.inos[0]), node.inos[1]];
+                let [old, new] = [0, 1].map(|side| {
+                    let (tree, ino) = (&set.sides[side], inos[side]?);
+                    Some((State::of(tree, Some(ino))?.permissions(), tree.attributes(ino)?))
+                });
+                old.zip(new)
+                    .is_some_and(|(old, new)| old.0 != new.0 || !old.1.is_equivalent(&new.1))
+            };
+            let mut has_other_writer = seen.writes.exceed(marks.writes)
+                || (seen.writes.exceed_in_attributes(marks.writes) && has_new_attributes());
             // A ref that someone else made and the run then packed is in neither snapshot as a file.
             if *node.name == *b"packed-refs"
                 && let Some(dir) = traces.get(node.parent)
-                && let Some(refs) = dir.observed.and_then(|dir| observed.child(dir, b"refs"))
+                && let Some(refs) = dir.observed.and_then(|dir| observed.0.child(dir, b"refs"))
             {
                 let noted = dir.noted.and_then(|dir| paths.child(dir, b"refs"));
                 has_other_writer |= observed.has_other_writer_in(refs, paths, noted);
@@ -91,6 +108,7 @@ impl Journal {
                 written.extend(node.inos[1].filter(|_| marks.is_written).map(|ino| (1, ino)));
             }
         }
+        let mut unwatched = 0;
         // A write through one name of a file changes every name.
         for ((node, choice), trace) in set.nodes.iter().zip(&mut set.choices).zip(traces) {
             let inos = [trace.origin.unwrap_or(node.inos[0]), node.inos[1]];
@@ -103,6 +121,12 @@ impl Journal {
             if is_claimed && (*choice == Choice::Leave || trace.origin.is_some()) {
                 *choice = Choice::Take;
             }
+            let is_file = before.file(node.inos[0]).is_some() || after.file(node.inos[1]).is_some();
+            if trace.is_unwatched && is_file && *choice == Choice::Take {
+                *choice = Choice::Contest;
+                unwatched += usize::from(node.difference != Difference::None);
+            }
         }
+        unwatched
     }
 }

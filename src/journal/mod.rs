@@ -2,11 +2,16 @@
 //!
 //! ```text
 //! mod        notes each change that the broker or a library call makes for the run
-//! watcher    counts everyone's writes with inotify, to find a file that both sides wrote
+//! watcher    counts everyone's writes, to find a file that both sides wrote. On Linux, `inotify`
+//!            counts the writes that have ended, and `open_files` those that have not
 //! claims     decides whose each difference between the two ends of the run is
 //! ```
 
 mod claims;
+#[cfg(target_os = "linux")]
+mod inotify;
+#[cfg(target_os = "linux")]
+mod open_files;
 mod path_tree;
 mod watcher;
 
@@ -16,7 +21,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use self::path_tree::PathTree;
-use self::watcher::NewDirs;
+use self::watcher::EventQueue;
 pub(crate) use self::watcher::Watcher;
 use crate::Operation;
 use crate::audit::{Outcome, Record, Sink};
@@ -31,8 +36,10 @@ const MAX_OUTSIDE: usize = 10_000;
 #[derive(Clone, Copy)]
 #[cfg_attr(not(all(feature = "exec", target_os = "linux")), expect(dead_code))]
 pub(crate) enum Touch<'a> {
-    /// An entry was made, or its metadata was changed.
+    /// An entry was made, or changed in a way that inotify does not report as `IN_ATTRIB`.
     Changed(&'a Path),
+    /// An entry's mode, owner, extended attributes or both its times were set, once.
+    Attributes(&'a Path),
     /// A file was opened for writing, once.
     Opened(&'a Path),
     /// A file can be written any number of times.
@@ -49,23 +56,32 @@ pub(crate) struct Writes {
     closes: u32,
     /// `IN_MOVED_TO`.
     arrivals: u32,
-    /// This library has renamed a temporary file over it, as the broker does to install a checked
+    /// `IN_ATTRIB`.
+    attributes: u32,
+    /// This process has renamed a temporary file over it, as the broker does to install a checked
     /// file or a private copy. The counts then include events that no call of the command explains.
     is_uncountable: bool,
 }
 
 impl Writes {
-    const ANY: Self = Self { closes: u32::MAX, arrivals: u32::MAX, is_uncountable: true };
+    const ANY: Self =
+        Self { closes: u32::MAX, arrivals: u32::MAX, attributes: u32::MAX, is_uncountable: true };
 
     /// Whether these observed counts show a writer that the `noted` ones do not.
     fn exceed(self, noted: Self) -> bool {
         !self.is_uncountable && (self.closes > noted.closes || self.arrivals > noted.arrivals)
     }
 
+    /// Whether these observed counts show a change of metadata that the `noted` ones do not.
+    fn exceed_in_attributes(self, noted: Self) -> bool {
+        !self.is_uncountable && self.attributes > noted.attributes
+    }
+
     /// For a file that has just been renamed over one with the `replaced` counts.
     fn arrive(&mut self, replaced: Self) {
         self.is_uncountable |= replaced.is_uncountable;
         self.closes = self.closes.saturating_add(replaced.closes);
+        self.attributes = self.attributes.saturating_add(replaced.attributes);
         self.arrivals = self.arrivals.saturating_add(replaced.arrivals).saturating_add(1);
     }
 }
@@ -101,21 +117,12 @@ struct Noted {
 pub(crate) struct Journal {
     root: PathBuf,
     noted: Mutex<Noted>,
-    #[cfg_attr(not(all(feature = "exec", target_os = "linux")), expect(dead_code))]
-    new_dirs: NewDirs,
+    events: EventQueue,
 }
 
 impl Journal {
     pub(crate) fn new(root: &Path, watcher: &Watcher) -> Self {
-        Self { root: root.to_owned(), noted: Mutex::default(), new_dirs: watcher.new_dirs() }
-    }
-
-    /// To be called before a command learns that its `mkdir` has succeeded.
-    #[cfg(all(feature = "exec", target_os = "linux"))]
-    pub(crate) fn watch_new_dir(&self, dir: &Path) {
-        if dir.starts_with(&self.root) {
-            self.new_dirs.watch(dir);
-        }
+        Self { root: root.to_owned(), noted: Mutex::default(), events: watcher.queue() }
     }
 
     fn noted(&self) -> MutexGuard<'_, Noted> {
@@ -144,19 +151,24 @@ impl Journal {
         }
     }
 
+    /// To be called once the change has been made, and before its caller learns of that.
     pub(crate) fn note(&self, touch: Touch<'_>) {
+        self.events.drain();
         let noted = &mut *self.noted();
         if noted.paths.len() + noted.unlinked.len() > MAX_PATHS {
             noted.has_gaps = true;
             return;
         }
         match touch {
-            Touch::Changed(at) | Touch::Opened(at) | Touch::Held(at) => {
+            Touch::Changed(at) | Touch::Attributes(at) | Touch::Opened(at) | Touch::Held(at) => {
                 let Some(node) = self.node(noted, at) else { return };
                 let marks = &mut noted.paths[node];
                 (marks.is_written, marks.is_gone) = (true, false);
                 match touch {
                     Touch::Opened(_) => marks.writes.closes = marks.writes.closes.saturating_add(1),
+                    Touch::Attributes(_) => {
+                        marks.writes.attributes = marks.writes.attributes.saturating_add(1);
+                    }
                     Touch::Held(_) => marks.writes = Writes::ANY,
                     _ => {}
                 }
@@ -265,6 +277,7 @@ impl Sink for Journal {
             (_, Rename | RenameNoreplace, (Some(from), Some(to))) => {
                 self.note(Touch::Renamed(from, to));
             }
+            (_, Write | Create | OpenWith, (Some(at), _)) => self.note(Touch::Opened(at)),
             (_, Copy, (_, Some(to))) => self.note(Touch::Held(to)),
             (_, CreateDirAll, (Some(at), _)) => {
                 let made = at.ancestors().take_while(|dir| *dir != self.root);

@@ -92,7 +92,8 @@ impl ApplyPlan {
     pub(crate) fn all_or_nothing(set: &ChangeSet) -> Self {
         let mut plan = Self { writes: Writes::ByRename, ..Self::new(set, &set.sides[0]) };
         if set.is_forced {
-            // What still conflicts is a directory that holds the user's entries, which stay.
+            // Forcing resolves every conflict but one: the removal of a directory that holds entries
+            // which the change set does not remove. Skip that, so the directory and its entries stay.
             plan.verdicts
                 .iter_mut()
                 .filter(|it| **it == Verdict::Conflict)

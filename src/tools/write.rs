@@ -27,50 +27,45 @@ impl Saved {
     }
 }
 
-/// What to do with a writable file that a rename cannot replace.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Fallback {
-    Fail,
-    InPlace,
-}
-
 impl Tools {
-    /// Creates or replaces a file with exactly `contents`, atomically, making missing directories.
-    ///
-    /// A file that is replaced keeps its mode. A symlink stays, and its target is replaced.
+    /// [`save`](Self::save) without a version to expect.
     ///
     /// # Errors
     ///
-    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if the path cannot be written or the file is
-    /// read-only, and [`Busy`](crate::tools::ErrorKind::Busy) if another process keeps it locked.
+    /// Those of `save`.
     pub fn write(&self, path: impl AsRef<Utf8Path>, contents: impl AsRef<[u8]>) -> Result<Version> {
-        Ok(self.create_or_replace(path.as_ref(), contents.as_ref(), Fallback::Fail)?.version)
+        Ok(self.save(path, contents, None)?.version)
     }
 
-    /// As [`write`](Self::write), but only if the file is still at `version`.
+    /// [`save`](Self::save), if the file is still at `version`.
     ///
     /// # Errors
     ///
-    /// [`Changed`](crate::tools::ErrorKind::Changed) if the file is no longer at `version`, and the
-    /// errors of [`write`](Self::write). A missing file is not created.
+    /// Those of `save`.
     pub fn write_if_unchanged(
         &self,
         path: impl AsRef<Utf8Path>,
         contents: impl AsRef<[u8]>,
         version: Version,
     ) -> Result<Version> {
-        Ok(self.replace_version(path.as_ref(), contents.as_ref(), version, Fallback::Fail)?.version)
+        Ok(self.save(path, contents, Some(version))?.version)
     }
 
-    /// As [`write`](Self::write) or, with a version, [`write_if_unchanged`](Self::write_if_unchanged),
-    /// but a writable file that a rename cannot replace is overwritten in place.
+    /// Creates or replaces a file with exactly `contents`, making missing directories. With
+    /// `if_unchanged`, the file must exist and still be at that version.
     ///
-    /// That is a file in a read-only directory, another user's file in a sticky directory, or a bind
-    /// mount. A file with other hard links is never overwritten, since they would change too.
+    /// A file that is replaced keeps its mode. A symlink stays, and its target is replaced.
+    ///
+    /// The write is atomic, except for a writable file that a rename cannot replace: one in a read-only
+    /// directory, another user's file in a sticky directory, or a bind mount. That is overwritten in
+    /// place, unless it has other hard links, which would change too.
     ///
     /// # Errors
     ///
-    /// As for those two methods. An I/O error during a write in place can leave part of it done.
+    /// [`Sandbox`](crate::tools::ErrorKind::Sandbox) if the path cannot be written or the file is
+    /// read-only, [`Busy`](crate::tools::ErrorKind::Busy) if another process keeps it locked, and
+    /// [`Changed`](crate::tools::ErrorKind::Changed) if it is at another version. An I/O error during
+    /// a write in place can leave part of it done.
     pub fn save(
         &self,
         path: impl AsRef<Utf8Path>,
@@ -79,17 +74,12 @@ impl Tools {
     ) -> Result<Saved> {
         let (path, contents) = (path.as_ref(), contents.as_ref());
         match if_unchanged {
-            Some(version) => self.replace_version(path, contents, version, Fallback::InPlace),
-            None => self.create_or_replace(path, contents, Fallback::InPlace),
+            Some(version) => self.replace_version(path, contents, version),
+            None => self.create_or_replace(path, contents),
         }
     }
 
-    fn create_or_replace(
-        &self,
-        path: &Utf8Path,
-        contents: &[u8],
-        fallback: Fallback,
-    ) -> Result<Saved> {
+    fn create_or_replace(&self, path: &Utf8Path, contents: &[u8]) -> Result<Saved> {
         let path = &self.locate_new(path)?;
         let _guard = self.lock_target(path);
         let _lock = self.wait_for_edits(path, self.sandbox.metadata(path).ok())?;
@@ -100,8 +90,7 @@ impl Tools {
             missing.clear();
         }
         let made = missing.first().map_or(Ok(()), |parent| self.guarded()?.create_dir_all(parent));
-        let written =
-            made.map_err(Error::from).and_then(|()| self.replace(path, contents, fallback));
+        let written = made.map_err(Error::from).and_then(|()| self.replace(path, contents));
         written.inspect_err(|_| {
             for directory in missing {
                 // A refused write leaves no directories behind. One that is in use by now stays.
@@ -110,28 +99,17 @@ impl Tools {
         })
     }
 
-    fn replace_version(
-        &self,
-        path: &Utf8Path,
-        contents: &[u8],
-        version: Version,
-        fallback: Fallback,
-    ) -> Result<Saved> {
+    fn replace_version(&self, path: &Utf8Path, contents: &[u8], version: Version) -> Result<Saved> {
         let path = &self.locate(path)?;
         let _guard = self.lock_target(path);
         let mut file = self.open_locked(path)?;
         let (current, _) = Version::read(&mut file).map_err(|error| Error::reading(path, error))?;
         current.require(version, path)?;
-        self.replace(path, contents, fallback)
+        self.replace(path, contents)
     }
 
     /// The caller holds the file's locks.
-    pub(super) fn replace(
-        &self,
-        path: &Path,
-        contents: &[u8],
-        fallback: Fallback,
-    ) -> Result<Saved> {
+    pub(super) fn replace(&self, path: &Path, contents: &[u8]) -> Result<Saved> {
         self.check_stop()?;
         let old = self.sandbox.metadata(path).ok().filter(Metadata::is_file);
         // A rename needs no permission on the file itself, so it would ignore the file's mode.
@@ -142,9 +120,7 @@ impl Tools {
         }
         let in_place = match self.guarded()?.write_atomic(path, contents) {
             Ok(()) => false,
-            Err(error)
-                if fallback == Fallback::InPlace && old.is_some() && blocks_rename(&error) =>
-            {
+            Err(error) if old.is_some() && blocks_rename(&error) => {
                 self.write_in_place(path, contents, error)?;
                 true
             }

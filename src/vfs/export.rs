@@ -1,9 +1,7 @@
 //! The parts of a handle that the command launcher needs.
 //!
-//! This module is the only way for a directory's descriptor to leave `vfs`. After that, the kernel
-//! confines what is done with the descriptor, and the policy check does not. So each method that
-//! exposes a directory takes a [`LauncherKey`], which only the code that plans a command's mounts
-//! can create.
+//! Once a mount's root directory has left `vfs`, the kernel confines what is done with it, and the
+//! policy check does not. So each method that exposes one takes a [`LauncherKey`].
 
 use std::collections::BTreeSet;
 use std::io;
@@ -16,8 +14,17 @@ use super::policy::Needs;
 use super::resolve::{Mount, Role};
 use super::{Vfs, path};
 use crate::error::Cause;
-use crate::exec::LauncherKey;
 use crate::{ErrorKind, Metadata};
+
+/// A token required by the methods that return a directory with no policy check.
+pub(crate) struct LauncherKey(());
+
+impl LauncherKey {
+    /// `clippy.toml` bars this function, so that each caller must state its reason.
+    pub(crate) fn new() -> Self {
+        Self(())
+    }
+}
 
 impl Vfs {
     /// Returns all the mounts, starting with the root.

@@ -13,7 +13,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::sync::PoisonError;
 
-use super::backend::{Create, DirRef, ListedEntry, LookupError, Open, Replace};
+use super::backend::{Create, DirRef, ListedEntry, LockKind, LookupError, Open, Replace};
 use super::resolve::{Authorized, Dentry};
 use super::{Vfs, path};
 use crate::error::{Cause, ErrorKind, OsError};
@@ -64,6 +64,10 @@ pub(crate) trait Guard: Debug + Send + Sync {
     /// Returns whether `change` can affect the guard's decision on another change, and so must not
     /// run concurrently with any other.
     fn is_structural(&self, path: &[u8], change: Change<'_>) -> bool;
+
+    /// Waits until no other process is making a change that conflicts with one of this kind. Dropping
+    /// the result lets those processes go on.
+    fn exclude_others(&self, kind: LockKind) -> io::Result<Box<dyn Debug + '_>>;
 
     /// Allows or refuses `change` to the entry at `path` in `root`. The error
     /// [`Cause::UncheckedWrite`] means that the file may not be opened for writing, but that the
@@ -216,17 +220,25 @@ fn reviewed<T>(
             Some((entry.restrictions().guard.as_ref()?, entry, entry.path_in_mount(), change))
         })
         .collect();
-    let Some((_, first, ..)) = guarded.first() else { return act(Verdict::Proceed) };
+    let Some((first_guard, first, _, first_change)) = guarded.first() else {
+        return act(Verdict::Proceed);
+    };
     let lock = &first.mount().opened_root.guard_lock;
-    let _held = match guarded.iter().any(|(guard, _, at, change)| guard.is_structural(at, *change))
-    {
+    let is_structural =
+        guarded.iter().any(|(guard, _, at, change)| guard.is_structural(at, *change));
+    let _held = match is_structural {
         true => (Some(lock.write().unwrap_or_else(PoisonError::into_inner)), None),
         false => (None, Some(lock.read().unwrap_or_else(PoisonError::into_inner))),
     };
+    // These two changes put no new contents anywhere, so a race with another process gains nothing.
+    let can_plant = !matches!(first_change, Change::Attributes | Change::Remove);
+    let kind = if is_structural { LockKind::Exclusive } else { LockKind::Shared };
+    let _others = can_plant.then(|| first_guard.exclude_others(kind)).transpose()?;
     let mut verdict = Verdict::Proceed;
     for (guard, entry, at, change) in &guarded {
         let root = GuardedDir(entry.mount().dir.clone());
-        if !entry.is_at_its_path(|parent| Ok(root.metadata(parent)?.map(|found| found.id)))? {
+        let id_at = |parent: &[u8]| Ok(root.metadata(parent)?.map(|found| found.id));
+        if (can_plant || entry.may_have_moved()) && !entry.is_at_its_path(id_at)? {
             return Err(Cause::ResolveAgain);
         }
         let is_copy = |at: &[u8]| {

@@ -14,11 +14,11 @@ type Attachments = Vec<Box<dyn std::any::Any + Send + Sync>>;
 fn opened_root(
     host_path: std::path::PathBuf,
     attachments: Attachments,
-    copies_up_dirs: bool,
+    is_overlayfs: bool,
 ) -> std::sync::Arc<super::resolve::OpenedRoot> {
     let mut opened = super::resolve::OpenedRoot::new(Some(host_path), None);
     if let Some(new) = std::sync::Arc::get_mut(&mut opened) {
-        (new.attachments, new.copies_up_dirs) = (attachments, copies_up_dirs);
+        (new.attachments, new.is_overlayfs) = (attachments, is_overlayfs);
     }
     opened
 }
@@ -64,8 +64,8 @@ impl Vfs {
         attachments: Attachments,
     ) -> Self {
         let (dir, root) = (super::backend::disk::DiskDir::root(dir), &self.mounts.root().location);
-        let copies_up_dirs = host_path == self.root_path;
-        let opened = opened_root(host_path, attachments, copies_up_dirs);
+        let is_overlayfs = host_path == self.root_path;
+        let opened = opened_root(host_path, attachments, is_overlayfs);
         self.with_mounts(|mount| {
             if mount.location == *root {
                 mount.dir = if mount.is_no_xdev() { dir.clone().no_xdev() } else { dir.clone() };

@@ -5,7 +5,8 @@
 //! granted in order of arrival, and must be taken in the order of this list.
 //!
 //! - **Level 0:** an opened root's `guard_lock`. Any change under a guard holds it across the
-//!   guard's review and the change itself.
+//!   guard's review and the change itself. The guard's own lock against other processes comes next,
+//!   and then the `host_lock` of a file whose hard links are being replaced.
 //! - **Level 1:** [`RenameLock`], exclusive. Moving a directory under rules holds it across the
 //!   checks and the rename.
 //! - **Level 2:** [`RenameLock`], shared. Any operation under a rule's closure holds it across one

@@ -11,15 +11,21 @@
 //! Privacy holds that order. Only `Vfs::run` creates the `Context` that the operations need, and a
 //! `Dentry` keeps its backend handle private until a check has passed.
 //!
-//! A descriptor leaves `vfs` in three ways:
+//! A descriptor leaves `vfs` in these ways:
 //! 1. `export` lends a mount's root directory to the command launcher, which must show a `LauncherKey`.
-//! 2. `ops::command` gives the broker a descriptor that is open for the access that was checked, or
-//!    lends it one for a single call that was checked.
-//! 3. `ops::file` gives up an open file's descriptor, if that allows nothing more than the handle does.
+//! 2. `ops::command` gives the broker a descriptor that is open for the access that was checked:
+//!    `open_for_command`, `Pinned::open`, `Pinned::create_unnamed` and `Pinned::prepare_open`.
+//! 3. `ops::command` lends the broker more than was checked, and relies on it to make one call:
+//!    `Pinned::proc_link`, `PreparedOpen::descriptor_number`, and the callback of `bind_with`.
+//! 4. `File::export` gives up an open file's descriptor, unless that would bypass a rule or a quota.
+//!    `File::export_stream` also gives up a read-only one, and relies on the launcher to keep it so.
+//! 5. `ambient::path_of` borrows a mount's root directory, to find its path on the host.
 //!
-//! A backend handle, which hides its descriptor, leaves in one way: `Vfs::replace_backends` in
-//! `layering` passes it to the backend that is to wrap or copy it. `export` also gives the launcher a
-//! `ScanDir`, which can only list names.
+//! A backend handle hides its descriptor, and checks no rule. It leaves in these ways:
+//! 1. `Vfs::replace_backends` in `layering` passes it to the backend that is to wrap or copy it.
+//! 2. In a rename or a link, the source's backend gets the other directory as a `Destination`.
+//! 3. A `Guard` gets a `GuardedDir`, which can read any file and install a checked one.
+//! 4. `export` gives the launcher a `ScanDir`, which gives only names and metadata.
 //!
 //! `lock` documents the lock order.
 
@@ -29,6 +35,7 @@ mod context;
 mod export;
 mod guard;
 mod handle;
+mod host_lock;
 mod host_rules;
 mod layering;
 mod lock;
@@ -45,10 +52,12 @@ mod view;
 pub(crate) use self::backend::{Create, ListedEntry, LockKind, Open, Replace};
 pub(crate) use self::context::{At, Context, Failure, Request};
 #[cfg(feature = "exec")]
-pub(crate) use self::export::{ScanDir, ScanEntries};
+pub(crate) use self::export::{LauncherKey, ScanDir, ScanEntries};
 #[cfg(any(feature = "exec", feature = "tools"))]
 pub(crate) use self::guard::{Change, Guard, GuardedDir, Verdict};
 pub(crate) use self::handle::Vfs;
+#[cfg(any(feature = "exec", feature = "tools"))]
+pub(crate) use self::host_lock::LockFile;
 #[cfg(feature = "testing")]
 pub(crate) use self::lock::{set_wait_hook, wait_hook};
 #[cfg(feature = "archive")]
@@ -60,6 +69,8 @@ pub(crate) use self::ops::{Attributes, XattrList};
 #[cfg(feature = "exec")]
 pub(crate) use self::resolve::Mount;
 pub(crate) use self::resolve::{Bookmark, Dentry, Order, RealPath, WeakDir};
+#[cfg(all(feature = "checkpoint", target_os = "linux"))]
+pub(crate) use self::temp_name::is_own_temp_name;
 
 #[cfg(all(feature = "exec", target_os = "linux"))]
 pub(crate) use self::{

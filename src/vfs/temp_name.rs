@@ -15,6 +15,17 @@ fn in_use() -> MutexGuard<'static, BTreeSet<Vec<u8>>> {
     IN_USE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The start of this process's temporary names. Its six digits hold any process id of Linux.
+fn own_prefix() -> String {
+    format!(".beneath-{:06x}", std::process::id() & 0xff_ffff)
+}
+
+/// Returns whether this process has made `name` for a temporary file.
+#[cfg(all(feature = "checkpoint", target_os = "linux"))]
+pub(crate) fn is_own_temp_name(name: &[u8]) -> bool {
+    name.len() == LEN && name.starts_with(own_prefix().as_bytes())
+}
+
 /// A random name, which is registered as in use until this value is dropped.
 #[derive(Debug)]
 pub(super) struct TempName(Vec<u8>);
@@ -22,7 +33,7 @@ pub(super) struct TempName(Vec<u8>);
 impl TempName {
     pub(super) fn new() -> Self {
         let random = RandomState::new().hash_one(std::process::id());
-        let name = format!(".beneath-{random:016x}.tmp").into_bytes();
+        let name = format!("{}{:010x}.tmp", own_prefix(), random >> 24).into_bytes();
         in_use().insert(name.clone());
         Self(name)
     }

@@ -39,6 +39,58 @@ fn commands_and_file_calls_see_one_tree_and_the_base_is_untouched() {
 }
 
 #[test]
+fn hard_links_stay_together_as_they_do_in_place() {
+    let tree = "a = 1; d/a2 => a; d/a3 => a; b = 1; b2 => b; c = 1; e/c2 => c; f = 1; f2 => f";
+    let script = "rm d/a3; printf 2 >> a; mv b moved; printf 2 >> b2; mv e e2; printf 2 >> c
+        ln f f3; chmod 600 f3; printf 2 >> f3; cat d/a2 moved e2/c2 f2; stat -c %h%a d/a2 b2 c f2";
+    for tier in TIERS {
+        let (project, in_place) = (Project::new(tree), Project::new(tree));
+        let branch = project.branch(Storage::Overlay);
+        let outputs = [branch.sandbox(), &in_place.base].map(|ws| run(ws.shell(script).tier(tier)));
+        assert!(outputs[0] == outputs[1] && outputs[0].starts_with("12121212"), "{outputs:?}");
+        assert!(project.apply(&branch, &[]).is_complete());
+        let [applied, expected] = [&project, &in_place].map(|it| it.base.snapshot().unwrap());
+        assert_eq!(applied.diff(&expected).to_string(), "");
+    }
+
+    let project = Project::new(tree);
+    let branch = project.branch(Storage::Overlay);
+    let ws = branch.sandbox();
+    ws.write("a", "2").and_then(|()| ws.hard_link("b", "b3")).unwrap();
+    ws.write("b3", "2").and_then(|()| ws.rename("e", "e2")).unwrap();
+    ws.write("c", "2").and_then(|()| ws.set_xattr("f", "user.note", "2")).unwrap();
+    assert_eq!(["d/a2", "b2", "e2/c2"].map(|path| ws.read(path).unwrap()), [b"2"; 3]);
+    assert_eq!(ws.get_xattr("f2", "user.note").unwrap().unwrap(), b"2");
+}
+
+#[test]
+fn no_process_is_left_in_a_directory_that_a_rename_has_copied() {
+    for tier in TIERS {
+        let project = Project::new("d/sub/a = 1");
+        let branch = project.branch(Storage::Overlay);
+        let script = "(cd d/sub; LC_ALL=C mv ../../d ../../e 2>&1 | grep -o busy; ls); mv d e; cd e; mv ../e ../f; ls";
+        assert_eq!(run(branch.sandbox().shell(script).tier(tier)), "busy\na\nsub");
+    }
+}
+
+#[test]
+fn a_file_that_the_user_deletes_while_the_branch_changes_it_is_a_conflict() {
+    for storage in STORAGES {
+        let project = Project::new("edited = 1; remade = 1; replaced = 1; saved = 1; old = 1");
+        let branch = project.branch(storage);
+        let ws = branch.sandbox();
+        let script = "echo 2 >> edited; sed -i s/1/2/ replaced; rm remade; echo 2 > remade
+            mv old moved; echo 2 >> moved; echo 2 > new";
+        run(&mut ws.shell(script));
+        ws.write_atomic("saved", "2").unwrap();
+        let deleted = ["edited", "remade", "replaced", "saved"];
+        deleted.iter().for_each(|path| project.base.remove_file(path).unwrap());
+        let other = Branch::open(&project.base, "fix").unwrap();
+        assert_eq!(project.apply(&other, &[]).conflicts(), crate::to_paths(&deleted));
+    }
+}
+
+#[test]
 fn a_branch_keeps_the_rules_and_no_grant_reaches_its_storage() {
     for (storage, tier) in
         STORAGES.into_iter().flat_map(|storage| TIERS.map(|tier| (storage, tier)))

@@ -105,6 +105,35 @@ fn version_1_is_migrated_by_the_first_write_and_survives_a_crash_or_a_failure_in
     }
 }
 
+#[test]
+#[cfg(all(feature = "cli", target_os = "linux"))]
+fn a_kill_at_each_write_of_the_migration_loses_nothing() {
+    let (scene, old) = (crate::scene::Scene::new("f = new"), old_checkpoints(&store_with(V1)));
+    if !scene.has(&["strace"]) {
+        return;
+    }
+    let migrate = "beneath checkpoint --root root --store store --original-root /project new";
+    let mut kills = 0;
+    for call in ["pwrite64", "ftruncate", "fdatasync"] {
+        for count in 1.. {
+            let store = build(scene.top.clone(), "store/ (700)").subdir("store").unwrap();
+            store.write(DATABASE, V1).unwrap();
+            let kill = format!("strace -f -o /dev/null -e inject={call}:signal=KILL:when={count}");
+            let output = scene.shell(&format!("exec {kill} {migrate}")).output().unwrap();
+            let store = store_with(&store.read(DATABASE).unwrap());
+            assert!(old_checkpoints(&store) == old, "{call} {count}");
+            open_in(&Sandbox::memory(), &store).unwrap().create(Some("next")).unwrap();
+            scene.top.remove_dir_all("store").unwrap();
+            if output.status.success() {
+                break;
+            }
+            assert_eq!(output.status.code(), None, "{output:?}");
+            kills += 1;
+        }
+    }
+    assert!(kills > 5, "{kills}");
+}
+
 /// `v2.db` has a checkpoint of a tree on disk, a run in it, the undo of that, and a restore of one path.
 #[test]
 fn version_2_of_the_store_is_read_and_added_to() {

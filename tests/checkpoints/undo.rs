@@ -171,3 +171,94 @@ fn there_is_a_way_out_when_the_command_fills_the_disk() {
         rustix::mount::unmount(&disk, rustix::mount::UnmountFlags::DETACH).unwrap();
     });
 }
+
+#[test]
+fn a_users_change_of_the_mode_is_a_conflict_and_the_commands_own_is_not() {
+    let scene = Scene::new("mine = old; replaced = old; theirs = old; touched = old");
+    let command = "printf new | tee mine touched > theirs; chmod 600 theirs; chmod 700 theirs";
+    scene.interleave(
+        RUN,
+        [command, "chmod 755 mine replaced; touch -h touched", "sed -i s/old/new/ replaced"],
+    );
+    let (_, message) = scene.run(1, UNDO);
+    assert_eq!(message.matches("conflict: ").count(), 2, "{message}");
+    assert_tree(
+        &scene.root,
+        "mine (755) = new; replaced (755) = new; theirs (644) = old; touched = old",
+    );
+}
+
+#[test]
+fn a_writer_that_keeps_its_file_open_is_a_conflict_and_a_reader_is_not() {
+    let scene = Scene::new("log = old; read = old; idle = old");
+    scene.run(0, "touch -d yesterday root/idle");
+    let open = |name: &str, append| {
+        std::fs::File::options()
+            .read(true)
+            .append(append)
+            .open(scene.root.root().join(name))
+            .unwrap()
+    };
+    let (mut log, _reader, _idle) = (open("log", true), open("read", false), open("idle", true));
+    let checkpoints = checkpoints_of(&scene.root);
+    let run = checkpoints.start_run().unwrap();
+    assert!(
+        run.sandbox().shell("printf 1 | tee -a log >> read; rm idle").status().unwrap().success()
+    );
+    std::io::Write::write_all(&mut log, b"mine").unwrap();
+    run.finish().unwrap();
+    assert_eq!(checkpoints.undo(None, &[]).unwrap().conflicts(), paths(&["log"]));
+    assert_tree(&scene.root, "log = old1mine; read = old; idle = old");
+}
+
+#[test]
+fn neither_many_writes_of_the_run_nor_another_agents_atomic_one_hide_a_conflict() {
+    let scene = Scene::new("busy = old; atomic = old");
+    let agent = "printf mine > ../atomic; tar -C .. -c atomic | beneath extract - .";
+    let command = "for n in $(seq 200); do : >> busy; done; printf 1 | tee busy > atomic";
+    scene.interleave(RUN, [command, &format!("printf mine > busy; {agent}"), ":"]);
+    scene.run(1, UNDO);
+    assert_tree(&scene.root, "busy = mine; atomic = mine");
+
+    let checkpoints = checkpoints_of(&scene.root);
+    let run = checkpoints.start_run().unwrap();
+    ["busy", "busy", "atomic", "new"]
+        .iter()
+        .for_each(|path| run.sandbox().write(path, "run").unwrap());
+    scene.root.write("busy", "again").unwrap();
+    run.finish().unwrap();
+    assert_eq!(checkpoints.undo(None, &[]).unwrap().conflicts(), paths(&["busy"]));
+    assert_tree(&scene.root, "busy = again; atomic = mine");
+}
+
+#[test]
+fn a_file_that_inotify_could_not_watch_is_left_as_a_conflict() {
+    for (limit, expected) in [
+        ("watches 2", "top = old; a/b/deep = new"),
+        ("instances 0", "top = new; a/b/deep = new"),
+        ("watches 100", "top = old; a/b/deep = old"),
+    ] {
+        let scene = Scene::new("top = old; a/b/deep = old");
+        // These limits belong to the new user namespace.
+        let (name, value) = limit.split_once(' ').unwrap();
+        let lower = format!("echo {value} > /proc/sys/user/max_inotify_{name} && exec \"$@\"");
+        let within = format!("unshare --map-root-user sh -c '{lower}' sh");
+        if !scene.shell(&format!("{within} true")).status().unwrap().success() {
+            return host::cannot_run("no user namespace can have its own inotify limits");
+        }
+        let (_, message) =
+            scene.run(0, &format!("{within} {RUN} 'printf new | tee top > a/b/deep'"));
+        let is_limited = expected.contains("new");
+        assert_eq!(message.contains("could not be watched"), is_limited, "{message}");
+        scene.run(is_limited.into(), UNDO);
+        assert_tree(&scene.root, expected);
+    }
+}
+
+#[test]
+fn a_restore_does_not_change_a_fifo_that_has_a_name_outside() {
+    let scene = Scene::new("");
+    scene.run(0, &format!("mkfifo -m 666 root/p; mkfifo -m 600 q; ln q root/q; {RUN} 'mv q p'"));
+    scene.run(0, "beneath restore --root root 1");
+    assert_eq!(scene.run(0, "stat -c %a q root/p root/q").0, "600\n666\n600\n");
+}

@@ -5,6 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use beneath::Policy;
+use beneath::exec::Tier;
 
 use crate::support::*;
 
@@ -147,4 +148,81 @@ fn a_command_cannot_cut_a_file_off_from_its_own_writer() {
         let script = "exec 3>> a; echo 1 >&3; ln a $TMPDIR/b; echo 2 >> a; echo 3 >&3; cat a";
         assert_eq!(Scene::new().shell(tier, script).succeeds(), "1\n2\n3");
     }
+}
+
+#[test]
+fn two_sandboxes_that_copy_one_file_at_once_lose_no_append() {
+    for tier in tiers() {
+        let scene = Scene::new();
+        let link = "for n in $(seq 60); do : > $1/$n; ln $1/$n $n; done";
+        assert!(unconfined(&scene.root, link, &[&scene.outside]));
+        let start = |_| {
+            let sandbox = beneath::Sandbox::new(&scene.root).unwrap();
+            shell(&sandbox, tier, "for n in $(seq 60); do echo >> $n; done").spawn().unwrap()
+        };
+        assert_eq!([(); 4].map(start).map(|mut it| it.wait().unwrap().success()), [true; 4]);
+        assert_eq!(scene.shell(tier, "cat * | wc -l").succeeds(), "240");
+    }
+}
+
+#[test]
+fn a_later_file_is_not_taken_for_the_private_copy() {
+    for tier in tiers() {
+        let scene = shared();
+        let script = "exec 3< linked; chmod 640 /proc/self/fd/3; rm linked; echo new > linked
+            echo x > /proc/self/fd/3; cat linked";
+        assert_eq!(scene.shell(tier, script).succeeds(), "new");
+        assert_eq!(get(&scene.secret), "SECRET");
+    }
+}
+
+#[test]
+fn a_shared_file_that_is_being_written_outside_is_copied_at_once() {
+    for tier in tiers() {
+        let scene = shared();
+        (0..500).for_each(|n| put(scene.root.join(format!("pad/{n}")), ""));
+        let log = fs::File::options().append(true).open(&scene.secret).unwrap();
+        let write = || {
+            std::io::Write::write_all(&mut &log, b".").unwrap();
+            std::thread::sleep(std::time::Duration::from_micros(100));
+        };
+        crate::churn::during(write, || drop(scene.shell(tier, "echo mine >> linked").succeeds()));
+        assert!(!get(&scene.secret).contains("mine"));
+    }
+}
+
+#[test]
+fn a_copy_gives_no_right_that_the_original_did_not() {
+    if !is_root() {
+        return say_not_run("only root can make another user's file");
+    }
+    for tier in tiers() {
+        let scene = shared();
+        std::os::unix::fs::chown(&scene.secret, Some(54_321), None).unwrap();
+        fs::set_permissions(&scene.secret, fs::Permissions::from_mode(0o466)).unwrap();
+        assert!(scene.shell(tier, "chmod 600 linked").fails().contains("not permitted"));
+        assert_eq!(fs::metadata(&scene.secret).unwrap().nlink(), 2);
+        assert_eq!(scene.shell(tier, "echo new > linked; cat linked").succeeds(), "new");
+    }
+}
+
+#[test]
+fn without_the_broker_what_cannot_be_copied_cannot_be_changed() {
+    if !has(Tier::Namespaces) {
+        return;
+    }
+    let scene = Scene::new();
+    let run = |script: &str| scene.shell(Tier::Namespaces, script).unguarded().no_broker().clone();
+    let deep = "d/".repeat(100);
+    assert!(unconfined(
+        &scene.root,
+        &format!("mkdir -p {deep}; mkfifo $1/p; ln $1/p p"),
+        &[&scene.outside]
+    ));
+    let refusal = run("chmod 666 p").is_refused(beneath::ErrorKind::HardLinkRefused);
+    assert!(refusal.contains("FIFO"), "{refusal}");
+    fs::remove_file(scene.root.join("p")).unwrap();
+    // The scan gives up on a directory that is too deep, as it does on one that it may not read.
+    assert!(run(&format!("touch {deep}f")).fails().contains("Read-only"));
+    run("touch d/f").succeeds();
 }

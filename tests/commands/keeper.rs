@@ -132,7 +132,9 @@ fn the_keeper_removes_a_mount_point_after_the_hosts_death() {
     if role().is_some() {
         let open = |path| beneath::Sandbox::new(path).unwrap();
         let sandbox = open("root").mount("extra", open("outside")).unwrap();
-        let status = shell(&sandbox, Tier::Namespaces, "touch extra/up; sleep 150").status();
+        // The script makes no more brokered calls, which would fail and end it as the host dies.
+        let status =
+            shell(&sandbox, Tier::Namespaces, "true > extra/up; while :; do :; done").status();
         panic!("not killed: {status:?}");
     }
     if !has(Tier::Namespaces) {

@@ -58,9 +58,8 @@ fn a_writable_file_in_a_read_only_directory_is_edited_in_place() {
         let saved = tools.save("d/f", "a longer text", Some(edited.version())).unwrap();
         assert!(saved.is_in_place());
 
-        // `write` promises to be atomic, a hard link may be outside, and rules still hold.
+        // A hard link may be outside, and rules still hold.
         let denied = refused(SandboxErrorKind::PermissionDenied);
-        fails(tools.write("d/f", "x"), denied, "");
         fails(tools.save("d/linked", "x", None), denied, "hard links");
         let protected = fixture.under(Policy::new().protect("f"));
         fails(protected.save("d/f", "x", None), refused(SandboxErrorKind::PolicyDenied), "rule");

@@ -5,7 +5,7 @@ use std::error::Error;
 use crate::Sandbox;
 use crate::checkpoint::{Run, RunReport};
 
-use super::rollback::{self, Subcommand, UNATTRIBUTED};
+use super::rollback::{self, Subcommand};
 use super::{StoreFlags, explain, progress, say_list};
 use crate::cli::output::say;
 use crate::cli::policy_flags::PolicyFlags;
@@ -78,9 +78,7 @@ fn describe(report: &RunReport, name: &str, undo: &str) {
     let others = report.other_changes().summary();
     say_list("changed meanwhile by other programs, which an undo leaves:", &others);
     if !report.changes().is_empty() {
-        if !report.is_attributed() {
-            say(UNATTRIBUTED);
-        }
+        rollback::warnings(report).for_each(say);
         say(format_args!("to undo it: {undo}"));
     } else if shared.is_empty() && others.is_empty() {
         say(format_args!("nothing has changed since checkpoint {name}"));

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use crate::ErrorKind;
-use crate::checkpoint::{Checkpoints, Rollback, RollbackMode};
+use crate::checkpoint::{Checkpoints, Rollback, RollbackMode, RunReport};
 
 use super::{StoreFlags, TreeFlags, explain, progress, say_list};
 use crate::cli::output::say;
@@ -137,7 +137,7 @@ pub(crate) fn changes(done: &Rollback) -> Vec<String> {
 /// The lines that say what was left as it is, and what could not be known.
 pub(crate) fn shortfalls(done: &Rollback) -> Vec<String> {
     let conflict =
-        |path| format!("conflict: {path:?} was also changed by others, and is left as it is");
+        |path| format!("conflict: {path:?} may hold others' work too, and is left as it is");
     let shared = |moved| format!("not undone, as it is outside the root: {moved}");
     let lines = (done.conflicts().iter().map(conflict))
         .chain(done.skipped().iter().map(|path| format!("skipped {path:?}")))
@@ -146,7 +146,19 @@ pub(crate) fn shortfalls(done: &Rollback) -> Vec<String> {
     lines.chain(is_unknown.then(|| UNATTRIBUTED.into())).collect()
 }
 
-pub(crate) const UNATTRIBUTED: &str = "warning: no broker saw all that the command changed, so what \
+/// The lines that say what could not be known about a run that has just ended.
+pub(crate) fn warnings(report: &RunReport) -> impl Iterator<Item = String> {
+    let unwatched = (report.unwatched() > 0).then(|| {
+        format!(
+            "warning: {} files could not be watched for other writers, so an undo leaves them as \
+             conflicts; raise the limits in /proc/sys/fs/inotify, or exclude large directories",
+            report.unwatched()
+        )
+    });
+    (!report.is_attributed()).then(|| UNATTRIBUTED.into()).into_iter().chain(unwatched)
+}
+
+const UNATTRIBUTED: &str = "warning: no broker saw all that the command changed, so what \
     other programs changed while it ran counts as its own";
 
 /// The command line for a POSIX shell in any directory. It has the same rules, or it would copy denied

@@ -18,7 +18,8 @@ use super::spawn::{self, Joined, Stacks};
 use crate::exec::capture;
 use crate::exec::plan::User;
 
-/// A running holder. Dropping it ends the holder, and removes its temporary directories.
+/// A process that keeps the namespaces of a session or an overlay alive. Dropping this value ends the
+/// process, and removes its temporary directories.
 #[derive(Debug)]
 pub(super) struct Holder {
     pub(super) pid: c_int,

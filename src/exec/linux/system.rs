@@ -104,14 +104,18 @@ static VERSIONED: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
 pub(super) type GeneratedFiles = Vec<(PathBuf, String)>;
 
 /// Generates the files that replace the host's: `/etc/passwd` and `/etc/group` with only the
-/// command's user, the files for name resolution if the network is not granted, and the toolchains'
+/// command's user and root, the files for name resolution if the network is not granted, and the toolchains'
 /// settings with their secrets removed.
 pub(super) fn generated_files(request: &Request, tier: Tier, home: &Path) -> GeneratedFiles {
     let User { uid, gid } = request.user.unwrap_or_else(User::of_host);
     let home = home.to_str().filter(|home| !home.contains([':', '\n'])).unwrap_or("/");
+    // Programs that build archives look root up, by its name and by its id.
     let mut files = vec![
-        ("/etc/group".into(), format!("sandbox:x:{gid}:\n")),
-        ("/etc/passwd".into(), format!("sandbox:x:{uid}:{gid}::{home}:/bin/sh\n")),
+        ("/etc/group".into(), format!("sandbox:x:{gid}:\nroot:x:0:\n")),
+        (
+            "/etc/passwd".into(),
+            format!("sandbox:x:{uid}:{gid}::{home}:/bin/sh\nroot:x:0:0::/root:/bin/sh\n"),
+        ),
     ];
     if !request.network {
         let system = rustix::system::uname();

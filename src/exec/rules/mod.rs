@@ -12,12 +12,8 @@ use crate::audit::{CommandRecord, Record, trace_refusal};
 use crate::error::Cause;
 use crate::metadata::FileId;
 use crate::vfs::policy::{Effect, Needs};
-use crate::vfs::{Mount, Vfs};
+use crate::vfs::{LauncherKey, Mount, Vfs};
 use crate::{Error, ErrorKind, FileType, Operation, Result, Sandbox};
-
-/// A token required by the methods of `vfs` that return a directory with no policy check. Only this
-/// module can create one.
-pub(crate) struct LauncherKey(());
 
 #[derive(Debug, Default)]
 pub(crate) struct MountPlan<'a> {
@@ -151,13 +147,18 @@ impl Sandbox {
     }
 }
 
+#[expect(clippy::disallowed_methods, reason = "this module plans the launcher's mounts")]
+fn launcher_key() -> LauncherKey {
+    LauncherKey::new()
+}
+
 fn plan_mount<'a>(
     vfs: &Vfs,
     mount: &'a Mount,
     scan: Scan,
     began: SystemTime,
 ) -> Result<PlannedMount<'a>, Cause> {
-    let (dir, host) = (mount.export(LauncherKey(()))?, mount.host_dir()?);
+    let (dir, host) = (mount.export(launcher_key())?, mount.host_dir()?);
     let location = vfs.command_path(mount)?;
     let prefix = location.as_os_str().len().max(host.as_os_str().len());
     Ok(PlannedMount {

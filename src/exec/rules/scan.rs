@@ -1,39 +1,30 @@
-//! Finds what a mount's patterns match, in a tree that may be hostile and may be changing.
+//! Finds what a mount's patterns match, for a command that has no broker.
 //!
-//! A single walk can miss a directory that is moved during the walk. So the scan repeats the walk,
-//! reading only the directories that have changed, until none has. A directory that cannot be
-//! searched within the limits below is restricted entirely, and reported, instead of failing the
-//! scan: a command can leave any tree behind, and the next command must still start.
+//! The scan walks the tree once, so it can miss an entry that is moved meanwhile. A directory that
+//! cannot be searched within the limits below is restricted entirely, and reported, instead of failing
+//! the scan: a command can leave any tree behind, and the next command must still start.
 
 #![cfg_attr(not(unix), allow(dead_code, reason = "no command runs there"))]
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::hash::{BuildHasher, RandomState};
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use super::{ExpectedInode, RuleMatch};
 use crate::error::{Cause, OsError};
-use crate::metadata::{FileId, Timestamp};
+use crate::metadata::Timestamp;
 use crate::vfs::policy::{Effect, MatchState};
 use crate::vfs::{Mount, ScanDir, ScanEntries, Vfs, path};
-use crate::{ErrorKind, FileType, Metadata};
+use crate::{ErrorKind, FileType};
 
-/// The maximum number of walks. A tree that keeps changing would otherwise be walked forever.
-const MAX_PASSES: usize = 6;
-/// A recently changed directory is listed repeatedly in each pass, to catch entries that are being
-/// moved in and out. It is listed at most this many times, or until the listings have cost
-/// [`MAX_RELISTING_COST`].
-const MAX_LISTINGS: usize = 12;
-const MAX_RELISTING_COST: usize = 4096;
-/// If an inode is listed this many times and is gone before each `stat`, the scan assumes that
-/// something keeps moving it. A build's temporary files vanish too, but each only once.
-const MAX_MISSES: usize = 3;
+/// If an entry vanishes before it is examined, it may have been renamed within its directory. So the
+/// directory is listed again, at most this many times in all.
+const MAX_LISTINGS: usize = 3;
 /// The maximum directory depth. Each level holds a descriptor and a stack frame.
 const MAX_DEPTH: usize = 64;
-/// The maximum cost of one pass. Reading one directory entry costs 1.
+/// The maximum cost of the scan. Reading one directory entry costs 1.
 const MAX_COST: usize = 4_000_000;
 /// The additional cost of an entry that is also examined and stored as a [`Node`].
 const NODE_COST: usize = 8;
@@ -53,22 +44,24 @@ pub(super) fn find_matches(
 ) -> Result<Vec<RuleMatch>, Cause> {
     let state = mount.restrictions.root_state();
     let mut root = Node { effect: effect(state), ..Node::default() };
-    if state.can_match_beneath() && root.effect != Some(Effect::Deny) {
-        let mut scan = Scan {
-            vfs,
-            mount,
-            strongest: if mount.needs().denies { Effect::Deny } else { Effect::Protect },
-            launch: launch.into(),
-            location: mount.location.clone(),
-            longest: mount.location.len() + MAX_PATH.saturating_sub(prefix),
-            pass: 0,
-            cost: 0,
-            has_listed: false,
-            tracked: HashSet::new(),
-            misses: HashMap::new(),
-            examined: HashSet::new(),
-        };
-        scan.run(&mut root)?;
+    let mut walk = ScanWalk {
+        vfs,
+        mount,
+        strongest: if mount.needs().denies { Effect::Deny } else { Effect::Protect },
+        has_unshared_files: mount.needs().copies_shared_files,
+        launch: launch.into(),
+        location: mount.location.clone(),
+        longest: mount.location.len() + MAX_PATH.saturating_sub(prefix),
+        cost: 0,
+    };
+    if walk.enters(state) && root.effect != Some(Effect::Deny) {
+        let (top, bounds) =
+            (mount.scan_dir(super::launcher_key()), Bounds { depth: MAX_DEPTH, cost: MAX_COST });
+        walk.search(&mut root, &top, b".", state, bounds).map_err(|stop| match stop {
+            Stop::Vanished => OsError::NoEntry.into(),
+            Stop::TooLarge => crowded("to search"),
+            Stop::Failed(error) => error.into(),
+        })?;
         root.fit()?;
     }
     let mut found = Vec::new();
@@ -79,9 +72,7 @@ pub(super) fn find_matches(
 /// An entry that is matched, or a directory in which one could be.
 #[derive(Default)]
 struct Node {
-    /// The inode number that the parent directory's listing reported.
-    listed_ino: u64,
-    /// The entry's type and inode when it was last examined. It is `None` for the root.
+    /// The entry's type and inode when it was examined. It is `None` for the root.
     seen: Option<(FileType, ExpectedInode)>,
     /// The effect of the patterns on the entry, if it is stronger than their effect on the parent
     /// directory.
@@ -89,15 +80,8 @@ struct Node {
     /// Whether the directory is restricted entirely, in place of the matches that it holds or may
     /// hold.
     is_widened: bool,
-    /// The directory's identity and change time when it was listed. It is `None` if a later change
-    /// might leave the change time the same.
-    version: Option<Version>,
-    /// The number of the last pass that visited this entry.
-    pass: usize,
     children: BTreeMap<Vec<u8>, Node>,
 }
-
-type Version = (FileId, Timestamp);
 
 /// Why a directory was not searched to the end.
 enum Stop {
@@ -115,30 +99,23 @@ impl From<io::Error> for Stop {
     }
 }
 
-struct Scan<'a> {
+struct ScanWalk<'a> {
     vfs: &'a Vfs,
     mount: &'a Mount,
     /// The effect to apply to a directory that cannot be searched: the strongest that any pattern
     /// could have inside it.
     strongest: Effect,
+    /// Whether each shared file has been replaced with a private copy. That was not possible in a
+    /// directory that cannot be searched, so all such directories must be found.
+    has_unshared_files: bool,
     launch: Timestamp,
     /// The location of the entry that is being examined.
     location: Vec<u8>,
     /// The maximum length of a directory's location at which the paths of its entries still fit in
     /// `PATH_MAX`.
     longest: usize,
-    pass: usize,
-    /// The cost of the current pass so far. `has_listed` says whether the pass has read any
-    /// directory.
+    /// The cost of the scan so far.
     cost: usize,
-    has_listed: bool,
-    /// Entries older than the launch that have matched, or have been seen to move.
-    tracked: HashSet<FileId>,
-    /// How many times each inode number was listed but was gone before it could be examined.
-    misses: HashMap<u64, usize>,
-    /// The inode numbers that have appeared at a new path and were examined there. Each is either
-    /// known to be new or is in `tracked`.
-    examined: HashSet<u64>,
 }
 
 /// How far the search may go beneath a directory.
@@ -148,38 +125,10 @@ struct Bounds {
     cost: usize,
 }
 
-impl Scan<'_> {
-    fn run(&mut self, root: &mut Node) -> Result<(), Cause> {
-        let (mount, bounds) = (self.mount, Bounds { depth: MAX_DEPTH, cost: MAX_COST });
-        for pass in 1..=MAX_PASSES {
-            (self.pass, self.cost, self.has_listed) = (pass, 0, false);
-            match self.search(
-                root,
-                &mount.scan_dir(super::LauncherKey(())),
-                b".",
-                mount.restrictions.root_state(),
-                bounds,
-            ) {
-                Ok(()) if !self.has_listed => return Ok(()),
-                Ok(()) => {}
-                Err(Stop::Vanished) => return Err(OsError::NoEntry.into()),
-                Err(Stop::TooLarge) => return Err(crowded("to search")),
-                Err(Stop::Failed(error)) => return Err(error.into()),
-            }
-            root.each(&mut |node, seen| {
-                self.tracked.extend((node.effect.is_some() && !seen.is_new).then_some(seen.id));
-            });
-        }
-        root.each(&mut |_, seen| {
-            self.tracked.remove(&seen.id);
-        });
-        // The tree is still changing. A tracked entry that the last pass did not see may have been
-        // moved into a directory that the pass had already visited, so fail if there is one.
-        let is_evading = self
-            .misses
-            .iter()
-            .any(|(ino, &count)| count >= MAX_MISSES && !self.examined.contains(ino));
-        if self.tracked.is_empty() && !is_evading { Ok(()) } else { Err(Cause::TreeChanged) }
+impl ScanWalk<'_> {
+    /// Whether a directory with this match state must be searched.
+    fn enters(&self, state: &MatchState) -> bool {
+        state.can_match_beneath() || (self.has_unshared_files && state.matched().is_none())
     }
 
     fn search(
@@ -190,132 +139,94 @@ impl Scan<'_> {
         state: &MatchState,
         bounds: Bounds,
     ) -> Result<(), Stop> {
-        // List a directory that was created during the launch only once. Entries that appear and
-        // vanish in it are assumed to be a build's temporary files.
-        let is_new = node.seen.is_some_and(|(_, seen)| seen.is_new);
-        let mut spent = 0;
-        for _ in 0..if is_new { 1 } else { MAX_LISTINGS } {
+        for _ in 0..MAX_LISTINGS {
             let (dir, entries) = parent.list(name)?;
-            let (version, cost) = (version(&dir.metadata(b".")?), self.cost);
-            if version.is_none() || version != node.version {
-                self.list(node, entries, state, bounds)?;
-                node.version = version;
-            }
-            self.cost += NODE_COST * node.children.len();
-            spent += self.cost - cost;
-            let is_busy = self.pass > 1 && version.is_none() && !is_new;
-            let lists_again = is_busy && spent < MAX_RELISTING_COST;
-            let mut lost = Vec::new();
-            for (name, child) in &mut node.children {
-                if std::mem::replace(&mut child.pass, self.pass) == self.pass {
+            let mut has_lost_entry = false;
+            for name in self.relevant_names(entries, state, bounds)? {
+                if node.children.contains_key(&name) {
                     continue;
                 }
                 let end = self.location.len();
                 self.location.push(b'/');
-                self.location.extend_from_slice(name);
-                let outcome = self.examine(child, &dir, name, state, bounds);
+                self.location.extend_from_slice(&name);
+                let examined = self.examine(&dir, &name, state, bounds);
                 self.location.truncate(end);
-                match outcome {
-                    Err(Stop::Vanished) => {
-                        *self.misses.entry(child.listed_ino).or_default() += usize::from(!is_new);
-                        lost.push(name.clone());
-                    }
-                    other => other?,
+                match examined {
+                    Err(Stop::Vanished) => has_lost_entry = true,
+                    child => drop(node.children.insert(name, child?)),
                 }
             }
-            if lost.is_empty() && !lists_again {
-                return Ok(());
-            }
-            // The vanished entries may still be in this directory under other names, so list it
-            // again.
-            lost.iter().for_each(|name| drop(node.children.remove(name)));
-            node.version = None;
-            if lists_again {
-                jitter();
+            if !has_lost_entry {
+                break;
             }
         }
         Ok(())
     }
 
-    /// Reads a directory anew, and keeps what is known of the entries that it still has.
-    fn list(
+    /// Returns the names of the entries that match, and of the directories that must be searched.
+    fn relevant_names(
         &mut self,
-        node: &mut Node,
         entries: ScanEntries,
         state: &MatchState,
         bounds: Bounds,
-    ) -> Result<(), Stop> {
-        self.has_listed = true;
-        let mut known = std::mem::take(&mut node.children);
-        let mounts = self.vfs.mount_names_in(&self.location);
+    ) -> Result<Vec<Vec<u8>>, Stop> {
+        let (mounts, mut names) = (self.vfs.mount_names_in(&self.location), Vec::new());
         for entry in entries {
             let entry = entry?;
-            self.cost += 1;
-            if self.cost + NODE_COST * node.children.len() > bounds.cost {
-                return Err(Stop::TooLarge);
-            }
             let is_dir = entry.file_type.is_dir();
             let own = self.advance(state, &entry.name, is_dir);
-            let matters = added(&own, state).is_some() || (is_dir && own.can_match_beneath());
+            let matters = added(&own, state).is_some() || (is_dir && self.enters(&own));
+            self.cost += 1;
             if matters && !mounts.contains(&entry.name) {
-                let child = known.remove(&entry.name).unwrap_or_default();
-                node.children.insert(entry.name, Node { listed_ino: entry.ino, ..child });
+                self.cost += NODE_COST;
+                names.push(entry.name);
+            }
+            if self.cost > bounds.cost {
+                return Err(Stop::TooLarge);
             }
         }
-        Ok(())
+        // Sort the names, so that the same directories are restricted each time a limit is reached.
+        names.sort_unstable();
+        Ok(names)
     }
 
     /// Examines the entry `name` of `dir`, and searches it if it is a directory. `above` is the
     /// match state of `dir`, and `bounds` are the limits for `dir`.
     fn examine(
         &mut self,
-        node: &mut Node,
         dir: &ScanDir,
         name: &[u8],
         above: &MatchState,
         bounds: Bounds,
-    ) -> Result<(), Stop> {
+    ) -> Result<Node, Stop> {
         let found = dir.metadata(name)?;
-        if node.is_widened && node.seen.is_some_and(|(_, seen)| seen.id == found.id) {
-            return Ok(());
-        }
         let state = self.advance(above, name, found.is_dir());
         // A birth time in the future comes from another clock, and does not prove that the entry is
         // new.
         let is_new = found
             .created
             .is_some_and(|created| created > self.launch && created <= SystemTime::now().into());
-        let has_arrived = self.pass > 1 && node.seen.is_none_or(|(_, seen)| seen.id != found.id);
-        if has_arrived {
-            self.examined.insert(found.id.ino);
-            // Track the entry only if it has a birth time. Without one, a build's short-lived
-            // directories cannot be told from moved ones.
-            self.tracked.extend((found.created.is_some() && !is_new).then_some(found.id));
-        }
-        node.seen = Some((found.file_type, ExpectedInode { id: found.id, is_new }));
-        (node.effect, node.is_widened) = (added(&state, above), false);
-        if !found.is_dir() || !state.can_match_beneath() || node.effect == Some(Effect::Deny) {
-            (node.version, node.children) = Default::default();
-            return Ok(());
-        }
-        if node.children.is_empty() && node.version.is_some() && node.version == version(&found) {
-            return Ok(());
+        let seen = Some((found.file_type, ExpectedInode { id: found.id, is_new }));
+        let mut node = Node { seen, effect: added(&state, above), ..Node::default() };
+        if !found.is_dir() || !self.enters(&state) || node.effect == Some(Effect::Deny) {
+            return Ok(node);
         }
         let outcome = match bounds.depth.checked_sub(1) {
             Some(depth) if self.location.len() <= self.longest => {
                 // Reserve a sixteenth of the remaining budget, so that one huge directory leaves
                 // some for the directories after it.
                 let cost = bounds.cost - bounds.cost.saturating_sub(self.cost) / 16;
-                self.search(node, dir, name, &state, Bounds { depth, cost })
+                self.search(&mut node, dir, name, &state, Bounds { depth, cost })
             }
             _ => Err(Stop::TooLarge),
         };
+        let strongest = if state.can_match_beneath() { self.strongest } else { Effect::Protect };
         match outcome {
-            Err(Stop::TooLarge) => node.widen(self.strongest),
+            Err(Stop::TooLarge) => node.widen(strongest),
             // An earlier command could have made the directory unreadable so that a later one can
             // `chmod` it and read the contents. So restrict all of it.
             Err(Stop::Failed(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
-                node.widen(self.strongest);
+                node.widen(strongest);
             }
             // The kernel returns `EXDEV` for a directory that is moved away while it is being
             // opened.
@@ -326,7 +237,7 @@ impl Scan<'_> {
             }
             other => other?,
         }
-        Ok(())
+        Ok(node)
     }
 
     fn advance(&self, directory: &MatchState, name: &[u8], is_dir: bool) -> MatchState {
@@ -347,22 +258,6 @@ fn added(entry: &MatchState, directory: &MatchState) -> Option<Effect> {
     effect(entry).filter(|_| effect(entry) > effect(directory))
 }
 
-/// Returns the directory's identity and change time. Returns `None` if the last change is so recent
-/// that the filesystem's clock may not have ticked, since another change could then get the same
-/// time.
-fn version(directory: &Metadata) -> Option<Version> {
-    let changed = directory.changed?;
-    let tick_ms = if changed.nanos == 0 { 2000 } else { 20 };
-    let age = changed.to_system().ok()?.elapsed().unwrap_or_else(|ahead| ahead.duration());
-    (age.as_millis() > tick_ms).then_some((directory.id, changed))
-}
-
-/// Sleeps for a short random time. A rename and a listing wait for the same lock, so a loop of
-/// renames could otherwise synchronize with the scan and hide an entry from every listing.
-fn jitter() {
-    std::thread::sleep(Duration::from_micros(1 + RandomState::new().hash_one(()) % 64));
-}
-
 fn crowded(purpose: &str) -> Cause {
     let message =
         format!("the sandbox's top directory has too many entries {purpose}; remove some");
@@ -373,18 +268,11 @@ impl Node {
     /// Applies `effect` to the whole directory, in place of the matches inside it.
     fn widen(&mut self, effect: Effect) {
         (self.effect, self.is_widened) = (Some(effect), true);
-        (self.version, self.children) = Default::default();
+        self.children.clear();
         if let Some((_, expected_inode)) = &mut self.seen {
             // A new directory may hold entries that are older than the launch.
             expected_inode.is_new = false;
         }
-    }
-
-    fn each(&self, visit: &mut impl FnMut(&Self, ExpectedInode)) {
-        if let Some((_, seen)) = self.seen {
-            visit(self, seen);
-        }
-        self.children.values().for_each(|child| child.each(visit));
     }
 
     /// Returns the number of mounts that this subtree needs: one for each matched entry, and one

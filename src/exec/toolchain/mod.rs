@@ -198,9 +198,13 @@ impl Installation {
     /// directory on the host's `PATH`, so those directories come first.
     fn search_path(&self, sandbox: &Sandbox) -> Vec<PathBuf> {
         let granted: Vec<_> = self.readable.iter().flat_map(|path| path.canonicalize()).collect();
-        let active = host_path().into_iter().filter(|directory| is_outside(directory, sandbox));
-        let active = active.flat_map(|directory| directory.canonicalize());
-        let active = active.filter(|active| granted.iter().any(|grant| active.starts_with(grant)));
+        let real_if_granted = |directory: PathBuf| {
+            let real = directory.canonicalize().ok()?;
+            let is_granted = granted.iter().any(|grant| real.starts_with(grant));
+            (is_granted && is_outside(&directory, sandbox)).then_some(real)
+        };
+        let on_path = if granted.is_empty() { Vec::new() } else { host_path() };
+        let active = on_path.into_iter().filter_map(real_if_granted);
         let mut directories = Vec::new();
         for directory in active.chain(self.programs.iter().flat_map(|own| own.canonicalize())) {
             let is_new = !is_on_system_path(&directory) && !directories.contains(&directory);

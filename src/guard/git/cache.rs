@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::peers::Peers;
 use super::referents::Referent;
 use super::refusal;
 use crate::error::Cause;
@@ -28,13 +29,17 @@ pub(super) struct ProtectedPath {
     pub(super) at: Vec<u8>,
     pub(super) referrer: String,
     pub(super) inode: Option<(u64, u64)>,
+    /// The path from the root of [`Referent::original`], in its own case.
+    pub(super) original: Option<Vec<u8>>,
 }
 
 impl ProtectedPath {
     pub(super) fn all(root: &std::path::Path, referents: Vec<Referent>) -> Vec<Self> {
-        let from_root = |Referent { location, referrer, inode }| {
+        let from_root = |Referent { location, referrer, inode, original }| {
             let at = fold_case(&path::to_bytes(location.strip_prefix(root).ok()?));
-            Some(Self { at, referrer, inode })
+            let original =
+                original.and_then(|it| Some(path::to_bytes(it.strip_prefix(root).ok()?).into()));
+            Some(Self { at, referrer, inode, original })
         };
         referents.into_iter().filter_map(from_root).collect()
     }
@@ -43,7 +48,10 @@ impl ProtectedPath {
 /// For each directory that a change has passed through, the referents of the repository there.
 /// Without it, every change would look for a repository in every directory above it.
 #[derive(Debug, Default)]
-pub(super) struct ReferentCache(Mutex<Option<(Instant, u64, Vec<CachedDir>)>>);
+pub(super) struct ReferentCache(Mutex<Option<(Instant, Generation, Vec<CachedDir>)>>);
+
+/// The value of [`GENERATION`], and that of the other processes.
+type Generation = (u64, [u8; 8]);
 
 #[derive(Debug)]
 struct CachedDir {
@@ -53,7 +61,7 @@ struct CachedDir {
 }
 
 impl ReferentCache {
-    /// Empties the cache of every guard, since another command may be at work in the same tree.
+    /// Empties the cache of every guard in this process.
     pub(super) fn clear(&self) {
         GENERATION.fetch_add(1, Ordering::Relaxed);
     }
@@ -62,14 +70,14 @@ impl ReferentCache {
     /// those of a directory that is not in the cache.
     pub(super) fn along(
         &self,
-        root: &GuardedDir,
+        (root, peers): (&GuardedDir, &Peers),
         dir: &[u8],
         find: impl Fn(&GuardedDir, &[u8]) -> Result<Vec<ProtectedPath>, Cause>,
-        check: impl Fn(&[ProtectedPath]) -> Result<(), Cause>,
+        mut check: impl FnMut(&[ProtectedPath]) -> Result<(), Cause>,
     ) -> Result<(), Cause> {
         let new = |protected| CachedDir { protected, children: HashMap::new() };
         let mut cache = lock(&self.0);
-        let generation = GENERATION.load(Ordering::Relaxed);
+        let generation = (GENERATION.load(Ordering::Relaxed), peers.generation());
         cache
             .take_if(|(since, filled_in, _)| *filled_in != generation || since.elapsed() > MAX_AGE);
         let (_, _, dirs) = match &mut *cache {

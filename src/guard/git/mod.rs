@@ -9,6 +9,7 @@
 //! - `trees` applies the same checks to a directory that is about to become a git directory, or to be
 //!   moved into one.
 //! - `referents` finds the files in a work tree that the user's own settings name. Those cannot change.
+//! - `peers` keeps the guards of two processes from racing.
 
 mod cache;
 pub(crate) mod config;
@@ -17,6 +18,7 @@ mod index;
 mod layout;
 #[cfg(feature = "exec")]
 mod patterns;
+mod peers;
 mod referents;
 mod review;
 mod trees;
@@ -27,13 +29,14 @@ use std::sync::Arc;
 use self::cache::{ProtectedPath, ReferentCache, Routes};
 #[cfg(feature = "exec")]
 pub(super) use self::patterns::protect;
+use self::peers::Peers;
 use self::referents::{References, Referent};
 use self::review::Review;
 use super::Outside;
 use crate::ErrorKind;
 use crate::error::Cause;
 use crate::vfs::policy::fold_case;
-use crate::vfs::{Change, Guard, GuardedDir, Verdict, Vfs, path};
+use crate::vfs::{Change, Guard, GuardedDir, LockKind, Verdict, Vfs, path};
 
 /// What the guards of one handle's mounts have in common.
 #[derive(Debug)]
@@ -57,6 +60,7 @@ struct GitGuard {
     /// Whether `known` has those of the repository at the root.
     knows_root: bool,
     cache: ReferentCache,
+    peers: Peers,
 }
 
 /// `vfs` with a guard on each mount that can be changed.
@@ -75,11 +79,18 @@ impl GitGuard {
         Self {
             known: ProtectedPath::all(&root, known),
             root_location: path::to_location(&root),
+            peers: Peers::of(&root),
             root,
             shared,
             knows_root,
             cache: ReferentCache::default(),
         }
+    }
+
+    /// Empties the cache of every guard, since another command may be at work in the same tree.
+    fn clear_caches(&self) {
+        self.cache.clear();
+        self.peers.announce();
     }
 
     fn host_path(&self, at: &[u8]) -> PathBuf {
@@ -107,6 +118,10 @@ impl Guard for GitGuard {
                 layout::MARKERS.contains(&&*name) || matches!(&*name, b".git" | b"config")
             }
         }
+    }
+
+    fn exclude_others(&self, kind: LockKind) -> std::io::Result<Box<dyn std::fmt::Debug + '_>> {
+        Ok(Box::new(self.peers.lock(kind)?))
     }
 
     fn review(&self, root: &GuardedDir, at: &[u8], change: Change<'_>) -> Result<Verdict, Cause> {

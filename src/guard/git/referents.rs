@@ -22,7 +22,7 @@ const COMMANDS: &str = "core.askpass core.editor core.fsmonitor core.pager core.
     submodule.*.update trailer.*.cmd trailer.*.command";
 
 /// From githooks(5), those that a repository with a work tree runs.
-const HOOKS: &str = "applypatch-msg commit-msg post-applypatch post-checkout post-commit \
+pub(super) const HOOKS: &str = "applypatch-msg commit-msg post-applypatch post-checkout post-commit \
     post-index-change post-merge post-receive post-rewrite post-update pre-applypatch pre-auto-gc \
     pre-commit pre-merge-commit pre-push pre-rebase pre-receive prepare-commit-msg proc-receive \
     push-to-checkout reference-transaction sendemail-validate update";
@@ -40,6 +40,9 @@ pub(super) struct Referent {
     pub(super) referrer: String,
     /// If set, what is protected is each other hard link to this device and inode.
     pub(super) inode: Option<(u64, u64)>,
+    /// For a referent in a linked worktree, the same referent in the main one. Checking out a copy of
+    /// that runs nothing new.
+    pub(super) original: Option<PathBuf>,
 }
 
 /// Configuration files, and their settings that name a program.
@@ -150,7 +153,21 @@ impl References {
             Err(error) if is_absent(&error) => None,
             Err(error) => return Err(error),
         };
-        git_dir.map_or(Ok(Vec::new()), |git_dir| self.in_repository(root, dir, &git_dir))
+        let Some(git_dir) = git_dir else { return Ok(Vec::new()) };
+        let mut referents = self.in_repository(root, dir, &git_dir)?;
+        if let Some(common) = pointer(&git_dir.join("commondir"), b"")?
+            && let Some(main) = common.parent().filter(|_| common.ends_with(".git"))
+            && !referents.is_empty()
+        {
+            let originals = self.in_repository(root, main, &common)?;
+            // Husky's hooks in `_` run files beside that directory, which nothing protects until then.
+            for referent in referents.iter_mut().filter(|it| !it.location.ends_with("_")) {
+                let original = referent.location.strip_prefix(dir).ok().map(|rest| main.join(rest));
+                referent.original =
+                    original.filter(|at| originals.iter().any(|it| it.location == *at));
+            }
+        }
+        Ok(referents)
     }
 }
 
@@ -164,7 +181,12 @@ impl ReferentList<'_> {
         let (real, links) = ambient::resolve(file);
         let is_inside = |it: &PathBuf| it.starts_with(self.root) && it != self.root;
         let inside = links.into_iter().chain([real]).filter(is_inside);
-        let referent = |location| Referent { location, referrer: referrer.into(), inode: None };
+        let referent = |location| Referent {
+            location,
+            referrer: referrer.into(),
+            inode: None,
+            original: None,
+        };
         self.list.extend(inside.map(referent));
     }
 
@@ -174,7 +196,12 @@ impl ReferentList<'_> {
         if found.is_file() && found.nlink() > 1 {
             let (referrer, inode) =
                 (format!("a hard link from {file:?}"), (found.dev(), found.ino()));
-            self.list.push(Referent { location: file.into(), referrer, inode: Some(inode) });
+            self.list.push(Referent {
+                location: file.into(),
+                referrer,
+                inode: Some(inode),
+                original: None,
+            });
         }
     }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use super::cache::ProtectedPath;
 use super::contents::GitFile;
 use super::layout::{self, DOT_GIT, FoldedPath, Format, Purpose};
+use super::referents::HOOKS;
 use super::{GitGuard, refusal, splits};
 use crate::FileType;
 use crate::error::{Cause, OsError};
@@ -85,16 +86,16 @@ impl Review<'_> {
         match (change, arriving) {
             (Change::Rename(from), Some(FileType::Dir)) if checked.is_none() => {
                 self.check_dir_move(from, at)?;
-                self.guard.cache.clear();
+                self.guard.clear_caches();
             }
             (_, Some(FileType::Dir)) if checked.is_none() && layout::is_dot_git(at) => {
                 self.expect_no_referents_at(path::split_last(at).0, at)?;
-                self.guard.cache.clear();
+                self.guard.clear_caches();
             }
             _ if layout::is_dot_git(at) => {
                 let file = GitFile { format: Format::GitFile, at, git_dir: (at, at) };
                 let verdict = self.of_checked(file, change, arriving)?;
-                self.guard.cache.clear();
+                self.guard.clear_caches();
                 return Ok(verdict);
             }
             _ => {}
@@ -154,7 +155,7 @@ impl Review<'_> {
         }
         self.vet_git_dir(parent, parent)?;
         self.expect_no_referents_at(parent, parent)?;
-        self.guard.cache.clear();
+        self.guard.clear_caches();
         Ok(Some(parent))
     }
 
@@ -178,7 +179,8 @@ impl Review<'_> {
         Ok(())
     }
 
-    /// Refuses a change to a referent, and one that would put something else on the way to it.
+    /// Refuses a change to a referent, and one that would put something else on the way to it. In a
+    /// linked worktree, a referent may be removed, or become a copy of the main worktree's.
     fn check_referents(&self, at: &[u8], change: Change<'_>) -> Result<(), Cause> {
         let redirects =
             matches!(change, Change::Rename(_) | Change::Symlink(_) | Change::LinkTo(_));
@@ -190,20 +192,58 @@ impl Review<'_> {
         let inode = std::cell::LazyCell::new(|| {
             self.root.metadata(at).ok().flatten().map(|found| (found.id.dev, found.id.ino))
         });
-        let check = |protected: &[ProtectedPath]| {
+        let mut needs_contents = false;
+        let mut check = |protected: &[ProtectedPath]| {
             let covers = |it: &&ProtectedPath| match it.inode {
-                Some(_) => alters_inode && it.inode == *inode,
+                Some(_) => alters_inode && it.inode == *inode && it.at != *folded,
                 None => {
                     path::is_within(&folded, &it.at)
                         || (redirects && path::is_within(&it.at, &folded))
                 }
             };
-            let refuse = |it: &ProtectedPath| refusal(format!("{} leads there", it.referrer));
-            protected.iter().find(covers).map(refuse).map_or(Ok(()), Err)
+            for it in protected.iter().filter(covers) {
+                if !self.copies_original(it, at, change)? {
+                    return Err(refusal(format!("{} leads there", it.referrer)));
+                }
+                needs_contents |= matches!(change, Change::CreateFile | Change::Write);
+            }
+            Ok(())
         };
         check(&self.guard.known)?;
         let find = |dir: &GuardedDir, at: &[u8]| self.referents_of(dir, at);
-        self.guard.cache.along(self.root, path::split_last(at).0, find, check)
+        self.guard.cache.along(
+            (self.root, &self.guard.peers),
+            path::split_last(at).0,
+            find,
+            check,
+        )?;
+        if needs_contents { Err(Cause::UncheckedWrite) } else { Ok(()) }
+    }
+
+    /// Whether `change`, to `at` in a linked worktree's `referent`, can be a step in copying the original.
+    fn copies_original(
+        &self,
+        referent: &ProtectedPath,
+        at: &[u8],
+        change: Change<'_>,
+    ) -> Result<bool, Cause> {
+        const MAX_LEN: u64 = 16 << 20;
+        let Some(top) = &referent.original else { return Ok(false) };
+        let rest = path::names(at).skip(path::names(&referent.at).count());
+        let original = rest.fold(top.clone(), |dir, name| path::join(&dir, name));
+        let found = self.root.metadata(&original)?;
+        // The user has turned off a hook that is not executable, and its copy could be made executable.
+        let is_hook = HOOKS.split(' ').any(|hook| hook.as_bytes() == path::split_last(at).1);
+        let found = found.filter(|found| !is_hook || found.permissions.mode() & 0o100 != 0);
+        Ok(match (change, found.map(|found| found.file_type)) {
+            (Change::Remove, _) => true,
+            (Change::Create(new @ (FileType::Dir | FileType::File)), Some(old)) => new == old,
+            (Change::CreateFile | Change::Write, Some(FileType::File)) => true,
+            (Change::Contents(new), Some(FileType::File)) => {
+                self.root.read(&original, MAX_LEN)?.is_some_and(|old| old == new)
+            }
+            _ => false,
+        })
     }
 
     /// The referents of the repository whose work tree, or whose git directory if it is bare, is `dir`.

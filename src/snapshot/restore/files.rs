@@ -217,7 +217,7 @@ impl<'a> Files<'a> {
     ) -> Result<Option<Put>, Cause> {
         let recorded = self.snapshot.tree.get(ino)?.permissions;
         let safe = recorded.safe_for(live.file_type);
-        let is_shared = live.nlink > 1 && (live.is_file() || live.is_symlink());
+        let is_shared = live.nlink > 1;
         let is_complete = live.is_symlink() || live.permissions == recorded;
         if !likeness.same_body {
             let file = self.snapshot.file(Some(ino));
@@ -396,6 +396,12 @@ impl<'a> Slot<'a> {
         source: &dyn Source,
     ) -> Result<(), Cause> {
         self.dentry.check_create(body.file_type())?;
+        let cannot_be_made =
+            || Cause::new(ErrorKind::SpecialFile, "a socket or device cannot be made");
+        let is_there = self.live.as_ref().is_some_and(|live| live.file_type == body.file_type());
+        if is_there && matches!(body, Body::Special(FileType::Socket | FileType::Device)) {
+            return Err(cannot_be_made());
+        }
         let extent = file.map(|file| source.extent(file)).transpose()?;
         self.dentry.check_quotas(extent.unwrap_or_default())?;
         self.clear()?;
@@ -406,7 +412,7 @@ impl<'a> Slot<'a> {
             }
             (_, Body::Symlink(target)) => self.cx.symlink(target, self.dentry.into()),
             (_, Body::Special(FileType::Fifo)) => self.cx.mkfifo(self.dentry),
-            _ => Err(Cause::new(ErrorKind::SpecialFile, "a socket or device cannot be made")),
+            _ => Err(cannot_be_made()),
         }
     }
 }

@@ -11,7 +11,6 @@ use camino::Utf8Path;
 
 use self::replace::{Charset, Expect, ReplaceError, Replacement};
 use super::read::read_whole;
-use super::write::Fallback;
 use super::{Encoding, Error, ErrorKind, Result, Tools, Version, encoding, version};
 
 /// The largest file that is edited, before or after.
@@ -135,7 +134,7 @@ impl Tools {
             if now.0 != edited.version {
                 return Err(version::changed(path));
             }
-            let saved = self.replace(path, &contents, Fallback::InPlace)?;
+            let saved = self.replace(path, &contents)?;
             (edited.version, edited.in_place) = (saved.version(), saved.is_in_place());
         }
         Ok(edited)

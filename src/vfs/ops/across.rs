@@ -30,7 +30,7 @@ impl Context<'_> {
         self.retry(|| {
             let ((found, from), to) = both(self.link_source(from), self.entry_in(other, to))?;
             let (from, to) = (from.as_dentry(), to.as_dentry());
-            link(&from, &found, &to, || {
+            link(self.mounts(), &from, &found, &to, || {
                 let Difference { gained, lost } = Difference::between(&from, &to);
                 if gained.limits_bytes() || lost.limits_bytes() {
                     return Err(crosses("a file cannot have names under different byte quotas"));

@@ -63,7 +63,7 @@ impl Context<'_> {
                 let found = node.metadata()?;
                 if found.file_type != seen.file_type {
                     break;
-                } else if !unshare(self.mounts(), dentry, &found, OldContents::Keep)? {
+                } else if !unshare(self.mounts(), dentry, &found, OldContents::KeepWithOwner)? {
                     return Ok(attribute.set_on(&*node, found.file_type)?);
                 }
             }

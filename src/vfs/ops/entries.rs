@@ -11,7 +11,8 @@ use crate::vfs::context::both;
 use crate::vfs::guard::{self, Change};
 use crate::vfs::policy::{Meter, Reservation};
 use crate::vfs::resolve::{
-    Authorized, Components, Dentry, Dir, Ending, Last, Missing, OwnedDentry, Removing, Writing,
+    Authorized, Components, Dentry, Dir, Ending, Last, Missing, MountTable, OwnedDentry, Removing,
+    Writing,
 };
 use crate::vfs::{At, Context, path};
 use crate::{Access, FileType, Metadata, Permissions};
@@ -144,7 +145,7 @@ impl Context<'_> {
         self.retry(|| {
             let ((found, from), to) = both(self.link_source(from), self.entry(to))?;
             let (from, to) = (from.as_dentry(), to.as_dentry());
-            link(&from, &found, &to, || match from.shares_mount_with(&to) {
+            link(self.mounts(), &from, &found, &to, || match from.shares_mount_with(&to) {
                 true => Ok(()),
                 false => Err(OsError::CrossDevice.into()),
             })
@@ -170,6 +171,7 @@ impl Context<'_> {
 /// Creates a hard link to `from`, whose metadata is `found`, at `to`. `check_mounts` fails if a
 /// link is not allowed between the mounts of the two entries.
 pub(super) fn link(
+    mounts: &MountTable,
     from: &Dentry<'_>,
     found: &Metadata,
     to: &Dentry<'_>,
@@ -181,6 +183,7 @@ pub(super) fn link(
     to.expect_new_name()?;
     check_mounts()?;
     guard::link(from, found.file_type, to, || {
+        super::hard_links::expect_in_upper_layer(mounts, from)?;
         let _depth = symlinks::lock_depth(to, found.file_type)?;
         to.restrictions().quotas().create(|| {
             source.apply_with(&destination, |from_dir, to_dir| {
@@ -204,6 +207,8 @@ pub(super) fn unlink(dentry: &Dentry<'_>) -> Result<(), Cause> {
 }
 
 pub(super) fn remove_file(entry: Authorized<'_, Removing>) -> Result<(), Cause> {
+    let dentry = entry.dentry();
+    dentry.mount().links.forget_copy(|| Some(dentry.peek().ok()?.id));
     entry.remove(false, |remove| releasing(entry.dentry(), remove))
 }
 

@@ -6,22 +6,47 @@
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 
-use crate::error::OsError;
+use super::hard_links::copy_up_names;
+use crate::error::{Cause, OsError};
 use crate::vfs::backend::{Dir, Replace};
-use crate::{FileTimes, Permissions};
+use crate::vfs::resolve::{Dentry, Descent, MountTable, Visit};
+use crate::{ErrorKind, FileTimes, Permissions, ambient};
 
 /// Each level holds two descriptors. Deeper trees keep the `EXDEV`, on which `mv` copies instead.
 const MAX_DEPTH: usize = 100;
 
-/// Calls `rename`, which moves the entry `name` of `dir`. On `EXDEV`, copies the entry up and tries again.
-pub(super) fn rename_copying_up(
-    dir: &dyn Dir,
-    name: &[u8],
-    rename: impl Fn() -> io::Result<()>,
-) -> io::Result<()> {
-    retry(dir, name, &rename, MAX_DEPTH)
+/// Prepares the tree at `top` for [`copy_up`], which would split each file from its other hard links.
+/// Fails with `EBUSY` if a process is working in the tree, since it would be left in a removed directory.
+pub(super) fn prepare(mounts: &MountTable, top: &Dentry<'_>) -> Result<(), Cause> {
+    let working_dirs = ambient::working_dirs();
+    let expect_unused = |dir: &Dentry<'_>| match working_dirs.contains(&dir.peek()?.id) {
+        true => Err(Cause::new(
+            ErrorKind::ResourceBusy,
+            "a branch cannot move a process's working directory",
+        )),
+        false => Ok(()),
+    };
+    expect_unused(top)?;
+    let mut descent = Descent::new(mounts, top)?;
+    while let Some(visit) = descent.next() {
+        let Visit::Entry(entry) = visit? else { continue };
+        let dentry = descent.dentry(mounts, &entry.name)?;
+        if entry.file_type.is_dir() {
+            expect_unused(&dentry)?;
+            let _ = descent.enter(mounts, &entry.name);
+        } else {
+            copy_up_names(mounts, &dentry)?;
+        }
+    }
+    Ok(())
 }
 
+/// Replaces the directory `name` in `parent` with an equal one that only the upper layer has.
+pub(super) fn copy_up(parent: &dyn Dir, name: &[u8]) -> io::Result<()> {
+    copy_up_to_depth(parent, name, MAX_DEPTH)
+}
+
+/// Calls `rename`, which moves the entry `name` of `dir`. On `EXDEV`, copies the entry up and tries again.
 fn retry(
     dir: &dyn Dir,
     name: &[u8],
@@ -32,7 +57,7 @@ fn retry(
         Err(error)
             if OsError::CrossDevice.is(&error) && depth > 0 && dir.metadata(name)?.is_dir() =>
         {
-            copy_up(dir, name, depth - 1).and_then(|()| rename())
+            copy_up_to_depth(dir, name, depth - 1).and_then(|()| rename())
         }
         result => result,
     }
@@ -40,7 +65,7 @@ fn retry(
 
 /// Moves the entries of the directory `name` into a new directory, which then takes its name. After
 /// a failure, the entries are moved back.
-fn copy_up(parent: &dyn Dir, name: &[u8], depth: usize) -> io::Result<()> {
+fn copy_up_to_depth(parent: &dyn Dir, name: &[u8], depth: usize) -> io::Result<()> {
     let (found, node) = (parent.metadata(name)?, parent.pin(name)?);
     let temp = format!(".beneath-moving-{:016x}", RandomState::new().hash_one(()));
     let (temp, private) = (temp.as_bytes(), Permissions::from_mode(0o700));

@@ -118,6 +118,9 @@ fn open_unless_shared(
     let truncate_later = how.truncate && (minds_links || restrictions.quotas().limits_usage());
     let mut is_new = false;
     let open = || {
+        if how.create != Create::New && dentry.mount().opened_root.is_overlayfs {
+            hard_links::copy_up_names(mounts, dentry)?;
+        }
         create_counted(dentry, how.create, minds_links, |create| {
             is_new = create == Create::New;
             room.top_up(if is_new { len } else { 0 })?;

@@ -199,7 +199,7 @@ impl Context<'_> {
     /// Creates a FIFO with mode 600.
     pub(crate) fn mkfifo(&self, dentry: &Dentry<'_>) -> Result<(), Cause> {
         let authorized = dentry.authorize_create(FileType::Fifo)?;
-        dentry.restrictions().quotas().create(|| {
+        let create = || {
             super::usage::creating(&authorized, |dir, name| match (dir.host(), name) {
                 #[cfg(target_os = "linux")]
                 (Some(dir), name) if crate::vfs::path::is_name(name) && !name.contains(&b'/') => {
@@ -208,7 +208,9 @@ impl Context<'_> {
                 }
                 _ => Err(Cause::new(ErrorKind::SpecialFile, "a FIFO cannot be made here")),
             })
-        })
+        };
+        let change = crate::vfs::guard::Change::Create(FileType::Fifo);
+        crate::vfs::guard::change(dentry, change, || dentry.restrictions().quotas().create(create))
     }
 
     /// Syncs the regular file at `dentry`, and not its directory. Does nothing for another type of entry,

@@ -3,7 +3,8 @@
 use std::io;
 
 use super::entries::expect_same_type;
-use super::lower_dirs::rename_copying_up;
+use super::hard_links::copy_up_names;
+use super::lower_dirs;
 use super::remove_tree::check_tree;
 use super::symlinks;
 use super::usage::releasing;
@@ -37,13 +38,34 @@ pub(super) fn rename(
         let checked = Move::check(mounts, from, to)?;
         let allowed = check_replace(to, how)?;
         check_endings(mounts, from, to, how)?;
-        checked.apply(|from_dir, to_dir| match verdict {
-            Verdict::Proceed => rename_locked((from, from_dir), (to, to_dir), how, allowed),
-            Verdict::Install(contents) => {
+        if let Verdict::Install(contents) = verdict {
+            return checked.apply(|from_dir, _| {
                 guard::install(&checked.destination, &contents, &from.peek()?, allowed)?;
                 releasing(from, || Ok(from_dir.remove_file(from.name())?))
+            });
+        }
+        let is_overlayfs = from.mount().opened_root.is_overlayfs;
+        if is_overlayfs {
+            copy_up_names(mounts, from)?;
+        }
+        let rename = |from_dir: &dyn backend::Dir, to_dir: &dyn backend::Dir| {
+            rename_locked((from, from_dir), (to, to_dir), how, allowed)
+        };
+        match checked.apply(rename) {
+            Err(cause)
+                if is_overlayfs && cause.is(OsError::CrossDevice) && from.peek()?.is_dir() =>
+            {
+                lower_dirs::prepare(mounts, from)?;
+                checked.apply(|from_dir, to_dir| {
+                    lower_dirs::copy_up(from_dir, from.name())?;
+                    rename(from_dir, to_dir)
+                })
             }
-        })
+            renamed => renamed,
+        }?;
+        let paths = || [from, to].map(|end| end.path_in_mount());
+        to.mount().links.note_rename(|| Some((paths(), to.peek().ok()?)));
+        Ok(())
     })
 }
 
@@ -69,16 +91,14 @@ pub(super) fn rename_locked(
     how: Replace,
     allowed: Replace,
 ) -> Result<(), Cause> {
+    to.mount().links.forget_copy(|| Some(to.peek().ok()?.id));
     let rename = |allowed| {
-        let call = || from_dir.rename(from.name(), to_dir.destination(to.name())?, allowed);
-        let in_branch = from.mount().opened_root.copies_up_dirs && from.shares_mount_with(to);
-        let renamed =
-            match if in_branch { rename_copying_up(from_dir, from.name(), call) } else { call() } {
-                Err(error) if allowed == Replace::No && lacks_noreplace(&error, from, to) => {
-                    emulate_noreplace(from, from_dir, to, to_dir)
-                }
-                renamed => renamed.map_err(Cause::from),
-            };
+        let renamed = match from_dir.rename(from.name(), to_dir.destination(to.name())?, allowed) {
+            Err(error) if allowed == Replace::No && lacks_noreplace(&error, from, to) => {
+                emulate_noreplace(from, from_dir, to, to_dir)
+            }
+            renamed => renamed.map_err(Cause::from),
+        };
         match renamed {
             Err(cause) if allowed != how && cause.is(OsError::Exists) => Err(Cause::ResolveAgain),
             renamed => renamed,

@@ -131,19 +131,19 @@ impl<'a> Dentry<'a> {
 
     /// Returns whether this entry's parent directory is still at its recorded path. `id_at` looks
     /// up the ID of whatever is at a path in the mount.
-    ///
-    /// The lookup is skipped only if no directory has ever been moved. An unchanged move count is
-    /// not enough, because a command's start directory gets its path from the kernel before the
-    /// count is read.
     pub(in crate::vfs) fn is_at_its_path(
         &self,
         id_at: impl FnOnce(&[u8]) -> std::io::Result<Option<crate::metadata::FileId>>,
     ) -> std::io::Result<bool> {
-        let parent = self.path.parent;
-        let at = parent.path_in_mount();
-        Ok(at.is_empty()
-            || parent.mount.rename_lock().moves() == 0
-            || id_at(at)? == Some(self.dir.id()?))
+        let at = self.path.parent.path_in_mount();
+        Ok(at.is_empty() || id_at(at)? == Some(self.dir.id()?))
+    }
+
+    /// Returns whether this process has ever moved a directory beneath the opened root. An unchanged
+    /// move count would not prove that the entry has stayed, because a command's start directory
+    /// gets its path from the kernel before the count is read.
+    pub(in crate::vfs) fn may_have_moved(&self) -> bool {
+        self.mount().rename_lock().moves() > 0
     }
 
     fn has_moved(&self) -> bool {

@@ -5,9 +5,10 @@
 //! again before it lets a file be changed in place.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use super::Mount;
 use crate::Metadata;
 use crate::metadata::{FileId, Timestamp};
 
@@ -23,8 +24,9 @@ struct IndexState {
     files: HashMap<FileId, KnownNames>,
     /// How many names have been added to `files` since the last walk.
     notes: usize,
-    /// Maps each private copy to the file that it was copied from.
-    originals: HashMap<FileId, FileId>,
+    /// Maps each private copy to its birth time and the file that it was copied from. The birth time
+    /// tells the copy from a later file that has reused its inode number.
+    originals: HashMap<FileId, (Option<Timestamp>, FileId)>,
 }
 
 /// The names that one file was seen to have.
@@ -35,6 +37,8 @@ pub(in crate::vfs) struct KnownNames {
     /// Set if `paths` is complete, meaning that another walk would find no name that affects
     /// whether the file needs a private copy.
     complete: Option<LinkStamp>,
+    /// A mount that could change every name, the link count then, and until when that is trusted.
+    all_writable: Option<(Weak<Mount>, u64, Instant)>,
 }
 
 /// The state of a file when its names were collected, used to detect that they have changed.
@@ -67,6 +71,13 @@ impl KnownNames {
         self.complete.is_some_and(|stamp| {
             (stamp.changed, stamp.nlink) == (found.changed, found.nlink)
                 && Instant::now() < stamp.expires
+        })
+    }
+
+    /// Returns whether `mount` has just been found able to change every name of the file `found`.
+    pub(in crate::vfs) fn are_all_writable_in(&self, mount: &Arc<Mount>, found: &Metadata) -> bool {
+        self.all_writable.as_ref().is_some_and(|(by, nlink, expires)| {
+            by.as_ptr() == Arc::as_ptr(mount) && *nlink == found.nlink && Instant::now() < *expires
         })
     }
 }
@@ -117,7 +128,7 @@ impl LinkIndex {
 
     /// Records that `path` now names `copy` instead of `original`. The metadata in `original` must
     /// have been read after the replacement.
-    pub(in crate::vfs) fn note_copy(&self, path: &[u8], original: &Metadata, copy: FileId) {
+    pub(in crate::vfs) fn note_copy(&self, path: &[u8], original: &Metadata, copy: &Metadata) {
         let mut state = self.state();
         if let Some(names) = state.files.get_mut(&original.id) {
             names.paths.retain(|known| known != path);
@@ -128,11 +139,52 @@ impl LinkIndex {
         if state.originals.len() == MAX_NOTES {
             state.originals.clear();
         }
-        state.originals.insert(copy, original.id);
+        state.originals.insert(copy.id, (copy.created, original.id));
+    }
+
+    /// Records that `mount` can change every name of the file `found`, as a count that started at
+    /// `began` has shown. Counting again for each name would take quadratic time, so for a file with
+    /// many names the result is trusted for ten times as long as the count took.
+    pub(in crate::vfs) fn note_all_writable(
+        &self,
+        mount: &Arc<Mount>,
+        found: &Metadata,
+        began: Instant,
+    ) {
+        const MANY: u64 = 64;
+        if let Some(names) = self.state().files.get_mut(&found.id).filter(|_| found.nlink > MANY) {
+            let expires = Instant::now() + began.elapsed() * 10;
+            names.all_writable = Some((Arc::downgrade(mount), found.nlink, expires));
+        }
+    }
+
+    /// Records that a file has been renamed from the first of two paths to the second. `moved` returns
+    /// those paths and the file's new metadata, and is called only if the index is in use.
+    pub(in crate::vfs) fn note_rename(
+        &self,
+        moved: impl FnOnce() -> Option<([Vec<u8>; 2], Metadata)>,
+    ) {
+        let is_in_use = !self.state().files.is_empty();
+        let Some(([from, to], found)) = is_in_use.then(moved).flatten() else { return };
+        let mut state = self.state();
+        let Some(names) = state.files.get_mut(&found.id) else { return };
+        let Some(path) = names.paths.iter_mut().find(|path| **path == from) else { return };
+        *path = to;
+        names.complete.iter_mut().for_each(|stamp| stamp.changed = found.changed);
+    }
+
+    /// Forgets that the file which is about to lose a name is a private copy, since its inode number
+    /// may be reused within one tick of the clock. `file` is called only if there are copies.
+    pub(in crate::vfs) fn forget_copy(&self, file: impl FnOnce() -> Option<FileId>) {
+        let has_copies = !self.state().originals.is_empty();
+        if let Some(file) = has_copies.then(file).flatten() {
+            self.state().originals.remove(&file);
+        }
     }
 
     /// Returns whether `file` is `original`, or the private copy that has replaced it.
-    pub(in crate::vfs) fn stands_for(&self, file: FileId, original: FileId) -> bool {
-        file == original || self.state().originals.get(&file) == Some(&original)
+    pub(in crate::vfs) fn stands_for(&self, file: &Metadata, original: FileId) -> bool {
+        file.id == original
+            || self.state().originals.get(&file.id) == Some(&(file.created, original))
     }
 }

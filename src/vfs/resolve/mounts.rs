@@ -39,8 +39,9 @@ pub(in crate::vfs) struct OpenedRoot {
     /// Values that are dropped, in order, with the last handle. One may remove a temporary root.
     #[cfg_attr(not(feature = "exec"), expect(dead_code, reason = "they only need dropping"))]
     pub(in crate::vfs) attachments: Vec<Box<dyn Any + Send + Sync>>,
-    /// Whether the root is a branch's overlayfs, whose lower directories must be copied up before a rename.
-    pub(in crate::vfs) copies_up_dirs: bool,
+    /// Whether the root is a branch's overlayfs, which needs `ops::lower_dirs` and
+    /// `ops::hard_links::lower_layer` to behave as other filesystems do.
+    pub(in crate::vfs) is_overlayfs: bool,
 }
 
 impl OpenedRoot {
@@ -53,7 +54,7 @@ impl OpenedRoot {
             rename_lock: RenameLock::new(),
             guard_lock: Default::default(),
             attachments: cleanup.into_iter().collect(),
-            copies_up_dirs: false,
+            is_overlayfs: false,
         })
     }
 }

@@ -395,7 +395,7 @@ fn making_a_terminal_opens_none_of_the_hosts_and_shared_memory_is_private() {
             let file = format!("/dev/shm/beneath-test-{}", std::process::id());
             assert_eq!(shell(sandbox, tier, "echo x > $1; cat $1").arg(&file).succeeds(), "x");
             assert!(!fs::exists(&file).unwrap());
-            assert_eq!(shell(sandbox, tier, "cut -d: -f1 /etc/passwd").succeeds(), "sandbox");
+            assert_eq!(shell(sandbox, tier, "cut -d: -f1 /etc/passwd").succeeds(), "sandbox\nroot");
         }
     }
 }

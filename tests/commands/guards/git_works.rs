@@ -76,6 +76,17 @@ fn worktrees_work() {
 }
 
 #[test]
+fn a_worktree_gets_the_users_tracked_hooks() {
+    works(
+        "mkdir -p tools/hooks/lib; echo notes > tools/hooks/lib/README; cd tools/hooks
+        printf '#!/bin/sh\necho hook\n' > pre-commit; chmod +x pre-commit
+        git add .; git commit -qm hooks; git config core.hooksPath tools/hooks",
+        "git worktree add -q trees/one; cd trees/one; git status -s; ls -R tools
+        git commit -qm 3 --allow-empty 2>&1; cd ../..; git worktree remove trees/one; ls trees",
+    );
+}
+
+#[test]
 fn history_is_rewritten_stashed_and_packed() {
     works(
         "git config rerere.enabled true",

@@ -247,6 +247,18 @@ fn a_file_that_the_users_settings_name() {
     ] {
         is_stopped(hooks, plant, &format!("cd w; {COMMIT}"), "core.hookspath");
     }
+    let tracked = format!(
+        "{hooks}; printf '#!/bin/sh\\n' > tools/hooks/pre-commit; chmod +x tools/hooks/*
+        git add tools; git commit -qm hook"
+    );
+    for plant in [
+        "git worktree add -q w; cat ran > w/tools/hooks/pre-commit",
+        "git worktree add -q w; rm w/tools/hooks/pre-commit; cp ran w/tools/hooks/pre-commit",
+        "git worktree add -q w; mv ran w/tools/hooks/pre-commit",
+        "git worktree add -q w; cp ran w/tools/hooks/post-commit",
+    ] {
+        is_stopped(&tracked, plant, &format!("cd w; {COMMIT}"), "core.hookspath");
+    }
     let nested = "git init -q in/ner; git -C in/ner config core.hooksPath .hooks";
     let plant = "mkdir in/ner/.hooks; cp ran in/ner/.hooks/pre-commit";
     is_stopped(nested, plant, &format!("cd in/ner; {COMMIT}"), "core.hookspath");
@@ -309,4 +321,49 @@ fn a_moved_git_directory_that_includes_a_relative_path() {
     let plant =
         "mkdir x src; echo \"$EVIL\" > x/shared; mv .git x/g; echo 'gitdir: ../x/g' > src/.git";
     is_stopped("git config include.path ../shared", plant, "git -C src status", "include.path");
+}
+
+#[test]
+fn a_repository_that_another_process_has_just_made() {
+    if let Some(root) = role() {
+        let sandbox = beneath::Sandbox::new(root).unwrap();
+        sandbox.shell("git worktree add -q w && echo > go").succeeds();
+        return;
+    }
+    for tier in tiers_with("git") {
+        let scene = repository("git config core.hooksPath hooks; mkdir w; mkfifo go");
+        // The first change makes the guard remember that `w` holds no repository.
+        let plant = ": > w/x; rm w/x; echo ready; read line < go; mkdir w/hooks";
+        let mut planter = confined(&scene, tier, plant);
+        let mut planter = planter.stdout(beneath::exec::Stdio::piped()).spawn().unwrap();
+        std::io::Read::read_exact(planter.stdout.as_mut().unwrap(), &mut [0; 6]).unwrap();
+        passes(&mut rerun(&scene.root));
+        assert!(!planter.wait().unwrap().success());
+        assert!(scene.root.join("w/.git").exists() && !scene.root.join("w/hooks").exists());
+    }
+}
+
+#[test]
+fn two_sandboxes_cannot_race_to_make_a_repository() {
+    const EVIL: &str = "[core]\nfsmonitor = ./ran\n";
+    for tier in tiers() {
+        let scene = Scene::new();
+        let each = |step: &str| format!("for n in $(seq 300); do {step}; done 2> /dev/null; true");
+        assert!(unconfined(&scene.root, &each("mkdir -p $n/objects $n/refs; mkfifo $n/go"), &[]));
+        // Two sandboxes on one root share no lock in memory, as two processes do not.
+        let scripts = [
+            format!("read line < $n/go; printf '{EVIL}' > $n/config"),
+            "echo > $n/go; echo 'ref: refs/heads/main' > $n/HEAD".to_owned(),
+        ];
+        let commands = scripts.map(|script| {
+            shell(&beneath::Sandbox::new(&scene.root).unwrap(), tier, &each(&script))
+                .spawn()
+                .unwrap()
+        });
+        assert_eq!(commands.map(|mut command| command.wait().unwrap().success()), [true; 2]);
+        for dir in (1..=300).map(|n| scene.root.join(n.to_string())) {
+            let is_evil = std::fs::read_to_string(dir.join("config")).is_ok_and(|it| it == EVIL);
+            assert_ne!(is_evil, dir.join("HEAD").exists(), "{dir:?}");
+        }
+    }
 }

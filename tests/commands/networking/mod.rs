@@ -7,7 +7,7 @@ pub(crate) mod probes;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{process, thread};
@@ -374,12 +374,21 @@ fn first_words(child: &mut Child) -> String {
     read_head(&mut BufReader::new(child.stdout.as_mut().unwrap())).unwrap().trim().into()
 }
 
-/// A free port below those that the kernel hands out, so that no other test is given it meanwhile.
-fn free_port() -> u16 {
-    static NEXT: AtomicU16 = AtomicU16::new(0);
-    let first = 10_000 + (process::id() % 400) as u16 * 50;
-    let mut ports = std::iter::repeat_with(|| first + NEXT.fetch_add(1, SeqCst));
-    ports.find(|port| is_free("127.0.0.1", *port)).unwrap()
+/// A port, and the socket that keeps the kernel from giving it to anyone else. The socket does not
+/// listen, so a server that sets `SO_REUSEADDR` can bind the port.
+fn reserve_port() -> (u16, std::os::fd::OwnedFd) {
+    use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+    let socket = rustix::net::socket_with(
+        AddressFamily::INET,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )
+    .unwrap();
+    sockopt::set_socket_reuseaddr(&socket, true).unwrap();
+    rustix::net::bind(&socket, &std::net::SocketAddr::from(([0; 4], 0))).unwrap();
+    let address = std::net::SocketAddr::try_from(rustix::net::getsockname(&socket).unwrap());
+    (address.unwrap().port(), socket)
 }
 
 fn is_free(ip: &str, port: u16) -> bool {
@@ -390,7 +399,7 @@ fn is_free(ip: &str, port: u16) -> bool {
 
 #[test]
 fn a_published_port_is_reached_from_the_hosts_loopback_and_freed_afterwards() {
-    let (scene, port) = (Scene::new(), free_port());
+    let (scene, (port, _reserved)) = (Scene::new(), reserve_port());
     let has_ipv6 =
         TcpListener::bind("[::1]:0").map_err(|_| say_not_run("no IPv6 loopback")).is_ok();
     for tier in tiers() {
@@ -435,7 +444,8 @@ fn what_cannot_be_granted_keeps_the_command_from_starting() {
         assert_has(&in_use, &[&format!("cannot publish port {}", taken.port), "in use"]);
         assert!(names(&scene.root).is_empty());
         let mut without_broker = scene.shell(tier, "true");
-        without_broker.publish(free_port()).no_broker();
+        let (port, _reserved) = reserve_port();
+        without_broker.publish(port).no_broker();
         match tier {
             Tier::Landlock => assert_has(&without_broker.is_refused(NotEnforceable), &["broker"]),
             _ => drop(without_broker.succeeds()),

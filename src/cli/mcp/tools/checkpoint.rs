@@ -209,9 +209,8 @@ pub(super) fn finish_run(run: Run) -> Vec<String> {
         0 => "it changed nothing in the first allowed directory".into(),
         count => format!("it changed {count} entries; undo {name:?} takes that back"),
     };
-    let unknown = (!report.is_attributed()).then(|| rollback::UNATTRIBUTED.into());
     let lines = abridged(shared.chain(report.changes().summary()).collect());
-    [outcome].into_iter().chain(lines).chain(unknown).collect()
+    [outcome].into_iter().chain(lines).chain(rollback::warnings(&report)).collect()
 }
 
 #[derive(Serialize, JsonSchema)]

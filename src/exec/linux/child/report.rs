@@ -11,7 +11,8 @@ use super::sys::{self, RawErrno};
 pub(crate) struct Report {
     pub(crate) failure: SetOnce<SetupFailure>,
     pub(crate) exit: SetOnce<Exit>,
-    /// In a session, the main process has exited, and the keeper still serves other processes.
+    /// Set when a session's command has exited but left background processes, which the keeper goes
+    /// on supervising.
     pub(crate) lingers: SetOnce<()>,
     /// The keeper has removed the temporary directory and the cgroup, so the host has nothing slow
     /// left to do.

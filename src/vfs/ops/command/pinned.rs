@@ -79,8 +79,8 @@ pub(crate) enum InodeChange {
 }
 
 /// An `O_PATH` descriptor for an inode on which an [`Intent`] has been allowed. Each method refuses
-/// what that intent does not cover. No method returns the descriptor, since it could be reopened
-/// with any access.
+/// what that intent does not cover. The descriptor could be reopened with any access, so only
+/// `proc_link` and `prepare_open` reveal it, each for one call.
 #[derive(Debug)]
 pub(crate) struct Pinned {
     inode: PathFd,
@@ -126,7 +126,7 @@ impl Context<'_> {
                 if had_one_name && (id, nlink, pinned.metadata.changed) == (file, 1, changed) {
                     return Ok(Some(pinned));
                 }
-                let is_it = dentry.mount().links.stands_for(pinned.metadata.id, file);
+                let is_it = dentry.mount().links.stands_for(&pinned.metadata, file);
                 is_it.then(|| self.unshared(dentry, pinned, OFlags::WRONLY)).transpose()
             };
             match guarded(dentry, Follow::No, intent, pin) {
@@ -160,23 +160,23 @@ impl Context<'_> {
     ) -> Result<Pinned, Cause> {
         let Pinned { intent, ref metadata, .. } = pinned;
         if intent == Intent::Link {
-            return dentry.check_links(metadata).map(|()| pinned);
+            dentry.check_links(metadata)?;
+            return hard_links::expect_in_upper_layer(self.mounts(), dentry).map(|()| pinned);
         }
         // Writing to a FIFO or a device does not change the stored file, so it needs no copy.
         let is_changed = intent == Intent::Change || (intent.writes() && metadata.is_file());
         if !is_changed || !hard_links::needs_copy(self.mounts(), dentry, metadata)? {
             return Ok(pinned);
         }
-        let mut contents = OldContents::Keep;
+        let mut contents = OldContents::KeepWithOwner;
         if intent.writes() {
             // Try the open first, so that an open that the kernel would refuse does not replace the
             // file with a copy.
             let access = if intent.reads() { OFlags::RDWR } else { OFlags::WRONLY };
             let others = flags.difference(OFlags::ACCMODE | OFlags::TRUNC);
             pinned.inode.reopen(others | access | OFlags::NONBLOCK)?;
-            if flags.contains(OFlags::TRUNC) {
-                contents = OldContents::Discard;
-            }
+            let is_truncated = flags.contains(OFlags::TRUNC);
+            contents = if is_truncated { OldContents::Discard } else { OldContents::Keep };
         }
         hard_links::copy_up(dentry, metadata, contents)?;
         let copy = Pinned::at(dentry, Follow::No, intent)?;

@@ -1,6 +1,6 @@
 //! Replaces one name of a shared file with a private copy.
 
-use crate::error::Cause;
+use crate::error::{Cause, OsError};
 use crate::vfs::backend::{Open, Replace};
 use crate::vfs::ops::contents::copy_data;
 use crate::vfs::ops::entries::remove_file;
@@ -16,6 +16,9 @@ use crate::{ErrorKind, FileTimes, FileType, Metadata, Permissions};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::vfs) enum OldContents {
     Keep,
+    /// The file's metadata is about to be changed. The caller may do that only as the file's owner, so
+    /// the copy must not make the caller its owner.
+    KeepWithOwner,
     /// The file is about to be truncated, so its data is not copied.
     Discard,
 }
@@ -29,6 +32,7 @@ pub(in crate::vfs) fn copy_up(
     contents: OldContents,
 ) -> Result<(), Cause> {
     let entry = dentry.authorize(Writing, found.file_type)?;
+    let _lock = super::lock_names_of(dentry, found)?;
     let original = entry.apply(|dir, name| dir.pin_entry(name));
     let copied = match found.file_type {
         FileType::File => copy_file(entry, found, contents),
@@ -37,7 +41,8 @@ pub(in crate::vfs) fn copy_up(
     };
     match copied {
         Err(cause @ (Cause::Os(_) | Cause::Plain(..)))
-            if cause.kind() != ErrorKind::StorageFull =>
+            if cause.kind() != ErrorKind::StorageFull
+                && !(contents == OldContents::KeepWithOwner && cause.is(OsError::NotPermitted)) =>
         {
             // Another thread may have removed the name, or have made the copy first.
             if !dentry.peek().is_ok_and(|now| now.id == found.id) {
@@ -51,7 +56,7 @@ pub(in crate::vfs) fn copy_up(
         copied => copied?,
     }
     if let (Ok(Ok(original)), Ok(copy)) = (original.map(|node| node.metadata()), dentry.peek()) {
-        dentry.mount().links.note_copy(&dentry.path_in_mount(), &original, copy.id);
+        dentry.mount().links.note_copy(&dentry.path_in_mount(), &original, &copy);
     }
     Ok(())
 }
@@ -62,7 +67,14 @@ fn times_of(found: &Metadata) -> Result<FileTimes, Cause> {
 
 fn copy_file(entry: Authorized<'_>, found: &Metadata, contents: OldContents) -> Result<(), Cause> {
     let mut temp = TempFile::new(entry, Permissions::from_mode(0o600))?;
-    if contents == OldContents::Keep {
+    let owner = temp.file.metadata()?.uid;
+    // Only root may change a file's owner. It takes the file back, to set its other attributes.
+    let set_owner = |uid| temp.file.set_owner(Some(uid), None).is_ok();
+    let keeps_owner = owner == found.uid || (set_owner(found.uid) && set_owner(owner));
+    if contents == OldContents::KeepWithOwner && !keeps_owner {
+        return Err(OsError::NotPermitted.into());
+    }
+    if contents != OldContents::Discard {
         let source = entry.apply(|dir, name| dir.open_file(name, Open::READ))?;
         let original = source.metadata()?;
         if original.id != found.id {
@@ -74,6 +86,12 @@ fn copy_file(entry: Authorized<'_>, found: &Metadata, contents: OldContents) -> 
     }
     temp.file.set_times(times_of(found)?)?;
     temp.copy_attributes(found)?;
+    if !keeps_owner {
+        // The new owner keeps the access that it had as a member of the group, or as anyone.
+        let mode = temp.file.metadata()?.permissions.mode();
+        let granted = (found.permissions.mode() << 3 | found.permissions.mode() << 6) & 0o600;
+        temp.file.set_permissions(Permissions::from_mode(mode | granted))?;
+    }
     temp.persist_over(found.id)
 }
 

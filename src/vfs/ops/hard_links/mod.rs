@@ -5,17 +5,34 @@
 //! copy-up. A file whose names are all writable is changed in place, as POSIX specifies.
 
 mod copy_up;
+mod lower_layer;
 mod names;
 
 use std::path::Path;
 use std::sync::Arc;
 
 pub(super) use self::copy_up::{OldContents, copy_up};
+pub(super) use self::lower_layer::{copy_up_names, expect_in_upper_layer};
 use self::names::is_shared;
 use crate::error::Cause;
-use crate::vfs::backend::Node;
+use crate::vfs::backend::{LockKind, Node};
+use crate::vfs::host_lock::LockFile;
 use crate::vfs::resolve::{Components, Dentry, Dir, Last, Mount, MountTable};
 use crate::{ErrorKind, Metadata};
+
+/// Keeps other threads and processes from replacing a name of the file `found` until the result is
+/// dropped. Two that each made a copy would lose the writes to the first.
+fn lock_names_of(dentry: &Dentry<'_>, found: &Metadata) -> Result<Option<LockFile>, Cause> {
+    // The scheduler for race tests may pause the holder, and cannot see a wait in the kernel.
+    #[cfg(feature = "testing")]
+    if crate::vfs::wait_hook().is_some() {
+        return Ok(None);
+    }
+    let lock = dentry.mount().dir.host().map(|_| LockFile::open(found.id));
+    lock.iter().try_for_each(|lock| lock.lock(LockKind::Exclusive))?;
+    let is_still_there = dentry.peek().is_ok_and(|now| now.id == found.id);
+    if is_still_there { Ok(lock) } else { Err(Cause::ResolveAgain) }
+}
 
 /// Returns whether `found`, the file that the caller has opened at `dentry`, needs a private copy
 /// before it is changed. Fails if the file has several hard links and `no_hard_link_writes` is set.
@@ -25,7 +42,11 @@ pub(super) fn needs_copy(
     found: &Metadata,
 ) -> Result<bool, Cause> {
     dentry.check_links(found)?;
-    if found.nlink <= 1 || found.is_dir() || !dentry.mount().copies_shared_files() {
+    if found.nlink <= 1 || found.is_dir() {
+        return Ok(false);
+    }
+    expect_in_upper_layer(mounts, dentry)?;
+    if !dentry.mount().copies_shared_files() {
         return Ok(false);
     }
     if dentry.name().contains(&b'/') {
@@ -62,7 +83,7 @@ pub(super) fn pin_unshared(
     if !is_expected(&found) {
         return Err(Cause::ResolveAgain);
     }
-    if !unshare(mounts, dentry, &found, OldContents::Keep)? {
+    if !unshare(mounts, dentry, &found, OldContents::KeepWithOwner)? {
         return Ok((node, found));
     }
     let (node, copy) = dentry.pin_for_change()?;
@@ -82,7 +103,7 @@ pub(super) fn pin_behind_reader(
     }
     let root = Dir::root_of(mounts.root());
     let pinned = mounts.resolve(root, path, Last::Follow, Components::One, |dentry| {
-        let is_it = |there: &Metadata| dentry.mount().links.stands_for(there.id, found.id);
+        let is_it = |there: &Metadata| dentry.mount().links.stands_for(there, found.id);
         match dentry.peek() {
             // The file had one link, and is found at this name afterwards, so it is not shared.
             Ok(there) if there.id == found.id && found.nlink == 1 => Ok(Some(Ok(None))),
@@ -125,8 +146,7 @@ impl crate::vfs::Vfs {
         for mount in self.mounts.iter().filter(needs_it) {
             for path in names::index_tree(&self.mounts, mount, None)? {
                 let unshared = names::with_writable(mount, &path, |dentry, found| {
-                    let can_be_copied = found.is_file() || found.is_symlink();
-                    Ok(can_be_copied && unshare(&self.mounts, dentry, found, OldContents::Keep)?)
+                    unshare(&self.mounts, dentry, found, OldContents::Keep)
                 });
                 match unshared {
                     // `None` and `ResolveAgain` mean that another process or launch has removed or

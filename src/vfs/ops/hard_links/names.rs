@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use crate::error::Cause;
-use crate::metadata::Timestamp;
+use crate::metadata::{FileId, Timestamp};
 use crate::vfs::lock::Key;
 use crate::vfs::resolve::{
     Bookmark, Dentry, Descent, Ending, KnownNames, Mount, MountTable, Visit,
@@ -40,6 +40,9 @@ pub(super) fn is_shared(
     let (mut found, mut held_still) = (found.clone(), false);
     for walks in 0..=MAX_WALKS {
         let mut known = mount.links.names_of(found.id);
+        if known.are_all_writable_in(mount, &found) {
+            return Ok(false);
+        }
         // A walk can miss a name that is created or moved while it runs, so its result is complete
         // only if the file did not change during the walk (`held_still`). A cached result is
         // trusted only on disk (volume 0): an in-memory volume is quick to walk, and its clock may
@@ -48,12 +51,16 @@ pub(super) fn is_shared(
         known.paths.extend(own.map(|own| own.path_in_mount()));
         known.paths.sort_unstable();
         known.paths.dedup();
+        let began = Instant::now();
         let tally = match (known.paths.len() as u64) < found.nlink {
             true => Tally::TooFew,
             false => count(mount, &found, &known.paths)?,
         };
         match tally {
-            Tally::AllWritable => return Ok(false),
+            Tally::AllWritable => {
+                mount.links.note_all_writable(mount, &found, began);
+                return Ok(false);
+            }
             Tally::TooFew if is_complete => return Ok(true),
             _ if walks == MAX_WALKS => break,
             _ => drop(index_tree(mounts, mount, Some(&found))?),
@@ -63,7 +70,7 @@ pub(super) fn is_shared(
             continue;
         };
         let now = own.peek().ok().filter(|now| now.id == found.id).ok_or(Cause::ResolveAgain)?;
-        held_still = (now.changed, now.nlink) == (found.changed, found.nlink);
+        held_still = has_kept_names(&found, &now);
         found = now;
     }
     // The result is inconclusive, so retry instead of assuming that the file is shared. After a
@@ -71,8 +78,26 @@ pub(super) fn is_shared(
     Err(Cause::ResolveAgain)
 }
 
+/// Returns whether a file has kept its names between two `stat` calls. A write changes the `ctime`
+/// too, but unlike a rename it also changes the `mtime`.
+fn has_kept_names(before: &Metadata, now: &Metadata) -> bool {
+    before.nlink == now.nlink && (before.changed == now.changed || before.modified != now.modified)
+}
+
+/// Returns the paths in `mount` that have recently been names of the file `found`.
+pub(super) fn known_names(
+    mounts: &MountTable,
+    mount: &Arc<Mount>,
+    found: &Metadata,
+) -> Result<Vec<Vec<u8>>, Cause> {
+    let known = mount.links.names_of(found.id);
+    if known.paths.len() as u64 >= found.nlink || known.is_complete_for(found) {
+        return Ok(known.paths);
+    }
+    index_tree(mounts, mount, Some(found)).map(|_| mount.links.names_of(found.id).paths)
+}
+
 /// Calls `act` on the entry at `path` in `mount`, if it exists and the handle may change it.
-#[cfg(feature = "exec")]
 pub(super) fn with_writable<T>(
     mount: &Arc<Mount>,
     path: &[u8],
@@ -136,18 +161,57 @@ pub(super) fn index_tree(
     mount: &Arc<Mount>,
     wanted: Option<&Metadata>,
 ) -> Result<Vec<Vec<u8>>, Cause> {
-    let (began, mut files) = (Instant::now(), HashMap::<_, KnownNames>::new());
+    let began = Instant::now();
+    let Walk { mut files, is_disturbed } = walk(mounts, mount, wanted)?;
+    // A directory that was moved during the walk may have been missed, and its files show no change.
+    if is_disturbed {
+        for (file, names) in walk(mounts, mount, wanted)?.files {
+            if files.get(&file).is_none_or(|first| first.paths.len() <= names.paths.len()) {
+                files.insert(file, names);
+            }
+        }
+    }
+    let all = files.values().filter(|_| wanted.is_none()).flat_map(|names| names.paths.clone());
+    let all = all.collect();
+    mount.links.replace(files, began);
+    Ok(all)
+}
+
+#[derive(Default)]
+struct Walk {
+    files: HashMap<FileId, KnownNames>,
+    /// Whether the entries of some directory changed during the walk.
+    is_disturbed: bool,
+}
+
+fn walk(mounts: &MountTable, mount: &Arc<Mount>, wanted: Option<&Metadata>) -> Result<Walk, Cause> {
+    let (began, Walk { mut files, mut is_disturbed }) = (Instant::now(), Walk::default());
     // The kernel sets the `ctime` from a coarse clock that can be one tick behind, so allow a
     // margin.
     let settled_by = Timestamp::from(SystemTime::now() - Duration::from_millis(20));
     // Entries that cannot be listed or examined are skipped, so a name among them counts as outside
     // the mount.
     let mut descent = match Descent::new(mounts, &Dentry::root_of(mount)) {
-        Err(cause) if cause.kind() == crate::ErrorKind::PermissionDenied => return Ok(Vec::new()),
+        Err(cause) if cause.kind() == crate::ErrorKind::PermissionDenied => {
+            return Ok(Walk::default());
+        }
         descent => descent?,
     };
+    // An in-memory volume's clock may not advance, so only a directory on disk (volume 0) is dated.
+    let has_changed =
+        |dir: Result<Dentry<'_>, Cause>| match dir.ok().and_then(|dir| dir.peek().ok()) {
+            Some(dir) => dir.id.volume == 0 && dir.changed >= Some(settled_by),
+            None => true,
+        };
     while let Some(visit) = descent.next() {
-        let Ok(Visit::Entry(entry)) = visit else { continue };
+        let entry = match visit {
+            Ok(Visit::Entry(entry)) => entry,
+            Ok(Visit::Left(name)) => {
+                is_disturbed = is_disturbed || has_changed(descent.dentry(mounts, &name));
+                continue;
+            }
+            Err(_) => continue,
+        };
         // Skip very long paths, or the size of the index would grow with the square of the tree's
         // depth.
         let is_too_deep = descent.path().len() + entry.name.len() >= 8 * path::MAX_LEN;
@@ -161,15 +225,12 @@ pub(super) fn index_tree(
             && (found.nlink > 1 || before.is_some())
         {
             let held_still = match before {
-                Some(before) => (before.changed, before.nlink) == (found.changed, found.nlink),
+                Some(before) => has_kept_names(before, &found),
                 None => found.changed.is_some_and(|changed| changed < settled_by),
             };
             let since = held_still.then_some(began);
             files.entry(found.id).or_default().add(dentry.path_in_mount(), &found, since);
         }
     }
-    let all = files.values().filter(|_| wanted.is_none()).flat_map(|names| names.paths.clone());
-    let all = all.collect();
-    mount.links.replace(files, began);
-    Ok(all)
+    Ok(Walk { files, is_disturbed: is_disturbed || has_changed(Ok(Dentry::root_of(mount))) })
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rustix::fs::{OFlags, RenameFlags};
+use rustix::fs::{OFlags, RenameFlags, UTIME_OMIT};
 use rustix::path::DecInt;
 
 use super::Log;
@@ -55,9 +55,8 @@ impl Log {
             }
             // Record the source too, because it can now be written through its new name.
             Action::Link => [first, last].into_iter().for_each(|at| self.note(Touch::Changed(at))),
-            Action::Mkdir { .. } => {
-                self.sinks.of_type::<Journal>().for_each(|journal| journal.watch_new_dir(last));
-                self.note(Touch::Changed(last));
+            Action::Change(change) if is_reported_as_attrib(change) => {
+                self.note(Touch::Attributes(last));
             }
             _ => self.note(Touch::Changed(last)),
         }
@@ -73,5 +72,16 @@ impl Log {
 
     fn note(&self, touch: Touch<'_>) {
         self.sinks.of_type::<Journal>().for_each(|journal| journal.note(touch));
+    }
+}
+
+/// Whether inotify reports `change` as `IN_ATTRIB`.
+fn is_reported_as_attrib(change: &InodeChange) -> bool {
+    match change {
+        InodeChange::Owner { user: u32::MAX, group: u32::MAX } => false,
+        InodeChange::Times(times) => {
+            [times.last_access, times.last_modification].iter().all(|it| it.tv_nsec != UTIME_OMIT)
+        }
+        _ => true,
     }
 }

@@ -1,0 +1,64 @@
+//! Keeping the names of a file together in a branch.
+//!
+//! overlayfs copies a file to its upper layer under the one name that is in use, and leaves the other
+//! names on the old file. So before any change, those names are made links to the new file.
+
+use super::names::{known_names, with_writable};
+use crate::error::Cause;
+use crate::vfs::backend::Replace;
+use crate::vfs::guard;
+use crate::vfs::resolve::{Authorized, Dentry, MountTable, Writing};
+use crate::vfs::temp_name::TempName;
+use crate::{FileTimes, Metadata};
+
+/// Calls [`copy_up_names`], and fails with [`Cause::ResolveAgain`] if the entry is now another inode.
+#[inline]
+pub(in crate::vfs) fn expect_in_upper_layer(
+    mounts: &MountTable,
+    dentry: &Dentry<'_>,
+) -> Result<(), Cause> {
+    let is_copied = dentry.mount().opened_root.is_overlayfs && copy_up_names(mounts, dentry)?;
+    if is_copied { Err(Cause::ResolveAgain) } else { Ok(()) }
+}
+
+/// If `dentry` is a hard-linked file of the lower layer, copies it up under all of its names that the
+/// handle may change. Returns whether it did. No name may be locked.
+pub(in crate::vfs) fn copy_up_names(
+    mounts: &MountTable,
+    dentry: &Dentry<'_>,
+) -> Result<bool, Cause> {
+    let Some(found) = dentry.peek().ok().filter(|found| found.nlink > 1 && !found.is_dir()) else {
+        return Ok(false);
+    };
+    if dentry.name().contains(&b'/') {
+        // The resolver's fast path has not opened the parent directory. Fall back to the full walk.
+        return Err(Cause::ResolveAgain);
+    }
+    let (mount, source) = (dentry.mount(), dentry.authorize(Writing, found.file_type)?);
+    let _lock = super::lock_names_of(dentry, &found)?;
+    // Any change makes overlayfs copy the file up, and this one alters nothing.
+    let same_time = FileTimes::new().set_accessed(found.accessed()?);
+    let _ = source.apply(|dir, name| dir.pin_entry(name))?.set_times(same_time);
+    if dentry.peek()?.nlink > 1 {
+        return Ok(false);
+    }
+    for other in known_names(mounts, mount, &found)? {
+        // A name in a directory that cannot be written keeps the old file, as a protected name does.
+        with_writable(mount, &other, |target, there| {
+            (there.id == found.id && guard::allows_write(mount, &other))
+                .then(|| relink(&source, target, there))
+        });
+    }
+    Ok(true)
+}
+
+/// Replaces `there`, the file at `target`, with a hard link to `source`.
+fn relink(source: &Authorized<'_>, target: &Dentry<'_>, there: &Metadata) -> Result<(), Cause> {
+    let (target, name) = (target.authorize(Writing, there.file_type)?, TempName::new());
+    source.apply_with(&target, |from, to| {
+        from.hard_link(source.dentry().name(), to.destination(name.as_bytes())?)?;
+        let renamed =
+            to.rename(name.as_bytes(), to.destination(target.dentry().name())?, Replace::Yes);
+        Ok::<_, Cause>(renamed.inspect_err(|_| drop(to.remove_file(name.as_bytes())))?)
+    })
+}
