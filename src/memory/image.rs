@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use super::Volumes;
 use super::volume::{State, Volume};
-use crate::Sandbox;
 use crate::tree::{Ino, Tree};
-use crate::vfs::Identity;
+use crate::vfs::{Identity, Vfs};
 
 impl State {
     /// The tree without the inodes that only a handle keeps alive.
@@ -22,24 +22,25 @@ impl State {
     }
 }
 
-impl Sandbox {
-    /// The volume and its root's identity, if this handle could reach all of the volume anyway, by
+impl Volumes {
+    /// The volume and its root's identity, if `vfs` could reach all of the volume anyway, by
     /// changing permissions if need be.
-    fn whole_volume(&self) -> Option<(&Arc<Volume>, Identity)> {
-        let id = self.vfs().unrestricted_root().filter(|id| id.ino == Ino::ROOT.0)?;
-        let volume = self.volumes.direct(id.volume).filter(|volume| volume.base.is_none())?;
+    fn whole_volume(&self, vfs: &Vfs) -> Option<(&Arc<Volume>, Identity)> {
+        let id = vfs.unrestricted_root().filter(|id| id.ino == Ino::ROOT.0)?;
+        let volume = self.direct(id.volume).filter(|volume| volume.base.is_none())?;
         Some((volume, Identity::in_memory(id)))
     }
 
-    pub(crate) fn memory_image(&self) -> Option<(Tree, Identity)> {
-        self.whole_volume().map(|(volume, root)| (volume.lock().image(), root))
+    /// The tree of `vfs` and its root's identity, if `vfs` is one whole volume.
+    pub(crate) fn image(&self, vfs: &Vfs) -> Option<(Tree, Identity)> {
+        self.whole_volume(vfs).map(|(volume, root)| (volume.lock().image(), root))
     }
 
     /// Replaces the whole volume with `image`, which was taken of the volume `origin`. Returns `false`
     /// if the changes must be checked, counted or recorded one by one, if the image does not fit, or
     /// if an open handle would end up on another file.
-    pub(crate) fn load_memory_image(&self, image: &Tree, origin: Identity) -> bool {
-        let whole = self.whole_volume().filter(|_| !self.vfs().counts_changes());
+    pub(crate) fn load_image(&self, vfs: &Vfs, image: &Tree, origin: Identity) -> bool {
+        let whole = self.whole_volume(vfs).filter(|_| !vfs.counts_changes());
         let Some((volume, root)) = whole else { return false };
         let mut state = volume.lock();
         let lineage = |tree: &Tree, ino| tree.find(ino).map(|inode| inode.lineage);

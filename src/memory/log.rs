@@ -7,10 +7,11 @@ use super::Volumes;
 use super::imports::Imports;
 use super::names::DirName;
 use super::volume::State;
+use crate::ErrorKind;
 use crate::error::Cause;
 use crate::metadata::FileId;
 use crate::tree::{Body, Ino, Inode, NAME_COST, Name, Tree};
-use crate::{ErrorKind, Sandbox};
+use crate::vfs::Vfs;
 
 /// The most memory that a log may stand for.
 const MAX_COST: u64 = 1 << 30;
@@ -202,9 +203,14 @@ impl Recording {
         Self { trees: vec![tree], events, imports: vec![Imports::default()] }
     }
 
-    /// Returns a fork of `template` whose volumes hold `trees`, which are states of this recording.
-    pub(crate) fn open(&self, template: &Sandbox, trees: &[Tree]) -> Result<Sandbox, Cause> {
-        template.fork_with(|index, state| State {
+    /// Like [`Volumes::fork`], where the copies hold `trees`, which are states of this recording.
+    pub(crate) fn fork(
+        &self,
+        volumes: &Volumes,
+        vfs: &Vfs,
+        trees: &[Tree],
+    ) -> Result<(Vfs, Volumes), Cause> {
+        volumes.fork_with(vfs, |index, state| State {
             imports: self.imports[index].clone(),
             ..state.holding(trees[index].clone())
         })

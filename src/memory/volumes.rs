@@ -2,17 +2,17 @@
 
 use std::io;
 use std::panic::{RefUnwindSafe, UnwindSafe};
-use std::path::Path;
 use std::sync::Arc;
 
 use super::Clock;
 use super::dir::MemoryDir;
 use super::overlay::OverlayDir;
 use super::volume::{State, Volume};
+use crate::ErrorKind;
 use crate::error::Cause;
 use crate::tree::{Ino, Tree};
+use crate::vfs::Vfs;
 use crate::vfs::backend::{DestinationDir, DirRef};
-use crate::{Error, ErrorKind, Operation, Result, Sandbox};
 
 #[derive(Clone, Default)]
 pub(crate) struct Volumes {
@@ -102,69 +102,48 @@ impl Volume {
     }
 }
 
-impl Sandbox {
-    /// An empty memory sandbox that has this process's user and the system's clock.
-    pub(crate) fn memory_like_disk(limit: u64) -> Self {
-        let sandbox = Self::memory_with_limit(limit);
-        for volume in sandbox.volumes.iter() {
+impl Volumes {
+    /// Gives each volume this process's user and the system's clock.
+    pub(crate) fn imitate_disk(&self) {
+        for volume in self.iter() {
             let mut state = volume.lock();
             let user = super::user::VolumeUser::of_process();
             state.tree.edit(Ino::ROOT, |root| root.owner = user.ids);
             (state.user, state.time_source) = (user, super::clock::TimeSource::System);
         }
-        sandbox
     }
 
-    /// A copy of a [`memory`](Self::memory) sandbox or an [`overlay`](Self::overlay), in the same time
-    /// at any size. The two share whatever neither changes, and neither sees the other's changes.
-    ///
-    /// The copy has the same rules, modes, sinks and size limit, and draws on the same quotas.
-    /// Mounts in memory are copied, and read-only ones on disk are shared.
-    ///
-    /// # Errors
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) if any other part is on disk: use `overlay`
-    /// instead.
-    ///
-    /// # Examples
-    /// ```
-    /// let fixture = beneath::Sandbox::memory();
-    /// fixture.write("config", "a")?;
-    /// let trial = fixture.fork()?;
-    /// trial.write("config", "b")?;
-    /// assert_eq!(fixture.read("config")?, b"a");
-    /// # Ok::<(), beneath::Error>(())
-    /// ```
-    pub fn fork(&self) -> Result<Self> {
-        let fork = self.fork_with(|_, state| state.holding(state.image()));
-        fork.map_err(|cause| Error::new(Operation::Fork, Path::new("."), cause))
+    /// The clock of the volume with this id.
+    pub(crate) fn clock_of(&self, id: usize) -> Option<Clock> {
+        self.get(id).cloned().map(Clock)
     }
 
-    /// The clock that dates changes to the root, or `None` if the root is on disk.
-    pub fn clock(&self) -> Option<Clock> {
-        let root = self.metadata(".").ok()?;
-        self.volumes.get(root.id.volume).cloned().map(Clock)
+    /// Copies the volumes. Returns a copy of `vfs` whose mounts lie on the copies, and the copies.
+    pub(crate) fn fork(&self, vfs: &Vfs) -> Result<(Vfs, Self), Cause> {
+        self.fork_with(vfs, |_, state| state.holding(state.image()))
     }
 
     /// Like [`Self::fork`], where the copy of each volume has the state that `copy` returns. `copy`
-    /// gets the volume's position in `self.volumes`, which the copy has in the fork too.
+    /// gets the volume's position in `self`, which the copy has in the fork too.
     #[expect(clippy::disallowed_methods, reason = "each mount gets the same directory of a copy")]
     pub(super) fn fork_with(
         &self,
+        vfs: &Vfs,
         mut copy: impl FnMut(usize, &State) -> State,
-    ) -> Result<Self, Cause> {
+    ) -> Result<(Vfs, Self), Cause> {
         let unsupported = |why| Cause::new(ErrorKind::Unsupported, why);
         let not_in_memory = "it takes a sandbox that is in memory, with no faults put on it";
         // An overlay imports each mount's directory here, so that the copy of its volume has it.
         let mut places = Vec::new();
-        self.vfs().replace_backends(|mount| {
+        vfs.replace_backends(|mount| {
             if mount.limits_usage {
                 return Err(unsupported(
                     "max_usage counts one tree; make the copy first, and restrict that",
                 ));
             }
             places.push(match mount.dir.destination(b".")?.dir {
-                DestinationDir::Memory { volume, ino } if !self.volumes.is_intercepted => {
-                    let index = self.volumes.iter().position(|known| known.id == volume);
+                DestinationDir::Memory { volume, ino } if !self.is_intercepted => {
+                    let index = self.iter().position(|known| known.id == volume);
                     Some((index.ok_or_else(|| unsupported(not_in_memory))?, Ino(ino)))
                 }
                 _ if mount.is_read_only && mount.path != Some(b"") => None,
@@ -172,19 +151,17 @@ impl Sandbox {
             });
             Ok(mount.dir.clone())
         })?;
-        let copies = self.volumes.iter().enumerate();
+        let copies = self.iter().enumerate();
         let copies: Vec<_> = copies
             .map(|(index, volume)| Volume::new(copy(index, &volume.lock()), volume.base.clone()))
             .collect();
         let mut places = places.into_iter();
-        let vfs = self.vfs().replace_backends(|mount| {
+        let vfs = vfs.replace_backends(|mount| {
             let Some((index, ino)) = places.next().flatten() else { return Ok(mount.dir.clone()) };
             let is_no_xdev = Arc::ptr_eq(mount.dir, &mount.dir.clone().no_xdev());
             copies[index].open_dir(ino).map(|dir| if is_no_xdev { dir.no_xdev() } else { dir })
         })?;
-        let mut fork = self.with_vfs(vfs);
-        fork.volumes = Volumes::of(copies);
-        Ok(fork)
+        Ok((vfs, Self::of(copies)))
     }
 }
 

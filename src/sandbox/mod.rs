@@ -21,6 +21,8 @@ mod file;
 mod utf8;
 mod xattr;
 
+mod memory;
+
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;

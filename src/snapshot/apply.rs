@@ -21,7 +21,7 @@ impl Sandbox {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `overlay` is not an overlay, and the errors of
     /// [`snapshot`](Self::snapshot).
     pub fn changes_in(&self, overlay: &Self) -> Result<ChangeSet> {
-        let changes = overlay.overlay_changes();
+        let changes = overlay.volumes.overlay_changes(overlay.vfs());
         let changes =
             changes.map_err(|cause| Error::new(Operation::Snapshot, Path::new("."), cause))?;
         let mut selection = Selection::empty();

@@ -1,12 +1,13 @@
 //! Which paths an overlay may have changed, and whether its base has changed them too.
 
+use super::super::Volumes;
 use super::super::imports::{Origin, base_file};
 use super::super::volume::State;
 use crate::error::Cause;
 use crate::tree::{Ino, Inode};
 use crate::vfs::backend::DestinationDir;
-use crate::vfs::path;
-use crate::{ErrorKind, Metadata, Sandbox};
+use crate::vfs::{Vfs, path};
+use crate::{ErrorKind, Metadata};
 
 /// An overlay's changes at one moment.
 pub(crate) struct OverlayChanges(Vec<Layer>);
@@ -35,22 +36,20 @@ pub(crate) enum ChangedBy {
     Both,
 }
 
-impl Sandbox {
+impl Volumes {
+    /// The changes of the overlay `vfs`, whose mounts lie on these volumes.
     #[expect(
         clippy::disallowed_methods,
         reason = "it only asks each mount for its place in a volume"
     )]
-    pub(crate) fn overlay_changes(&self) -> Result<OverlayChanges, Cause> {
+    pub(crate) fn overlay_changes(&self, vfs: &Vfs) -> Result<OverlayChanges, Cause> {
         let (mut layers, no_overlay) =
             (Vec::new(), || Cause::new(ErrorKind::InvalidInput, "that is not an overlay"));
-        self.vfs().replace_backends(|mount| {
+        vfs.replace_backends(|mount| {
             match (mount.dir.destination(b".")?.dir, mount.path) {
                 (DestinationDir::Memory { volume, ino }, Some(path)) => {
-                    let volume = self
-                        .volumes
-                        .get(volume)
-                        .filter(|it| it.base.is_some())
-                        .ok_or_else(no_overlay)?;
+                    let volume =
+                        self.get(volume).filter(|it| it.base.is_some()).ok_or_else(no_overlay)?;
                     let state = volume.lock();
                     layers.push(Layer {
                         path: path.to_vec(),

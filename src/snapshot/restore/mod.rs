@@ -65,7 +65,8 @@ impl Sandbox {
     pub fn restore(&self, snapshot: &Snapshot) -> Result<Restored> {
         self.check_may_restore()?;
         self.vfs().run_on_tree(Operation::Restore, |cx| {
-            if snapshot.walked.is_none() && self.load_memory_image(&snapshot.tree, snapshot.origin)
+            if snapshot.walked.is_none()
+                && self.volumes.load_image(self.vfs(), &snapshot.tree, snapshot.origin)
             {
                 return Ok(Restored::default());
             }

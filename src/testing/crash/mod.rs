@@ -187,10 +187,8 @@ impl Recording {
     }
 
     /// The tree as the workload left it, with nothing lost. A check should pass there.
-    ///
-    /// # Errors
-    /// Those of [`Sandbox::fork`].
-    pub fn finished(&self) -> Result<Sandbox> {
+    #[cfg(feature = "cli")]
+    pub(crate) fn finished(&self) -> Result<Sandbox> {
         final_state(&self.template, self.log.clone(), |_| true).map_err(error)
     }
 
@@ -220,6 +218,16 @@ fn fork(template: &Sandbox) -> Result<Sandbox, Cause> {
     Ok(with_own_quotas(&fork))
 }
 
+/// A fork of `template` whose volumes hold `trees`, which are states of `recording`.
+fn fork_holding(
+    template: &Sandbox,
+    recording: &log::Recording,
+    trees: &[Tree],
+) -> Result<Sandbox, Cause> {
+    let (vfs, volumes) = recording.fork(&template.volumes, template.vfs(), trees)?;
+    Ok(template.with_volumes(vfs, volumes))
+}
+
 fn with_own_quotas(sandbox: &Sandbox) -> Sandbox {
     let [vfs] = Vfs::with_own_quotas([sandbox.vfs()]);
     sandbox.with_vfs(vfs)
@@ -238,7 +246,7 @@ pub(super) fn final_state(
         .filter(|(_, it)| !it.is_dropped && (it.settled_by.is_some() || is_kept(&it.action)));
     let mut disk = disk::Disk::new(&history, std::iter::empty());
     disk.crash(&history, &kept.map(|(id, _)| id).collect::<Vec<_>>(), false);
-    history.recording.open(template, &disk.into_trees())
+    fork_holding(template, &history.recording, &disk.into_trees())
 }
 
 fn error(cause: impl Into<Cause>) -> Error {
@@ -313,7 +321,7 @@ impl States {
     }
 
     fn state(&self, outcome: Survivors, trees: Vec<Tree>) -> State {
-        let sandbox = self.timeline.history.recording.open(&self.template, &trees);
+        let sandbox = fork_holding(&self.template, &self.timeline.history.recording, &trees);
         let sandbox = sandbox.expect("every state keeps the inodes of the fixture's directories");
         State { sandbox: with_own_quotas(&sandbox), outcome }
     }
