@@ -116,39 +116,47 @@ impl State {
     }
 }
 
-impl Node for MemoryFile {
-    fn metadata(&self) -> io::Result<Metadata> {
-        self.handle.metadata()
-    }
+/// Implements [`Node`] for an open file by passing each call to the inode in `$field`.
+macro_rules! forward_node {
+    ($file:ty, $field:ident) => {
+        impl Node for $file {
+            fn metadata(&self) -> io::Result<Metadata> {
+                self.$field.metadata()
+            }
 
-    fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
-        self.handle.set_permissions(permissions)
-    }
+            fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
+                self.$field.set_permissions(permissions)
+            }
 
-    fn set_times(&self, times: FileTimes) -> io::Result<()> {
-        self.handle.set_times(times)
-    }
+            fn set_times(&self, times: FileTimes) -> io::Result<()> {
+                self.$field.set_times(times)
+            }
 
-    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
-        self.handle.set_owner(uid, gid)
-    }
+            fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
+                self.$field.set_owner(uid, gid)
+            }
 
-    fn get_xattr(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
-        self.handle.get_xattr(name)
-    }
+            fn get_xattr(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
+                self.$field.get_xattr(name)
+            }
 
-    fn set_xattr(&self, name: &[u8], value: &[u8]) -> io::Result<()> {
-        self.handle.set_xattr(name, value)
-    }
+            fn set_xattr(&self, name: &[u8], value: &[u8]) -> io::Result<()> {
+                self.$field.set_xattr(name, value)
+            }
 
-    fn remove_xattr(&self, name: &[u8]) -> io::Result<bool> {
-        self.handle.remove_xattr(name)
-    }
+            fn remove_xattr(&self, name: &[u8]) -> io::Result<bool> {
+                self.$field.remove_xattr(name)
+            }
 
-    fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>> {
-        self.handle.list_xattrs()
-    }
+            fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>> {
+                self.$field.list_xattrs()
+            }
+        }
+    };
 }
+pub(super) use forward_node;
+
+forward_node!(MemoryFile, handle);
 
 impl File for MemoryFile {
     fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::import::Place;
 use crate::error::OsError;
-use crate::memory::file::{Description, MAX_OFFSET, MemoryFile};
+use crate::memory::file::{Description, MAX_OFFSET, MemoryFile, forward_node};
 use crate::memory::imports::base_file;
 use crate::memory::user::Need;
 use crate::memory::volume::{Handle, Volume};
@@ -182,39 +182,7 @@ impl FallThrough {
     }
 }
 
-impl Node for FallThrough {
-    fn metadata(&self) -> io::Result<Metadata> {
-        self.node.metadata()
-    }
-
-    fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
-        self.node.set_permissions(permissions)
-    }
-
-    fn set_times(&self, times: FileTimes) -> io::Result<()> {
-        self.node.set_times(times)
-    }
-
-    fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
-        self.node.set_owner(uid, gid)
-    }
-
-    fn get_xattr(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
-        self.node.get_xattr(name)
-    }
-
-    fn set_xattr(&self, name: &[u8], value: &[u8]) -> io::Result<()> {
-        self.node.set_xattr(name, value)
-    }
-
-    fn remove_xattr(&self, name: &[u8]) -> io::Result<bool> {
-        self.node.remove_xattr(name)
-    }
-
-    fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>> {
-        self.node.list_xattrs()
-    }
-}
+forward_node!(FallThrough, node);
 
 impl File for FallThrough {
     fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
