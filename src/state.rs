@@ -12,7 +12,7 @@ use crate::{Policy, Sandbox, ambient};
 
 /// A subdirectory of the state directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(dead_code, reason = "each belongs to one feature")]
+#[cfg_attr(not(all(feature = "checkpoint", feature = "exec")), expect(dead_code))]
 pub(crate) enum StateDir {
     Branches,
     Caches,

@@ -118,7 +118,7 @@ fn seconds(seconds: Option<f64>) -> Result<Option<Duration>, Failure> {
 
 fn set_defaults(command: &mut exec::Command, profiles: &[Py<Profile>]) -> Result<(), Failure> {
     command.toolchain(Toolchain::VirtualEnv);
-    Ok(profiles.iter().try_for_each(|profile| profile.get().0.apply_to_command(command))?)
+    profiles.iter().try_for_each(|it| it.get().0.apply_to_command(command)).map_err(invalid)
 }
 
 #[pyclass(frozen)]

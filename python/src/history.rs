@@ -173,7 +173,7 @@ pub(crate) fn overlay_changes(
 ) -> PyResult<(Changes, Vec<u8>)> {
     blocking(py, || {
         let (set, mut patch) = (base.0.changes_in(&overlay.0)?, Vec::new());
-        set.write_patch(&mut patch)?;
+        set.patch(&mut patch)?;
         Ok::<_, Failure>((changes(&set.diff()), patch))
     })
 }

@@ -52,7 +52,8 @@ impl Report {
 
     /// How many zip names were not UTF-8, and were read as code page 437 because no
     /// [`encoding`](super::Extractor::encoding) was given.
-    pub fn cp437_names(&self) -> u64 {
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the CLI uses it"))]
+    pub(crate) fn cp437_names(&self) -> u64 {
         self.cp437_names
     }
 }

@@ -25,7 +25,7 @@ const MAGIC: &[u8] = b"beneath branch\0";
 const VERSION: u8 = 1;
 
 /// How a [`Branch`](super::Branch) is stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Storage {
     /// Linux's overlayfs holds only the changes, so the branch is made at once for a tree of any size.
@@ -37,6 +37,15 @@ pub enum Storage {
     ///
     /// Commands see the copy at the base's path only in the `namespaces` tier. In other tiers, absolute paths
     /// into the base, such as those of a Python virtual environment, are refused.
+    Copy,
+}
+
+/// Encodes [`Storage`], so that serde's traits stay out of the public API. The order of the variants
+/// is part of the file format.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Storage")]
+enum StorageEncoding {
+    Overlay,
     Copy,
 }
 
@@ -62,6 +71,7 @@ enum Version {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct History {
+    #[serde(with = "StorageEncoding")]
     pub(super) storage: Storage,
     /// When the overlay was last mounted, as seconds and nanoseconds of the filesystem's clock.
     pub(super) mounted: (i64, u32),

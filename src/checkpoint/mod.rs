@@ -50,7 +50,7 @@ use std::sync::Arc;
 use self::catalog::Catalog;
 pub use self::catalog::Checkpoint;
 use self::format::Purpose;
-pub use self::git::{Commit, SharedRef};
+pub use self::git::SharedRef;
 pub use self::location::{default_store, hide_default_stores};
 pub use self::rollback::{Restored, Rollback, RollbackMode};
 pub use self::run::{Run, RunReport};

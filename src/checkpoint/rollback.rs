@@ -66,7 +66,8 @@ impl Rollback {
     }
 
     /// The git commits that it took out of the reflogs, the oldest first.
-    pub fn commits(&self) -> &[Commit] {
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the CLI uses it"))]
+    pub(crate) fn commits(&self) -> &[Commit] {
         &self.commits
     }
 

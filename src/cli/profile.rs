@@ -1,9 +1,9 @@
 //! `--profile FILE`: flags and a policy, kept in TOML.
 
-use std::error::Error;
+use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::settings_file::{self, Mistake, Setting};
+use crate::settings_file::{self, Mistake, ReadError, Setting};
 use crate::tools::one_line;
 use crate::{Policy, Sandbox};
 use clap::builder::{PathBufValueParser, TypedValueParser};
@@ -61,10 +61,11 @@ impl Profile {
     /// Gives `command` the profile's grants and limits.
     ///
     /// # Errors
-    /// If the profile both requires and waives a guarantee.
-    pub fn apply_to_command(&self, command: &mut crate::exec::Command) -> Result<(), String> {
-        self.commands
-            .apply(self.publish.iter().copied().fold(command, crate::exec::Command::publish))
+    /// [`InvalidInput`](io::ErrorKind::InvalidInput) if the profile both requires and waives a
+    /// guarantee.
+    pub fn apply_to_command(&self, command: &mut crate::exec::Command) -> io::Result<()> {
+        let command = self.publish.iter().copied().fold(command, crate::exec::Command::publish);
+        self.commands.apply(command).map_err(|why| io::Error::new(io::ErrorKind::InvalidInput, why))
     }
 
     /// Returns `tools` without the guards that the profile lifts.
@@ -74,8 +75,7 @@ impl Profile {
 
     pub(crate) fn parser() -> impl TypedValueParser<Value = Self> {
         PathBufValueParser::new().try_map(|path| {
-            Self::load(&expand_home(&path))
-                .map_err(|error| one_line(&error.to_string()).to_string())
+            Self::load(expand_home(&path)).map_err(|error| one_line(&error.to_string()).to_string())
         })
     }
 
@@ -87,11 +87,14 @@ impl Profile {
     /// Reads the profile at `path`.
     ///
     /// # Errors
-    /// If the file cannot be read or has a mistake, whose line the message names.
-    pub fn load(path: &Path) -> Result<Self, Box<dyn Error>> {
+    /// [`InvalidInput`](io::ErrorKind::InvalidInput) if `path` is not a regular file, and
+    /// [`InvalidData`](io::ErrorKind::InvalidData) for a mistake, whose line the message names.
+    /// Otherwise, the error of reading the file.
+    pub fn load(path: impl AsRef<Path>) -> io::Result<Self> {
+        let path = path.as_ref();
         // Opening a FIFO would block.
         if !path.metadata()?.is_file() {
-            return Err("it is not a regular file".into());
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"));
         }
         let mut profile = Self { path: std::path::absolute(path)?, ..Self::default() };
         settings_file::parse(&settings_file::read(path)?, VERSION, |section| {
@@ -106,7 +109,8 @@ impl Profile {
                     }
                 };
             settings.into_iter().try_for_each(|setting| take(&mut profile, setting))
-        })?;
+        })
+        .map_err(ReadError::from)?;
         Ok(Self { policy: profile.policy.protect_file(&profile.path)?, ..profile })
     }
 

@@ -228,7 +228,8 @@ pub(crate) enum Cause {
     ResolveAgain,
     /// In a command's view, the path has led into `/proc`. The broker resolves this rest of it.
     #[error("the path leads into /proc")]
-    InProcfs(#[allow(dead_code, reason = "only the broker reads it")] Vec<u8>),
+    #[cfg_attr(not(all(feature = "exec", target_os = "linux")), allow(dead_code))]
+    InProcfs(Vec<u8>),
     /// The launch may be tried again without a broker. It holds the cause and the remedy.
     #[cfg(feature = "exec")]
     #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux has the broker"))]

@@ -8,11 +8,16 @@ use crate::audit::Record;
 use crate::error::Cause;
 use crate::{Error, ErrorKind, Operation, Result, Sandbox};
 
-/// A grant to put to the user, made from a [`Refusal`](super::Refusal). Requires the `network` feature.
+/// A grant to put to the user. Requires the `network` feature.
+///
+/// Build one from the path or the host that a command lacked, as reported by
+/// [`Refusal::missing_grant`](super::Refusal::missing_grant) or
+/// [`Refusal::missing_host`](super::Refusal::missing_host).
 ///
 /// The command chose the path or the host, so only a person or a policy of your own should approve it.
 /// No grant overrides a rule of the sandbox.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum GrantRequest {
     /// For [`Command::allow_read`].
     Read(PathBuf),

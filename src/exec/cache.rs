@@ -30,22 +30,16 @@ const VARIABLES: &[(&str, &str)] = &[
 
 /// The private cache of one root, under `$XDG_STATE_HOME/beneath/caches`.
 ///
-/// A command that has a [toolchain](super::Command::toolchain) gets the cache as `XDG_CACHE_HOME`,
-/// and in the variables of the tools that ignore that. Only that root's confined commands use it, so
-/// they cannot poison a cache that you or another project trust. A cache follows its root when that
-/// is renamed, and a new directory at the same path gets a new cache.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Cache {
+/// [`Command::toolchain`](super::Command::toolchain) says which commands get it.
+pub(crate) struct Cache {
     dir: PathBuf,
     root: PathBuf,
 }
 
+#[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the CLI uses it"))]
 impl Cache {
     /// Returns every root's cache, sorted by the root's path.
-    ///
-    /// # Errors
-    /// If the directory of the caches exists and cannot be read.
-    pub fn list() -> Result<Vec<Self>> {
+    pub(crate) fn list() -> Result<Vec<Self>> {
         let Some(all) = StateDir::Caches.path().filter(|all| all.exists()) else {
             return Ok(Vec::new());
         };
@@ -62,25 +56,22 @@ impl Cache {
     }
 
     /// The path that the root had when a command last used the cache.
-    pub fn root(&self) -> &Path {
+    pub(crate) fn root(&self) -> &Path {
         &self.root
     }
 
     /// The cache's own directory.
-    pub fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         &self.dir
     }
 
     /// Whether the directory that the cache belongs to is no longer at [`root`](Self::root).
-    pub fn is_orphaned(&self) -> bool {
+    pub(crate) fn is_orphaned(&self) -> bool {
         name_for(&self.root).ok().as_deref() != self.dir.file_name().and_then(|name| name.to_str())
     }
 
     /// Removes the cache. The root's next command starts a new one.
-    ///
-    /// # Errors
-    /// If an entry cannot be removed.
-    pub fn remove(self) -> Result<()> {
+    pub(crate) fn remove(self) -> Result<()> {
         state::remove_tree(&self.dir)
     }
 }

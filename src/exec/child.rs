@@ -352,7 +352,8 @@ impl ExitStatus {
     /// command did not find, oldest first. If such a path exists on the host, the command lacked a
     /// grant for it. Only brokered calls are seen: changes, and reads under a `deny` or `mask`
     /// rule.
-    pub fn missing_paths(&self) -> impl DoubleEndedIterator<Item = (Access, &Path)> {
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the CLI uses it"))]
+    pub(crate) fn missing_paths(&self) -> impl DoubleEndedIterator<Item = (Access, &Path)> {
         self.refusals.missing.iter().map(|(access, path)| (*access, &**path))
     }
 

@@ -43,7 +43,7 @@ mod plan;
 mod reach;
 mod refusal;
 mod rules;
-#[allow(dead_code, reason = "only macOS and `contract` use it")]
+#[cfg_attr(not(target_os = "macos"), allow(dead_code, reason = "only macOS uses all of it"))]
 pub(crate) mod sbpl;
 mod session;
 mod stdio;
@@ -81,11 +81,15 @@ use std::ffi::OsStr;
 
 #[cfg(feature = "network")]
 pub use self::approval::GrantRequest;
-pub use self::cache::Cache;
+#[cfg(feature = "cli")]
+pub(crate) use self::cache::Cache;
 pub use self::child::{Child, ExitStatus, Output, Signal, Signaller};
 pub use self::command::Command;
 pub use self::guarantee::{Enforcement, Guarantee, Obstacle, Tier, UnknownNameError};
-#[allow(unused_imports, reason = "only `contract` uses it")]
+#[cfg_attr(
+    not(feature = "contract"),
+    expect(unused_imports, reason = "only `contract` uses it")
+)]
 pub(crate) use self::os::confine_std;
 #[cfg(all(feature = "branch", target_os = "linux"))]
 pub(crate) use self::os::{OverlayDirs, Overlays};

@@ -60,11 +60,6 @@ impl Clock {
     pub fn advance(&self, step: Duration) {
         self.now().checked_add(step).into_iter().for_each(|time| self.set(time));
     }
-
-    /// Makes the clock follow the system's, for programs that compare file times with the real time.
-    pub fn follow_system(&self) {
-        self.0.lock().time_source = TimeSource::System;
-    }
 }
 
 impl fmt::Debug for Clock {

@@ -1,8 +1,4 @@
 //! Reads the TOML files that people write: policy files, and the command line's profiles.
-//!
-//! This module is shared with the `beneath` binary, and is not part of the public API.
-
-#![allow(missing_docs, clippy::missing_errors_doc)]
 
 mod policy;
 
@@ -27,6 +23,15 @@ pub(crate) enum ReadError {
     Io(#[from] io::Error),
     #[error(transparent)]
     Mistake(#[from] Mistake),
+}
+
+impl From<ReadError> for io::Error {
+    fn from(error: ReadError) -> Self {
+        match error {
+            ReadError::Io(error) => error,
+            ReadError::Mistake(mistake) => Self::new(io::ErrorKind::InvalidData, mistake),
+        }
+    }
 }
 
 /// Reads a file as UTF-8 or, if its byte order mark says so, as UTF-16, which PowerShell writes.

@@ -51,7 +51,8 @@ impl Diff {
 
     /// Returns a summary for a person to review, with one line per change. In a checkpoint's diff,
     /// git's own files are folded into a single line, and so is each ignored directory.
-    pub fn summary(&self) -> Vec<String> {
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the CLI uses it"))]
+    pub(crate) fn summary(&self) -> Vec<String> {
         let is_folded_with = |a: &Change, b: &Change| {
             a.group == b.group && matches!(a.group, Group::IgnoredDir(_) | Group::GitDir(_))
         };

@@ -48,7 +48,7 @@ impl ChangeSet {
     ///
     /// # Errors
     /// Returns any error from writing to `out`.
-    pub fn write_patch(&self, mut out: impl Write) -> io::Result<()> {
+    pub fn patch(&self, mut out: impl Write) -> io::Result<()> {
         let read = |_, file: Recorded<'_>| InMemory.read(file, usize::MAX).map(Some);
         self.diff().iter().try_for_each(|change| out.write_all(&self.patch_of(change, read)?))
     }

@@ -60,12 +60,12 @@ fn a_name_is_never_split_inside_a_character() {
         assert_eq!(result.unwrap_err().kind(), ErrorKind::NameEncoding);
         assert_tree(&dir, "");
         let (dir, result) = from_windows(bytes, Some(encoding));
-        assert_eq!((result.unwrap().cp437_names(), dir.read(name).unwrap()), (0, b"1".into()));
+        assert_eq!((result.unwrap().entries(), dir.read(name).unwrap()), (2, b"1".into()));
     }
     let error = from_windows(b"\x97", Some("shift_jis")).1.unwrap_err();
     assert!(error.to_string().ends_with("not valid Shift_JIS"), "{error}");
     let (dir, result) = from_windows(b"d\\caf\x82", None);
-    assert_eq!((result.unwrap().cp437_names(), dir.try_exists("d/café").unwrap()), (1, true));
+    assert_eq!((result.unwrap().entries(), dir.read("d/café").unwrap()), (2, b"1".into()));
     for unknown in ["klingon", "cp1", "utf-16", ""] {
         assert!(unknown.parse::<CodePage>().unwrap_err().to_string().contains("unknown encoding"));
     }

@@ -1,6 +1,6 @@
 //! The cache that a root keeps between runs, and grants whose changes are discarded.
 
-use beneath::exec::{Cache, Tier, Toolchain};
+use beneath::exec::{Tier, Toolchain};
 use beneath::{ErrorKind, Sandbox};
 
 use crate::support::*;
@@ -28,17 +28,6 @@ fn a_toolchain_keeps_a_cache_that_only_its_root_reaches() {
                     .fails_with("Permission denied");
                 assert_eq!(run(&scene, "echo $XDG_CACHE_HOME").no_cache().succeeds(), "");
                 assert_eq!(scene.shell(tier, "echo $XDG_CACHE_HOME").succeeds(), "");
-
-                let roots = |caches: &[Cache]| {
-                    Vec::from_iter(caches.iter().map(|it| (it.root().to_owned(), it.is_orphaned())))
-                };
-                let mut expected = [(scene.root.clone(), false), (other.root.clone(), true)];
-                expected.sort();
-                drop(other);
-                let caches = Cache::list().unwrap();
-                assert_eq!(roots(&caches), expected);
-                caches.into_iter().for_each(|cache| cache.remove().unwrap());
-                assert_eq!(Cache::list().unwrap(), []);
             }
         },
     );

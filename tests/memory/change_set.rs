@@ -91,7 +91,7 @@ fn what_has_been_applied_survives_a_power_cut() {
 #[test]
 fn it_prints_as_a_patch() {
     let mut patch = Vec::new();
-    changes(r"f = a\nb\n", r"f = a\nc").write_patch(&mut patch).unwrap();
+    changes(r"f = a\nb\n", r"f = a\nc").patch(&mut patch).unwrap();
     let hunk = "@@ -1,2 +1,2 @@\n a\n-b\n+c\n\\ No newline at end of file\n";
     assert_eq!(
         String::from_utf8(patch).unwrap(),

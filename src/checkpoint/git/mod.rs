@@ -177,22 +177,13 @@ pub(super) fn protect_later_work(
 
 /// A git commit that a restore or an undo takes away. As text it is one line, escaped.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Commit {
+pub(crate) struct Commit {
     id: String,
+    /// What the reflog says of it, which is usually the first line of its message.
     subject: String,
 }
 
 impl Commit {
-    /// Its object id, in hexadecimal.
-    pub fn id(&self) -> &str {
-        &self.id
-    }
-
-    /// What the reflog says of it, which is usually the first line of its message.
-    pub fn subject(&self) -> &str {
-        &self.subject
-    }
-
     /// From a line of a reflog: the old id, the new id and the author, then a tab, the action and `: `.
     fn parse(line: &str) -> Option<Self> {
         let (id, message) = (line.split(' ').nth(1)?, line.split_once('\t')?.1);

@@ -18,28 +18,12 @@ const REFTABLES: &str = "reftable/tables.list";
 #[derive(Clone, Debug)]
 pub struct SharedRef(pub(in crate::checkpoint) MovedRef);
 
-impl SharedRef {
-    /// Its name, such as `refs/heads/main`.
-    pub fn name(&self) -> PathBuf {
-        path::to_os(&self.0.name).into_owned()
-    }
-
-    /// The object id or `ref: NAME` that it held before the run, unless the run made it.
-    pub fn before(&self) -> Option<&str> {
-        self.0.values[0].as_deref()
-    }
-
-    /// What it held after the run, unless the run removed it.
-    pub fn after(&self) -> Option<&str> {
-        self.0.values[1].as_deref()
-    }
-}
-
 impl fmt::Display for SharedRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let MovedRef { repository, name, values } = &self.0;
         let [before, after] =
-            [self.before(), self.after()].map(|it| it.unwrap_or("nothing").escape_debug());
-        write!(f, "{:?} in {:?}: {before} -> {after}", self.name(), path::to_os(&self.0.repository))
+            values.each_ref().map(|it| it.as_deref().unwrap_or("nothing").escape_debug());
+        write!(f, "{:?} in {:?}: {before} -> {after}", path::to_os(name), path::to_os(repository))
     }
 }
 
@@ -108,5 +92,8 @@ pub(in crate::checkpoint) fn still_moved<'a>(
     let mut moved = moved.cloned().map(SharedRef).peekable();
     let now = moved.peek().and_then(|first| SharedRefs::read(&path::to_os(&first.0.repository)));
     let now = now.map(|now| now.values).unwrap_or_default();
-    moved.filter(|moved| now.get(&moved.name()).map(String::as_str) != moved.before()).collect()
+    let is_moved = |SharedRef(moved): &SharedRef| {
+        now.get(&*path::to_os(&moved.name)) != moved.values[0].as_ref()
+    };
+    moved.filter(is_moved).collect()
 }

@@ -60,7 +60,7 @@ const CAPTURE_LIMIT: usize = 1 << 20;
 /// | [`Unsupported`](crate::ErrorKind::Unsupported) | the sandbox is in memory, and FUSE or the `fuse` feature is missing |
 /// | any other | the system failed, as when it is out of processes, memory or descriptors |
 ///
-/// [`Error::is_refusal`] tells whether the sandbox refused the command or the system
+/// [`Error::is_refusal`](crate::Error::is_refusal) tells whether the sandbox refused the command or the system
 /// failed to start it.
 ///
 /// With [`AuditFailed`](crate::ErrorKind::AuditFailed), nothing has run, with one exception. A
@@ -272,7 +272,14 @@ impl Command {
 
     /// Lets the command use a toolchain, read-only and without its credentials, and puts it on the
     /// default `PATH`. The toolchain is located during this call, and parts that are not installed
-    /// are skipped. With a language's toolchain, the command also gets its root's [`Cache`](super::Cache).
+    /// are skipped.
+    ///
+    /// With a language's toolchain, the command also gets its root's private cache, which is kept
+    /// under `$XDG_STATE_HOME/beneath/caches`. It is passed as `XDG_CACHE_HOME`, and in the variables
+    /// of the tools that ignore that. Only that root's confined commands use it, so they cannot
+    /// poison a cache that you or another project trust. A cache follows its root when that is
+    /// renamed, and a new directory at the same path gets a new cache. `beneath cache` lists and
+    /// removes caches.
     pub fn toolchain(&mut self, toolchain: Toolchain) -> &mut Self {
         if !matches!(toolchain, Toolchain::Git | Toolchain::VirtualEnv) {
             self.cache = self.cache.max(CacheUse::Wanted);
@@ -281,17 +288,18 @@ impl Command {
         self
     }
 
-    /// Keeps the command from using its root's [`Cache`](super::Cache). Tools then keep their caches
-    /// in its `HOME`.
+    /// Keeps the command from using its root's [cache](Self::toolchain). Tools then keep their
+    /// caches in its `HOME`.
     pub fn no_cache(&mut self) -> &mut Self {
         self.cache = CacheUse::TurnedOff;
         self
     }
 
     /// Whether the host's `path` exists and lies outside all that the command may read: the
-    /// sandbox, its grants and the system's files. Use this to explain why a command failed. The
+    /// sandbox, its grants and the system's files. This explains why a command failed. The
     /// sandbox's rules are not consulted.
-    pub fn lacks_grant_for(&self, path: impl AsRef<Path>) -> bool {
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the CLI uses it"))]
+    pub(crate) fn lacks_grant_for(&self, path: impl AsRef<Path>) -> bool {
         super::reach::lacks_grant(&self.request, &self.sandbox, path.as_ref())
     }
 

@@ -21,7 +21,7 @@ use crate::exec::{Allowance, Guarantee};
 /// The allowed paths are opened during this call, and any that does not exist is skipped. There is
 /// no keeper, so the command's process tree is not killed and it gets no private temporary
 /// directory.
-#[allow(dead_code, reason = "only `contract` uses it")]
+#[cfg_attr(not(feature = "contract"), expect(dead_code, reason = "only `contract` uses it"))]
 pub(crate) fn confine_std(
     command: &mut std::process::Command,
     allowance: Allowance<'_>,

@@ -54,7 +54,8 @@ named! {
 impl Toolchain {
     /// Returns the toolchain that would let a command of `sandbox` read the host's `path`, if there
     /// is one.
-    pub fn providing(path: impl AsRef<Path>, sandbox: &Sandbox) -> Option<Self> {
+    #[cfg(feature = "cli")]
+    pub(crate) fn providing(path: impl AsRef<Path>, sandbox: &Sandbox) -> Option<Self> {
         let real = path.as_ref().canonicalize().ok()?;
         Self::ALL.iter().copied().find(|toolchain| {
             let readable = toolchain.find(sandbox).readable;

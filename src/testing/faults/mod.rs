@@ -95,7 +95,8 @@ impl Faults {
     }
 
     /// How many calls of this kind have been made through [`sandbox`](Self::sandbox).
-    pub fn count(&self, call: Call) -> u64 {
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the CLI uses it"))]
+    pub(crate) fn count(&self, call: Call) -> u64 {
         self.plan.count(call)
     }
 
