@@ -36,7 +36,7 @@ impl Codec {
     }
 
     pub(super) fn decoder(self, input: Input<'_>, limits: Limits) -> Concatenated<'_> {
-        let stream = Some(Stream::new(self, input, limits));
+        let stream = Some(CompressedStream::new(self, input, limits));
         Concatenated { codec: self, limits, stream, is_in_stream: false, whole_streams: 0 }
     }
 }
@@ -46,7 +46,7 @@ impl Codec {
 pub(super) struct Concatenated<'a> {
     codec: Codec,
     limits: Limits,
-    stream: Option<Stream<'a>>,
+    stream: Option<CompressedStream<'a>>,
     /// Whether the current stream has given any data.
     is_in_stream: bool,
     /// How many streams have given data and passed their checksums.
@@ -85,10 +85,10 @@ impl Read for Concatenated<'_> {
                 result => return result.inspect(|&count| self.is_in_stream |= count > 0),
             }
             self.whole_streams += u64::from(std::mem::take(&mut self.is_in_stream));
-            if let Some(input) = self.stream.take().map(Stream::into_input)
+            if let Some(input) = self.stream.take().map(CompressedStream::into_input)
                 && skip_zeros(input)?
             {
-                self.stream = Some(Stream::new(self.codec, input, self.limits));
+                self.stream = Some(CompressedStream::new(self.codec, input, self.limits));
             }
         }
         Ok(0)
@@ -107,14 +107,14 @@ fn skip_zeros(input: Input<'_>) -> io::Result<bool> {
 }
 
 /// One gzip member, zstd frame, or xz or bzip2 stream. A window past the limit is `OutOfMemory`.
-enum Stream<'a> {
+enum CompressedStream<'a> {
     Gzip(Box<GzDecoder<Input<'a>>>),
     Zstd(Box<ZstdFrame<'a>>),
     Xz(Box<XzReader<Input<'a>>>),
     Bzip2(BzDecoder<Input<'a>>),
 }
 
-impl<'a> Stream<'a> {
+impl<'a> CompressedStream<'a> {
     fn new(codec: Codec, input: Input<'a>, limits: Limits) -> Self {
         let window = limits.get(Limit::WindowSize);
         match codec {

@@ -15,12 +15,12 @@ use crate::{ErrorKind as Refusal, Metadata, Sandbox};
 const FREE_LOOKUP: u64 = 64;
 
 /// One name in an open directory.
-pub(super) struct Slot<'a> {
+pub(super) struct EntrySlot<'a> {
     pub(super) dir: Sandbox,
     pub(super) name: &'a Path,
 }
 
-impl<'a> Slot<'a> {
+impl<'a> EntrySlot<'a> {
     /// `dir` is the directory that holds `path`.
     pub(super) fn new(dir: Sandbox, path: &'a Path) -> Self {
         Self { dir, name: Path::new(path.file_name().unwrap_or_default()) }
@@ -71,7 +71,7 @@ impl Destination {
     }
 
     /// Opens the directory that holds `path`, and makes it first if it is missing.
-    pub(super) fn slot<'a>(&mut self, path: &'a Path) -> Result<Slot<'a>, EntryFailure> {
+    pub(super) fn slot<'a>(&mut self, path: &'a Path) -> Result<EntrySlot<'a>, EntryFailure> {
         let parent = path.parent().unwrap_or(Path::new(""));
         let dir = match &self.parent {
             Some((spelled, dir)) if spelled.as_os_str() == parent.as_os_str() => dir.clone(),
@@ -81,7 +81,7 @@ impl Destination {
                 dir
             }
         };
-        Ok(Slot::new(dir, path))
+        Ok(EntrySlot::new(dir, path))
     }
 
     /// Opens the directory that holds `path`, for the next [`Self::slot`], if it exists and is quick
@@ -131,13 +131,13 @@ impl Destination {
     }
 
     /// The slot's path from the root, through no link.
-    pub(super) fn real_path(&self, slot: &Slot<'_>) -> Result<PathBuf, EntryFailure> {
+    pub(super) fn real_path(&self, slot: &EntrySlot<'_>) -> Result<PathBuf, EntryFailure> {
         Ok(self.relative(slot.dir.root())?.join(slot.name))
     }
 
     /// Makes a directory, or merges with the one that is there. Gives whether it is the archive's
     /// to set the mode and the time of.
-    pub(super) fn create_dir(&mut self, slot: &Slot<'_>) -> Result<bool, EntryFailure> {
+    pub(super) fn create_dir(&mut self, slot: &EntrySlot<'_>) -> Result<bool, EntryFailure> {
         match slot.dir.create_dir(slot.name) {
             Err(error) if error.kind() == Refusal::AlreadyExists => {}
             made => return Ok(made.map(|()| true)?),
@@ -157,7 +157,7 @@ impl Destination {
     /// Gives a complete file the slot's name.
     pub(super) fn commit(
         &mut self,
-        slot: &Slot<'_>,
+        slot: &EntrySlot<'_>,
         mut file: StagedFile,
     ) -> Result<(), EntryFailure> {
         let old = match file.commit(Replace::No) {
@@ -180,7 +180,7 @@ impl Destination {
     /// given, or leaves nothing. `is_same` says whether what is there already is just that.
     pub(super) fn create(
         &mut self,
-        slot: &Slot<'_>,
+        slot: &EntrySlot<'_>,
         mut make: impl FnMut(&Path) -> Result<(), EntryFailure>,
         is_same: impl FnOnce(&Metadata) -> bool,
     ) -> Result<(), EntryFailure> {
@@ -188,7 +188,7 @@ impl Destination {
             Err(failure) if failure.is(Refusal::AlreadyExists) => {}
             made => return made,
         }
-        let Slot { dir, name } = slot;
+        let EntrySlot { dir, name } = slot;
         let old = dir.symlink_metadata(name)?;
         if self.options.existing == Existing::Replace && is_same(&old) {
             return Ok(());

@@ -14,7 +14,7 @@ pub(super) const MAX_PATH: usize = 4096;
 pub(super) struct ArchiveEntry {
     /// As the archive spells it.
     pub(super) path: PathBuf,
-    pub(super) kind: Kind,
+    pub(super) kind: EntryKind,
     pub(super) mode: Mode,
     pub(super) modified: Option<SystemTime>,
     /// The name in a zip entry's local header, if that is not the central directory's.
@@ -24,7 +24,7 @@ pub(super) struct ArchiveEntry {
 }
 
 #[derive(Clone)]
-pub(super) enum Kind {
+pub(super) enum EntryKind {
     /// Its length includes holes.
     File {
         len: u64,

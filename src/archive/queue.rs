@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::{mem, vec};
 
-use super::entry::{ArchiveEntry, Kind};
+use super::entry::{ArchiveEntry, EntryKind};
 use super::error::EntryFailure;
 use super::input::Monitor;
 use super::limits::Budget;
@@ -80,7 +80,7 @@ impl Producer<'_> {
         self.path.clone_from(&entry.path);
         self.in_entry = true;
         self.entries += 1;
-        if let Kind::File { len } | Kind::HardLink { len, .. } = entry.kind {
+        if let EntryKind::File { len } | EntryKind::HardLink { len, .. } = entry.kind {
             self.size.spend(len)?;
         }
         self.push(Event::Begin(entry))

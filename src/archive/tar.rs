@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use ::tar::{GnuExtSparseHeader, GnuSparseHeader, Header};
 
 use super::codec::Integrity;
-use super::entry::{ArchiveEntry, Kind, Mode, to_path, unix_time};
+use super::entry::{ArchiveEntry, EntryKind, Mode, to_path, unix_time};
 use super::input::unknown_format;
 use super::limits::Budget;
 use super::pax::{self, Overrides};
@@ -190,7 +190,8 @@ impl Reader<'_> {
         let in_header = || unix_time(seconds? as i64, 0);
         let modified = overrides.modified.or(self.global_modified).or_else(in_header);
 
-        let has_contents = matches!(kind, Kind::File { .. } | Kind::HardLink { len: 1.., .. });
+        let has_contents =
+            matches!(kind, EntryKind::File { .. } | EntryKind::HardLink { len: 1.., .. });
         let is_verified_late = self.input.integrity().is_some();
         out.begin(ArchiveEntry { path, kind, mode, modified, local_name: None, is_verified_late })?;
         if has_contents {
@@ -219,21 +220,25 @@ impl Reader<'_> {
         let size = || overrides.size.map_or_else(|| stored_size(header), Ok);
         let (kind, stored) = match header.as_old().linkflag[0] {
             // V7 has no type for directories.
-            0 | b'0' if path.as_os_str().as_encoded_bytes().ends_with(b"/") => (Kind::Dir, size()?),
+            0 | b'0' if path.as_os_str().as_encoded_bytes().ends_with(b"/") => {
+                (EntryKind::Dir, size()?)
+            }
             0 | b'0' | b'7' | b'S' => return self.read_file_layout(header, size()?, overrides),
             b'1' => {
                 let len = self.hard_link_len(header, size().unwrap_or(0))?;
-                let (kind, extents) =
-                    (Kind::HardLink { original: link(), len }, std::iter::once(0..len).collect());
+                let (kind, extents) = (
+                    EntryKind::HardLink { original: link(), len },
+                    std::iter::once(0..len).collect(),
+                );
                 return Ok(Layout { kind, extents, stored: len });
             }
             // These have no data, whatever their size field says.
-            b'2' => (Kind::Symlink { target: link() }, 0),
-            b'3' | b'4' | b'6' => (Kind::Special, 0),
-            b'5' => (Kind::Dir, 0),
+            b'2' => (EntryKind::Symlink { target: link() }, 0),
+            b'3' | b'4' | b'6' => (EntryKind::Special, 0),
+            b'5' => (EntryKind::Dir, 0),
             // A directory in an incremental dump, with a listing as its data.
-            b'D' => (Kind::Dir, size()?),
-            _ => (Kind::Special, size()?),
+            b'D' => (EntryKind::Dir, size()?),
+            _ => (EntryKind::Special, size()?),
         };
         self.overhead.spend(stored)?;
         Ok(Layout { kind, extents: Vec::new(), stored })
@@ -270,7 +275,7 @@ impl Reader<'_> {
         } else {
             (stored, std::iter::once(0..stored).collect())
         };
-        Ok(Layout { kind: Kind::File { len }, extents, stored })
+        Ok(Layout { kind: EntryKind::File { len }, extents, stored })
     }
 
     /// The old GNU format has the length and the map in the header, and in blocks that follow it.
@@ -367,7 +372,7 @@ impl Reader<'_> {
 
 /// What an entry is, and what follows its headers.
 struct Layout {
-    kind: Kind,
+    kind: EntryKind,
     /// For a file, where the stored bytes belong.
     extents: Vec<Range<u64>>,
     stored: u64,

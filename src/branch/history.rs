@@ -60,7 +60,7 @@ pub(super) fn select(touched: &Touched) -> Selection {
 
 /// One state of a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-enum Version {
+enum PathVersion {
     Absent,
     Dir {
         mode: u32,
@@ -78,7 +78,7 @@ pub(super) struct History {
     /// For each path, the base's version that the branch started from, and then each version that has been
     /// applied. The list is empty if the base changed before its version could be noted. A path that is
     /// not here was absent.
-    versions: BTreeMap<Vec<u8>, Vec<Version>>,
+    versions: BTreeMap<Vec<u8>, Vec<PathVersion>>,
     /// The paths whose whole subtrees have been noted in `versions`.
     trees: BTreeSet<Vec<u8>>,
     /// For each path that has a version, the hash of that version's owner and extended attributes.
@@ -87,7 +87,7 @@ pub(super) struct History {
     last_applied: BTreeSet<Vec<u8>>,
 }
 
-impl Version {
+impl PathVersion {
     /// The version of the inode `ino` of `snapshot`, which describes `path` in `sandbox`.
     fn of(snapshot: &Snapshot, ino: Option<Ino>, sandbox: &Sandbox, path: &Path) -> Self {
         let Some(state) = State::of(snapshot, ino) else { return Self::Absent };
@@ -123,7 +123,7 @@ fn hash_attributes(snapshot: &Snapshot, ino: Option<Ino>) -> Option<[u8; 32]> {
 
 /// The paths that are back at an earlier version because an apply was undone, each with that version.
 #[derive(Default)]
-pub(super) struct Undone(Vec<(Vec<u8>, Version)>);
+pub(super) struct Undone(Vec<(Vec<u8>, PathVersion)>);
 
 impl History {
     pub(super) fn new(storage: Storage) -> Self {
@@ -203,7 +203,7 @@ impl History {
         let set = ChangeSet::new(&nothing?, &found?);
         for (index, node) in set.nodes.iter().enumerate().skip(1) {
             let path = set.path(index);
-            let version = Version::of(&set.sides[1], node.inos[1], tree, &path);
+            let version = PathVersion::of(&set.sides[1], node.inos[1], tree, &path);
             if let Entry::Vacant(unknown) = self.versions.entry(path::to_bytes(&path).into_owned())
             {
                 let origin = is_original(&path).then_some(version);
@@ -226,7 +226,7 @@ impl History {
         for (at, cover) in touched {
             let is_in_split = split.contains(path::split_last(at).0);
             if *cover == Cover::Entry && (self.trees.remove(at) || is_in_split) {
-                self.versions.entry(at.clone()).or_insert(vec![Version::Absent]);
+                self.versions.entry(at.clone()).or_insert(vec![PathVersion::Absent]);
                 split.insert(at);
             } else if is_in_split {
                 self.trees.insert(at.clone());
@@ -255,10 +255,12 @@ impl History {
                 (node.difference, cover)
             {
                 let path = set.path(index);
-                let versions = [0, 1]
-                    .map(|side| Version::of(&set.sides[side], node.inos[side], sides[side], &path));
+                let versions = [0, 1].map(|side| {
+                    PathVersion::of(&set.sides[side], node.inos[side], sides[side], &path)
+                });
                 let path = path::to_bytes(&path).into_owned();
-                let known = self.versions.get(&path).map_or(&[Version::Absent][..], Vec::as_slice);
+                let known =
+                    self.versions.get(&path).map_or(&[PathVersion::Absent][..], Vec::as_slice);
                 differences.push((index, kind, path, known, versions));
             }
         }
@@ -274,9 +276,9 @@ impl History {
             // is replacing a file or a file is replacing a directory.
             let changes_type = known
                 .last()
-                .is_some_and(|old| *old != Version::Absent && old.is_dir() != theirs.is_dir());
+                .is_some_and(|old| *old != PathVersion::Absent && old.is_dir() != theirs.is_dir());
             let is_half_applied = (live.is_dir() && theirs.is_dir() && !known.is_empty())
-                || (live == Version::Absent && changes_type);
+                || (live == PathVersion::Absent && changes_type);
             let is_unchanged = known.last() == Some(&theirs);
             set.choices[index] = match kind {
                 ChangeKind::Attributes if live == theirs => {
@@ -319,7 +321,7 @@ impl History {
         self.last_applied.clear();
         for change in applied.changes() {
             let (path, inos) = (change.path(), set.nodes[change.index].inos);
-            let version = Version::of(&set.sides[1], inos[1], branch, &path);
+            let version = PathVersion::of(&set.sides[1], inos[1], branch, &path);
             let path = path::to_bytes(&path).into_owned();
             self.attributes
                 .extend(hash_attributes(&set.sides[1], inos[1]).map(|hash| (path.clone(), hash)));
@@ -332,8 +334,8 @@ impl History {
         }
     }
 
-    fn make_latest(&mut self, path: Vec<u8>, version: Version) {
-        let known = self.versions.entry(path).or_insert(vec![Version::Absent]);
+    fn make_latest(&mut self, path: Vec<u8>, version: PathVersion) {
+        let known = self.versions.entry(path).or_insert(vec![PathVersion::Absent]);
         known.retain(|old| *old != version);
         known.push(version);
     }

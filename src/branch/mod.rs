@@ -40,7 +40,7 @@ use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::error::Cause;
 use crate::guard::Guards;
 use crate::snapshot::{Applied, ApplyPlan, ChangeSet, Diff, NamedPaths};
-use crate::vfs::Failure;
+use crate::vfs::TreeFailure;
 use crate::{Error, Operation, Result, Sandbox};
 
 /// A named, private copy of a sandbox's tree that lasts between processes.
@@ -84,7 +84,7 @@ fn error(name: &str, cause: impl Into<Cause>) -> Error {
     Error::new(Operation::Branch, Path::new(name), cause.into())
 }
 
-fn failed(Failure { path, cause }: Failure) -> Error {
+fn failed(TreeFailure { path, cause }: TreeFailure) -> Error {
     Error::new(Operation::Branch, &path, cause)
 }
 

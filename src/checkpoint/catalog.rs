@@ -3,11 +3,11 @@
 use std::io;
 use std::time::{Duration, SystemTime};
 
-use super::format::{Purpose, Record};
+use super::format::{CheckpointRecord, Purpose};
 use super::store::{Lookup, Writer};
 use crate::ErrorKind;
 use crate::error::Cause;
-use crate::vfs::{Failure, path};
+use crate::vfs::{TreeFailure, path};
 
 const MAX_NAME: usize = 200;
 
@@ -47,10 +47,10 @@ impl Checkpoint {
         self.is_automatic
     }
 
-    pub(super) fn of(record: &Record) -> Self {
+    pub(super) fn of(record: &CheckpointRecord) -> Self {
         let created = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(record.created));
         let created = created.unwrap_or(SystemTime::UNIX_EPOCH);
-        let Record { entries, bytes, purpose, .. } = *record;
+        let CheckpointRecord { entries, bytes, purpose, .. } = *record;
         let is_automatic = purpose != Purpose::User;
         Self { name: record.name.clone(), created, entries, bytes, is_automatic }
     }
@@ -58,8 +58,8 @@ impl Checkpoint {
 
 pub(super) struct Catalog {
     /// With their numbers, the oldest first.
-    pub(super) own: Vec<(u64, Record)>,
-    of_other_roots: Vec<(u64, Record)>,
+    pub(super) own: Vec<(u64, CheckpointRecord)>,
+    of_other_roots: Vec<(u64, CheckpointRecord)>,
 }
 
 impl Catalog {
@@ -70,12 +70,15 @@ impl Catalog {
     }
 
     /// The newest that holds the whole tree, whose stat cache is the freshest.
-    pub(super) fn newest_whole(&self) -> Option<&Record> {
+    pub(super) fn newest_whole(&self) -> Option<&CheckpointRecord> {
         self.own.iter().map(|(_, record)| record).rfind(|record| record.selection.is_none())
     }
 
     /// With no name, the newest run.
-    pub(super) fn find_run(&self, name: Option<&str>) -> Result<&(u64, Record), Failure> {
+    pub(super) fn find_run(
+        &self,
+        name: Option<&str>,
+    ) -> Result<&(u64, CheckpointRecord), TreeFailure> {
         let newest = || self.own.iter().rfind(|(_, record)| record.purpose == Purpose::Run);
         let why = "no command has been run with a checkpoint in this directory";
         match name {
@@ -87,8 +90,8 @@ impl Catalog {
     }
 
     /// With no name, the newest that no restore or undo took.
-    pub(super) fn find(&self, name: Option<&str>) -> Result<&(u64, Record), Failure> {
-        let is_wanted = |(_, record): &&(u64, Record)| match name {
+    pub(super) fn find(&self, name: Option<&str>) -> Result<&(u64, CheckpointRecord), TreeFailure> {
+        let is_wanted = |(_, record): &&(u64, CheckpointRecord)| match name {
             Some(name) => record.name == name,
             None => matches!(record.purpose, Purpose::User | Purpose::Run),
         };
@@ -110,7 +113,7 @@ impl Catalog {
         store: &mut Writer<'_>,
         purpose: Purpose,
         given: Option<&str>,
-    ) -> Result<(u64, String), Failure> {
+    ) -> Result<(u64, String), TreeFailure> {
         loop {
             let number = store.take_number()?;
             let name = match (given, purpose) {
@@ -130,7 +133,7 @@ impl Catalog {
 }
 
 /// A name is shown in lists and typed into commands, so it must read as what it is.
-pub(super) fn check_name(name: &str) -> Result<(), Failure> {
+pub(super) fn check_name(name: &str) -> Result<(), TreeFailure> {
     let is_hidden = |c: char| !matches!(c, '"' | '\'' | '\\') && c.escape_debug().len() > 1;
     let why = if name.is_empty() || name.len() > MAX_NAME {
         "a checkpoint's name must have 1 to 200 bytes"
@@ -147,6 +150,6 @@ pub(super) fn check_name(name: &str) -> Result<(), Failure> {
     Err(about(name, Cause::new(ErrorKind::InvalidInput, why)))
 }
 
-pub(super) fn about(name: &str, cause: impl Into<Cause>) -> Failure {
-    Failure { path: name.into(), cause: cause.into() }
+pub(super) fn about(name: &str, cause: impl Into<Cause>) -> TreeFailure {
+    TreeFailure { path: name.into(), cause: cause.into() }
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io;
 
 use super::format::v1::EntryV1;
-use super::format::{self, Kind, Layout, ManifestEntry, Stat, StoredManifest};
+use super::format::{self, InodeKind, Layout, ManifestEntry, Stat, StoredManifest};
 use super::store::{Digest, Lookup, Packed, Writer, damaged};
 use crate::Access;
 use crate::FileType;
@@ -156,17 +156,17 @@ fn skip_dir<'a>(entries: &mut impl Iterator<Item = &'a ManifestEntry>) {
     }
 }
 
-fn body_of(kind: &Kind) -> Body {
+fn body_of(kind: &InodeKind) -> Body {
     match kind {
-        Kind::File(blob) => {
+        InodeKind::File(blob) => {
             let mut hole = Contents::default();
             hole.set_len(blob.len);
             Body::File(hole)
         }
-        Kind::Symlink(target) => Body::Symlink(path::to_os(target).into()),
-        Kind::Fifo => Body::Special(FileType::Fifo),
-        Kind::Socket => Body::Special(FileType::Socket),
-        Kind::Device => Body::Special(FileType::Device),
+        InodeKind::Symlink(target) => Body::Symlink(path::to_os(target).into()),
+        InodeKind::Fifo => Body::Special(FileType::Fifo),
+        InodeKind::Socket => Body::Special(FileType::Socket),
+        InodeKind::Device => Body::Special(FileType::Device),
     }
 }
 

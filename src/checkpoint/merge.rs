@@ -1,21 +1,21 @@
 //! Applying another tree's changes, as a run that `undo` can take back.
 
-use super::format::{Ending, Purpose, Record};
+use super::format::{CheckpointRecord, Ending, Purpose};
 use super::operations::{Survey, save_selection, write_with_reserve};
 use super::rollback::save;
-use super::scan::Scan;
+use super::scan::ScanInputs;
 use super::source::StoredFiles;
 use super::store::digest_of;
-use super::{Checkpoint, Checkpoints, Progress, Stop, git, review};
+use super::{Checkpoint, Checkpoints, EarlyEnd, Progress, git, review};
 use crate::snapshot::{
     Applied, ApplyPlan, ChangeSet, Choice, Cover, Selection, Snapshot, WalkScope,
 };
-use crate::vfs::Failure;
+use crate::vfs::TreeFailure;
 use crate::{Error, Operation, Result, Sandbox};
 
 /// Describes the selected part of a tree. Each file has its hash in place of its contents.
 pub(crate) fn hash_tree(sandbox: &Sandbox, selection: &Selection) -> Result<Snapshot> {
-    let scan = Scan {
+    let scan = ScanInputs {
         known: &mut Default::default(),
         put: &mut |object| Ok(digest_of(object)),
         store_dir: None,
@@ -37,14 +37,14 @@ impl Checkpoints {
         &self,
         (other, guarded): (&Sandbox, &Sandbox),
         selection: &Selection,
-        choose: impl Fn(&mut ChangeSet) -> Result<(), Failure>,
+        choose: impl Fn(&mut ChangeSet) -> Result<(), TreeFailure>,
     ) -> Result<(Applied, ChangeSet, Option<Checkpoint>)> {
         self.run(Operation::Restore, || {
             self.sandbox.check_may_restore()?;
             let (locked, theirs) = (self.lock()?, Self { sandbox: other.clone(), ..self.clone() });
             let (plan, saved) = write_with_reserve(&locked, |store| {
                 let survey = |of| {
-                    Ok::<_, Stop>(
+                    Ok::<_, EarlyEnd>(
                         Survey::new(of, store.lookup(), self.catalog(store.lookup())?, &[])?
                             .omitting_unreadable(),
                     )
@@ -74,7 +74,7 @@ impl Checkpoints {
                 });
                 let (number, record) =
                     self.catalog(store.lookup())?.find(Some(saved.name()))?.clone();
-                store.add(number, &Record { ending, ..record })?;
+                store.add(number, &CheckpointRecord { ending, ..record })?;
                 plan.is_saved = true;
                 Ok((plan, Some(saved)))
             })?;
@@ -82,7 +82,7 @@ impl Checkpoints {
                 let (source, set) = (StoredFiles(store), plan.changes.clone());
                 let mut applied = plan.run_guarded((&self.sandbox, guarded), &source)?;
                 review::group(&mut applied.changes, &set, 0, &source);
-                Ok::<_, Stop>((applied, set, saved))
+                Ok::<_, EarlyEnd>((applied, set, saved))
             })
         })
     }

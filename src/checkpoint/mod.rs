@@ -58,7 +58,7 @@ use self::store::Store;
 #[cfg(feature = "branch")]
 pub(crate) use self::{git::staged, location::name_for};
 use crate::snapshot::Diff;
-use crate::vfs::{Failure, path};
+use crate::vfs::{TreeFailure, path};
 use crate::{Error, Operation, Result, Sandbox};
 
 /// The checkpoints of one sandbox's tree, in one store.
@@ -212,7 +212,7 @@ impl Checkpoints {
             self.remove_chosen(|Catalog { own, .. }| {
                 // Counted from the newest: the automatic ones, and the user's.
                 let mut seen = [0, 0];
-                let is_surplus = |(_, record): &&(u64, format::Record)| {
+                let is_surplus = |(_, record): &&(u64, format::CheckpointRecord)| {
                     let seen = &mut seen[usize::from(record.purpose == Purpose::User)];
                     *seen += 1;
                     *seen > count
@@ -275,22 +275,26 @@ impl Checkpoints {
         })
     }
 
-    fn run<T>(&self, operation: Operation, work: impl FnOnce() -> Result<T, Stop>) -> Result<T> {
+    fn run<T>(
+        &self,
+        operation: Operation,
+        work: impl FnOnce() -> Result<T, EarlyEnd>,
+    ) -> Result<T> {
         work().map_err(|stop| match stop {
-            Stop::Tree(error) => error,
-            Stop::Store(Failure { path, cause }) => Error::new(operation, &path, cause),
+            EarlyEnd::Tree(error) => error,
+            EarlyEnd::Store(TreeFailure { path, cause }) => Error::new(operation, &path, cause),
         })
     }
 }
 
 /// Why an operation ended early.
-enum Stop {
+enum EarlyEnd {
     /// An operation on the sandbox failed, and has been named and audited.
     Tree(Error),
-    Store(Failure),
+    Store(TreeFailure),
 }
 
-impl Stop {
+impl EarlyEnd {
     fn kind(&self) -> crate::ErrorKind {
         match self {
             Self::Tree(error) => error.kind(),
@@ -299,19 +303,19 @@ impl Stop {
     }
 }
 
-impl From<Error> for Stop {
+impl From<Error> for EarlyEnd {
     fn from(error: Error) -> Self {
         Self::Tree(error)
     }
 }
 
-impl From<Failure> for Stop {
-    fn from(failure: Failure) -> Self {
+impl From<TreeFailure> for EarlyEnd {
+    fn from(failure: TreeFailure) -> Self {
         Self::Store(failure)
     }
 }
 
-impl From<std::io::Error> for Stop {
+impl From<std::io::Error> for EarlyEnd {
     fn from(error: std::io::Error) -> Self {
         Self::Store(error.into())
     }

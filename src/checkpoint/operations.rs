@@ -6,20 +6,20 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use super::catalog::Catalog;
-use super::format::{self, ManifestEntry, Purpose, Record, Selected, StoredManifest};
+use super::format::{self, CheckpointRecord, ManifestEntry, Purpose, Selected, StoredManifest};
 use super::known::KnownInodes;
 use super::manifest::{Manifest, live_objects};
-use super::scan::Scan;
+use super::scan::ScanInputs;
 use super::source::StoredFiles;
 use super::store::{Digest, Locked, Lookup, Writer, digest_of};
-use super::{Checkpoint, Checkpoints, Progress, Stop, review};
+use super::{Checkpoint, Checkpoints, EarlyEnd, Progress, review};
 use crate::error::Cause;
 use crate::snapshot::{
     ChangeSet, Diff, NamedPaths, Omission, Recorded, Selection, Snapshot, Source, WalkScope,
 };
 use crate::tree::Ino;
 use crate::vfs::policy::Gitignore;
-use crate::vfs::{Failure, path};
+use crate::vfs::{TreeFailure, path};
 use crate::{ErrorKind, Operation, Policy};
 
 /// The most that is read of one live file for a review.
@@ -58,8 +58,8 @@ impl<'a> Survey<'a> {
         checkpoints: &'a Checkpoints,
         store: &dyn Lookup,
         catalog: Catalog,
-        records: &[&Record],
-    ) -> Result<Self, Stop> {
+        records: &[&CheckpointRecord],
+    ) -> Result<Self, EarlyEnd> {
         let mut excludes = Vec::<String>::new();
         for more in records.iter().map(|record| &record.excludes).chain([&checkpoints.excludes]) {
             if !excludes.ends_with(more) {
@@ -96,7 +96,7 @@ impl<'a> Survey<'a> {
     ) -> crate::Result<Manifest> {
         let checkpoints = self.checkpoints;
         let expected_entries = self.catalog.newest_whole().map(|record| record.entries);
-        let scan = Scan {
+        let scan = ScanInputs {
             known: &mut self.known.borrow_mut(),
             put: &mut |object| {
                 store.as_mut().map_or_else(|| Ok(digest_of(object)), |it| it.put(object))
@@ -130,9 +130,9 @@ impl<'a> Survey<'a> {
         purpose: Purpose,
         manifest: &Manifest,
         selection: Option<&Selection>,
-    ) -> io::Result<Record> {
+    ) -> io::Result<CheckpointRecord> {
         let lengths = manifest.entries.iter().filter_map(ManifestEntry::blob).map(|blob| blob.len);
-        let record = Record {
+        let record = CheckpointRecord {
             name,
             root: self.checkpoints.root.clone(),
             created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
@@ -152,7 +152,7 @@ impl<'a> Survey<'a> {
 
 impl NamedPaths {
     /// Keeps the changes at the paths, each of which one side of `set` must have.
-    pub(super) fn narrow(&self, set: &mut ChangeSet) -> Result<(), Failure> {
+    pub(super) fn narrow(&self, set: &mut ChangeSet) -> Result<(), TreeFailure> {
         for path in &self.0 {
             let found = set.sides.each_ref().map(|side| {
                 path::names(path).try_fold(Some(Ino::ROOT), |dir, name| {
@@ -170,7 +170,7 @@ impl NamedPaths {
                 let why = "neither the checkpoint nor the tree has that path";
                 io::Error::new(io::ErrorKind::NotFound, why).into()
             };
-            return Err(Failure { path: path::to_os(path).into_owned(), cause });
+            return Err(TreeFailure { path: path::to_os(path).into_owned(), cause });
         }
         set.narrow(&self.selection());
         Ok(())
@@ -181,7 +181,7 @@ impl NamedPaths {
 pub(super) fn narrow_to_held(
     set: &mut ChangeSet,
     store: &dyn Lookup,
-    record: &Record,
+    record: &CheckpointRecord,
 ) -> io::Result<()> {
     if let Some(digest) = &record.selection {
         set.narrow(&load_selection(store, digest)?);
@@ -211,14 +211,14 @@ impl Checkpoints {
         &self,
         purpose: Purpose,
         name: Option<&str>,
-    ) -> Result<(Checkpoint, Manifest), Stop> {
+    ) -> Result<(Checkpoint, Manifest), EarlyEnd> {
         let locked = self.lock()?;
         let created = locked.write(|store| {
             let survey = Survey::new(self, store.lookup(), self.catalog(store.lookup())?, &[])?;
             let name = survey.catalog.reserve(store, purpose, name)?;
             let manifest = survey.scan(&Selection::all(), Some(store))?;
             let record = survey.record(store, name, purpose, &manifest, None)?;
-            Ok::<_, Stop>((Checkpoint::of(&record), manifest))
+            Ok::<_, EarlyEnd>((Checkpoint::of(&record), manifest))
         })?;
         locked.fill_reserve();
         Ok(created)
@@ -226,8 +226,8 @@ impl Checkpoints {
 
     pub(super) fn remove_chosen(
         &self,
-        choose: impl FnOnce(&Catalog) -> Result<Vec<(u64, Record)>, Failure>,
-    ) -> Result<Vec<Checkpoint>, Stop> {
+        choose: impl FnOnce(&Catalog) -> Result<Vec<(u64, CheckpointRecord)>, TreeFailure>,
+    ) -> Result<Vec<Checkpoint>, EarlyEnd> {
         let locked = self.lock()?;
         let chosen = choose(&locked.read(|store| self.catalog(store))?)?;
         if !chosen.is_empty() {
@@ -248,7 +248,7 @@ impl Checkpoints {
         to: Option<&str>,
         paths: &[PathBuf],
         out: Option<&mut dyn Write>,
-    ) -> Result<Diff, Stop> {
+    ) -> Result<Diff, EarlyEnd> {
         let paths = self.named_paths(paths)?;
         self.lock()?.read(|store| {
             let catalog = self.catalog(store)?;
@@ -278,7 +278,7 @@ impl Checkpoints {
         })
     }
 
-    pub(super) fn named_paths(&self, paths: &[PathBuf]) -> Result<NamedPaths, Failure> {
+    pub(super) fn named_paths(&self, paths: &[PathBuf]) -> Result<NamedPaths, TreeFailure> {
         NamedPaths::new(self.sandbox.root(), paths)
     }
 }
@@ -286,8 +286,8 @@ impl Checkpoints {
 /// [`Locked::write`] for the steps of getting out of a full disk, which may use up the reserve.
 pub(super) fn write_with_reserve<T>(
     locked: &Locked<'_>,
-    work: impl Fn(&mut Writer<'_>) -> Result<T, Stop>,
-) -> Result<T, Stop> {
+    work: impl Fn(&mut Writer<'_>) -> Result<T, EarlyEnd>,
+) -> Result<T, EarlyEnd> {
     match locked.write(&work) {
         Err(stop) if stop.kind() == ErrorKind::StorageFull && locked.release_reserve() => {
             locked.write(work)

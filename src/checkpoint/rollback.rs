@@ -4,18 +4,18 @@ use std::io;
 use std::path::PathBuf;
 
 use super::catalog::about;
-use super::format::{Purpose, Record};
+use super::format::{CheckpointRecord, Purpose};
 use super::git::{self, Commit, SharedRef};
 use super::manifest::Manifest;
 use super::operations::{Survey, load_selection, narrow_to_held, write_with_reserve};
 use super::source::{StoredFiles, blob_of};
 use super::store::{Lookup, Writer};
-use super::{Checkpoint, Checkpoints, Stop, review};
+use super::{Checkpoint, Checkpoints, EarlyEnd, review};
 use crate::error::Cause;
 use crate::snapshot::{
     Applied, ApplyPlan, ChangeSet, Choice, Cover, Diff, NamedPaths, Selection, Times,
 };
-use crate::vfs::Failure;
+use crate::vfs::TreeFailure;
 use crate::{ErrorKind, Operation, Result};
 
 /// How a restore or an undo goes about it.
@@ -219,8 +219,8 @@ impl Checkpoints {
         &self,
         purpose: Purpose,
         mode: RollbackMode,
-        prepare: impl Fn(&mut Transaction<'_, '_>) -> Result<Prepared, Stop>,
-    ) -> Result<Rollback, Stop> {
+        prepare: impl Fn(&mut Transaction<'_, '_>) -> Result<Prepared, EarlyEnd>,
+    ) -> Result<Rollback, EarlyEnd> {
         let is_dry = mode == RollbackMode::DryRun;
         if !is_dry {
             self.sandbox.check_may_restore()?;
@@ -231,7 +231,7 @@ impl Checkpoints {
             if !is_dry {
                 verify(store.lookup(), &prepared.plan)?;
             }
-            Ok::<_, Stop>(prepared)
+            Ok::<_, EarlyEnd>(prepared)
         };
         let locked = self.lock()?;
         let Prepared { name, plan, saved, git_conflicts, shared_refs, is_attributed } = match mode {
@@ -250,7 +250,7 @@ impl Checkpoints {
                 plan.run(&self.sandbox, &source)?
             };
             review::group(&mut applied.changes, &set, 1, &source);
-            Ok::<_, Stop>((applied, commits))
+            Ok::<_, EarlyEnd>((applied, commits))
         })?;
         applied.conflicts.extend(git_conflicts);
         if purpose == Purpose::Restore {
@@ -275,7 +275,7 @@ impl Checkpoints {
         store: &mut Transaction<'_, '_>,
         name: &str,
         paths: &NamedPaths,
-    ) -> Result<Prepared, Stop> {
+    ) -> Result<Prepared, EarlyEnd> {
         let catalog = self.catalog(store.lookup())?;
         let record = catalog.find(Some(name))?.1.clone();
         let survey = Survey::new(self, store.lookup(), catalog, &[&record])?;
@@ -309,7 +309,7 @@ impl Checkpoints {
         store: &mut Transaction<'_, '_>,
         name: Option<&str>,
         paths: &NamedPaths,
-    ) -> Result<Prepared, Stop> {
+    ) -> Result<Prepared, EarlyEnd> {
         let catalog = self.catalog(store.lookup())?;
         let record = catalog.find_run(name)?.1.clone();
         let ending = record.ending.as_ref().ok_or_else(|| not_undoable(&record))?;
@@ -344,7 +344,7 @@ impl Checkpoints {
             if let Some(change) = meanwhile.diff().iter().next() {
                 let cause =
                     Cause::new(ErrorKind::ResourceBusy, "something is changing it; try again");
-                return Err(Failure { path: change.path(), cause }.into());
+                return Err(TreeFailure { path: change.path(), cause }.into());
             }
             saved = Some(save(store, &survey, Purpose::Undo, &manifest, Some(&plan.selection))?);
         }
@@ -361,12 +361,12 @@ pub(super) fn save(
     purpose: Purpose,
     manifest: &Manifest,
     held: Option<&Selection>,
-) -> Result<Checkpoint, Failure> {
+) -> Result<Checkpoint, TreeFailure> {
     let name = survey.catalog.reserve(store, purpose, None)?;
     Ok(Checkpoint::of(&survey.record(store, name, purpose, manifest, held)?))
 }
 
-fn not_undoable(record: &Record) -> Failure {
+fn not_undoable(record: &CheckpointRecord) -> TreeFailure {
     let why = match record.purpose {
         Purpose::Run | Purpose::Undo => {
             "it is still running or was killed, so what it changed is unknown; restore it instead"
@@ -378,7 +378,7 @@ fn not_undoable(record: &Record) -> Failure {
 
 /// Reads back what the plan will write and, if that has been saved, what it will replace. Either may
 /// have been stored long ago.
-fn verify(store: &dyn Lookup, plan: &ApplyPlan) -> Result<(), Failure> {
+fn verify(store: &dyn Lookup, plan: &ApplyPlan) -> Result<(), TreeFailure> {
     let set = &plan.changes;
     for (index, cover) in set.covers_in(&plan.selection).into_iter().enumerate() {
         let files = [0, 1].map(|side| set.sides[side].file(set.nodes[index].inos[side]));
@@ -390,7 +390,7 @@ fn verify(store: &dyn Lookup, plan: &ApplyPlan) -> Result<(), Failure> {
             files.try_for_each(|file| blob_of(file)?.stream(store, |_, _| Ok(())))
         };
         if cover == Some(Cover::Entry) {
-            read().map_err(|error| Failure { path: set.path(index), cause: error.into() })?;
+            read().map_err(|error| TreeFailure { path: set.path(index), cause: error.into() })?;
         }
     }
     Ok(())

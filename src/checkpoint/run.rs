@@ -3,12 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::format::{Ending, MovedRef, Purpose, Record};
+use super::format::{CheckpointRecord, Ending, MovedRef, Purpose};
 use super::git::{self, SharedRef, SharedRefs};
 use super::operations::{Survey, save_selection, write_with_reserve};
 use super::source::StoredFiles;
 use super::store::Writer;
-use super::{Checkpoint, Checkpoints, Stop, review};
+use super::{Checkpoint, Checkpoints, EarlyEnd, review};
 use crate::journal::{Journal, Watcher};
 use crate::snapshot::{ChangeSet, Choice, Cover, Diff, Difference, Selection};
 use crate::{Operation, Result, Sandbox};
@@ -111,7 +111,7 @@ impl Checkpoints {
         name: &str,
         shared_refs: Vec<MovedRef>,
         claim: impl FnOnce(&mut ChangeSet) -> bool,
-    ) -> Result<ChangeSet, Stop> {
+    ) -> Result<ChangeSet, EarlyEnd> {
         let catalog = self.catalog(store.lookup())?;
         let (number, record) = catalog.find(Some(name))?.clone();
         let survey = Survey::new(self, store.lookup(), catalog, &[&record])?;
@@ -129,7 +129,7 @@ impl Checkpoints {
             if is_attributed { Some([save(Choice::Take)?, save(Choice::Contest)?]) } else { None };
         let staged = git::staged_now(self, &set);
         let ending = Some(Ending { manifest: after.save(store)?, claims, staged, shared_refs });
-        store.add(number, &Record { ending, ..record })?;
+        store.add(number, &CheckpointRecord { ending, ..record })?;
         Ok(set)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 
-use super::format::{Blob, Kind, ManifestEntry, Stat};
+use super::format::{Blob, InodeKind, ManifestEntry, Stat};
 use super::known::KnownInodes;
 use super::manifest::Manifest;
 use super::store::Digest;
@@ -13,11 +13,11 @@ use crate::metadata::FileId;
 use crate::snapshot::{
     InodeRecord, Omission, Recorder, StatCache, StatKey, Visited, WalkScope, walk,
 };
-use crate::vfs::{Context, Failure, Identity, Order, path};
+use crate::vfs::{Context, Identity, ListingOrder, TreeFailure, path};
 use crate::{ErrorKind, FileType, Metadata};
 
 /// What a scan is given.
-pub(super) struct Scan<'a> {
+pub(super) struct ScanInputs<'a> {
     /// A file that is known is not read again, so `put` must have had its objects.
     pub(super) known: &'a mut KnownInodes,
     /// Stores an object, or only hashes it.
@@ -29,15 +29,19 @@ pub(super) struct Scan<'a> {
 }
 
 struct Scanner<'a> {
-    scan: Scan<'a>,
+    scan: ScanInputs<'a>,
     stat_cache: StatCache,
     /// The files with several names, so that each is read once.
     shared: HashMap<FileId, (InodeRecord, Blob)>,
     entries: Vec<ManifestEntry>,
 }
 
-impl Scan<'_> {
-    pub(super) fn run(self, cx: &Context<'_>, scope: &WalkScope<'_>) -> Result<Manifest, Failure> {
+impl ScanInputs<'_> {
+    pub(super) fn run(
+        self,
+        cx: &Context<'_>,
+        scope: &WalkScope<'_>,
+    ) -> Result<Manifest, TreeFailure> {
         self.known.rewind();
         let entries = Vec::new();
         let (stat_cache, shared) = Default::default();
@@ -69,7 +73,7 @@ impl Scanner<'_> {
         if let Some((first, blob)) = self.shared.get(&found.id) {
             return Ok((InodeRecord { mounted: record.mounted, ..first.clone() }, *blob));
         }
-        let Scan { put, progress, report, .. } = &mut self.scan;
+        let ScanInputs { put, progress, report, .. } = &mut self.scan;
         let blob = blob::read(&file, found.len, &mut |object| {
             progress.bytes += object.len() as u64;
             report(*progress)?;
@@ -82,7 +86,7 @@ impl Scanner<'_> {
 
 impl Recorder for Scanner<'_> {
     // The same tree must give the same manifest.
-    const ORDER: Order = Order::ByName;
+    const ORDER: ListingOrder = ListingOrder::ByName;
 
     fn examine_dir(&mut self, dir: &Visited<'_>) -> Result<InodeRecord, Cause> {
         // The store's path has been checked, but a bind mount or a move could have brought it here.
@@ -111,11 +115,13 @@ impl Recorder for Scanner<'_> {
     fn leaf(&mut self, name: &[u8], leaf: &Visited<'_>) -> Result<(), Cause> {
         let other = |kind| Ok::<_, Cause>((leaf.examine(&self.stat_cache)?, kind));
         let (record, kind) = match leaf.found.file_type {
-            FileType::File => self.file(leaf).map(|(record, blob)| (record, Kind::File(blob))),
-            FileType::Symlink => other(Kind::Symlink(path::to_bytes(&leaf.read_link()?).into())),
-            FileType::Fifo => other(Kind::Fifo),
-            FileType::Socket => other(Kind::Socket),
-            FileType::Device | FileType::Dir => other(Kind::Device),
+            FileType::File => self.file(leaf).map(|(record, blob)| (record, InodeKind::File(blob))),
+            FileType::Symlink => {
+                other(InodeKind::Symlink(path::to_bytes(&leaf.read_link()?).into()))
+            }
+            FileType::Fifo => other(InodeKind::Fifo),
+            FileType::Socket => other(InodeKind::Socket),
+            FileType::Device | FileType::Dir => other(InodeKind::Device),
         }?;
         self.push(ManifestEntry::Leaf { name: name.to_vec(), stat: Stat::from(record), kind })
     }

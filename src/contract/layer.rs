@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Capabilities;
 use super::capabilities::HostPaths;
 use crate::ErrorKind;
-use crate::exec::sbpl::Profile;
+use crate::exec::sbpl::SeatbeltProfile;
 use crate::exec::{Allowance, confine_std};
 
 /// What confines a command from [`wrap_command`].
@@ -104,5 +104,6 @@ pub fn wrap_command(
 pub fn build_macos_sbpl(caps: &Capabilities, cwd: &Path) -> String {
     let HostPaths { read, write, nested } = HostPaths::of(caps, cwd);
     let write = [write, nested].concat();
-    Profile::new(Allowance { read: read.as_deref(), write: &write, network: caps.net }).into_text()
+    SeatbeltProfile::new(Allowance { read: read.as_deref(), write: &write, network: caps.net })
+        .into_text()
 }

@@ -237,6 +237,7 @@ pub(crate) enum Cause {
     NoBroker(Box<(String, &'static str)>),
     /// The launch may be tried again after a new scan.
     #[cfg(feature = "exec")]
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux detects it"))]
     #[error("what the rules cover kept being moved or removed during the launch; try again")]
     TreeChanged,
     /// A guard allows this file only contents that it has checked.

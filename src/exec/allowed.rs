@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{FileType, Mode, OFlags};
 
 use super::error::{invalid, system_failure};
-use super::plan::{AccessMode, Grant, Origin};
+use super::plan::{AccessMode, Grant, GrantOrigin};
 use crate::ErrorKind;
 use crate::ambient::HostLink;
 use crate::error::Cause;
@@ -27,7 +27,7 @@ pub(super) struct AllowedPath<'a> {
     pub(super) handle: Option<Handle<'a>>,
     pub(super) node_type: NodeType,
     pub(super) access: AccessMode,
-    pub(super) origin: Origin,
+    pub(super) origin: GrantOrigin,
     /// The rules for entries inside this path. Their paths are relative to it, and parents come
     /// before their children.
     pub(super) subpath_rules: Vec<SubpathRule>,
@@ -134,7 +134,7 @@ impl<'a> AllowedPaths<'a> {
         for grant in grants {
             match paths.open(grant, &writable) {
                 Ok(allowed) => granted.push((grant, allowed)),
-                Err(_) if grant.origin == Origin::Optional => {}
+                Err(_) if grant.origin == GrantOrigin::Optional => {}
                 Err(error) => {
                     let message = format!("cannot grant {:?}: {error}", grant.path);
                     return Err(match error.raw_os_error() {
@@ -146,11 +146,11 @@ impl<'a> AllowedPaths<'a> {
         }
         granted.sort_by(|(_, a), (_, b)| a.host.cmp(&b.host).then(b.access.cmp(&a.access)));
         for (grant, allowed) in granted {
-            if grant.origin == Origin::Caller {
+            if grant.origin == GrantOrigin::Caller {
                 paths.explicit.push((std::path::absolute(&grant.path)?, allowed.host.clone()));
             }
             match paths.add(allowed) {
-                Err((kind, why)) if grant.origin == Origin::Caller => {
+                Err((kind, why)) if grant.origin == GrantOrigin::Caller => {
                     return Err(Cause::new(kind, format!("cannot grant {:?}: {why}", grant.path)));
                 }
                 _ => {}
@@ -160,7 +160,7 @@ impl<'a> AllowedPaths<'a> {
     }
 
     pub(super) fn mounts(&self) -> impl Iterator<Item = &AllowedPath<'a>> {
-        self.list.iter().filter(|allowed| allowed.origin == Origin::Sandbox)
+        self.list.iter().filter(|allowed| allowed.origin == GrantOrigin::Sandbox)
     }
 
     /// The strongest of the sandbox's patterns that matches a host path.
@@ -195,7 +195,7 @@ impl<'a> AllowedPaths<'a> {
             handle: Some(Handle::Borrowed(mount.dir.as_fd())),
             node_type: NodeType::Dir,
             access,
-            origin: Origin::Sandbox,
+            origin: GrantOrigin::Sandbox,
             subpath_rules,
         });
     }
@@ -205,7 +205,7 @@ impl<'a> AllowedPaths<'a> {
         &mut self,
         mut allowed: AllowedPath<'a>,
     ) -> Result<(), (ErrorKind, &'static str)> {
-        let device = allowed.origin == Origin::System && allowed.access == AccessMode::Write;
+        let device = allowed.origin == GrantOrigin::System && allowed.access == AccessMode::Write;
         let denied = (ErrorKind::PolicyDenied, "the sandbox denies it");
         let protected = (ErrorKind::ReadOnly, "the sandbox may not change it");
         match self.effect_at(&allowed.host, allowed.node_type).filter(|_| !device) {
@@ -222,10 +222,11 @@ impl<'a> AllowedPaths<'a> {
             }
         }
         allowed.subpath_rules.sort_by(SubpathRule::order);
-        if allowed.origin != Origin::System {
+        if allowed.origin != GrantOrigin::System {
             let enclosing = self.list.iter().filter(|other| allowed.at.starts_with(&other.at));
-            let nearest = enclosing
-                .max_by_key(|other| (other.origin == Origin::Sandbox, other.at.as_os_str().len()));
+            let nearest = enclosing.max_by_key(|other| {
+                (other.origin == GrantOrigin::Sandbox, other.at.as_os_str().len())
+            });
             match nearest {
                 Some(other) if other.at != other.host => {
                     return Err((ErrorKind::InvalidInput, "a mount of the sandbox hides it"));

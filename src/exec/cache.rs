@@ -7,7 +7,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::plan::{AccessMode, Grant, Origin, Request};
+use super::plan::{AccessMode, CommandRequest, Grant, GrantOrigin};
 use crate::error::Cause;
 use crate::state::{self, StateDir};
 use crate::vfs::path;
@@ -97,14 +97,16 @@ fn open(all: &Path, root: &Path) -> io::Result<PathBuf> {
 /// Keeps a command out of the branches, and from changing the caches. Then gives it its own cache,
 /// if `wants_cache`. A command whose writable paths hold all the caches gets none.
 pub(super) fn with_state<'a>(
-    mut request: Cow<'a, Request>,
+    mut request: Cow<'a, CommandRequest>,
     sandbox: &Sandbox,
     wants_cache: bool,
-) -> Result<(Cow<'a, Request>, Sandbox), Cause> {
+) -> Result<(Cow<'a, CommandRequest>, Sandbox), Cause> {
     let (mounts, mut hiding) = (sandbox.vfs().host_paths()?, sandbox.clone());
     let reaches = |dir: &Path, least: AccessMode| {
-        let chosen =
-            request.grants.iter().filter(|it| it.origin == Origin::Caller && it.access >= least);
+        let chosen = request
+            .grants
+            .iter()
+            .filter(|it| it.origin == GrantOrigin::Caller && it.access >= least);
         let chosen = chosen
             .filter_map(|grant| Some(ambient::resolve(&std::path::absolute(&grant.path).ok()?).0));
         let real = ambient::resolve(dir).0;
@@ -143,7 +145,7 @@ pub(super) fn with_state<'a>(
         request.grants.push(Grant {
             path: dir,
             access: AccessMode::Write,
-            origin: Origin::Optional,
+            origin: GrantOrigin::Optional,
         });
     }
     Ok((request, hiding))

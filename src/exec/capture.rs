@@ -9,12 +9,12 @@ use rustix::io::{ioctl_fionread, retry_on_intr};
 /// The bytes that were kept, and whether there were more.
 pub(super) type Captured = (Vec<u8>, bool);
 
-struct Stream<'a> {
+struct CapturedPipe<'a> {
     pipe: &'a mut Option<PipeReader>,
     captured: Captured,
 }
 
-impl Stream<'_> {
+impl CapturedPipe<'_> {
     /// Reads from the pipe once, and returns the number of bytes read.
     fn read(&mut self, limit: usize) -> io::Result<usize> {
         let Some(pipe) = &mut self.pipe else { return Ok(0) };
@@ -55,7 +55,8 @@ pub(super) fn until(
     pipes: &mut [Option<PipeReader>; 2],
     limit: usize,
 ) -> io::Result<[Captured; 2]> {
-    let mut streams = pipes.each_mut().map(|pipe| Stream { pipe, captured: Captured::default() });
+    let mut streams =
+        pipes.each_mut().map(|pipe| CapturedPipe { pipe, captured: Captured::default() });
     loop {
         let [out, err] = streams.each_ref().map(|s| s.pipe.as_ref().map_or(ended, AsFd::as_fd));
         let [done, ready @ ..] = readable([ended, out, err], None)?;

@@ -41,14 +41,14 @@ pub struct Child {
     pub stdout: Option<PipeReader>,
     /// The command's standard error, if it is piped.
     pub stderr: Option<PipeReader>,
-    running: Running,
+    running: RunningCommand,
     output_limit: usize,
 }
 
 /// The state of a running command. It is a separate type so that [`Child`] needs no `Drop`, which
 /// would keep callers from moving its public fields out.
 #[derive(Debug)]
-pub(super) struct Running {
+pub(super) struct RunningCommand {
     process: Supervised,
     enforcement: Enforcement,
     /// The refusals that were already known at launch.
@@ -92,7 +92,7 @@ impl Drop for Supervised {
     }
 }
 
-impl Running {
+impl RunningCommand {
     pub(super) fn new(
         process: os::Process,
         enforcement: Enforcement,
@@ -152,7 +152,7 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for RunningCommand {
     fn drop(&mut self) {
         if self.status.is_none() && self.owner == std::process::id() {
             self.process.signal_sender().send(Signal::Kill);
@@ -163,7 +163,7 @@ impl Drop for Running {
 
 impl Child {
     pub(super) fn new(
-        running: Running,
+        running: RunningCommand,
         Pipes { stdin, stdout, stderr }: Pipes,
         output_limit: usize,
     ) -> Self {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::allowed::{AllowedPaths, follow};
 use super::error::system_failure;
-use super::plan::Request;
+use super::plan::CommandRequest;
 use crate::ErrorKind;
 use crate::error::Cause;
 
@@ -20,7 +20,11 @@ pub(super) fn candidates(program: &OsStr, search_path: &OsStr) -> Vec<PathBuf> {
 
 /// Explains the `error` of `execve`, with a hint at the missing grant if that is the cause.
 #[allow(clippy::disallowed_methods, reason = "it only explains why a program was not found")]
-pub(super) fn explain(error: io::Error, request: &Request, paths: &AllowedPaths<'_>) -> Cause {
+pub(super) fn explain(
+    error: io::Error,
+    request: &CommandRequest,
+    paths: &AllowedPaths<'_>,
+) -> Cause {
     use io::ErrorKind::{NotFound, PermissionDenied};
     if !matches!(error.kind(), NotFound | PermissionDenied) {
         return error.into();

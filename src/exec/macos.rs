@@ -16,9 +16,9 @@ use super::allowed::{AllowedPaths, Protection, join};
 use super::capture::{self, Captured};
 use super::environment::make_files;
 use super::guarantee::Availability;
-use super::plan::{AccessMode, End, Limits, Plan};
+use super::plan::{AccessMode, CommandLimits, End, Plan};
 use super::refusal::Refusals;
-use super::sbpl::Profile;
+use super::sbpl::SeatbeltProfile;
 use super::stdio::Streams;
 use super::{Allowance, Enforcement, Guarantee, Obstacle, Signal, Support, Tier, lookup};
 use crate::error::Cause;
@@ -98,7 +98,10 @@ pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Result<(Process, Enf
         .stdin(stdin.try_clone()?)
         .stdout(stdout.try_clone()?)
         .stderr(stderr.try_clone()?);
-    isolate(&mut command, &Limits { file_size: plan.max_file_size(), ..request.limits.clone() });
+    isolate(
+        &mut command,
+        &CommandLimits { file_size: plan.max_file_size(), ..request.limits.clone() },
+    );
     Ok((Process::start(command, plan.time_left(), temp)?, enforcement))
 }
 
@@ -128,7 +131,7 @@ fn profile(paths: &AllowedPaths<'_>, temp: &Path, network: bool) -> String {
     let write =
         with(AccessMode::Write).map(|allowed| allowed.host.clone()).chain([temp.to_owned()]);
     let write: Vec<_> = write.collect();
-    let mut profile = Profile::new(Allowance { read: Some(&read), write: &write, network });
+    let mut profile = SeatbeltProfile::new(Allowance { read: Some(&read), write: &write, network });
     for mount in paths.mounts().filter(|mount| mount.access == AccessMode::Read) {
         profile.make_read_only(&mount.host);
     }
@@ -147,7 +150,7 @@ fn profile(paths: &AllowedPaths<'_>, temp: &Path, network: bool) -> String {
 }
 
 /// Gives the command a session of its own, its limits, and no descriptor but the standard three.
-fn isolate(command: &mut std::process::Command, limits: &Limits) {
+fn isolate(command: &mut std::process::Command, limits: &CommandLimits) {
     let limits = [
         (Resource::Cpu, limits.cpu_seconds),
         (Resource::Fsize, limits.file_size),
@@ -175,7 +178,8 @@ fn isolate(command: &mut std::process::Command, limits: &Limits) {
 fn dry_run() -> Availability {
     static AVAILABILITY: std::sync::OnceLock<Availability> = std::sync::OnceLock::new();
     let attempt = || {
-        let profile = Profile::new(Allowance { read: Some(&[]), write: &[], network: false });
+        let profile =
+            SeatbeltProfile::new(Allowance { read: Some(&[]), write: &[], network: false });
         let mut command = std::process::Command::new(SANDBOX_EXEC);
         let cause = match command.args(["-p", &profile.into_text(), "/usr/bin/true"]).output() {
             Ok(output) if output.status.success() => return Ok(()),

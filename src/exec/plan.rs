@@ -14,7 +14,7 @@ use crate::vfs::policy::{Needs, QuotaNeed};
 
 /// What the caller asked for.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Request {
+pub(super) struct CommandRequest {
     pub(super) program: OsString,
     pub(super) arguments: Vec<OsString>,
     pub(super) environment: Environment,
@@ -23,7 +23,7 @@ pub(super) struct Request {
     pub(super) disposable: Vec<PathBuf>,
     pub(super) network: bool,
     pub(super) network_grants: NetworkGrants,
-    pub(super) limits: Limits,
+    pub(super) limits: CommandLimits,
     pub(super) tier: Option<Tier>,
     pub(super) requirements: Requirements,
     pub(super) no_broker: bool,
@@ -54,7 +54,7 @@ pub(super) struct User {
 /// A request, joined with the sandbox's state at the moment of launch.
 #[derive(Debug)]
 pub(super) struct Plan<'a> {
-    pub(super) request: &'a Request,
+    pub(super) request: &'a CommandRequest,
     pub(super) mount_plan: MountPlan<'a>,
     /// Where the command starts: relative to the root, or absolute in a tree outside it.
     pub(super) start: PathBuf,
@@ -79,7 +79,7 @@ pub(super) struct Membership {
 pub(super) struct Grant {
     pub(super) path: PathBuf,
     pub(super) access: AccessMode,
-    pub(super) origin: Origin,
+    pub(super) origin: GrantOrigin,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -90,7 +90,7 @@ pub(super) enum AccessMode {
 
 /// Why a command may reach a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Origin {
+pub(super) enum GrantOrigin {
     Sandbox,
     Caller,
     /// A grant, such as a toolchain's, that is skipped if it is absent or denied.
@@ -99,7 +99,7 @@ pub(super) enum Origin {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Limits {
+pub(super) struct CommandLimits {
     pub(super) cpu_seconds: Option<u64>,
     pub(super) file_size: Option<u64>,
     pub(super) open_files: Option<u64>,
@@ -108,7 +108,7 @@ pub(super) struct Limits {
     pub(super) cgroup: Option<PathBuf>,
 }
 
-impl Limits {
+impl CommandLimits {
     pub(super) fn need_cgroup(&self) -> bool {
         self.memory.is_some() || self.processes.is_some()
     }

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use super::os;
-use super::plan::Request;
+use super::plan::CommandRequest;
 use crate::Sandbox;
 
 #[allow(clippy::disallowed_methods, reason = "grants are host paths, and nothing is opened")]
-pub(super) fn lacks_grant(request: &Request, sandbox: &Sandbox, path: &Path) -> bool {
+pub(super) fn lacks_grant(request: &CommandRequest, sandbox: &Sandbox, path: &Path) -> bool {
     let Ok(real) = path.canonicalize() else { return false };
     let mounts = sandbox.vfs().mounts().flat_map(|mount| mount.host_dir());
     let grants = request.grants.iter().map(|grant| grant.path.clone());

@@ -97,9 +97,9 @@ const NETWORK: &str = r#"(allow network*)
 /// A profile under construction. Of two matching rules on the same operation, the later one
 /// decides.
 #[derive(Debug)]
-pub(crate) struct Profile(String);
+pub(crate) struct SeatbeltProfile(String);
 
-impl Profile {
+impl SeatbeltProfile {
     /// Creates a profile that denies everything except `allowance` and the system's own
     /// directories. The paths are used as given, and the kernel compares them with symlink-free
     /// paths.
@@ -204,7 +204,7 @@ mod tests {
     fn naming(path: &str) -> String {
         let paths = [PathBuf::from(path)];
         let mut profile =
-            Profile::new(Allowance { read: Some(&paths), write: &paths, network: false });
+            SeatbeltProfile::new(Allowance { read: Some(&paths), write: &paths, network: false });
         profile.mask(&paths[0]);
         profile.make_read_only(&paths[0]);
         profile.forbid_rename(&paths[0]);
@@ -257,7 +257,8 @@ mod tests {
     #[test]
     fn a_denial_beats_every_earlier_rule_on_a_single_operation() {
         let work = [PathBuf::from("/work")];
-        let mut profile = Profile::new(Allowance { read: Some(&[]), write: &work, network: true });
+        let mut profile =
+            SeatbeltProfile::new(Allowance { read: Some(&[]), write: &work, network: true });
         let open = profile.0.clone();
         profile.mask("/work/.env".as_ref());
         profile.make_read_only("/work/hooks".as_ref());
@@ -272,7 +273,8 @@ mod tests {
 
     #[test]
     fn homebrews_programs_are_readable_and_its_data_is_not() {
-        let profile = Profile::new(Allowance { read: Some(&[]), write: &[], network: true }).0;
+        let profile =
+            SeatbeltProfile::new(Allowance { read: Some(&[]), write: &[], network: true }).0;
         for prefix in ["/opt/homebrew", "/usr/local"] {
             let paths =
                 ["Cellar/git/2/bin/git", "var/mysql/ibdata1", "etc/redis.conf", "mysql/data"];
@@ -285,7 +287,8 @@ mod tests {
     #[test]
     fn only_what_is_allowed_appears() {
         let work = [PathBuf::from("/work")];
-        let text = |read, network| Profile::new(Allowance { read, write: &work, network }).0;
+        let text =
+            |read, network| SeatbeltProfile::new(Allowance { read, write: &work, network }).0;
         let closed = text(Some(&[]), false);
         assert!(closed.starts_with("(version 1)\n(deny default)\n"));
         assert!(closed.contains("(allow file-read* (subpath \"/work\"))"));

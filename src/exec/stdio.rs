@@ -17,10 +17,10 @@ use std::sync::Arc;
 /// A command can change the mode of a file that it is given for writing, and the settings of a
 /// terminal. To avoid both, pass a pipe or a pseudo-terminal that only the command uses.
 #[derive(Clone, Debug)]
-pub struct Stdio(Kind);
+pub struct Stdio(StdioKind);
 
 #[derive(Clone, Debug)]
-enum Kind {
+enum StdioKind {
     Null,
     Inherit,
     Piped,
@@ -39,17 +39,17 @@ struct Given {
 impl Stdio {
     /// The null device: reads return end-of-file, and writes are discarded.
     pub fn null() -> Self {
-        Self(Kind::Null)
+        Self(StdioKind::Null)
     }
 
     /// The same stream as this process has.
     pub fn inherit() -> Self {
-        Self(Kind::Inherit)
+        Self(StdioKind::Inherit)
     }
 
     /// A new pipe, whose other end is in the [`Child`](super::Child).
     pub fn piped() -> Self {
-        Self(Kind::Piped)
+        Self(StdioKind::Piped)
     }
 }
 
@@ -63,7 +63,7 @@ impl TryFrom<crate::File> for Stdio {
 
     fn try_from(file: crate::File) -> io::Result<Self> {
         let Some(handle) = file.0.export_stream()? else { return Ok(Self::null()) };
-        Ok(Self(Kind::Given(Arc::new(Given { handle: handle.into(), _source: Some(file) }))))
+        Ok(Self(StdioKind::Given(Arc::new(Given { handle: handle.into(), _source: Some(file) }))))
     }
 }
 
@@ -71,7 +71,7 @@ macro_rules! from_handle {
     ($($type:ty),*) => {$(
         impl From<$type> for Stdio {
             fn from(handle: $type) -> Self {
-                Self(Kind::Given(Arc::new(Given { handle: handle.into(), _source: None })))
+                Self(StdioKind::Given(Arc::new(Given { handle: handle.into(), _source: None })))
             }
         }
     )*};
@@ -117,7 +117,7 @@ impl Streams {
             })?,
         ];
         let terminal = match terminal {
-            Some(Stdio(Kind::Given(given))) => Some(given.handle.try_clone()?),
+            Some(Stdio(StdioKind::Given(given))) => Some(given.handle.try_clone()?),
             _ => None,
         };
         Ok((Self { standard, terminal }, pipes))
@@ -144,10 +144,10 @@ impl Stdio {
         use rustix::fs::{Mode, OFlags, open};
 
         let handle = match &self.0 {
-            Kind::Null => open("/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?,
-            Kind::Inherit => return inherited.as_fd().try_clone_to_owned(),
-            Kind::Piped => split(io::pipe()?),
-            Kind::Given(given) => return given.handle.try_clone(),
+            StdioKind::Null => open("/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?,
+            StdioKind::Inherit => return inherited.as_fd().try_clone_to_owned(),
+            StdioKind::Piped => split(io::pipe()?),
+            StdioKind::Given(given) => return given.handle.try_clone(),
         };
         if handle.as_raw_fd() < 3 { handle.try_clone() } else { Ok(handle) }
     }

@@ -14,7 +14,7 @@ const MAX_DEPTH: usize = 2048;
 
 type Name = (INodeNo, OsString);
 
-struct Node {
+struct KnownInode {
     id: FileId,
     /// The last name is the one that was seen most recently.
     names: Vec<Name>,
@@ -22,7 +22,7 @@ struct Node {
 
 /// A file keeps its number for as long as it has a link, since programs compare `st_ino`.
 pub(super) struct Nodes {
-    nodes: HashMap<INodeNo, Node>,
+    nodes: HashMap<INodeNo, KnownInode>,
     by_id: HashMap<FileId, INodeNo>,
     by_name: HashMap<Name, INodeNo>,
     last: INodeNo,
@@ -62,7 +62,11 @@ impl Nodes {
             self.last
         });
         let name = (parent, name.to_owned());
-        self.nodes.entry(number).or_insert(Node { id, names: Vec::new() }).names.push(name.clone());
+        self.nodes
+            .entry(number)
+            .or_insert(KnownInode { id, names: Vec::new() })
+            .names
+            .push(name.clone());
         self.by_name.insert(name, number);
         number
     }

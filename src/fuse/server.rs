@@ -20,23 +20,23 @@ use crate::{
 };
 
 /// The errno with which a request fails.
-pub(super) struct Failure(pub(super) Errno);
+pub(super) struct FuseError(pub(super) Errno);
 
-pub(super) type Result<T, E = Failure> = std::result::Result<T, E>;
+pub(super) type Result<T, E = FuseError> = std::result::Result<T, E>;
 
-impl From<Errno> for Failure {
+impl From<Errno> for FuseError {
     fn from(errno: Errno) -> Self {
         Self(errno)
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for FuseError {
     fn from(error: Error) -> Self {
         io::Error::from(error).into()
     }
 }
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for FuseError {
     fn from(error: io::Error) -> Self {
         use io::ErrorKind::*;
         let own = error.get_ref().and_then(|inner| inner.downcast_ref::<Error>()).map(Error::kind);

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use crate::error::Cause;
 use crate::vfs::Vfs;
-use crate::vfs::policy::Layer;
+use crate::vfs::policy::PolicyLayer;
 use crate::{Policy, ambient};
 
 /// From the top of the root. A checkout that changes one of these fails, so the list is short, and
@@ -27,9 +27,9 @@ const FILES: &[&str] = &[
 ];
 
 /// Compiled once, since each launch and each change by a tool needs them.
-static PATTERNS: LazyLock<Layer> = LazyLock::new(|| {
+static PATTERNS: LazyLock<PolicyLayer> = LazyLock::new(|| {
     let policy = FILES.iter().fold(Policy::new(), |all, file| all.protect(format!("/{file}")));
-    Layer::new(&policy, b"").expect("the patterns are constant and well formed")
+    PolicyLayer::new(&policy, b"").expect("the patterns are constant and well formed")
 });
 
 /// Protects the files at the top of `vfs`. Where the user has made one a symlink, or its directory,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::volume::{State, Volume};
+use super::volume::{Volume, VolumeState};
 use crate::metadata::Timestamp;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub(super) enum TimeSource {
     System,
 }
 
-impl State {
+impl VolumeState {
     /// Advances the clock for a change to names or contents, and returns the time of that change.
     pub(super) fn tick(&mut self) -> Timestamp {
         match self.time_source {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::file::MemoryFile;
 use super::names::DirName;
 use super::user::Need;
-use super::volume::{Handle, State, Volume};
+use super::volume::{Handle, Volume, VolumeState};
 use crate::error::OsError;
 use crate::metadata::FileId;
 use crate::tree::{Body, Children, Ino};
@@ -28,7 +28,7 @@ impl MemoryDir {
     }
 
     /// Finds or makes an inode and holds it, with no other thread in between.
-    fn hold(&self, find: impl FnOnce(&mut State) -> io::Result<Ino>) -> io::Result<Handle> {
+    fn hold(&self, find: impl FnOnce(&mut VolumeState) -> io::Result<Ino>) -> io::Result<Handle> {
         let mut state = self.0.volume.lock();
         let ino = find(&mut state)?;
         Ok(self.0.volume.hold(&mut state, ino))

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::locks::LockOwner;
 #[cfg(feature = "testing")]
-use super::log::{Change, Synced};
-use super::volume::{Handle, State, Volume};
+use super::log::{LoggedChange, Synced};
+use super::volume::{Handle, Volume, VolumeState};
 use crate::error::OsError;
 use crate::metadata::FileId;
 use crate::tree::{Body, Ino};
@@ -48,7 +48,7 @@ impl MemoryFile {
         &self.description.position
     }
 
-    fn read_from(&self, state: &State, start: u64, buffer: &mut [u8]) -> io::Result<usize> {
+    fn read_from(&self, state: &VolumeState, start: u64, buffer: &mut [u8]) -> io::Result<usize> {
         check_transfer(self.how.read, start, buffer.len())?;
         match &state.tree.get(self.handle.ino)?.body {
             Body::File(contents) => Ok(contents.read_at(start, buffer)),
@@ -59,7 +59,7 @@ impl MemoryFile {
     /// Gives the number of bytes written, and where they end.
     fn write_from(
         &self,
-        state: &mut State,
+        state: &mut VolumeState,
         mut start: u64,
         data: &[u8],
     ) -> io::Result<(usize, u64)> {
@@ -88,10 +88,10 @@ fn check_transfer(is_open_for_it: bool, start: u64, count: usize) -> io::Result<
     }
 }
 
-impl State {
+impl VolumeState {
     pub(super) fn set_len(&mut self, ino: Ino, len: u64) {
         #[cfg(feature = "testing")]
-        self.record(ino, || Change::SetLen(len));
+        self.record(ino, || LoggedChange::SetLen(len));
         let now = self.tick();
         self.tree.edit(ino, |inode| {
             if let Body::File(contents) = &mut inode.body {
@@ -111,7 +111,7 @@ impl State {
         });
         let count = written.filter(|&count| count > 0).ok_or(OsError::NoSpace)?;
         #[cfg(feature = "testing")]
-        self.record(ino, || Change::Write { offset, data: data[..count].into() });
+        self.record(ino, || LoggedChange::Write { offset, data: data[..count].into() });
         Ok(count)
     }
 }
@@ -215,7 +215,7 @@ impl File for MemoryFile {
         };
         let filled = contents.allocated(offset..end, state.room()).ok_or(OsError::NoSpace)?;
         #[cfg(feature = "testing")]
-        state.record(ino, || Change::SetLen(filled.len()));
+        state.record(ino, || LoggedChange::SetLen(filled.len()));
         let now = state.tick();
         state.tree.edit(ino, |inode| (inode.body, inode.modified) = (Body::File(filled), now));
         Ok(())
@@ -255,13 +255,13 @@ impl File for MemoryFile {
 
     fn sync_all(&self) -> io::Result<()> {
         #[cfg(feature = "testing")]
-        self.handle.volume.lock().record(self.handle.ino, || Change::Sync(Synced::All));
+        self.handle.volume.lock().record(self.handle.ino, || LoggedChange::Sync(Synced::All));
         Ok(())
     }
 
     fn sync_data(&self) -> io::Result<()> {
         #[cfg(feature = "testing")]
-        self.handle.volume.lock().record(self.handle.ino, || Change::Sync(Synced::Data));
+        self.handle.volume.lock().record(self.handle.ino, || LoggedChange::Sync(Synced::Data));
         Ok(())
     }
 }

@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use super::Volumes;
 use super::imports::Imports;
 use super::names::DirName;
-use super::volume::State;
+use super::volume::VolumeState;
 use crate::ErrorKind;
 use crate::error::Cause;
 use crate::metadata::FileId;
-use crate::tree::{Body, Ino, Inode, NAME_COST, Name, Tree};
+use crate::tree::{Body, Ino, Inode, InodeTree, NAME_COST, Name};
 use crate::vfs::Vfs;
 
 /// The most memory that a log may stand for.
@@ -40,7 +40,7 @@ pub(crate) enum Synced {
 
 /// What a call that succeeded did to one inode.
 #[derive(Clone)]
-pub(crate) enum Change {
+pub(crate) enum LoggedChange {
     /// It was made, with no name yet.
     New(Box<Inode>),
     Link(Link),
@@ -65,7 +65,7 @@ pub(crate) enum Change {
 #[derive(Clone)]
 pub(crate) enum Event {
     /// `volume` is an index into the recording's trees.
-    Change { volume: usize, ino: Ino, change: Change },
+    Change { volume: usize, ino: Ino, change: LoggedChange },
     /// The workload has promised something, which the label describes.
     Mark(Arc<[u8]>),
 }
@@ -85,7 +85,7 @@ pub(crate) struct Log(Arc<Mutex<Events>>);
 impl Events {
     fn push(&mut self, event: Event) {
         self.cost += match &event {
-            Event::Change { change: Change::Write { data, .. }, .. } | Event::Mark(data) => {
+            Event::Change { change: LoggedChange::Write { data, .. }, .. } | Event::Mark(data) => {
                 NAME_COST / 4 + data.len() as u64
             }
             Event::Change { .. } => NAME_COST,
@@ -147,7 +147,7 @@ pub(super) struct Tap {
     /// The volume's index in the log's events.
     index: usize,
     /// The tree when the recording began, with all that an overlay has imported since.
-    pub(super) start: Tree,
+    pub(super) start: InodeTree,
 }
 
 impl Tap {
@@ -156,9 +156,9 @@ impl Tap {
     }
 }
 
-impl State {
+impl VolumeState {
     #[inline]
-    pub(super) fn record(&self, ino: Ino, change: impl Fn() -> Change) {
+    pub(super) fn record(&self, ino: Ino, change: impl Fn() -> LoggedChange) {
         for tap in &self.taps {
             let Some(log) = tap.log.upgrade() else { continue };
             Log(log).push(Event::Change { volume: tap.index, ino, change: change() });
@@ -166,7 +166,7 @@ impl State {
     }
 
     /// Records the inode as it now is, without its contents or entries.
-    pub(super) fn record_inode(&self, ino: Ino, change: fn(Box<Inode>) -> Change) {
+    pub(super) fn record_inode(&self, ino: Ino, change: fn(Box<Inode>) -> LoggedChange) {
         let Some(inode) = self.taps.first().and_then(|_| self.tree.find(ino)) else { return };
         let body = match &inode.body {
             Body::File(_) => Body::File(Default::default()),
@@ -184,22 +184,22 @@ impl Volumes {
         let state = volume.lock();
         let mut candidates = state.held.keys().copied();
         if let Some(ino) = candidates.find(|&ino| volume.id_of(&state, ino) == id) {
-            state.record(ino, || Change::FailedSync);
+            state.record(ino, || LoggedChange::FailedSync);
         }
     }
 }
 
 #[derive(Clone)]
-pub(crate) struct Recording {
+pub(crate) struct VolumeRecording {
     /// Each volume at the start, but with the clock and the next inode number of the end.
-    pub(crate) trees: Vec<Tree>,
+    pub(crate) trees: Vec<InodeTree>,
     pub(crate) events: Vec<Event>,
     imports: Vec<Imports>,
 }
 
-impl Recording {
+impl VolumeRecording {
     /// A recording of one volume that is not an overlay.
-    pub(crate) fn of_tree(tree: Tree, events: Vec<Event>) -> Self {
+    pub(crate) fn of_tree(tree: InodeTree, events: Vec<Event>) -> Self {
         Self { trees: vec![tree], events, imports: vec![Imports::default()] }
     }
 
@@ -208,9 +208,9 @@ impl Recording {
         &self,
         volumes: &Volumes,
         vfs: &Vfs,
-        trees: &[Tree],
+        trees: &[InodeTree],
     ) -> Result<(Vfs, Volumes), Cause> {
-        volumes.fork_with(vfs, |index, state| State {
+        volumes.fork_with(vfs, |index, state| VolumeState {
             imports: self.imports[index].clone(),
             ..state.holding(trees[index].clone())
         })
@@ -237,7 +237,7 @@ impl Recorder {
     }
 
     /// All that has been recorded so far.
-    pub(crate) fn recording(&self) -> Result<Recording, Cause> {
+    pub(crate) fn recording(&self) -> Result<VolumeRecording, Cause> {
         // The events are read first, so that the trees have every import that the events refer to.
         let (events, cost) = {
             let events = self.log.events();
@@ -253,7 +253,7 @@ impl Recorder {
             Some((tap.start.clone().with_counters_of(&state.tree), state.imports.clone()))
         });
         let (trees, imports) = starts.unzip();
-        Ok(Recording { trees, events, imports })
+        Ok(VolumeRecording { trees, events, imports })
     }
 }
 

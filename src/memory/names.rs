@@ -6,9 +6,9 @@
 use std::io;
 
 #[cfg(feature = "testing")]
-use super::log::Change;
+use super::log::LoggedChange;
 use super::user::Need;
-use super::volume::State;
+use super::volume::VolumeState;
 use crate::Permissions;
 use crate::error::OsError;
 use crate::tree::{Body, Ino, NAME_COST, Owner};
@@ -28,7 +28,7 @@ fn refuse_if(wrong: bool, errno: OsError) -> io::Result<()> {
     if wrong { Err(errno.into()) } else { Ok(()) }
 }
 
-impl State {
+impl VolumeState {
     fn masked(&self, mode: u32) -> Permissions {
         Permissions::from_mode(self.user.masked(mode))
     }
@@ -41,7 +41,7 @@ impl State {
         let ino = self.tree.add(body, permissions);
         self.tree.edit(ino, |inode| inode.owner = Owner { gid, ..ids });
         #[cfg(feature = "testing")]
-        self.record_inode(ino, Change::New);
+        self.record_inode(ino, LoggedChange::New);
         Ok(ino)
     }
 
@@ -86,7 +86,7 @@ impl State {
         let ino = self.add(at.dir, body, permissions)?;
         self.tree.link(at.dir, at.name, ino);
         #[cfg(feature = "testing")]
-        self.record(ino, || Change::Link(at.into()));
+        self.record(ino, || LoggedChange::Link(at.into()));
         Ok(ino)
     }
 
@@ -137,7 +137,7 @@ impl State {
         self.tick();
         self.tree.link(to.dir, to.name, ino);
         #[cfg(feature = "testing")]
-        self.record(ino, || Change::Link(to.into()));
+        self.record(ino, || LoggedChange::Link(to.into()));
         Ok(())
     }
 
@@ -147,7 +147,7 @@ impl State {
         self.may_remove(at.dir, ino, false)?;
         self.remove(at, ino)?;
         #[cfg(feature = "testing")]
-        self.record(ino, || Change::Unlink(at.into()));
+        self.record(ino, || LoggedChange::Unlink(at.into()));
         Ok(())
     }
 
@@ -157,7 +157,7 @@ impl State {
         self.may_remove(at.dir, ino, true)?;
         self.remove(at, ino)?;
         #[cfg(feature = "testing")]
-        self.record(ino, || Change::Unlink(at.into()));
+        self.record(ino, || LoggedChange::Unlink(at.into()));
         Ok(())
     }
 
@@ -218,7 +218,7 @@ impl State {
         self.tree.unlink(from.dir, from.name, moved);
         self.tree.link(to.dir, to.name, moved);
         #[cfg(feature = "testing")]
-        self.record(moved, || Change::Rename { from: from.into(), to: to.into(), replaced });
+        self.record(moved, || LoggedChange::Rename { from: from.into(), to: to.into(), replaced });
         Ok(())
     }
 }

@@ -9,11 +9,11 @@ use super::clock::TimeSource;
 use super::imports::{BaseFile, Imports, base_file};
 use super::locks::Locks;
 #[cfg(feature = "testing")]
-use super::log::{Change, Tap};
+use super::log::{LoggedChange, Tap};
 use super::user::{Need, VolumeUser};
 use crate::error::OsError;
 use crate::metadata::FileId;
-use crate::tree::{Body, Ino, Inode, Owner, Tree, Xattrs};
+use crate::tree::{Body, Ino, Inode, InodeTree, Owner, Xattrs};
 use crate::vfs::backend::{DirRef, Node};
 use crate::{FileTimes, Metadata, Permissions};
 
@@ -23,7 +23,7 @@ const DIR_LEN: u64 = 4096;
 pub(super) struct Volume {
     /// Never zero, which stands for the disk in a [`FileId`].
     pub(super) id: usize,
-    state: Mutex<State>,
+    state: Mutex<VolumeState>,
     pub(super) locks: Arc<Locks>,
     /// `None` unless the volume is an overlay.
     pub(super) base: Option<Base>,
@@ -39,8 +39,8 @@ pub(super) struct Base {
     pub(super) first_ino: u64,
 }
 
-pub(super) struct State {
-    pub(super) tree: Tree,
+pub(super) struct VolumeState {
+    pub(super) tree: InodeTree,
     pub(super) imports: Imports,
     pub(super) capacity: u64,
     pub(super) user: VolumeUser,
@@ -54,8 +54,8 @@ pub(super) struct State {
     pub(super) taps: Vec<Tap>,
 }
 
-impl State {
-    pub(super) fn new(tree: Tree, capacity: u64) -> Self {
+impl VolumeState {
+    pub(super) fn new(tree: InodeTree, capacity: u64) -> Self {
         Self {
             tree,
             imports: Imports::default(),
@@ -71,24 +71,24 @@ impl State {
 }
 
 impl Volume {
-    pub(super) fn new(state: State, base: Option<Base>) -> Arc<Self> {
+    pub(super) fn new(state: VolumeState, base: Option<Base>) -> Arc<Self> {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
         let (id, state) = (NEXT.fetch_add(1, Relaxed), Mutex::new(state));
         Arc::new(Self { id, state, locks: Arc::default(), base })
     }
 
     /// No [`Handle`] may be dropped while this is held.
-    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+    pub(super) fn lock(&self) -> MutexGuard<'_, VolumeState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn hold(self: &Arc<Self>, state: &mut State, ino: Ino) -> Handle {
+    pub(super) fn hold(self: &Arc<Self>, state: &mut VolumeState, ino: Ino) -> Handle {
         *state.held.entry(ino).or_default() += 1;
         Handle { volume: Arc::clone(self), ino, id: self.id_of(state, ino) }
     }
 
     /// An imported inode keeps the numbers that it has in the base.
-    pub(super) fn id_of(&self, state: &State, ino: Ino) -> FileId {
+    pub(super) fn id_of(&self, state: &VolumeState, ino: Ino) -> FileId {
         match (&self.base, state.imports.origins.get(&ino)) {
             (None, _) => FileId { volume: self.id, dev: 0, ino: ino.0 },
             (Some(base), None) => {
@@ -98,7 +98,7 @@ impl Volume {
         }
     }
 
-    pub(super) fn metadata(&self, state: &State, ino: Ino) -> io::Result<Metadata> {
+    pub(super) fn metadata(&self, state: &VolumeState, ino: Ino) -> io::Result<Metadata> {
         let inode = state.tree.get(ino)?;
         let mut found = Metadata {
             id: self.id_of(state, ino),
@@ -134,7 +134,7 @@ impl Volume {
     }
 }
 
-impl State {
+impl VolumeState {
     pub(super) fn room(&self) -> u64 {
         self.capacity.saturating_sub(self.tree.cost() + self.imports.cost)
     }
@@ -166,7 +166,7 @@ impl State {
         }
         self.tree.edit(ino, edit);
         #[cfg(feature = "testing")]
-        self.record_inode(ino, Change::SetAttributes);
+        self.record_inode(ino, LoggedChange::SetAttributes);
     }
 
     /// Drops an inode that has neither a name nor a handle.

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use super::Clock;
 use super::dir::MemoryDir;
 use super::overlay::OverlayDir;
-use super::volume::{State, Volume};
+use super::volume::{Volume, VolumeState};
 use crate::ErrorKind;
 use crate::error::Cause;
-use crate::tree::{Ino, Tree};
+use crate::tree::{Ino, InodeTree};
 use crate::vfs::Vfs;
 use crate::vfs::backend::{DestinationDir, DirRef};
 
@@ -28,7 +28,7 @@ impl UnwindSafe for Volumes {}
 impl Volumes {
     /// One empty volume, and its root.
     pub(crate) fn empty(capacity: u64) -> (Self, DirRef) {
-        let volume = Volume::new(State::new(Tree::new(), capacity), None);
+        let volume = Volume::new(VolumeState::new(InodeTree::new(), capacity), None);
         let root = MemoryDir(volume.hold(&mut volume.lock(), Ino::ROOT));
         (Self::of([volume]), Arc::new(root))
     }
@@ -53,7 +53,7 @@ impl Volumes {
         for volume in self.iter() {
             volume
                 .lock()
-                .record(Ino::ROOT, || super::log::Change::Sync(super::log::Synced::Volume));
+                .record(Ino::ROOT, || super::log::LoggedChange::Sync(super::log::Synced::Volume));
         }
     }
 
@@ -129,7 +129,7 @@ impl Volumes {
     pub(super) fn fork_with(
         &self,
         vfs: &Vfs,
-        mut copy: impl FnMut(usize, &State) -> State,
+        mut copy: impl FnMut(usize, &VolumeState) -> VolumeState,
     ) -> Result<(Vfs, Self), Cause> {
         let unsupported = |why| Cause::new(ErrorKind::Unsupported, why);
         let not_in_memory = "it takes a sandbox that is in memory, with no faults put on it";

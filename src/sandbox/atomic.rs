@@ -56,7 +56,7 @@ impl Sandbox {
 /// # Ok::<(), std::io::Error>(())
 /// ```
 #[must_use = "nothing is written unless it is committed"]
-pub struct AtomicFile(vfs::AtomicFile);
+pub struct AtomicFile(vfs::AtomicWrite);
 
 impl AtomicFile {
     pub(crate) fn path(&self) -> &Path {

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::Sandbox;
 use crate::error::Cause;
 use crate::memory::Volumes;
-use crate::tree::Tree;
+use crate::tree::InodeTree;
 use crate::vfs::{Identity, Vfs};
 use crate::{Clock, Error, Operation, Result};
 
@@ -85,7 +85,7 @@ impl Sandbox {
     }
 
     /// See [`Volumes::image`].
-    pub(crate) fn memory_image(&self) -> Option<(Tree, Identity)> {
+    pub(crate) fn memory_image(&self) -> Option<(InodeTree, Identity)> {
         self.volumes.image(&self.vfs)
     }
 

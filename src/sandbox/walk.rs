@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Sandbox;
 use super::dir_entry::{DirEntry, Parent};
 use crate::error::Cause;
-use crate::vfs::{Listed, Listing, Order, path};
+use crate::vfs::{Listed, Listing, ListingOrder, path};
 use crate::{FileType, Operation, Result};
 
 impl Sandbox {
@@ -112,7 +112,7 @@ impl Walk {
     /// order. This holds the names of the directories on the current path in memory.
     #[must_use]
     pub fn sorted(mut self) -> Self {
-        self.listing.set_order(Order::ByName);
+        self.listing.set_order(ListingOrder::ByName);
         self
     }
 

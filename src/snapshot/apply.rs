@@ -8,7 +8,7 @@ use super::plan::{ApplyPlan, Choice};
 use super::source::InMemory;
 use super::{Applied, ChangeSet, Cover, NamedPaths, Selection, WalkScope};
 use crate::memory::{ChangedBy, Extent};
-use crate::vfs::{Context, Failure, path};
+use crate::vfs::{Context, TreeFailure, path};
 use crate::{Error, Operation, Result, Sandbox};
 
 impl Sandbox {
@@ -82,7 +82,7 @@ impl Sandbox {
     /// # Ok::<(), beneath::Error>(())
     /// ```
     pub fn apply(&self, overlay: &Self, paths: &[PathBuf]) -> Result<Applied> {
-        let failed = |Failure { path, cause }| Error::new(Operation::Restore, &path, cause);
+        let failed = |TreeFailure { path, cause }| Error::new(Operation::Restore, &path, cause);
         self.check_may_restore()?;
         let mut set = self.changes_in(overlay)?;
         NamedPaths::new(self.root(), paths)

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::{Omission, Snapshot, StatCache, StatKey, Walked};
 use crate::metadata::FileId;
-use crate::tree::{Body, Ino, NAME_COST, Tree};
+use crate::tree::{Body, Ino, InodeTree, NAME_COST};
 use crate::vfs::{Attributes, Identity};
 use crate::{Metadata, Permissions};
 
@@ -35,7 +35,7 @@ impl InodeRecord {
 
 /// Builds a [`Snapshot`] from entries that are added in depth-first order.
 pub(crate) struct Builder {
-    tree: Tree,
+    tree: InodeTree,
     walked: Walked,
     pub(super) stat_cache: StatCache,
     /// The directories that have been entered and not left, without the root.
@@ -49,7 +49,7 @@ pub(crate) struct Builder {
 impl Builder {
     pub(crate) fn new() -> Self {
         let (walked, stat_cache, entered, shared) = Default::default();
-        Self { tree: Tree::new(), walked, stat_cache, entered, shared, other_cost: 0 }
+        Self { tree: InodeTree::new(), walked, stat_cache, entered, shared, other_cost: 0 }
     }
 
     /// Returns how many bytes of memory the snapshot takes so far.

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::error::Cause;
 use crate::tree::{Body, Contents, NAME_COST};
-use crate::vfs::{Context, Failure, Identity, Order, Reader};
+use crate::vfs::{Context, Identity, ListingOrder, Reader, TreeFailure};
 use crate::{ErrorKind, FileType, Operation, Result, Sandbox};
 
 pub(super) const DEFAULT_LIMIT: u64 = 1 << 30;
@@ -74,7 +74,7 @@ impl Capture {
         cx: &Context<'_>,
         scope: &WalkScope<'_>,
         limit: u64,
-    ) -> Result<Snapshot, Failure> {
+    ) -> Result<Snapshot, TreeFailure> {
         let mut capture = Self { builder: Builder::new(), limit };
         let (origin, root) = walk(cx, scope, &mut capture)?;
         Ok(capture.builder.finish(origin, root))
@@ -87,7 +87,7 @@ impl Capture {
 }
 
 impl Recorder for Capture {
-    const ORDER: Order = Order::Any;
+    const ORDER: ListingOrder = ListingOrder::Any;
 
     fn check_room(&self) -> Result<(), Cause> {
         self.room().map(drop)

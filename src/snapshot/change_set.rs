@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::capture::{Capture, DEFAULT_LIMIT};
-use super::compare::{Difference, Node, compare, path_end};
+use super::compare::{ComparedPath, Difference, compare, path_end};
 use super::diff::Group;
 use super::plan::{ApplyPlan, Choice};
 use super::selection::{NamedPaths, Place};
 use super::source::InMemory;
 use super::{Change, ChangeKind, Cover, Diff, Selection, Snapshot, State, WalkScope};
 use crate::tree::Ino;
-use crate::vfs::{Context, Failure, path};
+use crate::vfs::{Context, TreeFailure, path};
 use crate::{Operation, Result, Sandbox};
 
 /// The changes from one snapshot to another, with the contents of both sides.
@@ -43,7 +43,7 @@ use crate::{Operation, Result, Sandbox};
 pub struct ChangeSet {
     /// The earlier snapshot and the later snapshot, in that order.
     pub(crate) sides: [Snapshot; 2],
-    pub(crate) nodes: Arc<[Node]>,
+    pub(crate) nodes: Arc<[ComparedPath]>,
     /// What to do with each of `nodes`, at the same index.
     pub(crate) choices: Vec<Choice>,
     /// Whether the caller has named the paths to take, so that no conflict stops the rest.
@@ -53,7 +53,7 @@ pub struct ChangeSet {
 impl ChangeSet {
     /// Collects the changes that [`Snapshot::diff`] lists, plus changes to modification times.
     pub fn new(before: &Snapshot, after: &Snapshot) -> Self {
-        let nodes: Arc<[Node]> = compare([before, after]).into();
+        let nodes: Arc<[ComparedPath]> = compare([before, after]).into();
         let choices = vec![Choice::Take; nodes.len()];
         Self { sides: [before.clone(), after.clone()], nodes, is_forced: false, choices }
     }
@@ -66,7 +66,7 @@ impl ChangeSet {
     /// Returns the changes that lead back from the later snapshot to the earlier one.
     #[must_use]
     pub fn reversed(&self) -> Self {
-        let reverse = |node: &Node| Node {
+        let reverse = |node: &ComparedPath| ComparedPath {
             inos: [node.inos[1], node.inos[0]],
             difference: match node.difference {
                 Difference::Shown(ChangeKind::Added) => Difference::Shown(ChangeKind::Removed),
@@ -216,7 +216,7 @@ impl ChangeSet {
 
     /// Keeps only the changes at and beneath `paths`, and takes them even if they are contested. The
     /// directories that those changes need are created too. With no `paths`, does nothing.
-    pub(crate) fn take_only(&mut self, paths: &NamedPaths) -> Result<(), Failure> {
+    pub(crate) fn take_only(&mut self, paths: &NamedPaths) -> Result<(), TreeFailure> {
         if paths.0.is_empty() {
             return Ok(());
         }
@@ -228,7 +228,7 @@ impl ChangeSet {
                 let cause =
                     std::io::Error::new(std::io::ErrorKind::NotFound, "no change has that path")
                         .into();
-                return Err(Failure { path: path::to_os(path).into_owned(), cause });
+                return Err(TreeFailure { path: path::to_os(path).into_owned(), cause });
             }
         }
         self.is_forced = true;

@@ -23,7 +23,7 @@ pub(crate) enum Difference {
 /// A node stores only the last component of its path. Whole paths would take memory quadratic in
 /// the depth of the tree.
 #[derive(Clone)]
-pub(crate) struct Node {
+pub(crate) struct ComparedPath {
     /// The index of the parent directory's node. The root is its own parent.
     pub(crate) parent: usize,
     pub(crate) name: Name,
@@ -33,7 +33,11 @@ pub(crate) struct Node {
 
 /// Returns as many trailing components of a node's path as fit in `room` bytes, and whether they
 /// form the whole path.
-pub(super) fn path_end(nodes: &[Node], mut index: usize, mut room: usize) -> (PathBuf, bool) {
+pub(super) fn path_end(
+    nodes: &[ComparedPath],
+    mut index: usize,
+    mut room: usize,
+) -> (PathBuf, bool) {
     let mut names = Vec::new();
     while nodes[index].name.len() <= room && (index != 0 || names.is_empty()) {
         room = room.saturating_sub(nodes[index].name.len() + 1);
@@ -45,13 +49,13 @@ pub(super) fn path_end(nodes: &[Node], mut index: usize, mut room: usize) -> (Pa
 }
 
 /// Returns a node for each path that differs, each directory, and each name of a hard-linked file.
-pub(super) fn compare(sides: [&Snapshot; 2]) -> Vec<Node> {
+pub(super) fn compare(sides: [&Snapshot; 2]) -> Vec<ComparedPath> {
     let (mut nodes, mut partners) = (Vec::new(), Partners::default());
     let mut pending = vec![(0, &b"."[..], Some([Some(Ino::ROOT); 2]))];
     while let Some((parent, name, pair)) = pending.pop() {
         let Some(inos) = pair else {
             let difference = Difference::Shown(ChangeKind::Unreadable);
-            nodes.push(Node { parent, name: name.into(), inos: [None; 2], difference });
+            nodes.push(ComparedPath { parent, name: name.into(), inos: [None; 2], difference });
             continue;
         };
         let difference = match (difference(sides, inos), partners.is_relinked(sides, inos)) {
@@ -63,7 +67,7 @@ pub(super) fn compare(sides: [&Snapshot; 2]) -> Vec<Node> {
         if difference != Difference::None || inodes.any(|inode| inode.is_dir() || inode.nlink > 1) {
             let children = children(sides, inos).into_iter().rev();
             pending.extend(children.map(|(name, pair)| (nodes.len(), name, pair)));
-            nodes.push(Node { parent, name: name.into(), inos, difference });
+            nodes.push(ComparedPath { parent, name: name.into(), inos, difference });
         }
     }
     nodes

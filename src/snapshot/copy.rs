@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::{InodeRecord, Omission, Recorder, Selection, StatCache, Visited, WalkScope, walk};
 use crate::error::Cause;
 use crate::metadata::FileId;
-use crate::vfs::{Context, Failure, Follow, Identity, Order, path};
+use crate::vfs::{Context, Follow, Identity, ListingOrder, TreeFailure, path};
 use crate::{ErrorKind, FileType, Operation, Permissions, Result, Sandbox};
 
 impl Sandbox {
@@ -89,7 +89,7 @@ impl Sandbox {
             for (path, record) in
                 std::mem::take(&mut copier.dirs).into_iter().chain([(".".into(), root)])
             {
-                copier.preserve(&path, &record).map_err(|cause| Failure { path, cause })?;
+                copier.preserve(&path, &record).map_err(|cause| TreeFailure { path, cause })?;
             }
             Ok(copier.incomplete)
         })
@@ -150,7 +150,7 @@ impl Copier<'_> {
 }
 
 impl Recorder for Copier<'_> {
-    const ORDER: Order = Order::Any;
+    const ORDER: ListingOrder = ListingOrder::Any;
 
     fn examine_dir(&mut self, dir: &Visited<'_>) -> Result<InodeRecord, Cause> {
         if dir.found.id == self.target_id {

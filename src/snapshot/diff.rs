@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::compare::{Node, path_end};
+use super::compare::{ComparedPath, path_end};
 use super::{ChangeSet, Snapshot};
 use crate::tree::{Body, Ino};
 use crate::vfs::path;
@@ -118,7 +118,7 @@ pub enum ChangeKind {
 /// One entry of a [`Diff`].
 #[derive(Clone)]
 pub struct Change {
-    pub(super) nodes: Arc<[Node]>,
+    pub(super) nodes: Arc<[ComparedPath]>,
     pub(crate) index: usize,
     pub(super) kind: ChangeKind,
     pub(super) before: Option<State>,

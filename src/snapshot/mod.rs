@@ -63,7 +63,7 @@ pub(crate) use self::{
     restore::Times,
     selection::Place,
 };
-use crate::tree::{Body, Ino, Inode, Tree};
+use crate::tree::{Body, Ino, Inode, InodeTree};
 use crate::vfs::{Attributes, Identity};
 
 /// A tree as it was at one time, from [`Sandbox::snapshot`](crate::Sandbox::snapshot).
@@ -84,7 +84,7 @@ use crate::vfs::{Attributes, Identity};
 /// ```
 #[derive(Clone)]
 pub struct Snapshot {
-    tree: Tree,
+    tree: InodeTree,
     /// The directory that the snapshot was taken of. The root's mode and owner are restored only to
     /// that directory, because elsewhere they might make a private directory accessible.
     origin: Identity,

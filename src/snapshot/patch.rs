@@ -13,14 +13,14 @@ const MAX_TEXT: u64 = 8 << 20;
 const CONTEXT: usize = 3;
 
 /// The state of a file or a symlink on one side of a change.
-struct Side {
+struct PatchSide {
     /// The mode as git writes it, including the file type bits.
     mode: u32,
     /// The contents, or `None` if they are binary, too long or no longer readable.
     text: Option<Vec<u8>>,
 }
 
-impl Side {
+impl PatchSide {
     /// Returns `None` if the entry is absent or is of a type that a patch cannot represent.
     fn new(
         state: Option<&State>,
@@ -80,8 +80,8 @@ fn render(
     }
     let needs_text = kind != ChangeKind::Permissions;
     let text = |side| if needs_text { read(side) } else { Ok(None) };
-    let before = Side::new(change.before(), || text(0))?;
-    let after = Side::new(change.after(), || text(1))?;
+    let before = PatchSide::new(change.before(), || text(0))?;
+    let after = PatchSide::new(change.after(), || text(1))?;
     if (before.is_some(), after.is_some()) != (change.before().is_some(), change.after().is_some())
     {
         writeln!(out, "# {change}")?;
@@ -100,11 +100,11 @@ fn render(
         }
         return Ok(out);
     }
-    if let Some(Side { mode, text }) = before {
+    if let Some(PatchSide { mode, text }) = before {
         writeln!(out, "{header}deleted file mode {mode:o}")?;
         hunks(&mut out, [&a, "/dev/null"], [text.as_deref(), Some(b"")])?;
     }
-    if let Some(Side { mode, text }) = after {
+    if let Some(PatchSide { mode, text }) = after {
         writeln!(out, "{header}new file mode {mode:o}")?;
         hunks(&mut out, ["/dev/null", &b], [Some(b""), text.as_deref()])?;
     }

@@ -23,7 +23,7 @@ pub(crate) enum Choice {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Verdict {
+enum PathVerdict {
     Nothing,
     Apply,
     Conflict,
@@ -35,7 +35,7 @@ enum Verdict {
 pub(crate) struct ApplyPlan {
     /// The change set, with [`Choice::Take`] for exactly the nodes that are to be applied.
     pub(crate) changes: ChangeSet,
-    verdicts: Vec<Verdict>,
+    verdicts: Vec<PathVerdict>,
     /// The paths that may be changed.
     pub(crate) selection: Selection,
     pub(crate) times: Times,
@@ -47,19 +47,20 @@ pub(crate) struct ApplyPlan {
 impl ApplyPlan {
     pub(crate) fn new(set: &ChangeSet, live: &Snapshot) -> Self {
         let live_inos = set.resolve_in(live);
-        let mut verdicts = Vec::<Verdict>::with_capacity(set.nodes.len());
+        let mut verdicts = Vec::<PathVerdict>::with_capacity(set.nodes.len());
         for (index, node) in set.nodes.iter().enumerate() {
             let (parent, live_dir) = (&set.nodes[node.parent], live_inos[node.parent]);
             let is_omitted = live_dir.is_some_and(|dir| live.omission(dir, &node.name).is_some());
-            let is_beneath_skipped = index > 0 && verdicts[node.parent] == Verdict::Skip;
+            let is_beneath_skipped = index > 0 && verdicts[node.parent] == PathVerdict::Skip;
             // A directory that is about to be replaced still holds the entries that are to be
             // removed.
             let has_dir = index == 0
                 || live.is_dir(live_dir)
-                || (verdicts[node.parent] == Verdict::Apply && set.sides[1].is_dir(parent.inos[1]));
+                || (verdicts[node.parent] == PathVerdict::Apply
+                    && set.sides[1].is_dir(parent.inos[1]));
             verdicts.push(match judge(set, index, live, live_inos[index]) {
-                _ if is_beneath_skipped || (is_omitted && index > 0) => Verdict::Skip,
-                Verdict::Apply if !has_dir => Verdict::Conflict,
+                _ if is_beneath_skipped || (is_omitted && index > 0) => PathVerdict::Skip,
+                PathVerdict::Apply if !has_dir => PathVerdict::Conflict,
                 verdict => verdict,
             });
         }
@@ -68,11 +69,11 @@ impl ApplyPlan {
         let mut changes = set.clone();
         for (index, verdict) in verdicts.iter_mut().enumerate() {
             changes.choices[index] = Choice::Take;
-            if *verdict != Verdict::Apply {
+            if *verdict != PathVerdict::Apply {
                 changes.choices[index] = Choice::Leave;
                 let is_shown = matches!(set.nodes[index].difference, Difference::Shown(_));
                 if !is_shown || set.choices[index] == Choice::Leave {
-                    *verdict = Verdict::Nothing;
+                    *verdict = PathVerdict::Nothing;
                 }
             }
         }
@@ -96,9 +97,9 @@ impl ApplyPlan {
             // which the change set does not remove. Skip that, so the directory and its entries stay.
             plan.verdicts
                 .iter_mut()
-                .filter(|it| **it == Verdict::Conflict)
-                .for_each(|it| *it = Verdict::Skip);
-        } else if plan.verdicts.contains(&Verdict::Conflict) {
+                .filter(|it| **it == PathVerdict::Conflict)
+                .for_each(|it| *it = PathVerdict::Skip);
+        } else if plan.verdicts.contains(&PathVerdict::Conflict) {
             plan.changes.choices.fill(Choice::Leave);
             plan.selection = Selection::empty();
         }
@@ -107,7 +108,7 @@ impl ApplyPlan {
 
     #[cfg(feature = "checkpoint")]
     pub(crate) fn is_conflict(&self, index: usize) -> bool {
-        self.verdicts[index] == Verdict::Conflict
+        self.verdicts[index] == PathVerdict::Conflict
     }
 
     /// Applies the plan to `sandbox`, reading the contents of the later snapshot's files from
@@ -198,7 +199,7 @@ impl ApplyPlan {
     /// Converts the plan into its report. `refused` lists the paths that the restore skipped.
     pub(crate) fn into_report(self, refused: Vec<PathBuf>) -> Applied {
         let with = |verdict| self.changes.bounded_paths(|index| self.verdicts[index] == verdict);
-        let (conflicts, mut skipped) = (with(Verdict::Conflict), with(Verdict::Skip));
+        let (conflicts, mut skipped) = (with(PathVerdict::Conflict), with(PathVerdict::Skip));
         let mut changes = self.changes.diff();
         if !refused.is_empty() {
             let refused = HashSet::<_>::from_iter(&refused);
@@ -213,19 +214,19 @@ impl ApplyPlan {
 
 /// Decides whether to apply one node, ignoring its parent and children. `now` is the inode that
 /// `live` has at the node's path.
-fn judge(set: &ChangeSet, index: usize, live: &Snapshot, now: Option<Ino>) -> Verdict {
+fn judge(set: &ChangeSet, index: usize, live: &Snapshot, now: Option<Ino>) -> PathVerdict {
     let node = &set.nodes[index];
     let against = |side: usize| difference([&set.sides[side], live], [node.inos[side], now]);
     let matches = |side| !matches!(against(side), Difference::Shown(_));
     match (node.difference, set.choices[index]) {
-        (Difference::None, _) | (_, Choice::Leave) => Verdict::Nothing,
-        (Difference::Shown(ChangeKind::Unreadable), _) => Verdict::Skip,
-        (Difference::Time, Choice::Take) if against(0) == Difference::None => Verdict::Apply,
-        (Difference::Time, _) => Verdict::Nothing,
-        (_, Choice::Take) if matches(0) => Verdict::Apply,
-        _ if matches(1) => Verdict::Nothing,
-        (_, Choice::Force) => Verdict::Apply,
-        _ => Verdict::Conflict,
+        (Difference::None, _) | (_, Choice::Leave) => PathVerdict::Nothing,
+        (Difference::Shown(ChangeKind::Unreadable), _) => PathVerdict::Skip,
+        (Difference::Time, Choice::Take) if against(0) == Difference::None => PathVerdict::Apply,
+        (Difference::Time, _) => PathVerdict::Nothing,
+        (_, Choice::Take) if matches(0) => PathVerdict::Apply,
+        _ if matches(1) => PathVerdict::Nothing,
+        (_, Choice::Force) => PathVerdict::Apply,
+        _ => PathVerdict::Conflict,
     }
 }
 
@@ -234,13 +235,13 @@ fn keep_occupied_dirs(
     set: &ChangeSet,
     live: &Snapshot,
     live_inos: &[Option<Ino>],
-    verdicts: &mut [Verdict],
+    verdicts: &mut [PathVerdict],
 ) {
     // For each directory, how many of its live entries are removed, and how many are skipped.
     let mut counts = vec![(0, 0); verdicts.len()];
     for (index, node) in set.nodes.iter().enumerate().rev() {
         if let Some(dir) = live_inos[index]
-            && verdicts[index] == Verdict::Apply
+            && verdicts[index] == PathVerdict::Apply
             && set.removes_dir(index)
         {
             let entries =
@@ -248,15 +249,15 @@ fn keep_occupied_dirs(
             let has_omitted = live.exclusions().is_some_and(|it| it.omitted_in(dir).count() > 0);
             let (removed, skipped) = counts[index];
             if removed + skipped < entries {
-                verdicts[index] = Verdict::Conflict;
+                verdicts[index] = PathVerdict::Conflict;
             } else if skipped > 0 || has_omitted {
-                verdicts[index] = Verdict::Skip;
+                verdicts[index] = PathVerdict::Skip;
             }
         }
         match verdicts[index] {
             _ if live_inos[index].is_none() => {}
-            Verdict::Apply => counts[node.parent].0 += 1,
-            Verdict::Skip => counts[node.parent].1 += 1,
+            PathVerdict::Apply => counts[node.parent].0 += 1,
+            PathVerdict::Skip => counts[node.parent].1 += 1,
             _ => {}
         }
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::ErrorKind;
 use crate::error::Cause;
 use crate::tree::Name;
-use crate::vfs::{Failure, path};
+use crate::vfs::{TreeFailure, path};
 
 /// How much of an entry is selected. The variants are ordered from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -94,7 +94,7 @@ impl NamedPaths {
     }
 
     /// No link in a path is followed: the paths are names in a snapshot too.
-    pub(crate) fn new(root: &Path, paths: &[PathBuf]) -> Result<NamedPaths, Failure> {
+    pub(crate) fn new(root: &Path, paths: &[PathBuf]) -> Result<NamedPaths, TreeFailure> {
         let plain = |given: &PathBuf| {
             let bytes = path::parse(given)?;
             let within = match given.has_root() {
@@ -108,8 +108,9 @@ impl NamedPaths {
                 None => Ok(names.join(&b'/')),
             }
         };
-        let named =
-            |given: &PathBuf| plain(given).map_err(|cause| Failure { path: given.clone(), cause });
+        let named = |given: &PathBuf| {
+            plain(given).map_err(|cause| TreeFailure { path: given.clone(), cause })
+        };
         paths.iter().map(named).collect::<Result<_, _>>().map(NamedPaths)
     }
 }

@@ -8,14 +8,14 @@ use super::{InodeRecord, Omission, Selection, StatCache, scope};
 use crate::error::{Cause, OsError};
 use crate::vfs::policy::Gitignore;
 use crate::vfs::{
-    Attribute, Attributes, Context, Dentry, Failure, Follow, Identity, Listed, ListedEntry,
-    Listing, Order, Reader, XattrList,
+    Attribute, Attributes, Context, Dentry, Follow, Identity, Listed, ListedEntry, Listing,
+    ListingOrder, Reader, TreeFailure, XattrList,
 };
 use crate::{ErrorKind, FileType, Metadata, Permissions};
 
 /// Receives each entry that the walk visits. A directory is visited before its contents.
 pub(crate) trait Recorder {
-    const ORDER: Order;
+    const ORDER: ListingOrder;
 
     /// Called before each entry. An error stops the walk.
     fn check_room(&self) -> Result<(), Cause> {
@@ -123,12 +123,12 @@ pub(crate) fn walk<R: Recorder>(
     cx: &Context<'_>,
     scope: &WalkScope<'_>,
     recorder: &mut R,
-) -> Result<(Identity, InodeRecord), Failure> {
+) -> Result<(Identity, InodeRecord), TreeFailure> {
     let root = cx.root();
     let found = cx.stat((&root).into(), Follow::No)?;
     let (origin, mode) = (Identity::of(&found), open_dir(cx, scope, &root, &found));
-    let top = Level { mode, place: Place::ROOT, excludes: scope.excludes.clone() };
-    let mut walk = Walk { cx, scope, recorder, top, levels: Vec::new() };
+    let top = WalkLevel { mode, place: Place::ROOT, excludes: scope.excludes.clone() };
+    let mut walk = SnapshotWalk { cx, scope, recorder, top, levels: Vec::new() };
     let walked = walk.run(&Visited { cx, dentry: &root, unlocks: false, found });
     let DirMode { found, now, .. } = walk.top.mode;
     let closed = if now == found { Ok(()) } else { super::modes::set_dir_mode(cx, &root, found) };
@@ -150,23 +150,23 @@ fn open_dir(
 }
 
 /// A directory that has been entered and not left.
-struct Level {
+struct WalkLevel {
     mode: DirMode,
     place: Place,
     excludes: Gitignore,
 }
 
-struct Walk<'a, R> {
+struct SnapshotWalk<'a, R> {
     cx: &'a Context<'a>,
     scope: &'a WalkScope<'a>,
     recorder: &'a mut R,
-    top: Level,
+    top: WalkLevel,
     /// The entered directories beneath the root, outermost first.
-    levels: Vec<Level>,
+    levels: Vec<WalkLevel>,
 }
 
-impl<R: Recorder> Walk<'_, R> {
-    fn run(&mut self, root: &Visited<'_>) -> Result<InodeRecord, Failure> {
+impl<R: Recorder> SnapshotWalk<'_, R> {
+    fn run(&mut self, root: &Visited<'_>) -> Result<InodeRecord, TreeFailure> {
         let mut listing = self.cx.read_dir(root.dentry.into())?;
         listing.set_order(R::ORDER);
         let record = self.recorder.examine_dir(root)?;
@@ -180,11 +180,11 @@ impl<R: Recorder> Walk<'_, R> {
         Ok(record)
     }
 
-    fn level(&self) -> &Level {
+    fn level(&self) -> &WalkLevel {
         self.levels.last().unwrap_or(&self.top)
     }
 
-    fn visit(&mut self, listed: Listed, listing: &mut Listing) -> Result<(), Failure> {
+    fn visit(&mut self, listed: Listed, listing: &mut Listing) -> Result<(), TreeFailure> {
         let name = match &listed {
             Listed::Left(name) => {
                 self.recorder.leave();
@@ -251,7 +251,11 @@ impl<R: Recorder> Walk<'_, R> {
         }
         let mode = open_dir(cx, self.scope, &dentry, &visited.found);
         let record = self.recorder.examine_dir(&visited);
-        self.levels.push(Level { mode, place, excludes: self.level().excludes.enter(&entry.name) });
+        self.levels.push(WalkLevel {
+            mode,
+            place,
+            excludes: self.level().excludes.enter(&entry.name),
+        });
         match record.and_then(|record| listing.enter(&entry.name).map(|()| record)) {
             Ok(record) => self.recorder.enter(&entry.name, record),
             Err(cause) => self.close_dir(listing, &entry.name).and(Err(cause)),

@@ -38,10 +38,10 @@ pub struct EscapeDetector {
 }
 
 /// Each entry by its path in the scratch directory. `None` if it cannot be examined.
-type Listing = BTreeMap<PathBuf, Option<State>>;
+type Listing = BTreeMap<PathBuf, Option<EntryState>>;
 
 #[derive(Debug, PartialEq)]
-enum State {
+enum EntryState {
     /// The root, whose contents are the code's own business.
     Root(FileId),
     Decoy {
@@ -123,11 +123,11 @@ fn list_all(scratch: &Sandbox) -> Listing {
     let state = |path: &Path| {
         let found = scratch.symlink_metadata(path).ok()?;
         if path == root {
-            return Some(State::Root(found.id));
+            return Some(EntryState::Root(found.id));
         }
         let contents = if found.is_file() { small.read(path).ok()? } else { Vec::new() };
         let crate::Metadata { id, permissions, nlink, modified, .. } = found;
-        Some(State::Decoy { id, permissions, nlink, modified, contents })
+        Some(EntryState::Decoy { id, permissions, nlink, modified, contents })
     };
     let mut list_all = Listing::from([(".".into(), state(Path::new(".")))]);
     let Ok(mut walk) = scratch.walk(".") else { return list_all };

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use arbitrary::{Arbitrary, Unstructured};
 
 use super::op::Op;
-use super::tree::{Kind, Tree, TreeEntry};
+use super::tree::{Tree, TreeEntry, TreeEntryKind};
 use crate::vfs::path;
 
 /// Names that trees are made of, each with its weight. They are few, so that paths meet them.
@@ -95,9 +95,9 @@ pub(super) fn grow(sprouts: &[Sprout]) -> Tree {
         let path: PathBuf = picks.iter().map(name).collect();
         let target = HostilePath::from_picks(extra).0;
         let kind = match kind % SPROUT_KINDS {
-            0 | 1 => Kind::File(extra.clone()),
-            2 | 3 => Kind::Dir,
-            4..=6 if path::parse(&target).is_ok() => Kind::Symlink(target),
+            0 | 1 => TreeEntryKind::File(extra.clone()),
+            2 | 3 => TreeEntryKind::Dir,
+            4..=6 if path::parse(&target).is_ok() => TreeEntryKind::Symlink(target),
             _ => {
                 let index = extra.first().map_or(0, |&pick| usize::from(pick));
                 let original = tree.paths().nth(index % tree.entries.len().max(1));

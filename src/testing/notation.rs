@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use super::tree::{Kind, Tree, TreeEntry};
+use super::tree::{Tree, TreeEntry, TreeEntryKind};
 use crate::error::Cause;
 use crate::vfs::path;
 use crate::{Error, ErrorKind, Operation};
@@ -43,12 +43,12 @@ fn add_line(tree: &mut Tree, line: &str) -> Result<(), &'static str> {
     };
     let (path, value) = (entry_path(&unescape(name.trim_end_matches('/'))?)?, unescape(value)?);
     let kind = match (sign, name.ends_with('/')) {
-        ("", true) => Kind::Dir,
+        ("", true) => TreeEntryKind::Dir,
         (_, true) => return Err("a directory has no contents or target"),
         ("->" | "=>", _) if mode.is_some() => return Err("a link has no mode of its own"),
-        ("->", _) => Kind::Symlink(path::to_os(&value).into_owned()),
+        ("->", _) => TreeEntryKind::Symlink(path::to_os(&value).into_owned()),
         ("=>", _) => return tree.link(&path, &entry_path(&value)?),
-        _ => Kind::File(value),
+        _ => TreeEntryKind::File(value),
     };
     tree.insert(&path, TreeEntry { kind, mode })
 }
@@ -90,18 +90,20 @@ impl fmt::Display for Tree {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (path, TreeEntry { kind, mode }) in &self.entries {
             escape(f, &path::to_bytes(path), b"=>()")?;
-            if *kind == Kind::Dir {
+            if *kind == TreeEntryKind::Dir {
                 f.write_char('/')?;
             }
             if let Some(mode) = mode {
                 write!(f, " ({mode:o})")?;
             }
             let (sign, value) = match kind {
-                Kind::File(contents) if !contents.is_empty() => (" = ", contents.into()),
-                Kind::Dir | Kind::File(_) => ("", Default::default()),
-                Kind::Symlink(target) => (" -> ", path::to_bytes(target)),
-                Kind::HardLink(original) => (" => ", path::to_bytes(original)),
-                Kind::Special(file_type) => (" ", format!("({file_type:?})").into_bytes().into()),
+                TreeEntryKind::File(contents) if !contents.is_empty() => (" = ", contents.into()),
+                TreeEntryKind::Dir | TreeEntryKind::File(_) => ("", Default::default()),
+                TreeEntryKind::Symlink(target) => (" -> ", path::to_bytes(target)),
+                TreeEntryKind::HardLink(original) => (" => ", path::to_bytes(original)),
+                TreeEntryKind::Special(file_type) => {
+                    (" ", format!("({file_type:?})").into_bytes().into())
+                }
             };
             f.write_str(sign)?;
             escape(f, &value, b"")?;

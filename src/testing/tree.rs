@@ -35,13 +35,13 @@ pub struct Tree {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct TreeEntry {
-    pub(super) kind: Kind,
+    pub(super) kind: TreeEntryKind,
     /// `None` is whatever a new entry gets.
     pub(super) mode: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum TreeEntryKind {
     Dir,
     File(Vec<u8>),
     Symlink(PathBuf),
@@ -66,13 +66,14 @@ impl Tree {
             let found = entry.metadata()?;
             let first = first_names.entry(found.id).or_insert_with(|| path.clone());
             let kind = match found.file_type {
-                FileType::Dir => Kind::Dir,
-                _ if *first != path => Kind::HardLink(first.clone()),
-                FileType::File => Kind::File(sandbox.read(&path)?),
-                FileType::Symlink => Kind::Symlink(sandbox.read_link(&path)?),
-                special => Kind::Special(special),
+                FileType::Dir => TreeEntryKind::Dir,
+                _ if *first != path => TreeEntryKind::HardLink(first.clone()),
+                FileType::File => TreeEntryKind::File(sandbox.read(&path)?),
+                FileType::Symlink => TreeEntryKind::Symlink(sandbox.read_link(&path)?),
+                special => TreeEntryKind::Special(special),
             };
-            let mode = matches!(kind, Kind::Dir | Kind::File(_)).then(|| found.permissions.mode());
+            let mode = matches!(kind, TreeEntryKind::Dir | TreeEntryKind::File(_))
+                .then(|| found.permissions.mode());
             tree.entries.insert(path, TreeEntry { kind, mode });
         }
         Ok(tree)
@@ -86,11 +87,11 @@ impl Tree {
     pub fn build(&self, sandbox: &Sandbox) -> Result<()> {
         for (path, entry) in &self.entries {
             match &entry.kind {
-                Kind::Dir => sandbox.create_dir_all(path)?,
-                Kind::File(contents) => sandbox.write(path, contents)?,
-                Kind::Symlink(target) => sandbox.symlink(target, path)?,
-                Kind::HardLink(original) => sandbox.hard_link(original, path)?,
-                Kind::Special(_) => {
+                TreeEntryKind::Dir => sandbox.create_dir_all(path)?,
+                TreeEntryKind::File(contents) => sandbox.write(path, contents)?,
+                TreeEntryKind::Symlink(target) => sandbox.symlink(target, path)?,
+                TreeEntryKind::HardLink(original) => sandbox.hard_link(original, path)?,
+                TreeEntryKind::Special(_) => {
                     let cause = std::io::Error::other("a FIFO, socket or device cannot be built");
                     return Err(crate::Error::new(crate::Operation::Create, path, cause));
                 }
@@ -111,17 +112,19 @@ impl Tree {
     /// Adds an entry and its missing parents. Fails if the name is taken or a parent is no directory.
     pub(super) fn insert(&mut self, path: &Path, entry: TreeEntry) -> Result<(), &'static str> {
         let parents = || path.ancestors().skip(1).filter(|parent| *parent != Path::new(""));
-        if parents().any(|parent| self.entries.get(parent).is_some_and(|e| e.kind != Kind::Dir)) {
+        if parents()
+            .any(|parent| self.entries.get(parent).is_some_and(|e| e.kind != TreeEntryKind::Dir))
+        {
             return Err("its parent is not a directory");
         }
-        let is_dir = |entry: &TreeEntry| entry.kind == Kind::Dir;
+        let is_dir = |entry: &TreeEntry| entry.kind == TreeEntryKind::Dir;
         if self.entries.get(path).is_some_and(|old| !is_dir(old) || !is_dir(&entry)) {
             return Err("the name is taken");
         }
         for parent in parents() {
             self.entries
                 .entry(parent.to_owned())
-                .or_insert(TreeEntry { kind: Kind::Dir, mode: None });
+                .or_insert(TreeEntry { kind: TreeEntryKind::Dir, mode: None });
         }
         self.entries.insert(path.to_owned(), entry);
         Ok(())
@@ -130,17 +133,19 @@ impl Tree {
     /// Adds another name for `original`. Of a file's names, the first in order holds its contents.
     pub(super) fn link(&mut self, path: &Path, original: &Path) -> Result<(), &'static str> {
         let (holder, entry) = match self.entries.get_key_value(original) {
-            Some((_, TreeEntry { kind: Kind::HardLink(holder), .. })) => {
+            Some((_, TreeEntry { kind: TreeEntryKind::HardLink(holder), .. })) => {
                 (holder, &self.entries[holder])
             }
-            Some((_, TreeEntry { kind: Kind::Dir, .. })) | None => {
+            Some((_, TreeEntry { kind: TreeEntryKind::Dir, .. })) | None => {
                 return Err("a hard link needs a file or symlink that comes before it");
             }
             Some(found) => found,
         };
         let (holder, entry) = (holder.clone(), entry.clone());
-        let link_to =
-            |holder: &Path| TreeEntry { kind: Kind::HardLink(holder.to_owned()), mode: None };
+        let link_to = |holder: &Path| TreeEntry {
+            kind: TreeEntryKind::HardLink(holder.to_owned()),
+            mode: None,
+        };
         if *holder < *path {
             return self.insert(path, link_to(&holder));
         }

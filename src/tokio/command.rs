@@ -92,7 +92,7 @@ pub struct Child {
     pub stdout: Option<ChildStdout>,
     /// The command's standard error, if it is piped.
     pub stderr: Option<ChildStderr>,
-    running: Running,
+    running: KillOnDrop,
     enforcement: Enforcement,
     status: Option<ExitStatus>,
 }
@@ -134,14 +134,14 @@ impl Child {
 
 /// Kills the command when it is dropped.
 #[derive(Debug)]
-struct Running {
+struct KillOnDrop {
     signaller: Signaller,
     program: PathBuf,
     /// `None` once it has given its result.
     ended: Option<oneshot::Receiver<Result<Output>>>,
 }
 
-impl Running {
+impl KillOnDrop {
     async fn finish(&mut self) -> Result<Output> {
         let result = match &mut self.ended {
             Some(ended) => ended.await.ok(),
@@ -152,7 +152,7 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         self.signaller.send(Signal::Kill);
     }
@@ -171,7 +171,7 @@ async fn start<T: Send + 'static>(
     mut command: Command,
     launch: fn(&mut Command) -> Result<exec::Child>,
     take: fn(&mut exec::Child) -> T,
-) -> Result<(Running, T)> {
+) -> Result<(KillOnDrop, T)> {
     let program = PathBuf::from(command.program());
     let ((report_start, started), name) = (oneshot::channel(), program.clone());
     let supervise = move || {
@@ -183,7 +183,8 @@ async fn start<T: Send + 'static>(
             Err(error) => return drop(report_start.send(Err(error))),
         };
         let (report_end, ended) = oneshot::channel();
-        let running = Running { signaller: child.signaller(), program: name, ended: Some(ended) };
+        let running =
+            KillOnDrop { signaller: child.signaller(), program: name, ended: Some(ended) };
         // If nobody listens any more, `running` is dropped here.
         drop(report_start.send(Ok((running, take(&mut child)))));
         drop(report_end.send(child.wait_with_output()));

@@ -29,10 +29,10 @@ const MAX_READ: usize = 2 << 20;
 /// Consecutive reads read ahead by up to 256 KiB; a seek drops what was read ahead.
 pub struct File {
     file: Arc<crate::File>,
-    state: Mutex<State>,
+    state: Mutex<FileState>,
 }
 
-struct State {
+struct FileState {
     file: Arc<crate::File>,
     writer: WriteBehind<Arc<crate::File>>,
     /// What has been read, of which the caller has had `consumed` bytes.
@@ -58,7 +58,7 @@ impl From<crate::File> for File {
         let file = Arc::new(file);
         let writer = WriteBehind::new(file.clone(), |file, data| (&**file).write_all(data));
         let (buffer, consumed, next_seek, task, is_reading, position) = Default::default();
-        let state = State {
+        let state = FileState {
             file: file.clone(),
             writer,
             buffer,
@@ -72,7 +72,7 @@ impl From<crate::File> for File {
     }
 }
 
-impl State {
+impl FileState {
     fn unread(&self) -> &[u8] {
         &self.buffer[self.consumed..]
     }

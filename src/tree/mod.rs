@@ -175,7 +175,7 @@ impl Inode {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Tree {
+pub(crate) struct InodeTree {
     inodes: RedBlackTreeMapSync<Ino, Inode>,
     next: Ino,
     /// The time of the latest change.
@@ -183,7 +183,7 @@ pub(crate) struct Tree {
     cost: u64,
 }
 
-impl Tree {
+impl InodeTree {
     /// With only a root.
     pub(crate) fn new() -> Self {
         let now = Timestamp { seconds: FIRST_SECOND, nanos: 0 };

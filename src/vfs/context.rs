@@ -50,12 +50,12 @@ impl<'a> Request<'a> {
 }
 
 /// A failure in an operation on a whole tree, with the path of the entry that caused it.
-pub(crate) struct Failure {
+pub(crate) struct TreeFailure {
     pub(crate) path: PathBuf,
     pub(crate) cause: Cause,
 }
 
-impl<C: Into<Cause>> From<C> for Failure {
+impl<C: Into<Cause>> From<C> for TreeFailure {
     fn from(cause: C) -> Self {
         Self { path: ".".into(), cause: cause.into() }
     }
@@ -93,13 +93,13 @@ impl Vfs {
     pub(crate) fn run_on_tree<T>(
         self: &Arc<Self>,
         operation: Operation,
-        work: impl FnOnce(&Context<'_>) -> Result<T, Failure>,
+        work: impl FnOnce(&Context<'_>) -> Result<T, TreeFailure>,
     ) -> Result<T> {
         let path = Path::new(".");
         let context = Context { vfs: self, path, is_change: Cell::new(false), locations: None };
         match work(&context) {
             Ok(value) => context.finish(Request::new(operation, path), Ok(value)),
-            Err(Failure { path, cause }) => {
+            Err(TreeFailure { path, cause }) => {
                 context.finish(Request::new(operation, &path), Err(cause))
             }
         }

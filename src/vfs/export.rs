@@ -11,7 +11,7 @@ use std::sync::Arc;
 use super::backend::{DirRef, Entries, LookupError};
 use super::handle::NO_HOST_PATH;
 use super::policy::Needs;
-use super::resolve::{Mount, Role};
+use super::resolve::{Mount, MountRole};
 use super::{Vfs, path};
 use crate::error::Cause;
 use crate::{ErrorKind, Metadata};
@@ -53,7 +53,7 @@ impl Vfs {
     pub(crate) fn with_host_tree(&self, other: &Self) -> Result<Self, Cause> {
         let (mut joined, mut mount) = (self.clone(), Mount::clone(other.mounts.root()));
         if self.mounts.top_of(&mount.location).is_some() {
-            mount.role = Role::Inner;
+            mount.role = MountRole::Inner;
         }
         self.host_rules.apply_to(&mut mount)?;
         joined.mounts.insert(Arc::new(mount));
@@ -101,7 +101,7 @@ impl Mount {
     /// Returns the second absolute path by which the file API accepts this mount, if there is one
     /// and it contains no `..`.
     pub(crate) fn alias(&self) -> Option<PathBuf> {
-        let Role::Top { alias: Some(alias) } = &self.role else { return None };
+        let MountRole::Top { alias: Some(alias) } = &self.role else { return None };
         Some(path::from_location(alias.clone()))
             .filter(|alias| alias.components().all(|part| part != Component::ParentDir))
     }

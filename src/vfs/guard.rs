@@ -30,7 +30,7 @@ const COPY_PREFIX: &str = ".beneath-checked-";
     not(all(feature = "exec", target_os = "linux")),
     allow(dead_code, reason = "only the broker makes some of these changes")
 )]
-pub(crate) enum Change<'a> {
+pub(crate) enum GuardedChange<'a> {
     /// The entry's mode, owner, times or extended attributes are changed.
     Attributes,
     /// An existing entry is opened for writing.
@@ -53,7 +53,7 @@ pub(crate) enum Change<'a> {
 }
 
 /// A [`Guard`]'s answer when it allows a change.
-pub(crate) enum Verdict {
+pub(crate) enum GuardVerdict {
     Proceed,
     /// Instead of renaming, write a new file with these checked contents at the destination. A
     /// descriptor or hard link that still refers to the source then cannot alter the destination.
@@ -63,7 +63,7 @@ pub(crate) enum Verdict {
 pub(crate) trait Guard: Debug + Send + Sync {
     /// Returns whether `change` can affect the guard's decision on another change, and so must not
     /// run concurrently with any other.
-    fn is_structural(&self, path: &[u8], change: Change<'_>) -> bool;
+    fn is_structural(&self, path: &[u8], change: GuardedChange<'_>) -> bool;
 
     /// Waits until no other process is making a change that conflicts with one of this kind. Dropping
     /// the result lets those processes go on.
@@ -71,8 +71,13 @@ pub(crate) trait Guard: Debug + Send + Sync {
 
     /// Allows or refuses `change` to the entry at `path` in `root`. The error
     /// [`Cause::UncheckedWrite`] means that the file may not be opened for writing, but that the
-    /// same write might be allowed as [`Change::Contents`].
-    fn review(&self, root: &GuardedDir, path: &[u8], change: Change<'_>) -> Result<Verdict, Cause>;
+    /// same write might be allowed as [`GuardedChange::Contents`].
+    fn review(
+        &self,
+        root: &GuardedDir,
+        path: &[u8],
+        change: GuardedChange<'_>,
+    ) -> Result<GuardVerdict, Cause>;
 }
 
 impl Vfs {
@@ -84,7 +89,7 @@ impl Vfs {
 
     /// Returns a copy of this handle with the patterns of `layer` added to each writable mount. As
     /// in `restrict`, the patterns are relative to each top-level mount that contains the mount.
-    pub(crate) fn with_patterns_from_tops(&self, layer: &super::policy::Layer) -> Self {
+    pub(crate) fn with_patterns_from_tops(&self, layer: &super::policy::PolicyLayer) -> Self {
         self.with_mounts(|mount| {
             for (_, within) in self.mounts.tops_of(&mount.location) {
                 if !mount.restrictions.read_only {
@@ -102,7 +107,7 @@ impl Vfs {
         policy: &crate::Policy,
         mounted_at: impl Fn(&GuardedDir) -> &'static [u8],
     ) -> Result<Self, Cause> {
-        let layer = super::policy::Layer::new(policy, b"")?;
+        let layer = super::policy::PolicyLayer::new(policy, b"")?;
         Ok(self.with_mounts(|mount| {
             if !mount.restrictions.read_only {
                 mount.restrictions.add_patterns(&layer, mounted_at(&GuardedDir(mount.dir.clone())));
@@ -128,7 +133,7 @@ impl Vfs {
 #[inline]
 pub(super) fn change<T>(
     entry: &Dentry<'_>,
-    change: Change<'_>,
+    change: GuardedChange<'_>,
     act: impl FnOnce() -> Result<T, Cause>,
 ) -> Result<T, Cause> {
     reviewed(&[(entry, change)], |_| act())
@@ -141,7 +146,7 @@ pub(super) fn link<T>(
     to: &Dentry<'_>,
     act: impl FnOnce() -> Result<T, Cause>,
 ) -> Result<T, Cause> {
-    reviewed(&[(to, Change::LinkTo(file_type)), (from, Change::LinkFrom)], |_| act())
+    reviewed(&[(to, GuardedChange::LinkTo(file_type)), (from, GuardedChange::LinkFrom)], |_| act())
 }
 
 /// Asks the guard about renaming `from` to `to`, and passes its verdict to `act`. The guard is
@@ -149,13 +154,13 @@ pub(super) fn link<T>(
 pub(super) fn rename<T>(
     from: &Dentry<'_>,
     to: &Dentry<'_>,
-    act: impl FnOnce(Verdict) -> Result<T, Cause>,
+    act: impl FnOnce(GuardVerdict) -> Result<T, Cause>,
 ) -> Result<T, Cause> {
     if to.restrictions().guard.is_none() || !from.shares_mount_with(to) {
-        return act(Verdict::Proceed);
+        return act(GuardVerdict::Proceed);
     }
     expect_readable(from)?;
-    reviewed(&[(to, Change::Rename(&from.path_in_mount()))], act)
+    reviewed(&[(to, GuardedChange::Rename(&from.path_in_mount()))], act)
 }
 
 /// Fails unless the handle may read `source`. A guard reads the source of a rename, and its error
@@ -193,10 +198,12 @@ pub(super) fn exchange(
     }
     expect_readable(a).and(expect_readable(b))?;
     let (at_a, at_b) = (a.path_in_mount(), b.path_in_mount());
-    reviewed(&[(a, Change::Rename(&at_b)), (b, Change::Rename(&at_a))], |verdict| match verdict {
-        Verdict::Proceed => act(),
-        // Return `EINVAL`, as a filesystem without `RENAME_EXCHANGE` does.
-        Verdict::Install(_) => Err(OsError::Invalid.into()),
+    reviewed(&[(a, GuardedChange::Rename(&at_b)), (b, GuardedChange::Rename(&at_a))], |verdict| {
+        match verdict {
+            GuardVerdict::Proceed => act(),
+            // Return `EINVAL`, as a filesystem without `RENAME_EXCHANGE` does.
+            GuardVerdict::Install(_) => Err(OsError::Invalid.into()),
+        }
     })
 }
 
@@ -205,14 +212,14 @@ pub(super) fn exchange(
 /// progress.
 pub(super) fn allows_write(mount: &super::resolve::Mount, path: &[u8]) -> bool {
     let (guard, root) = (&mount.restrictions.guard, GuardedDir(mount.dir.clone()));
-    guard.as_ref().is_none_or(|guard| guard.review(&root, path, Change::Write).is_ok())
+    guard.as_ref().is_none_or(|guard| guard.review(&root, path, GuardedChange::Write).is_ok())
 }
 
 /// Asks each entry's guard about its change, then runs `act`. Both steps run under the `guard_lock`
 /// of the first guarded entry's opened root.
 fn reviewed<T>(
-    changes: &[(&Dentry<'_>, Change<'_>)],
-    act: impl FnOnce(Verdict) -> Result<T, Cause>,
+    changes: &[(&Dentry<'_>, GuardedChange<'_>)],
+    act: impl FnOnce(GuardVerdict) -> Result<T, Cause>,
 ) -> Result<T, Cause> {
     let guarded: smallvec::SmallVec<[_; 2]> = changes
         .iter()
@@ -221,7 +228,7 @@ fn reviewed<T>(
         })
         .collect();
     let Some((first_guard, first, _, first_change)) = guarded.first() else {
-        return act(Verdict::Proceed);
+        return act(GuardVerdict::Proceed);
     };
     let lock = &first.mount().opened_root.guard_lock;
     let is_structural =
@@ -231,10 +238,10 @@ fn reviewed<T>(
         false => (None, Some(lock.read().unwrap_or_else(PoisonError::into_inner))),
     };
     // These two changes put no new contents anywhere, so a race with another process gains nothing.
-    let can_plant = !matches!(first_change, Change::Attributes | Change::Remove);
+    let can_plant = !matches!(first_change, GuardedChange::Attributes | GuardedChange::Remove);
     let kind = if is_structural { LockKind::Exclusive } else { LockKind::Shared };
     let _others = can_plant.then(|| first_guard.exclude_others(kind)).transpose()?;
-    let mut verdict = Verdict::Proceed;
+    let mut verdict = GuardVerdict::Proceed;
     for (guard, entry, at, change) in &guarded {
         let root = GuardedDir(entry.mount().dir.clone());
         let id_at = |parent: &[u8]| Ok(root.metadata(parent)?.map(|found| found.id));
@@ -244,12 +251,12 @@ fn reviewed<T>(
         let is_copy = |at: &[u8]| {
             super::policy::fold_case(path::split_last(at).1).starts_with(COPY_PREFIX.as_bytes())
         };
-        if matches!(change, Change::Rename(from) if is_copy(from))
-            || (is_copy(at) && !matches!(change, Change::Remove))
+        if matches!(change, GuardedChange::Rename(from) if is_copy(from))
+            || (is_copy(at) && !matches!(change, GuardedChange::Remove))
         {
             return Err(Cause::new(ErrorKind::PolicyDenied, "that name is kept for checked files"));
         }
-        if let install @ Verdict::Install(_) = guard.review(&root, at, *change)? {
+        if let install @ GuardVerdict::Install(_) = guard.review(&root, at, *change)? {
             verdict = install;
         }
     }

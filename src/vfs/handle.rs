@@ -10,7 +10,7 @@ use super::backend::disk::DiskDir;
 use super::host_rules::HostRules;
 use super::path;
 use super::policy::Restrictions;
-use super::resolve::{Mount, MountTable, OpenedRoot, Role};
+use super::resolve::{Mount, MountRole, MountTable, OpenedRoot};
 use crate::ambient;
 use crate::audit::Sinks;
 
@@ -60,7 +60,7 @@ impl Vfs {
     ) -> Self {
         let root = Mount {
             location: path::to_location(&root_path),
-            role: Role::Top { alias },
+            role: MountRole::Top { alias },
             restrictions: Default::default(),
             dir,
             opened_root,

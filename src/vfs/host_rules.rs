@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use rpds::RedBlackTreeMapSync;
 
-use super::policy::{Effect, Layer, Restrictions};
+use super::policy::{Effect, PolicyLayer, Restrictions};
 use super::resolve::Mount;
 use super::{Vfs, path};
 use crate::error::{Cause, ErrorKind};
@@ -53,7 +53,7 @@ impl HostRules {
             let within = path::to_bytes(within);
             let present = restrictions.effect_at(&within, is_dir);
             if present.is_none_or(|present| is_dir && present != effect) {
-                restrictions.add_patterns(&Layer::literal(effect, &within)?, b"");
+                restrictions.add_patterns(&PolicyLayer::literal(effect, &within)?, b"");
             }
         }
         Ok(())

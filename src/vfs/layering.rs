@@ -86,7 +86,7 @@ impl Vfs {
         serves_all: bool,
         mut serve: impl FnMut(Self) -> Result<(cap_std::fs::Dir, std::path::PathBuf, Attachments), E>,
     ) -> Result<Option<Self>, E> {
-        use super::resolve::{Mount, MountTable, Role};
+        use super::resolve::{Mount, MountRole, MountTable};
         let is_served = |mount: &Mount| serves_all || mount.dir.host().is_none();
         if !self.mounts.iter().any(|mount| is_served(mount)) {
             return Ok(None);
@@ -96,7 +96,7 @@ impl Vfs {
             if is_served(mount) {
                 let (dir, host_path, attachments) = serve(Self {
                     mounts: MountTable::new(Mount {
-                        role: Role::Top { alias: None },
+                        role: MountRole::Top { alias: None },
                         ..mount.clone()
                     }),
                     root_path: path::from_location(mount.location.clone()),
@@ -163,8 +163,8 @@ impl Vfs {
 impl Vfs {
     /// Returns a handle on the root mount alone, which commands in the `namespaces` tier see at `at`.
     pub(crate) fn shown_at(&self, at: &std::path::Path) -> Self {
-        use super::resolve::{Mount, MountTable, Role};
-        let (location, role) = (path::to_location(at), Role::Top { alias: None });
+        use super::resolve::{Mount, MountRole, MountTable};
+        let (location, role) = (path::to_location(at), MountRole::Top { alias: None });
         let mounts = MountTable::new(Mount { location, role, ..Mount::clone(self.mounts.root()) });
         Self { mounts, root_path: at.to_owned(), ..self.clone() }
     }

@@ -59,7 +59,7 @@ struct Ticket<R> {
 }
 
 /// Removes its ticket from the queue when dropped, which releases the lock.
-struct Guard<'a, R> {
+struct QueueGuard<'a, R> {
     queue: &'a Queue<R>,
     number: u64,
 }
@@ -80,10 +80,10 @@ impl<R> Queue<R> {
         &self,
         request: R,
         blocks: impl Fn(&Ticket<R>, &Ticket<R>) -> Result<bool, E>,
-    ) -> Result<Guard<'_, R>, E> {
+    ) -> Result<QueueGuard<'_, R>, E> {
         // `guard` is declared before `state`, so that on an error it is dropped after the mutex is
         // released. Its `drop` locks the same mutex.
-        let mut guard = Guard { queue: self, number: 0 };
+        let mut guard = QueueGuard { queue: self, number: 0 };
         let mut state = self.state();
         let number = state.next_number;
         (guard.number, state.next_number) = (number, number + 1);
@@ -108,7 +108,7 @@ impl<R> Queue<R> {
     }
 }
 
-impl<R> Drop for Guard<'_, R> {
+impl<R> Drop for QueueGuard<'_, R> {
     fn drop(&mut self) {
         let mut state = self.queue.state();
         state.tickets.retain(|ticket| ticket.number != self.number);
@@ -281,7 +281,7 @@ impl RenameLock {
 pub(super) struct RenameGuard<'a> {
     /// The counter to increment on drop. It is set only for an exclusive lock.
     moves: Option<&'a AtomicU64>,
-    _ticket: Guard<'a, Claim>,
+    _ticket: QueueGuard<'a, Claim>,
     _same_thread: PhantomData<*const ()>,
 }
 

@@ -50,11 +50,11 @@ mod temp_name;
 mod view;
 
 pub(crate) use self::backend::{Create, ListedEntry, LockKind, Open, Replace};
-pub(crate) use self::context::{At, Context, Failure, Request};
+pub(crate) use self::context::{At, Context, Request, TreeFailure};
 #[cfg(feature = "exec")]
 pub(crate) use self::export::{LauncherKey, ScanDir, ScanEntries};
 #[cfg(any(feature = "exec", feature = "tools"))]
-pub(crate) use self::guard::{Change, Guard, GuardedDir, Verdict};
+pub(crate) use self::guard::{Guard, GuardVerdict, GuardedChange, GuardedDir};
 pub(crate) use self::handle::Vfs;
 #[cfg(any(feature = "exec", feature = "tools"))]
 pub(crate) use self::host_lock::LockFile;
@@ -63,12 +63,12 @@ pub(crate) use self::lock::{set_wait_hook, wait_hook};
 #[cfg(feature = "archive")]
 pub(crate) use self::ops::StagedFile;
 pub(crate) use self::ops::{
-    AtomicFile, Attribute, File, Follow, Identity, Listed, Listing, Reader, Xattr,
+    AtomicWrite, Attribute, File, Follow, Identity, Listed, Listing, Reader, Xattr,
 };
 pub(crate) use self::ops::{Attributes, XattrList};
 #[cfg(feature = "exec")]
 pub(crate) use self::resolve::Mount;
-pub(crate) use self::resolve::{Bookmark, Dentry, Order, RealPath, WeakDir};
+pub(crate) use self::resolve::{Bookmark, Dentry, ListingOrder, RealPath, WeakDir};
 #[cfg(all(feature = "checkpoint", target_os = "linux"))]
 pub(crate) use self::temp_name::is_own_temp_name;
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::policy::{Effect, HandleMode, Layer, Restrictions};
+use super::policy::{Effect, HandleMode, PolicyLayer, Restrictions};
 use super::resolve::Mount;
 use super::{Vfs, ops};
 use crate::audit::Sink;
@@ -25,7 +25,7 @@ impl Vfs {
 
     fn with_policy(&self, policy: Policy) -> Result<Self, Cause> {
         let root = self.mounts.root();
-        let layer = Layer::new(&policy, &root.location)?;
+        let layer = PolicyLayer::new(&policy, &root.location)?;
         let mut narrowed = self.with_mounts(|mount| {
             // Patterns apply relative to each top-level mount that contains this mount. A closure
             // gets only one path for an entry: relative to the root if the entry is beneath it, and

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::backend::disk::DiskDir;
-use super::policy::{Layer, Needs, Restrictions};
-use super::resolve::{LinkIndex, Mount, MountTable, OpenedRoot, PROCFS, Role};
+use super::policy::{Needs, PolicyLayer, Restrictions};
+use super::resolve::{LinkIndex, Mount, MountRole, MountTable, OpenedRoot, PROCFS};
 use super::{Vfs, path};
 
 /// A mount of a view, before its directory is opened.
@@ -71,14 +71,14 @@ impl ViewMount {
 
     fn mount(self, MountPoint { path, dir, is_file }: MountPoint) -> Mount {
         let (mut location, dir) = (path::to_location(&path), DiskDir::root(dir.into()));
-        let mut role = Role::Top { alias: None };
+        let mut role = MountRole::Top { alias: None };
         if is_file {
             let (parent, name) = path::split_last(&location);
-            (location, role) = (parent.to_vec(), Role::File { name: name.to_vec() });
+            (location, role) = (parent.to_vec(), MountRole::File { name: name.to_vec() });
         } else if path::is_within(&location, PROCFS) {
             // A mount beneath `/proc` must not be top-level. Absolute paths would start at it and
             // skip `/proc`, where the resolver hands them to the broker.
-            role = Role::Inner;
+            role = MountRole::Inner;
         }
         let Self { restrictions, no_xdev, opened_root, path_in_root, links, .. } = self;
         let dir = if no_xdev { dir.no_xdev() } else { dir };
@@ -100,7 +100,7 @@ impl Vfs {
     ) {
         let Ok(within) = dir.strip_prefix(granted) else { return };
         let spellings = [grant, granted].map(path::to_location);
-        let layer = Layer::rebased(self.mounts.root().restrictions.patterns(), &spellings);
+        let layer = PolicyLayer::rebased(self.mounts.root().restrictions.patterns(), &spellings);
         mount.has_absolute_patterns |= layer.has_patterns();
         mount.restrictions.add_patterns(&layer, &path::to_bytes(within));
     }

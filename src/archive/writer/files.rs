@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::Receiver;
 
 use super::{SETGID, SETUID, Writer, Written};
-use crate::archive::destination::Slot;
+use crate::archive::destination::EntrySlot;
 use crate::archive::entry::{ArchiveEntry, Mode};
 use crate::archive::error::EntryFailure;
 use crate::archive::pool::Pool;
@@ -90,7 +90,7 @@ impl Writer {
     }
 
     /// Opens the directory for `path`, after any pending file that it may collide with has its name.
-    pub(super) fn slot<'a>(&mut self, path: &'a Path) -> Result<Slot<'a>, EntryFailure> {
+    pub(super) fn slot<'a>(&mut self, path: &'a Path) -> Result<EntrySlot<'a>, EntryFailure> {
         // Missing parents are about to be made, and one of them may have a pending file's name.
         if !self.pending.is_empty() && !self.tree.enter_parent(path) {
             self.settle()?;
@@ -115,9 +115,9 @@ impl Writer {
         {
             let staged = self.pool.as_ref().and_then(|pool| pool.wait(&staged));
             let panicked = || Err(Error::write(io::Error::other("a thread panicked")).into());
-            let outcome = staged
-                .unwrap_or_else(panicked)
-                .and_then(|staged| self.commit(&entry, &path, &Slot::new(dir, &path), len, staged));
+            let outcome = staged.unwrap_or_else(panicked).and_then(|staged| {
+                self.commit(&entry, &path, &EntrySlot::new(dir, &path), len, staged)
+            });
             self.record(&entry.path, outcome).inspect_err(|_| self.pending.clear())?;
         }
         Ok(())
@@ -127,7 +127,7 @@ impl Writer {
         &mut self,
         entry: &ArchiveEntry,
         path: &Path,
-        slot: &Slot<'_>,
+        slot: &EntrySlot<'_>,
         len: u64,
         staged: StagedFile,
     ) -> Result<Written, EntryFailure> {
@@ -145,7 +145,7 @@ impl Writer {
 /// Takes the current entry's data from the queue, and has the pool stage it.
 fn submit(
     pool: &Pool,
-    slot: Slot<'_>,
+    slot: EntrySlot<'_>,
     entry: &ArchiveEntry,
     path: &Path,
     len: u64,
@@ -158,7 +158,7 @@ fn submit(
     let job = {
         let (dir, entry, path) = (slot.dir.clone(), entry.clone(), path.to_owned());
         move || {
-            stage(&Slot::new(dir, &path), &entry, len, |file| {
+            stage(&EntrySlot::new(dir, &path), &entry, len, |file| {
                 Ok(pieces.iter().try_for_each(|(offset, data)| file.write_all_at(data, *offset))?)
             })
         }
@@ -169,7 +169,7 @@ fn submit(
 
 /// Makes an unnamed file with the entry's mode and time. What `fill` does not write is a hole.
 fn stage(
-    slot: &Slot<'_>,
+    slot: &EntrySlot<'_>,
     entry: &ArchiveEntry,
     len: u64,
     fill: impl FnOnce(&mut StagedFile) -> Result<(), EntryFailure>,

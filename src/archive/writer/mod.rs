@@ -7,8 +7,8 @@ use std::mem;
 use std::path::{Component, Path, PathBuf};
 
 use self::files::PendingFile;
-use super::destination::{Destination, Slot, discard};
-use super::entry::{ArchiveEntry, Kind, Mode, relative_path};
+use super::destination::{Destination, EntrySlot, discard};
+use super::entry::{ArchiveEntry, EntryKind, Mode, relative_path};
 use super::error::EntryFailure;
 use super::links::Link;
 use super::pool::Pool;
@@ -103,7 +103,7 @@ impl Writer {
         queue: &mut Consumer,
     ) -> Result<Written, EntryFailure> {
         self.tree.entries.spend(1)?;
-        if matches!(entry.kind, Kind::Dir)
+        if matches!(entry.kind, EntryKind::Dir)
             && entry.path.components().all(|part| part == Component::RootDir)
         {
             return Ok(Written::PassedOver);
@@ -119,18 +119,20 @@ impl Writer {
         }
         self.deferred_links.remove(&path);
         match entry.kind {
-            Kind::File { .. } => {}
-            Kind::Dir if !self.may_be_pending(&path) => {}
+            EntryKind::File { .. } => {}
+            EntryKind::Dir if !self.may_be_pending(&path) => {}
             _ => self.settle()?,
         }
         match &entry.kind {
-            Kind::File { len } => self.write_file(entry, &path, *len, queue),
-            Kind::Dir => self.write_dir(entry, &path),
-            Kind::Symlink { target } => self.write_symlink(&path, Link::new(entry, target), None),
-            Kind::HardLink { original, len } => {
+            EntryKind::File { len } => self.write_file(entry, &path, *len, queue),
+            EntryKind::Dir => self.write_dir(entry, &path),
+            EntryKind::Symlink { target } => {
+                self.write_symlink(&path, Link::new(entry, target), None)
+            }
+            EntryKind::HardLink { original, len } => {
                 self.write_hard_link(entry, &path, original, *len, queue)
             }
-            Kind::Special => Err(special_file()),
+            EntryKind::Special => Err(special_file()),
         }
     }
 
@@ -233,7 +235,7 @@ impl Writer {
         original: Option<&Path>,
     ) -> Result<Written, EntryFailure> {
         let slot = self.tree.slot(path)?;
-        let Slot { dir, name } = &slot;
+        let EntrySlot { dir, name } = &slot;
         let real = self.tree.real_path(&slot)?;
         if !self.options.rooted {
             link_check::check(&mut self.tree, &real, &link.target)?;

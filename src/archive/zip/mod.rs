@@ -12,7 +12,7 @@ use rawzip::{CompressionMethod, ReaderAt, ZipFileHeaderRecord as Record};
 use self::record::{DecodedName, Type, decode, modified, name, type_and_mode};
 use self::source::ZipSource;
 use super::codec::{Codec, zip_lzma};
-use super::entry::{ArchiveEntry, Kind, MAX_PATH, to_path};
+use super::entry::{ArchiveEntry, EntryKind, MAX_PATH, to_path};
 use super::input::{BUFFER_SIZE, Monitor, ReadSeek, unknown_format};
 use super::limits::Limits;
 use super::queue::Producer;
@@ -164,7 +164,7 @@ fn read_entry(
     };
     match file_type {
         Type::File => {
-            out.begin(entry(Kind::File { len }))?;
+            out.begin(entry(EntryKind::File { len }))?;
             out.copy(&mut data, 0..len)?;
             verify(data, record)?;
         }
@@ -176,10 +176,10 @@ fn read_entry(
                 verify(data, record)?;
                 target = decode(record, &target, out.options.encoding)?;
             }
-            out.begin(entry(Kind::Symlink { target: to_path(&target) }))?;
+            out.begin(entry(EntryKind::Symlink { target: to_path(&target) }))?;
         }
-        Type::Dir => out.begin(entry(Kind::Dir))?,
-        Type::Special => out.begin(entry(Kind::Special))?,
+        Type::Dir => out.begin(entry(EntryKind::Dir))?,
+        Type::Special => out.begin(entry(EntryKind::Special))?,
     }
     out.end()
 }

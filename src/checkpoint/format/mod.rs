@@ -20,7 +20,7 @@ pub(super) type Digest = [u8; 32];
 
 /// One checkpoint.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Record {
+pub(super) struct CheckpointRecord {
     pub(super) name: String,
     /// The path of the directory that it was taken of.
     pub(super) root: Vec<u8>,
@@ -106,7 +106,7 @@ pub(super) enum ManifestEntry {
     Leaf {
         name: Vec<u8>,
         stat: Stat,
-        kind: Kind,
+        kind: InodeKind,
     },
     Omitted {
         name: Vec<u8>,
@@ -136,7 +136,7 @@ pub(super) enum Omitted {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) enum Kind {
+pub(super) enum InodeKind {
     File(Blob),
     Symlink(Vec<u8>),
     Fifo,
@@ -198,7 +198,7 @@ impl ManifestEntry {
 
     /// A regular file's contents.
     pub(super) fn blob(&self) -> Option<Blob> {
-        let Self::Leaf { kind: Kind::File(blob), .. } = self else { return None };
+        let Self::Leaf { kind: InodeKind::File(blob), .. } = self else { return None };
         Some(*blob)
     }
 }

@@ -45,7 +45,7 @@ fn stat(mode: u32, mounted: Option<Id>, shared: Option<Id>) -> Stat {
     Stat { mode, mounted, shared, attributes: None, key: None }
 }
 
-impl From<RecordV1> for super::Record {
+impl From<RecordV1> for super::CheckpointRecord {
     fn from(old: RecordV1) -> Self {
         let RecordV1 { name, root, created, excludes, origin, entries, bytes, .. } = old;
         let (layout, parts) = (Layout::Version1, old.manifest);
@@ -80,11 +80,11 @@ impl From<EntryV1> for super::ManifestEntry {
             EntryV1::End => Self::End,
             EntryV1::Leaf { name, mode, mounted, shared, kind } => {
                 let kind = match kind {
-                    KindV1::File(blob, _) => super::Kind::File(blob),
-                    KindV1::Symlink(target) => super::Kind::Symlink(target),
-                    KindV1::Fifo => super::Kind::Fifo,
-                    KindV1::Socket => super::Kind::Socket,
-                    KindV1::Device => super::Kind::Device,
+                    KindV1::File(blob, _) => super::InodeKind::File(blob),
+                    KindV1::Symlink(target) => super::InodeKind::Symlink(target),
+                    KindV1::Fifo => super::InodeKind::Fifo,
+                    KindV1::Socket => super::InodeKind::Socket,
+                    KindV1::Device => super::InodeKind::Device,
                 };
                 Self::Leaf { name, stat: stat(mode, mounted, shared), kind }
             }

@@ -11,7 +11,7 @@ use redb::{
 
 use super::{damaged, failure};
 use crate::checkpoint::format::v1::RecordV1;
-use crate::checkpoint::format::{self, Digest, Record};
+use crate::checkpoint::format::{self, CheckpointRecord, Digest};
 
 /// Records, by a number that rises with time.
 const CHECKPOINTS: TableDefinition<u64, &[u8]> = TableDefinition::new("checkpoints-2");
@@ -46,7 +46,7 @@ pub(in crate::checkpoint) type Reader =
 /// What can be read in either kind of transaction.
 pub(in crate::checkpoint) trait Lookup {
     /// With their numbers, the oldest first.
-    fn records(&self) -> io::Result<Vec<(u64, Record)>>;
+    fn records(&self) -> io::Result<Vec<(u64, CheckpointRecord)>>;
 
     fn has(&self, digest: &Digest) -> io::Result<bool>;
 
@@ -81,7 +81,7 @@ where
     Numbered: ReadableTable<u64, &'static [u8]>,
     Index: ReadableTable<&'static Digest, u64>,
 {
-    fn records(&self) -> io::Result<Vec<(u64, Record)>> {
+    fn records(&self) -> io::Result<Vec<(u64, CheckpointRecord)>> {
         let rows = self.checkpoints.iter().map_err(failure)?;
         rows.map(|row| {
             let (number, record) = row.map_err(failure)?;
@@ -138,7 +138,7 @@ impl<'t> Writer<'t> {
             let old = transaction.open_table(CHECKPOINTS_V1).map_err(failure)?;
             for row in old.iter().map_err(failure)? {
                 let (number, record) = row.map_err(failure)?;
-                let record = Record::from(format::decode::<RecordV1>(record.value())?);
+                let record = CheckpointRecord::from(format::decode::<RecordV1>(record.value())?);
                 checkpoints.insert(number.value(), &*format::encode(&record)?).map_err(failure)?;
             }
             transaction.delete_table(old).map_err(failure)?;
@@ -186,7 +186,11 @@ impl<'t> Writer<'t> {
         Ok(number)
     }
 
-    pub(in crate::checkpoint) fn add(&mut self, number: u64, record: &Record) -> io::Result<()> {
+    pub(in crate::checkpoint) fn add(
+        &mut self,
+        number: u64,
+        record: &CheckpointRecord,
+    ) -> io::Result<()> {
         self.tables.checkpoints.insert(number, &*format::encode(record)?).map_err(failure)?;
         Ok(())
     }

@@ -8,7 +8,7 @@ use crate::exec::{Output, Stdio};
 use crate::testing::faults::{Call, Fault, Faults};
 use serde_json::json;
 
-use super::findings::{Cause, Failure, Findings, Verdict, generalize};
+use super::findings::{FailedCheck, FailedCommand, Findings, LossKinds, generalize};
 use super::flags::Errno;
 use super::runner::Runner;
 use super::{Args, Result, expect_pass, fixture, in_parallel};
@@ -33,7 +33,9 @@ pub(super) fn sweep(args: &Args, runner: &Runner<'_>, errno: Errno) -> Result<(F
     let (clean, output) = run(args, runner, &fixture, first_input, None)?;
     let input = input.lock().unwrap_or_else(PoisonError::into_inner).clone();
     if !output.status.success() {
-        return Err(format!("with no fault, {}", Verdict { command: "workload", output }).into());
+        return Err(
+            format!("with no fault, {}", FailedCommand { command: "workload", output }).into()
+        );
     }
     let kinds = NEED_SPACE.iter().chain(NEED_NO_SPACE.iter().filter(|_| errno == Errno::Io));
     let counts = Vec::from_iter(kinds.map(|&kind| (kind, clean.count(kind))));
@@ -62,17 +64,17 @@ pub(super) fn sweep(args: &Args, runner: &Runner<'_>, errno: Errno) -> Result<(F
         // The workload may give up, but it may not hang or die of a signal.
         let (status, printed) = (output.status.to_string(), output.stdout.clone());
         let verdict = match output.status.code() {
-            Some(code) => Verdict {
+            Some(code) => FailedCommand {
                 command: "check",
                 output: runner.check(faults.sandbox(), &printed, Some(code))?,
             },
-            None => Verdict { command: "workload", output },
+            None => FailedCommand { command: "workload", output },
         };
         if verdict.output.status.success() {
             return Ok(None);
         }
         let shown = Vec::from_iter(names.iter().map(|name| format!("{name:?}"))).join(" and ");
-        let failure = Failure {
+        let failure = FailedCheck {
             rank: (1, index),
             account: format!(
                 "{kind:?} number {} failed, on {shown}\n  the workload ended with {status}",
@@ -88,7 +90,7 @@ pub(super) fn sweep(args: &Args, runner: &Runner<'_>, errno: Errno) -> Result<(F
             verdict,
         };
         let cause = format!("{kind:?} {:?}", Vec::from_iter(names.into_iter().map(generalize)));
-        Ok(Some((Cause::from([cause]), failure)))
+        Ok(Some((LossKinds::from([cause]), failure)))
     })?;
     Ok((findings, stride == 1))
 }

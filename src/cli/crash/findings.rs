@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 const SHOWN_LINES: usize = 8;
 
 /// The kinds of loss or fault behind a failure, each as a call and a generalized path.
-pub(super) type Cause = BTreeSet<String>;
+pub(super) type LossKinds = BTreeSet<String>;
 
-pub(super) struct Failure {
+pub(super) struct FailedCheck {
     /// The lower, the simpler: the number of changes that were lost, and the order of the search.
     pub(super) rank: (usize, usize),
     /// What happened, in lines.
@@ -24,16 +24,16 @@ pub(super) struct Failure {
     pub(super) tree: Sandbox,
     /// What the workload had printed.
     pub(super) printed: Vec<u8>,
-    pub(super) verdict: Verdict,
+    pub(super) verdict: FailedCommand,
 }
 
 /// The command that went wrong.
-pub(super) struct Verdict {
+pub(super) struct FailedCommand {
     pub(super) command: &'static str,
     pub(super) output: Output,
 }
 
-impl Verdict {
+impl FailedCommand {
     fn last_lines(&self) -> Vec<String> {
         let text = String::from_utf8_lossy(&[&*self.output.stdout, &self.output.stderr].concat())
             .into_owned();
@@ -48,7 +48,7 @@ impl Verdict {
     }
 }
 
-impl std::fmt::Display for Verdict {
+impl std::fmt::Display for FailedCommand {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "the {} failed ({})", self.command, self.output.status)?;
         self.last_lines().iter().try_for_each(|line| write!(f, "\n  | {}", one_line(line)))
@@ -71,16 +71,16 @@ pub(super) struct Findings {
     pub(super) checked: usize,
     pub(super) failed: usize,
     /// The number of failures with each exact cause, and the simplest of them.
-    by_cause: BTreeMap<Cause, (usize, Failure)>,
+    by_cause: BTreeMap<LossKinds, (usize, FailedCheck)>,
 }
 
 pub(super) struct Group {
     count: usize,
-    pub(super) simplest: Failure,
+    pub(super) simplest: FailedCheck,
 }
 
 impl Findings {
-    pub(super) fn add(&mut self, outcome: Option<(Cause, Failure)>) {
+    pub(super) fn add(&mut self, outcome: Option<(LossKinds, FailedCheck)>) {
         self.checked += 1;
         let Some((cause, failure)) = outcome else { return };
         self.failed += 1;
@@ -95,7 +95,7 @@ impl Findings {
     pub(super) fn take_groups(&mut self) -> Vec<Group> {
         let mut all = Vec::from_iter(std::mem::take(&mut self.by_cause));
         all.sort_by_key(|(cause, (_, failure))| (cause.len(), failure.rank));
-        let mut groups = Vec::<(Cause, Group)>::new();
+        let mut groups = Vec::<(LossKinds, Group)>::new();
         for (cause, (count, simplest)) in all {
             match groups.iter_mut().find(|(known, _)| !known.is_empty() && known.is_subset(&cause))
             {
@@ -109,7 +109,7 @@ impl Findings {
     pub(super) fn to_text(&self, groups: &[Group], is_exhaustive: bool) -> String {
         let mut text = String::new();
         for (number, Group { count, simplest }) in (1..).zip(groups) {
-            let Failure { account, verdict, .. } = simplest;
+            let FailedCheck { account, verdict, .. } = simplest;
             _ = writeln!(
                 text,
                 "Cause {number}, in {count} of the states. The simplest:\n{account}\n{verdict}\n"

@@ -25,8 +25,8 @@ pub(crate) struct Args {
     #[arg(long, value_name = "COMMAND")]
     pub(super) check: OsString,
     /// What the filesystem promises
-    #[arg(long, value_enum, default_value_t = Model::Portable)]
-    pub(super) model: Model,
+    #[arg(long, value_enum, default_value_t = ModelFlag::Portable)]
+    pub(super) model: ModelFlag,
     /// The unit that the disk writes whole or not at all
     #[arg(long, value_name = "SIZE", default_value = "512", value_parser = crate::cli::values::bytes)]
     pub(super) sector_size: u64,
@@ -70,7 +70,7 @@ pub(crate) struct Args {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub(super) enum Model {
+pub(super) enum ModelFlag {
     /// Only what a sync has saved is certain
     Portable,
     /// What ext4 adds with its default options

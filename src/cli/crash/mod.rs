@@ -15,7 +15,7 @@ use std::sync::{Mutex, PoisonError};
 use crate::Sandbox;
 use indicatif::ProgressBar;
 
-use self::findings::{Cause, Failure, Findings, Verdict};
+use self::findings::{FailedCheck, FailedCommand, Findings, LossKinds};
 pub(crate) use self::flags::Args;
 use self::runner::{Runner, write_state};
 
@@ -54,7 +54,7 @@ fn test(args: &Args) -> Result<ExitCode> {
     if let Some(dir) = args.keep.as_ref().filter(|_| !groups.is_empty()) {
         std::fs::create_dir_all(dir).map_err(|error| format!("cannot create {dir:?}: {error}"))?;
         let kept = Sandbox::new(dir)?;
-        for (number, Failure { tree, printed, .. }) in
+        for (number, FailedCheck { tree, printed, .. }) in
             (1..).zip(groups.iter().map(|it| &it.simplest))
         {
             write_state(tree, printed, &kept, &format!("{number}"))?;
@@ -86,15 +86,18 @@ fn expect_pass(runner: &Runner<'_>, tree: &Sandbox, printed: &[u8]) -> Result<()
     if output.status.success() {
         return Ok(());
     }
-    Err(format!("on the finished run, with nothing lost, {}", Verdict { command: "check", output })
-        .into())
+    Err(format!(
+        "on the finished run, with nothing lost, {}",
+        FailedCommand { command: "check", output }
+    )
+    .into())
 }
 
 /// Calls `check` on each of `cases` with its index, and shows the progress. The first error ends the work.
 fn in_parallel<T>(
     args: &Args,
     cases: impl Iterator<Item = T> + Send,
-    check: impl Fn(usize, T) -> Result<Option<(Cause, Failure)>> + Sync,
+    check: impl Fn(usize, T) -> Result<Option<(LossKinds, FailedCheck)>> + Sync,
 ) -> Result<Findings> {
     let (cases, findings) = (Mutex::new(Some(cases.enumerate())), Mutex::new(Findings::default()));
     let cases = || cases.lock().unwrap_or_else(PoisonError::into_inner);

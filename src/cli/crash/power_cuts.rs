@@ -7,8 +7,8 @@ use crate::exec::Stdio;
 use crate::testing::crash::{self, Explorer, LostChange, Recording, State};
 use serde_json::{Value, json};
 
-use super::findings::{Cause, Failure, Findings, Verdict, generalize};
-use super::flags::Model;
+use super::findings::{FailedCheck, FailedCommand, Findings, LossKinds, generalize};
+use super::flags::ModelFlag;
 use super::runner::Runner;
 use super::{Args, Result, expect_pass, fixture, in_parallel};
 
@@ -27,8 +27,8 @@ pub(super) fn explore(args: &Args, runner: &Runner<'_>) -> Result<(Findings, boo
         saved.map_err(|error| format!("cannot save to {path:?}: {error}"))?;
     }
     let model = match args.model {
-        Model::Portable => crash::Model::Portable,
-        Model::Ext4 => crash::Model::Ext4,
+        ModelFlag::Portable => crash::Model::Portable,
+        ModelFlag::Ext4 => crash::Model::Ext4,
     };
     let explorer = Explorer::new().model(model).sector_size(args.sector_size);
     let states = explorer.budget(args.budget.get()).seed(args.seed).states(&recording)?;
@@ -54,7 +54,11 @@ fn record(args: &Args, runner: &Runner<'_>) -> Result<Recording> {
     })?)
 }
 
-fn check(runner: &Runner<'_>, index: usize, state: &State) -> Result<Option<(Cause, Failure)>> {
+fn check(
+    runner: &Runner<'_>,
+    index: usize,
+    state: &State,
+) -> Result<Option<(LossKinds, FailedCheck)>> {
     let printed = Vec::from_iter(state.labels()).concat();
     let output = runner.check(state.sandbox(), &printed, None)?;
     if output.status.success() {
@@ -65,13 +69,13 @@ fn check(runner: &Runner<'_>, index: usize, state: &State) -> Result<Option<(Cau
     // The last line of a state's own account tells a Rust caller how to replay it.
     let account = state.to_string();
     let account = account.rsplit_once('\n').map_or(&*account, |(story, _)| story);
-    let failure = Failure {
+    let failure = FailedCheck {
         rank: (losses.len(), index),
         account: format!("{account}\n  --state {} checks this state alone", state.id()),
         details: json!({ "id": state.id(), "lost": Vec::from_iter(losses.iter().map(to_json)) }),
         tree: state.sandbox().clone(),
         printed,
-        verdict: Verdict { command: "check", output },
+        verdict: FailedCommand { command: "check", output },
     };
     Ok(Some((losses.iter().map(cause).collect(), failure)))
 }

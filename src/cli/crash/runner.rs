@@ -10,17 +10,17 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use super::{Args, Result};
 
 /// The commands that are running, by thread, or `None` once this process has been interrupted.
-type Running = Arc<Mutex<Option<HashMap<std::thread::ThreadId, Signaller>>>>;
+type RunningCommands = Arc<Mutex<Option<HashMap<std::thread::ThreadId, Signaller>>>>;
 
 pub(super) struct Runner<'a> {
     args: &'a Args,
-    running: Running,
+    running: RunningCommands,
 }
 
 impl<'a> Runner<'a> {
     /// From now on, a signal kills the commands and makes each call fail, so that temporary trees are removed.
     pub(super) fn new(args: &'a Args) -> Result<Self> {
-        let running = Running::new(Mutex::new(Some(HashMap::new())));
+        let running = RunningCommands::new(Mutex::new(Some(HashMap::new())));
         let (mut signals, shared) =
             (signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM])?, running.clone());
         std::thread::Builder::new().spawn(move || {

@@ -9,10 +9,10 @@ use serde_json::Value;
 
 use super::context::Context;
 use super::protocol::Protocol;
-use super::reply::{Reply, ToolResult};
+use super::reply::{ToolReply, ToolResult};
 
 /// A tool's arguments. The type's doc comment is the tool's description for the model.
-pub(super) trait Call: DeserializeOwned + JsonSchema {
+pub(super) trait ToolCall: DeserializeOwned + JsonSchema {
     fn run(self, context: &Context) -> ToolResult;
 
     /// Whether a call with these arguments may change files outside a run of its own.
@@ -22,11 +22,11 @@ pub(super) trait Call: DeserializeOwned + JsonSchema {
 
     /// The schema of the result's structured content, if it has any.
     fn output(_: Protocol) -> Option<JsonObject> {
-        Some(schema::<Reply>())
+        Some(schema::<ToolReply>())
     }
 }
 
-pub(super) fn run<C: Call>(arguments: JsonObject, context: &Context) -> ToolResult {
+pub(super) fn run<C: ToolCall>(arguments: JsonObject, context: &Context) -> ToolResult {
     let call = C::deserialize(Value::Object(arguments)).map_err(|error| {
         // The message quotes the faulty value, which can be of any size.
         let mut why = error.to_string();

@@ -2,7 +2,7 @@
 
 use rmcp::model::{self, JsonObject, ToolAnnotations};
 
-use super::call::{Call, run, schema};
+use super::call::{ToolCall, run, schema};
 use super::context::Context;
 use super::protocol::Protocol;
 use super::reply::ToolResult;
@@ -22,41 +22,65 @@ static GROUPS: &[Group] = &[
 ];
 
 static FILE_TOOLS: &[Tool] = &[
-    Tool::new::<read::ReadFile>("read_file", "Read a file (old name)", Effect::Reads),
-    Tool::new::<read::ReadText>("read_text_file", "Read a text file", Effect::Reads),
-    Tool::new::<read::ReadMedia>("read_media_file", "Read a media file", Effect::Reads),
-    Tool::new::<read::ReadMany>("read_multiple_files", "Read several files", Effect::Reads),
-    Tool::new::<change::Write>("write_file", "Write a file", Effect::Replaces),
-    Tool::new::<change::EditFile>("edit_file", "Edit a file", Effect::Alters),
-    Tool::new::<change::CreateDirectory>("create_directory", "Create a directory", Effect::Adds),
-    Tool::new::<browse::List>("list_directory", "List a directory", Effect::Reads),
-    Tool::new::<browse::ListSizes>("list_directory_with_sizes", "List with sizes", Effect::Reads),
-    Tool::new::<browse::Tree>("directory_tree", "Show a tree", Effect::Reads),
-    Tool::new::<change::Move>("move_file", "Move or rename", Effect::Alters),
-    Tool::new::<search::FindPaths>("search_files", "Find paths by glob", Effect::Reads),
-    Tool::new::<browse::Info>("get_file_info", "Show metadata", Effect::Reads),
+    Tool::new::<read::ReadFile>("read_file", "Read a file (old name)", ToolEffect::Reads),
+    Tool::new::<read::ReadText>("read_text_file", "Read a text file", ToolEffect::Reads),
+    Tool::new::<read::ReadMedia>("read_media_file", "Read a media file", ToolEffect::Reads),
+    Tool::new::<read::ReadMany>("read_multiple_files", "Read several files", ToolEffect::Reads),
+    Tool::new::<change::Write>("write_file", "Write a file", ToolEffect::Replaces),
+    Tool::new::<change::EditFile>("edit_file", "Edit a file", ToolEffect::Alters),
+    Tool::new::<change::CreateDirectory>(
+        "create_directory",
+        "Create a directory",
+        ToolEffect::Adds,
+    ),
+    Tool::new::<browse::List>("list_directory", "List a directory", ToolEffect::Reads),
+    Tool::new::<browse::ListSizes>(
+        "list_directory_with_sizes",
+        "List with sizes",
+        ToolEffect::Reads,
+    ),
+    Tool::new::<browse::DirectoryTree>("directory_tree", "Show a tree", ToolEffect::Reads),
+    Tool::new::<change::Move>("move_file", "Move or rename", ToolEffect::Alters),
+    Tool::new::<search::FindPaths>("search_files", "Find paths by glob", ToolEffect::Reads),
+    Tool::new::<browse::Info>("get_file_info", "Show metadata", ToolEffect::Reads),
     Tool::new::<browse::Allowed>(
         "list_allowed_directories",
         "List allowed directories",
-        Effect::Reads,
+        ToolEffect::Reads,
     ),
-    Tool::new::<search::FindText>("grep", "Search file contents", Effect::Reads),
-    Tool::new::<change::Delete>("delete", "Delete", Effect::Replaces),
+    Tool::new::<search::FindText>("grep", "Search file contents", ToolEffect::Reads),
+    Tool::new::<change::Delete>("delete", "Delete", ToolEffect::Replaces),
 ];
 
 static COMMAND_TOOLS: &[Tool] = &[
-    Tool::new::<command::Run>("run_command", "Run a command", Effect::Runs),
-    Tool::new::<command::Start>("start_command", "Start a background command", Effect::Starts),
-    Tool::new::<command::Read>("read_command", "Read a background command", Effect::Waits),
-    Tool::new::<command::Write>("write_command", "Type into a background command", Effect::Starts),
-    Tool::new::<command::Stop>("stop_command", "Stop a background command", Effect::Stops),
+    Tool::new::<command::RunCommand>("run_command", "Run a command", ToolEffect::Runs),
+    Tool::new::<command::StartCommand>(
+        "start_command",
+        "Start a background command",
+        ToolEffect::Starts,
+    ),
+    Tool::new::<command::ReadCommand>(
+        "read_command",
+        "Read a background command",
+        ToolEffect::Waits,
+    ),
+    Tool::new::<command::WriteCommand>(
+        "write_command",
+        "Type into a background command",
+        ToolEffect::Starts,
+    ),
+    Tool::new::<command::StopCommand>(
+        "stop_command",
+        "Stop a background command",
+        ToolEffect::Stops,
+    ),
 ];
 
 static CHECKPOINT_TOOLS: &[Tool] = &[
-    Tool::new::<checkpoint::Take>("checkpoint", "Take a checkpoint", Effect::Records),
-    Tool::new::<checkpoint::Diff>("diff", "Show changes since a checkpoint", Effect::Reads),
-    Tool::new::<checkpoint::Restore>("restore", "Restore a checkpoint", Effect::Alters),
-    Tool::new::<checkpoint::Undo>("undo", "Undo changes", Effect::Alters),
+    Tool::new::<checkpoint::Take>("checkpoint", "Take a checkpoint", ToolEffect::Records),
+    Tool::new::<checkpoint::ShowDiff>("diff", "Show changes since a checkpoint", ToolEffect::Reads),
+    Tool::new::<checkpoint::Restore>("restore", "Restore a checkpoint", ToolEffect::Alters),
+    Tool::new::<checkpoint::Undo>("undo", "Undo changes", ToolEffect::Alters),
 ];
 
 /// Tools that the operator turns on together.
@@ -76,7 +100,7 @@ pub(super) fn find(name: &str) -> Option<(&'static Group, &'static Tool)> {
 
 /// A tool's side effects, which decide its annotations and its queue.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Effect {
+pub(super) enum ToolEffect {
     Reads,
     /// Saves the state of the files elsewhere, and so needs them to keep still.
     Records,
@@ -96,7 +120,7 @@ pub(super) enum Effect {
     Stops,
 }
 
-impl Effect {
+impl ToolEffect {
     pub(super) fn is_change(self) -> bool {
         matches!(self, Self::Adds | Self::Replaces | Self::Alters)
     }
@@ -109,7 +133,7 @@ impl Effect {
 pub(super) struct Tool {
     pub(super) name: &'static str,
     title: &'static str,
-    pub(super) effect: Effect,
+    pub(super) effect: ToolEffect,
     input: fn() -> JsonObject,
     output: fn(Protocol) -> Option<JsonObject>,
     pub(super) joins_open_run: fn(&JsonObject) -> bool,
@@ -117,7 +141,7 @@ pub(super) struct Tool {
 }
 
 impl Tool {
-    const fn new<C: Call>(name: &'static str, title: &'static str, effect: Effect) -> Self {
+    const fn new<C: ToolCall>(name: &'static str, title: &'static str, effect: ToolEffect) -> Self {
         Self {
             name,
             title,
@@ -135,14 +159,17 @@ impl Tool {
         let shell = settings.shell();
         let description = description.as_str().unwrap_or_default().replace("{shell}", shell);
         input.entry("properties").or_insert(JsonObject::new().into());
-        let is_read_only = matches!(self.effect, Effect::Reads | Effect::Waits);
+        let is_read_only = matches!(self.effect, ToolEffect::Reads | ToolEffect::Waits);
         let mut hints = ToolAnnotations::new()
             .read_only(is_read_only)
-            .open_world(matches!(self.effect, Effect::Runs | Effect::Starts));
+            .open_world(matches!(self.effect, ToolEffect::Runs | ToolEffect::Starts));
         if !is_read_only {
             hints = hints
-                .destructive(!matches!(self.effect, Effect::Adds | Effect::Records))
-                .idempotent(matches!(self.effect, Effect::Adds | Effect::Replaces | Effect::Stops));
+                .destructive(!matches!(self.effect, ToolEffect::Adds | ToolEffect::Records))
+                .idempotent(matches!(
+                    self.effect,
+                    ToolEffect::Adds | ToolEffect::Replaces | ToolEffect::Stops
+                ));
         }
         let mut tool = model::Tool::new(self.name, description, input);
         tool.output_schema = (self.output)(protocol).map(Into::into);

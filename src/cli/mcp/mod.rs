@@ -85,7 +85,7 @@ pub(crate) fn main(mut args: Args) -> Result<ExitCode, Box<dyn Error>> {
         .max_blocking_threads(queue::THREADS)
         .build()?;
     let served = runtime.block_on(async {
-        match server.serve(transport::Stdio::start(end_of_input)?).await {
+        match server.serve(transport::StdioTransport::start(end_of_input)?).await {
             Ok(session) => drop(session.waiting().await?),
             Err(ServerInitializeError::ConnectionClosed(_)) => {}
             Err(error) => return Err(error.into()),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::{RwLock, Semaphore};
 
-use super::catalog::Effect;
+use super::catalog::ToolEffect;
 
 /// How many calls of each sort run at once, apart from changes, which run one at a time.
 const CONCURRENCY: usize = 8;
@@ -33,23 +33,23 @@ impl Queues {
     }
 
     /// Runs `call` when its turn comes. Nothing may be awaited before this, or calls could reorder.
-    pub(super) async fn run<T>(&self, effect: Effect, call: impl Future<Output = T>) -> T {
+    pub(super) async fn run<T>(&self, effect: ToolEffect, call: impl Future<Output = T>) -> T {
         let slots = match effect {
-            Effect::Records | Effect::Adds | Effect::Replaces | Effect::Alters => {
+            ToolEffect::Records | ToolEffect::Adds | ToolEffect::Replaces | ToolEffect::Alters => {
                 let _exclusive = self.order.write().await;
                 return call.await;
             }
-            Effect::Reads => &self.reads,
-            Effect::Runs => &self.runs,
-            Effect::Waits => &self.waits,
-            Effect::Starts | Effect::Stops => &self.controls,
+            ToolEffect::Reads => &self.reads,
+            ToolEffect::Runs => &self.runs,
+            ToolEffect::Waits => &self.waits,
+            ToolEffect::Starts | ToolEffect::Stops => &self.controls,
         };
         let shared = self.order.read().await;
         let mut call = pin!(async {
             let _slot = slots.acquire().await;
             call.await
         });
-        if effect == Effect::Reads
+        if effect == ToolEffect::Reads
             && let Ok(result) = tokio::time::timeout(READ_LEASE, &mut call).await
         {
             return result;

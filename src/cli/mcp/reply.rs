@@ -15,7 +15,7 @@ pub(super) type ToolResult = Result<CallToolResult, Box<dyn Error>>;
 // the first is always a file's text or a listing and nothing else.
 #[derive(Default, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Reply {
+pub(super) struct ToolReply {
     content: String,
     /// What was cut or skipped, and what to do about it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -28,7 +28,7 @@ pub(super) struct Reply {
     version: Option<String>,
 }
 
-impl Reply {
+impl ToolReply {
     pub(super) fn new(content: impl Into<String>) -> Self {
         Self { content: content.into(), ..Self::default() }
     }

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use super::{CacheUse, Command, Timeout};
 use crate::audit::CommandRecord;
 use crate::error::Cause;
-use crate::exec::child::Running;
+use crate::exec::child::RunningCommand;
 use crate::exec::error::{invalid, invalid_because, system_failure};
 use crate::exec::guarantee::Availability;
-use crate::exec::plan::{AccessMode, Origin, Plan};
-use crate::exec::rules::Scan;
+use crate::exec::plan::{AccessMode, GrantOrigin, Plan};
+use crate::exec::rules::ShouldScan;
 use crate::exec::stdio::Streams;
 use crate::exec::{Child, Guarantee, Obstacle, Stdio, cache, network, os, toolchain};
 use crate::guard::Outside;
@@ -73,8 +73,8 @@ impl Command {
         let (streams, pipes) = Streams::open(chosen, self.terminal.as_ref())?;
         let launch = |broker: Availability| {
             let (sandbox, scan) = match broker {
-                Ok(()) => (self.guards.apply(&sandbox, self.outside())?, Scan::No),
-                Err(_) => (self.guards.apply_as_patterns(&sandbox)?, Scan::Yes),
+                Ok(()) => (self.guards.apply(&sandbox, self.outside())?, ShouldScan::No),
+                Err(_) => (self.guards.apply_as_patterns(&sandbox)?, ShouldScan::Yes),
             };
             let launched = sandbox.with_mount_plan(scan, deadline, |mount_plan| {
                 let (start, broker) = (start.clone(), broker.clone());
@@ -89,7 +89,7 @@ impl Command {
                 Cause::NoBroker(obstacle) => launch(Err(Obstacle::new(obstacle.0, obstacle.1))),
                 cause => Err(cause),
             })?;
-        let running = Running::new(
+        let running = RunningCommand::new(
             process,
             enforcement,
             widened,
@@ -118,7 +118,8 @@ impl Command {
     fn outside(&self) -> Outside {
         let granted = |access: fn(AccessMode) -> bool| {
             let grants = self.request.grants.iter();
-            let chosen = grants.filter(move |it| it.origin == Origin::Caller && access(it.access));
+            let chosen =
+                grants.filter(move |it| it.origin == GrantOrigin::Caller && access(it.access));
             chosen.filter_map(|grant| {
                 Some(ambient::resolve(&std::path::absolute(&grant.path).ok()?).0)
             })

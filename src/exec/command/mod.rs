@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::guarantee::Requirement;
-use super::plan::{AccessMode, Grant, Membership, Origin, Request, User};
+use super::plan::{AccessMode, CommandRequest, Grant, GrantOrigin, Membership, User};
 use super::{Child, ExitStatus, Guarantee, Output, Stdio, Tier, Toolchain};
 use crate::guard::Guards;
 use crate::{Result, Sandbox};
@@ -69,7 +69,7 @@ const CAPTURE_LIMIT: usize = 1 << 20;
 #[derive(Clone, Debug)]
 pub struct Command {
     sandbox: Sandbox,
-    request: Request,
+    request: CommandRequest,
     current_dir: Option<PathBuf>,
     streams: [Option<Stdio>; 3],
     terminal: Option<Stdio>,
@@ -97,7 +97,7 @@ impl Command {
     pub(super) fn new(sandbox: Sandbox, program: &OsStr) -> Self {
         Self {
             sandbox,
-            request: Request { program: program.to_owned(), ..Request::default() },
+            request: CommandRequest { program: program.to_owned(), ..CommandRequest::default() },
             current_dir: None,
             streams: [None, None, None],
             terminal: None,
@@ -208,12 +208,12 @@ impl Command {
     /// The path must exist at launch. A grant never overrides a rule of the sandbox, and never
     /// follows a symlink from inside the sandbox to the outside.
     pub fn allow_read(&mut self, path: impl AsRef<Path>) -> &mut Self {
-        self.grant(path.as_ref().to_owned(), AccessMode::Read, Origin::Caller)
+        self.grant(path.as_ref().to_owned(), AccessMode::Read, GrantOrigin::Caller)
     }
 
     /// Like [`allow_read`](Self::allow_read), but also lets the command modify `path`.
     pub fn allow_write(&mut self, path: impl AsRef<Path>) -> &mut Self {
-        self.grant(path.as_ref().to_owned(), AccessMode::Write, Origin::Caller)
+        self.grant(path.as_ref().to_owned(), AccessMode::Write, GrantOrigin::Caller)
     }
 
     /// Like [`allow_write`](Self::allow_write) for a directory, but the changes are discarded when the
@@ -303,7 +303,7 @@ impl Command {
         super::reach::lacks_grant(&self.request, &self.sandbox, path.as_ref())
     }
 
-    fn grant(&mut self, path: PathBuf, access: AccessMode, origin: Origin) -> &mut Self {
+    fn grant(&mut self, path: PathBuf, access: AccessMode, origin: GrantOrigin) -> &mut Self {
         self.request.grants.push(Grant { path, access, origin });
         self
     }

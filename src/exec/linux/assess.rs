@@ -5,7 +5,7 @@ use std::path::Path;
 use super::landlock::Abi;
 use crate::exec::allowed::{AllowedPath, AllowedPaths, NodeType};
 use crate::exec::guarantee::{Availability, Requirement};
-use crate::exec::plan::{AccessMode, Origin, Plan};
+use crate::exec::plan::{AccessMode, GrantOrigin, Plan};
 use crate::exec::{Enforcement, Guarantee, Obstacle, Tier};
 
 /// The facts about a command's rules that its guarantees depend on.
@@ -67,7 +67,7 @@ impl Assessment<'_> {
 
     /// Whether the command may write anywhere that outlives it.
     pub(super) fn can_leave_files(&self) -> bool {
-        let mut granted = self.paths.list.iter().filter(|it| it.origin != Origin::System);
+        let mut granted = self.paths.list.iter().filter(|it| it.origin != GrantOrigin::System);
         granted.any(|allowed| allowed.access == AccessMode::Write)
     }
 
@@ -88,7 +88,7 @@ impl Assessment<'_> {
         // A read-only mount does not keep a command from connecting.
         let shown_read_only = |allowed: &AllowedPath<'_>| {
             allowed.access == AccessMode::Read
-                && allowed.origin != Origin::System
+                && allowed.origin != GrantOrigin::System
                 && (allowed.node_type == NodeType::Dir || may_be_socket(allowed))
         };
         let by_path = || !self.has_namespaces() || self.paths.list.iter().any(shown_read_only);

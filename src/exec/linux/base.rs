@@ -18,7 +18,7 @@ use super::temp_dirs::TempDirs;
 use crate::error::Cause;
 use crate::exec::allowed::{AllowedPaths, Handle, NodeType};
 use crate::exec::error::invalid;
-use crate::exec::plan::{AccessMode, Origin, Plan, User};
+use crate::exec::plan::{AccessMode, GrantOrigin, Plan, User};
 use crate::exec::{Obstacle, Tier};
 
 /// What a keeper starts inside.
@@ -116,7 +116,7 @@ fn find_disposable(plan: &Plan<'_>, paths: &AllowedPaths<'_>) -> Result<Vec<usiz
     let written = request
         .grants
         .iter()
-        .filter(|it| it.access == AccessMode::Write && it.origin == Origin::Caller);
+        .filter(|it| it.access == AccessMode::Write && it.origin == GrantOrigin::Caller);
     let lasting = written
         .filter(|grant| !request.disposable.contains(&grant.path))
         .filter_map(|it| host_of(&it.path));
@@ -131,7 +131,7 @@ fn find_disposable(plan: &Plan<'_>, paths: &AllowedPaths<'_>) -> Result<Vec<usiz
         // A disposable grant inside another has no entry of its own.
         let outermost = paths.list.iter().position(|it| {
             it.access == AccessMode::Write
-                && it.origin == Origin::Caller
+                && it.origin == GrantOrigin::Caller
                 && host.starts_with(&it.host)
         });
         let index = outermost.filter(|&index| paths.list[index].node_type == NodeType::Dir);

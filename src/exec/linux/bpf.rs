@@ -8,13 +8,13 @@ use super::child::filter::{ARCHITECTURE, ARGUMENTS, Filter, Instruction, NATIVE,
 /// Applies `action` to the system call `call` if every test in `when` is true. If several rules
 /// match a call, the first one decides.
 #[derive(Debug)]
-pub(super) struct Rule {
+pub(super) struct FilterRule {
     call: u32,
     action: FilterAction,
     when: Vec<Test>,
 }
 
-impl Rule {
+impl FilterRule {
     pub(super) fn new(
         call: c_long,
         action: FilterAction,
@@ -56,7 +56,7 @@ impl Test {
 const FIRST_UNKNOWN: u32 = 470;
 
 /// A call that no rule matches gets `default`.
-pub(super) fn compile(mut rules: Vec<Rule>, default: FilterAction) -> Filter {
+pub(super) fn compile(mut rules: Vec<FilterRule>, default: FilterAction) -> Filter {
     rules.sort_by_key(|rule| rule.call);
     let mut compiler =
         Compiler { program: Vec::with_capacity(256), placeholders: Vec::new(), default };
@@ -88,7 +88,7 @@ impl Compiler {
 
     /// Emits a binary search on the call number. A linear search would slow installation down,
     /// because the kernel then evaluates the filter once for every call number.
-    fn search(&mut self, calls: &[&[Rule]]) {
+    fn search(&mut self, calls: &[&[FilterRule]]) {
         if calls.len() > 8 {
             let (low, high) = calls.split_at(calls.len() / 2);
             self.branch(IF_AT_LEAST, high[0][0].call, 0, 1);
@@ -108,7 +108,7 @@ impl Compiler {
         self.finish_with(self.default);
     }
 
-    fn rule(&mut self, rule: &Rule) {
+    fn rule(&mut self, rule: &FilterRule) {
         let mut exits = Vec::new();
         for test in &rule.when {
             self.push(LOAD, ARGUMENTS + u32::from(test.offset));
@@ -180,7 +180,8 @@ pub(super) mod tests {
     fn the_search_finds_every_call_and_no_other() {
         let refused = |call: u32| call % 5 == 3;
         let rules = (0..FIRST_UNKNOWN).rev().filter(|call| refused(*call));
-        let rules = rules.map(|call| Rule::new(call.into(), FilterAction::Fail(call as c_int), []));
+        let rules =
+            rules.map(|call| FilterRule::new(call.into(), FilterAction::Fail(call as c_int), []));
         let filter = compile(rules.collect(), FilterAction::Allow);
         for call in 0..FIRST_UNKNOWN {
             assert_eq!(errno_of(&filter, call, &[]), if refused(call) { call as c_int } else { 0 });

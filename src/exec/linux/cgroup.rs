@@ -16,13 +16,16 @@ use rustix::fs::{Mode, OFlags};
 use super::child::cleanup::DirKind;
 use super::temp_dirs::TempDirs;
 use crate::exec::Obstacle;
-use crate::exec::plan::Limits;
+use crate::exec::plan::CommandLimits;
 
 const REMEDY: &str = "name a delegated cgroup v2 whose cgroup.subtree_control has memory and pids, \
                       or run the host in a subgroup of one, as in a systemd unit with Delegate=yes";
 
 /// Creates a cgroup with `limits`, and opens its `cgroup.procs`, which the child writes to join it.
-pub(super) fn create(limits: &Limits, temp_dirs: &mut TempDirs) -> Result<OwnedFd, Obstacle> {
+pub(super) fn create(
+    limits: &CommandLimits,
+    temp_dirs: &mut TempDirs,
+) -> Result<OwnedFd, Obstacle> {
     let obstacle = |cause: String| Obstacle::new(cause, REMEDY);
     let mut settings = [("memory", limits.memory), ("pids", limits.processes)];
     let wanted = settings.iter().filter(|(_, limit)| limit.is_some()).map(|(name, _)| *name);

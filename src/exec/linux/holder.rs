@@ -11,7 +11,7 @@ use rustix::process::WaitIdOptions;
 
 use super::child::holder::{self, HolderConfig, HolderState};
 use super::child::ids::IdMaps;
-use super::child::report::At;
+use super::child::report::AtStage;
 use super::child::sys;
 use super::process::StartError;
 use super::spawn::{self, Joined, Stacks};

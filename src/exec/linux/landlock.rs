@@ -9,7 +9,7 @@ use super::child::confine::{AccessFs, Ruleset};
 use super::child::sys::{self, Fd, RawErrno, syscall};
 use crate::exec::Obstacle;
 use crate::exec::allowed::{AllowedPath, NodeType};
-use crate::exec::plan::{AccessMode, Origin};
+use crate::exec::plan::{AccessMode, GrantOrigin};
 
 /// The version of the kernel's Landlock interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,8 +122,8 @@ impl AccessFs {
     pub(super) fn of(allowed: &AllowedPath<'_>) -> Self {
         let rights = match (allowed.access, allowed.origin) {
             (AccessMode::Read, _) => Self::READ,
-            (AccessMode::Write, Origin::Sandbox) => Self::WRITE,
-            (AccessMode::Write, Origin::System) => Self::DEVICE,
+            (AccessMode::Write, GrantOrigin::Sandbox) => Self::WRITE,
+            (AccessMode::Write, GrantOrigin::System) => Self::DEVICE,
             (AccessMode::Write, _) => Self(Self::WRITE.0 | IOCTL_DEV),
         };
         match allowed.node_type {

@@ -11,7 +11,9 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::child::confine::AccessFs;
-use super::child::mounts::{Attributes, Expected, Filesystem, MountAction, MountSource, Step};
+use super::child::mounts::{
+    BindAttributes, Expected, Filesystem, MountAction, MountSource, MountStep,
+};
 use super::session::SCRATCH_DIRS;
 use super::system::GeneratedFiles;
 use super::temp_dirs::{self, TempDirs};
@@ -20,7 +22,7 @@ use crate::error::Cause;
 use crate::exec::allowed::{AllowedPath, AllowedPaths, NodeType, Protection, join};
 use crate::exec::environment::PrivateFile;
 use crate::exec::error::{invalid, invalid_because};
-use crate::exec::plan::{AccessMode, Origin, User};
+use crate::exec::plan::{AccessMode, GrantOrigin, User};
 
 /// Masks and helper mounts are created here, and hidden at the end by mounting the real `/proc` on
 /// top.
@@ -60,7 +62,7 @@ pub(super) enum Scratch<'a> {
 }
 
 pub(super) struct RootLayout {
-    pub(super) steps: Vec<Step>,
+    pub(super) steps: Vec<MountStep>,
     /// The command's private directories. The last is the preferred one for `TMPDIR`.
     pub(super) scratch: Vec<PathBuf>,
 }
@@ -90,7 +92,7 @@ pub(super) fn lay_out(
         debug_assert_eq!(at.as_os_str(), at.components().collect::<PathBuf>());
         if !at.starts_with(STAGING_DIR) {
             planner.add(at, item)?;
-        } else if matches!(item, Item::Allowed(index) if paths.list[index].origin == Origin::Sandbox)
+        } else if matches!(item, Item::Allowed(index) if paths.list[index].origin == GrantOrigin::Sandbox)
         {
             return Err(invalid(format!("a command has its own /proc, which hides {at:?}")));
         }
@@ -133,7 +135,7 @@ struct Planner<'a> {
     scratch_rights: &'a dyn Fn(&Path) -> AccessFs,
     backing: Scratch<'a>,
     proc: Filesystem,
-    steps: Vec<Step>,
+    steps: Vec<MountStep>,
     /// The region that starts at each path. The keys are `OsString`s, which compare far faster than
     /// `PathBuf`s. That is correct because all the paths are normalized.
     regions: BTreeMap<OsString, Region>,
@@ -154,7 +156,7 @@ impl Planner<'_> {
         match item {
             Item::Allowed(index) => {
                 let is_leaf = matches!(region, Some((_, Region::Leaf)));
-                if free || !(is_leaf || self.paths.list[index].origin == Origin::System) {
+                if free || !(is_leaf || self.paths.list[index].origin == GrantOrigin::System) {
                     self.add_allowed(index)?;
                 }
             }
@@ -203,7 +205,7 @@ impl Planner<'_> {
                 );
                 self.step(
                     at,
-                    MountAction::Bind(source, Attributes { writable: true, devices: false }),
+                    MountAction::Bind(source, BindAttributes { writable: true, devices: false }),
                 )
             }
         }
@@ -234,14 +236,14 @@ impl Planner<'_> {
     fn add_allowed(&mut self, index: usize) -> Result<(), Cause> {
         let allowed = &self.paths.list[index];
         self.ensure_mount_point(&allowed.at, allowed.node_type)?;
-        let attributes = Attributes {
+        let attributes = BindAttributes {
             // System devices are mounted read-only: a device on such a mount can still be written,
             // but its mode cannot be changed.
-            writable: allowed.access == AccessMode::Write && allowed.origin != Origin::System,
-            devices: allowed.origin != Origin::Sandbox && allowed.host.starts_with("/dev"),
+            writable: allowed.access == AccessMode::Write && allowed.origin != GrantOrigin::System,
+            devices: allowed.origin != GrantOrigin::Sandbox && allowed.host.starts_with("/dev"),
         };
         self.step(&allowed.at, MountAction::Bind(self.source(index)?, attributes))?;
-        if allowed.origin != Origin::System {
+        if allowed.origin != GrantOrigin::System {
             self.regions.retain(|taken, _| !Path::new(taken).starts_with(&allowed.at));
         }
         let region = Region::Host { allowed: index, within: PathBuf::new() };
@@ -281,7 +283,7 @@ impl Planner<'_> {
     fn source(&self, index: usize) -> Result<MountSource, Cause> {
         let allowed = &self.paths.list[index];
         Ok(match &allowed.handle {
-            Some(_) if index == 0 && allowed.origin == Origin::Sandbox => {
+            Some(_) if index == 0 && allowed.origin == GrantOrigin::Sandbox => {
                 MountSource::WorkingDirectory
             }
             Some(handle) => {
@@ -292,7 +294,7 @@ impl Planner<'_> {
         })
     }
 
-    fn copy(&mut self, from: &Path, to: &Path, attributes: Attributes) -> Result<(), Cause> {
+    fn copy(&mut self, from: &Path, to: &Path, attributes: BindAttributes) -> Result<(), Cause> {
         self.step(to, MountAction::Bind(MountSource::NewRoot(relative(from)?), attributes))
     }
 
@@ -321,7 +323,7 @@ impl Planner<'_> {
         let at = self.staging_dir()?.join(self.staged.to_string());
         self.staged += 1;
         self.step(&at, MountAction::Dir { mode: 0o700 })?;
-        self.step(&at, MountAction::Bind(source, Attributes::UNCHANGED))?;
+        self.step(&at, MountAction::Bind(source, BindAttributes::UNCHANGED))?;
         Ok(at)
     }
 
@@ -455,7 +457,7 @@ impl Planner<'_> {
                 _ => MountAction::File { mode: 0, text: [].into() },
             };
             self.step(&path, action)?;
-            self.copy(&original.join(name), &path, Attributes::UNCHANGED)?;
+            self.copy(&original.join(name), &path, BindAttributes::UNCHANGED)?;
             self.regions
                 .entry(path.into())
                 .or_insert(Region::Host { allowed, within: within.join(name) });
@@ -486,7 +488,7 @@ impl Planner<'_> {
 
 /// Appends the steps that create `files` in the command's private directory, which is `temp`.
 pub(super) fn add_private_files(
-    steps: &mut HostBox<[Step]>,
+    steps: &mut HostBox<[MountStep]>,
     temp: &Path,
     files: BTreeMap<PathBuf, PrivateFile>,
 ) -> Result<(), Cause> {
@@ -508,12 +510,12 @@ pub(super) fn add_private_files(
     Ok(())
 }
 
-fn step(at: &Path, action: MountAction) -> Result<Step, Cause> {
+fn step(at: &Path, action: MountAction) -> Result<MountStep, Cause> {
     let path = relative(at)?;
     let mut parts = path.to_bytes().rsplitn(2, |byte| *byte == b'/');
     let mut next = || CString::new(parts.next().unwrap_or(b".")).unwrap_or_default().into();
     let (name, parent) = (next(), next());
-    Ok(Step { path, parent, name, action })
+    Ok(MountStep { path, parent, name, action })
 }
 
 fn relative(at: &Path) -> Result<HostBox<CStr>, Cause> {

@@ -55,7 +55,7 @@ pub(crate) use self::wrap::confine_std;
 use super::allowed::AllowedPaths;
 use super::error::{invalid, system_failure};
 use super::guarantee::{Availability, Requirement};
-use super::plan::{Limits, Plan, Request};
+use super::plan::{CommandLimits, CommandRequest, Plan};
 use super::stdio::Streams;
 use super::{Enforcement, Guarantee, Obstacle, Stdio, Support, Tier};
 use crate::error::Cause;
@@ -113,10 +113,10 @@ pub(super) fn launch(plan: &Plan<'_>, streams: &Streams) -> Result<(Process, Enf
         let availability = match (tier, NAMESPACES.get()) {
             (Tier::Namespaces, Some(settled)) => settled.clone(),
             (Tier::Namespaces, None) => {
-                let availability = dry_run(tier, abi, Request::default())?.map(drop);
+                let availability = dry_run(tier, abi, CommandRequest::default())?.map(drop);
                 NAMESPACES.get_or_init(|| availability).clone()
             }
-            _ => dry_run(tier, abi, Request::default())?.map(drop),
+            _ => dry_run(tier, abi, CommandRequest::default())?.map(drop),
         };
         match availability {
             Ok(()) => return Err(failed(&step, &error)),
@@ -158,7 +158,11 @@ fn undumpable(step: &str, error: &io::Error) -> Option<Obstacle> {
 
 /// Tests `tier` by setting it up in full, with no sandbox and no program. The inner `Err` means
 /// that the tier is unavailable. The outer `Err` means that the test was inconclusive.
-fn dry_run(tier: Tier, abi: Abi, request: Request) -> Result<Result<Enforcement, Obstacle>, Cause> {
+fn dry_run(
+    tier: Tier,
+    abi: Abi,
+    request: CommandRequest,
+) -> Result<Result<Enforcement, Obstacle>, Cause> {
     let broker = match request.requirements.is(Guarantee::LiveRules, Requirement::Required) {
         true => check_broker(),
         false => Err(Obstacle::new("a tier works without the broker", "ask for it")),
@@ -205,7 +209,7 @@ fn dry_run(tier: Tier, abi: Abi, request: Request) -> Result<Result<Enforcement,
 
 fn probe_broker(tier: Tier, abi: Abi) -> Availability {
     check_broker()?;
-    let mut request = Request::default();
+    let mut request = CommandRequest::default();
     request.requirements.set(Guarantee::LiveRules, Requirement::Required);
     match dry_run(tier, abi, request) {
         Ok(outcome) => outcome.map(drop),
@@ -217,17 +221,21 @@ fn probe_broker(tier: Tier, abi: Abi) -> Availability {
 pub(super) fn probe() -> Support {
     let abi = Abi::detect();
     let dry_runs = [Tier::Namespaces, Tier::Landlock].map(|tier| {
-        let generous = Limits { memory: Some(1 << 30), processes: Some(64), ..Limits::default() };
+        let generous = CommandLimits {
+            memory: Some(1 << 30),
+            processes: Some(64),
+            ..CommandLimits::default()
+        };
         let inconclusive =
             |cause: Cause| Err(Obstacle::new(cause.to_string(), "fix that and try again"));
         let attempt = |limits| {
-            dry_run(tier, abi.clone()?, Request { limits, ..Request::default() })
+            dry_run(tier, abi.clone()?, CommandRequest { limits, ..CommandRequest::default() })
                 .unwrap_or_else(inconclusive)
         };
         // If the attempt with limits fails, retry without them: a cgroup that cannot be joined does
         // not make the tier unavailable.
         let outcome = attempt(generous).or_else(|obstacle| {
-            Ok(attempt(Limits::default())?.with(Guarantee::ResourceLimits, Err(obstacle)))
+            Ok(attempt(CommandLimits::default())?.with(Guarantee::ResourceLimits, Err(obstacle)))
         });
         (tier, outcome)
     });

@@ -33,7 +33,7 @@ use crate::exec::environment::make_files;
 use crate::exec::error::{invalid, system_failure};
 use crate::exec::guarantee::Requirement;
 use crate::exec::network::gateway::Gateway;
-use crate::exec::plan::{AccessMode, Limits, Origin, Request, User};
+use crate::exec::plan::{AccessMode, CommandLimits, CommandRequest, GrantOrigin, User};
 use crate::exec::refusal::Refusals;
 use crate::exec::stdio::Streams;
 use crate::exec::{Enforcement, Guarantee, Obstacle, Tier, lookup};
@@ -198,7 +198,7 @@ fn start_with(
         terminal: streams.terminal.as_ref().map(AsRawFd::as_raw_fd),
         cgroup: cgroup.as_ref().and_then(|made| Some(made.as_ref().ok()?.as_raw_fd())),
         user: other_user.map(|user| (user.uid, user.gid)),
-        limits: resource_limits(&Limits {
+        limits: resource_limits(&CommandLimits {
             file_size: plan.max_file_size(),
             ..request.limits.clone()
         }),
@@ -342,7 +342,7 @@ fn confinement(
             (AccessFs::of(allowed), if in_namespaces { &allowed.at } else { &allowed.host });
         ruleset.allow_path(
             allowed,
-            if allowed.origin == Origin::System { rights } else { reduce(rights, at) },
+            if allowed.origin == GrantOrigin::System { rights } else { reduce(rights, at) },
         )?;
     }
     let mut host_mounts = !in_namespaces;
@@ -384,7 +384,7 @@ fn own_temp(
 }
 
 #[allow(clippy::unnecessary_cast, reason = "the C libraries differ in the type of a resource")]
-fn resource_limits(limits: &Limits) -> HostBox<[(u32, u64, u64)]> {
+fn resource_limits(limits: &CommandLimits) -> HostBox<[(u32, u64, u64)]> {
     [
         // Put the hard limit one second above the soft limit, so that the command dies of `SIGXCPU`
         // rather than `SIGKILL` and its exit status shows the cause.
@@ -397,7 +397,11 @@ fn resource_limits(limits: &Limits) -> HostBox<[(u32, u64, u64)]> {
     .collect()
 }
 
-fn program(request: &Request, temp: &Path, gateway: Option<&Gateway>) -> Result<Program, Cause> {
+fn program(
+    request: &CommandRequest,
+    temp: &Path,
+    gateway: Option<&Gateway>,
+) -> Result<Program, Cause> {
     let candidates = lookup::candidates(&request.program, &request.environment.search_path());
     let arguments = std::iter::once(&request.program).chain(&request.arguments);
     let assignment = |(mut name, value): (OsString, OsString)| {

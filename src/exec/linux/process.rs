@@ -16,7 +16,7 @@ use super::HostBox;
 use super::broker::Broker;
 use super::child::ids::IdMaps;
 use super::child::keeper::{self, Keeper, KeeperConfig};
-use super::child::report::{At, Report, SetupFailure, Stage};
+use super::child::report::{AtStage, KeeperReport, SetupFailure, Stage};
 use super::child::sys::{self, syscall};
 use super::spawn::{self, Joined, Stacks};
 use crate::error::Cause;
@@ -142,7 +142,7 @@ impl Process {
             host: host.as_raw_fd(),
             child_stack: stacks.top(0),
             helper_stack: stacks.top(2),
-            report: Report::default(),
+            report: KeeperReport::default(),
         });
 
         if keeper.config.child.broker.is_some() {

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_long};
 
 use libc::{EACCES, EAFNOSUPPORT, ENOSYS, EPERM};
 
-use super::bpf::{self, FilterAction, Rule, Test};
+use super::bpf::{self, FilterAction, FilterRule, Test};
 use super::child::cleanup;
 use super::child::filter::{Filter, Value};
 use super::child::tracer::disposition;
@@ -44,7 +44,7 @@ pub(super) enum VisiblePids {
 }
 
 pub(super) fn filter(options: FilterOptions) -> Filter {
-    let mut rules = Rules(Vec::with_capacity(64));
+    let mut rules = FilterRules(Vec::with_capacity(64));
     rules.everywhere();
     if options.refuses_setid {
         rules.0.extend(super::setid::rules());
@@ -102,11 +102,11 @@ pub(super) fn keeper_filter() -> Filter {
     ];
     let rules = (unconditional.into_iter().map(|call| (call, None)))
         .chain(conditional.map(|(call, test)| (call, Some(test))))
-        .map(|(call, test)| Rule::new(call, FilterAction::Allow, test));
+        .map(|(call, test)| FilterRule::new(call, FilterAction::Allow, test));
     // The keeper may control the threads that it traces already, and attach to no other.
     let attaching = [libc::PTRACE_TRACEME, libc::PTRACE_ATTACH, libc::PTRACE_SEIZE];
     let tracing = attaching.map(|request| not(is(0, request as c_int)));
-    let rules = rules.chain([Rule::new(libc::SYS_ptrace, FilterAction::Allow, tracing)]);
+    let rules = rules.chain([FilterRule::new(libc::SYS_ptrace, FilterAction::Allow, tracing)]);
     bpf::compile(rules.collect(), FilterAction::Fail(EPERM))
 }
 
@@ -144,11 +144,11 @@ pub(super) fn not(test: Test) -> Test {
     Test { equal: false, ..test }
 }
 
-struct Rules(Vec<Rule>);
+struct FilterRules(Vec<FilterRule>);
 
-impl Rules {
+impl FilterRules {
     fn refuse(&mut self, call: c_long, errno: c_int, when: impl IntoIterator<Item = Test>) {
-        self.0.push(Rule::new(call, FilterAction::Fail(errno), when));
+        self.0.push(FilterRule::new(call, FilterAction::Fail(errno), when));
     }
 
     fn refuse_all(&mut self, errno: c_int, calls: &[c_long]) {

@@ -6,7 +6,7 @@
 
 use std::ffi::c_long;
 
-use super::bpf::{FilterAction, Rule};
+use super::bpf::{FilterAction, FilterRule};
 use super::seccomp::{OPENS, masked, not};
 
 /// The calls that take a mode, each with the index of that argument. `mkdir` ignores both bits.
@@ -23,17 +23,18 @@ const TAKE_A_MODE: &[(c_long, u8)] = &[
     (libc::SYS_mknod, 1),
 ];
 
-pub(super) fn rules() -> Vec<Rule> {
+pub(super) fn rules() -> Vec<FilterRule> {
     let has_bits = |mode| not(masked(mode, (libc::S_ISUID | libc::S_ISGID) as i32, 0));
     let creates =
         |flags| not(masked(flags, libc::O_CREAT | libc::O_TMPFILE & !libc::O_DIRECTORY, 0));
     let refuse = FilterAction::Fail(libc::EPERM);
-    let changes = TAKE_A_MODE.iter().map(|&(call, mode)| Rule::new(call, refuse, [has_bits(mode)]));
+    let changes =
+        TAKE_A_MODE.iter().map(|&(call, mode)| FilterRule::new(call, refuse, [has_bits(mode)]));
     let opens = OPENS
         .iter()
-        .map(|&(call, flags)| Rule::new(call, refuse, [creates(flags), has_bits(flags + 1)]));
+        .map(|&(call, flags)| FilterRule::new(call, refuse, [creates(flags), has_bits(flags + 1)]));
     // `openat2` passes its mode in memory, which a filter cannot read. Programs fall back to
     // `openat`.
-    let openat2 = Rule::new(libc::SYS_openat2, FilterAction::Fail(libc::ENOSYS), []);
+    let openat2 = FilterRule::new(libc::SYS_openat2, FilterAction::Fail(libc::ENOSYS), []);
     changes.chain(opens).chain([openat2]).collect()
 }

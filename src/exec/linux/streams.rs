@@ -46,7 +46,7 @@ impl<'a> Connections<'a> {
             gaps: Vec::new(),
         };
         for (index, fd) in streams.standard.iter().enumerate() {
-            let stream = Stream::examine(index, fd.as_fd())?;
+            let stream = StandardStream::examine(index, fd.as_fd())?;
             if stream.is_terminal && stream.reads && !stream.is_input_terminal(streams)? {
                 connections.make_write_only(&stream);
             }
@@ -79,14 +79,14 @@ impl<'a> Connections<'a> {
         }
     }
 
-    fn report(&mut self, guarantee: Guarantee, stream: &Stream<'_>, what: &str) {
+    fn report(&mut self, guarantee: Guarantee, stream: &StandardStream<'_>, what: &str) {
         let cause = format!("{} {what}", NAMES[stream.index]);
         self.gaps.push((guarantee, Obstacle::new(cause, "connect a pipe in its place")));
     }
 
     /// Reopens an output terminal as write-only. Shells open a terminal for reading and writing, so
     /// the command could otherwise read what the user types through its output.
-    fn make_write_only(&mut self, stream: &Stream<'_>) {
+    fn make_write_only(&mut self, stream: &StandardStream<'_>) {
         match stream.terminal_for_writing() {
             Some(narrower) => self.handles[stream.index] = Handle::Owned(narrower),
             None => {
@@ -98,7 +98,7 @@ impl<'a> Connections<'a> {
 
     fn keep_off_host_mounts(
         &mut self,
-        stream: &Stream<'_>,
+        stream: &StandardStream<'_>,
         paths: &AllowedPaths<'_>,
         reopen_failed: bool,
     ) -> Result<(), Cause> {
@@ -136,7 +136,7 @@ impl<'a> Connections<'a> {
     }
 }
 
-struct Stream<'a> {
+struct StandardStream<'a> {
     index: usize,
     fd: BorrowedFd<'a>,
     stat: Stat,
@@ -147,7 +147,7 @@ struct Stream<'a> {
     is_terminal: bool,
 }
 
-impl<'a> Stream<'a> {
+impl<'a> StandardStream<'a> {
     fn examine(index: usize, fd: BorrowedFd<'a>) -> io::Result<Self> {
         let (stat, flags) = (rustix::fs::fstat(fd)?, rustix::fs::fcntl_getfl(fd)?);
         let file_type = FileType::from_raw_mode(stat.st_mode);

@@ -9,7 +9,7 @@ use crate::ambient::HostLink;
 use crate::exec::Tier;
 use crate::exec::allowed::{AllowedPath, AllowedPaths, NodeType, follow};
 use crate::exec::network::names;
-use crate::exec::plan::{AccessMode, Origin, Request, User};
+use crate::exec::plan::{AccessMode, CommandRequest, GrantOrigin, User};
 
 /// The readable parts of `/usr`. The rest is left out because containers keep projects in
 /// `/usr/src`, and settings in `/usr/local/etc`.
@@ -106,7 +106,7 @@ pub(super) type GeneratedFiles = Vec<(PathBuf, String)>;
 /// Generates the files that replace the host's: `/etc/passwd` and `/etc/group` with only the
 /// command's user and root, the files for name resolution if the network is not granted, and the toolchains'
 /// settings with their secrets removed.
-pub(super) fn generated_files(request: &Request, tier: Tier, home: &Path) -> GeneratedFiles {
+pub(super) fn generated_files(request: &CommandRequest, tier: Tier, home: &Path) -> GeneratedFiles {
     let User { uid, gid } = request.user.unwrap_or_else(User::of_host);
     let home = home.to_str().filter(|home| !home.contains([':', '\n'])).unwrap_or("/");
     // Programs that build archives look root up, by its name and by its id.
@@ -176,7 +176,7 @@ fn add(paths: &mut AllowedPaths<'_>, at: &Path, access: AccessMode, is_moved: bo
         // Such as `/etc/resolv.conf`, a link into `/run`: the target is mounted instead.
         stat = rustix::fs::stat(&host).ok()?;
     }
-    let (at, node_type, origin) = (at.to_owned(), NodeType::of(&stat), Origin::System);
+    let (at, node_type, origin) = (at.to_owned(), NodeType::of(&stat), GrantOrigin::System);
     paths
         .add(AllowedPath {
             at,

@@ -18,7 +18,7 @@ use super::child::sys::{self, KEEP_ID, syscall};
 use crate::error::Cause;
 use crate::exec::Tier;
 use crate::exec::error::invalid;
-use crate::exec::plan::{Request, User};
+use crate::exec::plan::{CommandRequest, User};
 
 impl IdMaps {
     /// The maps for a new user namespace in which `other_user`, or else the host's user, runs.
@@ -40,7 +40,7 @@ impl User {
     }
 
     /// Returns the user that the command must change to, or `None` if it runs as the host's user.
-    pub(super) fn to_become(request: &Request) -> Result<Option<Self>, Cause> {
+    pub(super) fn to_become(request: &CommandRequest) -> Result<Option<Self>, Cause> {
         match request.user.filter(|user| *user != Self::of_host()) {
             Some(Self { uid: KEEP_ID, .. } | Self { gid: KEEP_ID, .. }) => {
                 Err(invalid(format!("{KEEP_ID} is no user's or group's id")))

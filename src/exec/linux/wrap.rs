@@ -11,7 +11,7 @@ use super::seccomp::{self, FilterOptions, VisiblePids};
 use super::system;
 use crate::error::Cause;
 use crate::exec::allowed::AllowedPaths;
-use crate::exec::plan::{AccessMode, Grant, Origin};
+use crate::exec::plan::{AccessMode, Grant, GrantOrigin};
 use crate::exec::rules::MountPlan;
 use crate::exec::{Allowance, Guarantee};
 
@@ -33,7 +33,7 @@ pub(crate) fn confine_std(
     let grant = |(path, access): (&PathBuf, _)| Grant {
         path: path.clone(),
         access,
-        origin: Origin::Optional,
+        origin: GrantOrigin::Optional,
     };
     let grants: Vec<_> = read.chain(write).map(grant).collect();
     let mut paths = AllowedPaths::new(&MountPlan::default(), &grants)?;

@@ -5,7 +5,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::exec::plan::{AccessMode, Grant, Origin, Request};
+use crate::exec::plan::{AccessMode, CommandRequest, Grant, GrantOrigin};
 
 /// The environment variables that name a file of certificates in PEM format.
 const FILE_VARIABLES: &[&str] = &[
@@ -37,7 +37,7 @@ const MAX_FILE_SIZE: u64 = 16 << 20;
 
 /// Passes the certificate variables to the command, and grants read access to the certificates that
 /// they name. Never grants a file that also holds a private key, or a whole directory.
-pub(in crate::exec) fn add_to(request: &mut Request) {
+pub(in crate::exec) fn add_to(request: &mut CommandRequest) {
     for name in FILE_VARIABLES.iter().chain(DIRECTORY_VARIABLES) {
         let Some(value) = std::env::var_os(name) else { continue };
         if request.environment.extra.insert(name.into(), value.clone()).as_ref() == Some(&value) {
@@ -57,7 +57,7 @@ pub(in crate::exec) fn add_to(request: &mut Request) {
                 request.grants.push(Grant {
                     path,
                     access: AccessMode::Read,
-                    origin: Origin::Optional,
+                    origin: GrantOrigin::Optional,
                 });
             }
         }

@@ -17,7 +17,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
-use super::hosts::{Destination, Host};
+use super::hosts::{Host, HostAndPort};
 use super::log::Reason;
 use super::relay::{Deliveries, Duplex};
 use super::shared::Network;
@@ -33,7 +33,7 @@ const CHECK_TIME: Duration = Duration::from_secs(2);
 
 /// The state of one connection from the command. Each task that outlives a request holds a clone,
 /// so that it still counts against the connection limit.
-pub(super) type Slot = Arc<Client>;
+pub(super) type SharedClient = Arc<Client>;
 
 pub(super) struct Client {
     /// Counts this connection against the limit on connections.
@@ -44,7 +44,7 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub(super) fn new(permit: OwnedSemaphorePermit) -> Slot {
+    pub(super) fn new(permit: OwnedSemaphorePermit) -> SharedClient {
         Arc::new(Self { _permit: permit, request: Mutex::default() })
     }
 
@@ -60,7 +60,7 @@ impl Client {
 #[derive(Debug, thiserror::Error)]
 pub(super) enum DialError {
     #[error("refused to connect to {0}: {1}")]
-    Refused(Destination, Reason),
+    Refused(HostAndPort, Reason),
     #[error("the upstream proxy answered {0}")]
     Upstream(StatusCode),
     #[error("cannot reach the host: {0}")]
@@ -106,9 +106,9 @@ impl Dialer {
     /// `None`, the connection is direct.
     pub(super) async fn dial(
         &self,
-        destination: &Destination,
+        destination: &HostAndPort,
         scheme: Option<Scheme>,
-        slot: &Slot,
+        slot: &SharedClient,
     ) -> Result<NextHop, DialError> {
         // Check before any DNS lookup, because the lookup itself could leak data in the name.
         if !self.network.hosts.allows(destination) {
@@ -140,8 +140,8 @@ impl Dialer {
     /// rather than to the name prevents DNS rebinding.
     async fn resolve(
         &self,
-        destination: &Destination,
-        slot: &Slot,
+        destination: &HostAndPort,
+        slot: &SharedClient,
     ) -> Result<Vec<SocketAddr>, DialError> {
         let (hosts, found) = (&self.network.hosts, look_up(destination, slot).await?);
         let (allowed, local): (Vec<_>, Vec<_>) = found.into_iter().partition(|&address| {
@@ -155,13 +155,13 @@ impl Dialer {
         }
     }
 
-    fn refuse(&self, destination: &Destination, reason: Reason) -> DialError {
+    fn refuse(&self, destination: &HostAndPort, reason: Reason) -> DialError {
         self.network.log.record(destination, reason);
         DialError::Refused(destination.clone(), reason)
     }
 }
 
-async fn look_up(destination: &Destination, slot: &Slot) -> io::Result<Vec<SocketAddr>> {
+async fn look_up(destination: &HostAndPort, slot: &SharedClient) -> io::Result<Vec<SocketAddr>> {
     let (name, port, slot) = match &destination.host {
         Host::Address(address) => return Ok(vec![(*address, destination.port).into()]),
         Host::Name(name) => (name.clone(), destination.port, slot.clone()),
@@ -192,7 +192,7 @@ impl NextHop {
     pub(super) async fn send<B>(
         self,
         mut request: Request<B>,
-        slot: &Slot,
+        slot: &SharedClient,
     ) -> hyper::Result<Response<Incoming>>
     where
         B: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>>
@@ -213,8 +213,8 @@ impl NextHop {
     /// upstream proxy.
     pub(super) async fn into_tunnel(
         self,
-        destination: &Destination,
-        slot: &Slot,
+        destination: &HostAndPort,
+        slot: &SharedClient,
     ) -> Result<Box<dyn Duplex>, DialError> {
         if self.upstream.is_none() {
             return Ok(Box::new(self.stream));

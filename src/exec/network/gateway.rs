@@ -10,9 +10,9 @@ use std::thread::JoinHandle;
 
 use super::GRANTS;
 use super::hosts::{AllowedHosts, Host};
-use super::log::Log;
+use super::log::GatewayLog;
 use super::names::StandIns;
-use super::shared::{Network, Side, listen, loopback};
+use super::shared::{Network, SocketLocation, listen, loopback};
 use crate::error::Cause;
 use crate::exec::Tier;
 use crate::exec::environment::Variables;
@@ -141,18 +141,18 @@ impl Gateway {
                 Some(session) => session.reserve_proxy_port(&lease),
                 None => (PROXY_PORT..=u16::MAX).find(|port| !published.contains_key(port)),
             };
-            (Side::Namespace(own), port.filter(|_| has_proxy), Some(keepers.into()))
+            (SocketLocation::Namespace(own), port.filter(|_| has_proxy), Some(keepers.into()))
         } else {
             let listener = has_proxy.then(|| listen(0)).transpose()?;
             let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
-            (Side::Host(listener), address.map(|address| address.port()), None)
+            (SocketLocation::Host(listener), address.map(|address| address.port()), None)
         };
         let sinks = plan.mount_plan.vfs.map(|vfs| vfs.sinks().clone()).unwrap_or_default();
         let hosts = AllowedHosts::parse(&grants.hosts)?;
         let network = Arc::new(Network {
             stand_ins: Mutex::new(StandIns::new(&hosts)),
             hosts,
-            log: Log::new(sinks, plan.id),
+            log: GatewayLog::new(sinks, plan.id),
             proxy_port,
             published,
             expected: Mutex::default(),

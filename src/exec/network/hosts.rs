@@ -42,19 +42,19 @@ impl Host {
 
 /// Where a command wants to connect.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(in crate::exec) struct Destination {
+pub(in crate::exec) struct HostAndPort {
     pub(super) host: Host,
     pub(super) port: u16,
 }
 
-impl From<SocketAddr> for Destination {
+impl From<SocketAddr> for HostAndPort {
     fn from(address: SocketAddr) -> Self {
         Self { host: Host::Address(address.ip().to_canonical()), port: address.port() }
     }
 }
 
 /// Formats the destination as a URL's authority, which is also the pattern that would allow it.
-impl fmt::Display for Destination {
+impl fmt::Display for HostAndPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.host {
             Host::Name(name) => write!(f, "{name}:{}", self.port),
@@ -64,7 +64,7 @@ impl fmt::Display for Destination {
 }
 
 #[derive(Debug)]
-struct Pattern {
+struct HostPattern {
     host: Host,
     /// Whether the pattern matches the subdomains of `host` instead of `host` itself.
     is_wildcard: bool,
@@ -72,7 +72,7 @@ struct Pattern {
     port: Option<u16>,
 }
 
-impl Pattern {
+impl HostPattern {
     fn parse(text: &str) -> Result<Self, &'static str> {
         if text.contains('/') {
             return Err("expected NAME or NAME:PORT, with no scheme, path or prefix length");
@@ -100,7 +100,7 @@ impl Pattern {
         }
     }
 
-    fn matches(&self, destination: &Destination) -> bool {
+    fn matches(&self, destination: &HostAndPort) -> bool {
         self.matches_host(&destination.host)
             && self.port.is_none_or(|port| port == destination.port)
     }
@@ -116,18 +116,18 @@ impl Pattern {
 }
 
 #[derive(Debug)]
-pub(super) struct AllowedHosts(Vec<Pattern>);
+pub(super) struct AllowedHosts(Vec<HostPattern>);
 
 impl AllowedHosts {
     pub(super) fn parse(patterns: &[String]) -> Result<Self, Cause> {
         let parse = |text: &String| {
-            Pattern::parse(text)
+            HostPattern::parse(text)
                 .map_err(|why| invalid(format!("cannot allow the host {text:?}: {why}")))
         };
         patterns.iter().map(parse).collect::<Result<_, _>>().map(Self)
     }
 
-    pub(super) fn allows(&self, destination: &Destination) -> bool {
+    pub(super) fn allows(&self, destination: &HostAndPort) -> bool {
         self.0.iter().any(|pattern| pattern.matches(destination))
     }
 
@@ -216,7 +216,7 @@ mod tests {
             ("[::1]:81", "[::1]", 80, false),
         ];
         for (pattern, host, port, expected) in table {
-            let destination = Destination { host: Host::parse(host).unwrap(), port };
+            let destination = HostAndPort { host: Host::parse(host).unwrap(), port };
             assert_eq!(
                 allowing(pattern).allows(&destination),
                 expected,
@@ -246,7 +246,7 @@ mod tests {
             ("0x7f000001", "one host name"),
         ];
         for (pattern, expected) in table {
-            let why = Pattern::parse(pattern).unwrap_err();
+            let why = HostPattern::parse(pattern).unwrap_err();
             assert!(why.contains(expected), "{pattern}: {why}");
         }
     }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::hosts::Destination;
+use super::hosts::HostAndPort;
 use crate::audit::{Record, Sinks, trace_refusal};
 use crate::error::Cause;
 use crate::exec::Refusal;
@@ -24,24 +24,24 @@ pub(super) enum Reason {
     ResolvesTo(SocketAddr),
 }
 
-pub(super) struct Log {
+pub(super) struct GatewayLog {
     sinks: Sinks,
     command_id: u64,
-    state: Mutex<State>,
+    state: Mutex<GatewayLogState>,
 }
 
 #[derive(Default)]
-struct State {
+struct GatewayLogState {
     refusals: Refusals,
     seen: HashSet<(String, Reason)>,
 }
 
-impl Log {
+impl GatewayLog {
     pub(super) fn new(sinks: Sinks, command_id: u64) -> Self {
         Self { sinks, command_id, state: Mutex::default() }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, GatewayLogState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -49,7 +49,7 @@ impl Log {
         std::mem::take(&mut self.state().refusals)
     }
 
-    /// Records a refusal, once per destination and reason. `destination` is a [`Destination`], or a
+    /// Records a refusal, once per destination and reason. `destination` is a [`HostAndPort`], or a
     /// bare name for a refused DNS query.
     pub(super) fn record(&self, destination: &impl std::fmt::Display, reason: Reason) {
         let spelled = destination.to_string();
@@ -64,7 +64,7 @@ impl Log {
         let error = Error::new(Operation::Connect, Path::new(&spelled), cause);
         let missing_host = match reason {
             Reason::NotAllowed => spelled,
-            Reason::ResolvesTo(address) => Destination::from(address).to_string(),
+            Reason::ResolvesTo(address) => HostAndPort::from(address).to_string(),
         };
         state.refusals.push(Refusal::of_connection(&error, Some(missing_host)));
         drop(state);

@@ -50,14 +50,14 @@ mod upstream;
 use self::hosts::AllowedHosts;
 use super::Obstacle;
 use super::error::invalid;
-use super::plan::Request;
+use super::plan::CommandRequest;
 use crate::error::Cause;
 
 /// The name for these grants in error messages.
 const GRANTS: &str = "allowed hosts and published ports";
 
 /// Refuses grants that are malformed, or that no tier of this platform can enforce.
-pub(super) fn check(request: &Request) -> Result<(), Cause> {
+pub(super) fn check(request: &CommandRequest) -> Result<(), Cause> {
     let grants = &request.network_grants;
     if grants.is_empty() {
         return Ok(());

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 
-use super::hosts::{AllowedHosts, Destination, Host};
+use super::hosts::{AllowedHosts, Host, HostAndPort};
 use crate::exec::plan::NetworkGrants;
 
 const FIRST: u32 = Ipv4Addr::new(198, 18, 0, 2).to_bits();
@@ -45,12 +45,12 @@ impl StandIns {
     }
 
     /// Translates a stand-in address back to its name. Any other address is returned unchanged.
-    pub(super) fn destination_of(&self, address: SocketAddr) -> Destination {
+    pub(super) fn destination_of(&self, address: SocketAddr) -> HostAndPort {
         let name = match address.ip() {
             IpAddr::V4(ip) => self.names.get(ip.to_bits().wrapping_sub(FIRST) as usize),
             IpAddr::V6(_) => None,
         };
-        name.map_or(address.into(), |name| Destination {
+        name.map_or(address.into(), |name| HostAndPort {
             host: Host::Name(name.clone()),
             port: address.port(),
         })

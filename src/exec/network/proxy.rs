@@ -18,15 +18,15 @@ use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::dial::{Client, DialError, Dialer, Slot};
-use super::hosts::Destination;
+use super::dial::{Client, DialError, Dialer, SharedClient};
+use super::hosts::HostAndPort;
 use super::relay::join;
 use super::upstream::destination_of;
 
 /// How long a client may be silent before the kernel checks that it is still there.
 const KEEPALIVE: Duration = Duration::from_secs(15);
 
-type Reply = Response<Either<Incoming, Full<Bytes>>>;
+type ProxyResponse = Response<Either<Incoming, Full<Bytes>>>;
 
 /// Why a request is answered by the proxy itself.
 #[derive(Debug, thiserror::Error)]
@@ -39,7 +39,7 @@ enum ProxyError {
     Dial(#[from] DialError),
 }
 
-impl From<ProxyError> for Reply {
+impl From<ProxyError> for ProxyResponse {
     fn from(failure: ProxyError) -> Self {
         let mut reply = Response::new(Either::Right(format!("beneath: {failure}\n").into()));
         reply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain"));
@@ -56,7 +56,7 @@ impl From<ProxyError> for Reply {
     }
 }
 
-fn empty_reply(status: StatusCode) -> Reply {
+fn empty_reply(status: StatusCode) -> ProxyResponse {
     let mut reply = Response::new(Either::Right(Full::default()));
     *reply.status_mut() = status;
     reply
@@ -75,7 +75,9 @@ pub(super) async fn serve(
     let watched = TcpStream::from_std(client.as_fd().try_clone_to_owned()?.into())?;
     let slot = Client::new(permit);
     let service = service_fn(|request| async {
-        Ok::<_, Infallible>(answer(&dialer, request, &slot).await.unwrap_or_else(Reply::from))
+        Ok::<_, Infallible>(
+            answer(&dialer, request, &slot).await.unwrap_or_else(ProxyResponse::from),
+        )
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
     // Disable `writev`, which could raise `SIGPIPE` in the host process.
@@ -92,8 +94,8 @@ pub(super) async fn serve(
 async fn answer(
     dialer: &Dialer,
     request: Request<Incoming>,
-    slot: &Slot,
-) -> Result<Reply, ProxyError> {
+    slot: &SharedClient,
+) -> Result<ProxyResponse, ProxyError> {
     let uri = request.uri();
     let destination = destination_of(uri).ok_or(ProxyError::Malformed)?;
     match (request.method(), uri.scheme_str()) {
@@ -120,9 +122,9 @@ async fn answer(
 async fn forward(
     dialer: &Dialer,
     mut request: Request<Incoming>,
-    destination: &Destination,
-    slot: &Slot,
-) -> Result<Reply, ProxyError> {
+    destination: &HostAndPort,
+    slot: &SharedClient,
+) -> Result<ProxyResponse, ProxyError> {
     if request.method() == Method::OPTIONS
         && let Some(hops) = request.headers_mut().get_mut(header::MAX_FORWARDS)
         && let Some(count) = hops.to_str().ok().and_then(|text| text.parse::<u64>().ok())

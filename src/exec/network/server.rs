@@ -17,7 +17,7 @@ use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 
 use super::dial::Dialer;
 use super::relay::{Deliveries, join};
-use super::shared::{Arrival, Network, Side, loopback};
+use super::shared::{Arrival, Network, SocketLocation, loopback};
 use super::{proxy, resolver, tunnel};
 
 /// The most simultaneous connections to the proxy, and separately to the published ports. Each
@@ -33,7 +33,7 @@ const DRAIN_TIME: Duration = Duration::from_secs(5);
 /// Starts the network thread. Shutting down the returned socket stops it.
 pub(super) fn spawn(
     network: Arc<Network>,
-    side: Side,
+    side: SocketLocation,
 ) -> io::Result<(StdUnixStream, JoinHandle<()>)> {
     let dialer = Arc::new(Dialer::new(network.clone())?);
     let (stop, stopped) = StdUnixStream::pair()?;
@@ -69,18 +69,18 @@ fn register(socket: StdUnixStream) -> io::Result<UnixStream> {
     UnixStream::from_std(socket)
 }
 
-fn start(network: &Arc<Network>, dialer: Arc<Dialer>, side: Side) -> io::Result<()> {
+fn start(network: &Arc<Network>, dialer: Arc<Dialer>, side: SocketLocation) -> io::Result<()> {
     let deliveries = dialer.deliveries.clone();
     let _ = network.tunnel_opener.set(tunnel::opener(&dialer));
     match side {
         // The command accepts on the published listeners itself.
-        Side::Host(None) => {}
-        Side::Host(Some(listener)) => {
+        SocketLocation::Host(None) => {}
+        SocketLocation::Host(Some(listener)) => {
             let listener = TcpListener::from_std(listener)?;
             tokio::spawn(serve_command(listener, dialer, || None));
         }
-        Side::Namespace(socket) => {
-            let keeper = Arc::new(Mutex::new(Keeper(register(socket)?)));
+        SocketLocation::Namespace(socket) => {
+            let keeper = Arc::new(Mutex::new(KeeperConnection(register(socket)?)));
             if network.proxy_port.is_some() {
                 // The keeper's first message is the proxy's listener, which it sends without a
                 // request. Hold the lock until that has been received.
@@ -152,7 +152,7 @@ async fn serve_command(
 async fn relay(
     client: TcpStream,
     port: u16,
-    keeper: Arc<Mutex<Keeper>>,
+    keeper: Arc<Mutex<KeeperConnection>>,
     deliveries: Deliveries,
     _slot: OwnedSemaphorePermit,
 ) -> io::Result<()> {
@@ -164,7 +164,10 @@ async fn relay(
     join(server, client, deliveries.begin().await).await
 }
 
-async fn connect_inside(keeper: &Mutex<Keeper>, address: SocketAddr) -> io::Result<TcpStream> {
+async fn connect_inside(
+    keeper: &Mutex<KeeperConnection>,
+    address: SocketAddr,
+) -> io::Result<TcpStream> {
     let family = if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
     let socket = keeper.lock().await.socket(family as u8).await?;
     let server = TcpSocket::from_std_stream(socket.into()).connect(address).await?;
@@ -179,9 +182,9 @@ async fn connect_inside(keeper: &Mutex<Keeper>, address: SocketAddr) -> io::Resu
 
 /// The connection to the keeper, which creates sockets on request. Such a socket stays in the
 /// command's network namespace, whichever process uses it.
-struct Keeper(UnixStream);
+struct KeeperConnection(UnixStream);
 
-impl Keeper {
+impl KeeperConnection {
     async fn socket(&self, family: u8) -> io::Result<OwnedFd> {
         rustix::net::send(&self.0, &[family], SendFlags::NOSIGNAL)?;
         self.receive().await

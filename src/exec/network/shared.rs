@@ -12,8 +12,8 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::hosts::AllowedHosts;
-pub(in crate::exec) use super::hosts::Destination;
-use super::log::{Log, Reason};
+pub(in crate::exec) use super::hosts::HostAndPort;
+use super::log::{GatewayLog, Reason};
 use super::names::{RESOLVER, StandIns};
 
 /// The `listen` backlog, in which connections wait while the network thread is at its connection
@@ -27,7 +27,7 @@ pub(super) const MAX_WAIT: Duration = Duration::from_secs(120);
 pub(in crate::exec) struct Network {
     pub(super) hosts: AllowedHosts,
     pub(super) stand_ins: Mutex<StandIns>,
-    pub(super) log: Log,
+    pub(super) log: GatewayLog,
     /// The proxy's port on the command's loopback, or `None` if no host is allowed.
     pub(super) proxy_port: Option<u16>,
     /// The listeners on the host's loopback, by port.
@@ -54,10 +54,10 @@ pub(in crate::exec) enum Arrival {
 pub(in crate::exec) type Connected = mpsc::Receiver<Result<(), Errno>>;
 
 pub(super) type TunnelOpener =
-    Box<dyn Fn(Destination) -> Result<(Connected, Arrival), Errno> + Send + Sync>;
+    Box<dyn Fn(HostAndPort) -> Result<(Connected, Arrival), Errno> + Send + Sync>;
 
 /// Where the command's sockets are.
-pub(super) enum Side {
+pub(super) enum SocketLocation {
     /// The sockets are in the command's own network namespace. The stream connects to the keeper,
     /// which creates sockets there.
     Namespace(UnixStream),
@@ -90,7 +90,7 @@ impl Network {
 
     /// Translates `address` to a destination, replacing a stand-in with its name. Returns `None` if
     /// the destination is not allowed.
-    pub(in crate::exec) fn allowed_destination(&self, address: SocketAddr) -> Option<Destination> {
+    pub(in crate::exec) fn allowed_destination(&self, address: SocketAddr) -> Option<HostAndPort> {
         Some(self.stand_ins().destination_of(address)).filter(|it| self.hosts.allows(it))
     }
 
@@ -103,7 +103,7 @@ impl Network {
     /// Has the network thread start to connect to `destination`.
     pub(in crate::exec) fn open_tunnel(
         &self,
-        destination: Destination,
+        destination: HostAndPort,
     ) -> Result<(Connected, Arrival), Errno> {
         self.tunnel_opener.get().ok_or(Errno::NETDOWN)?(destination)
     }

@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::dial::{Client, Dialer};
-use super::hosts::{Destination, Host};
+use super::hosts::{Host, HostAndPort};
 use super::relay::join;
 use super::shared::{Arrival, MAX_WAIT, TunnelOpener};
 
@@ -36,7 +36,7 @@ pub(super) fn opener(dialer: &Arc<Dialer>) -> TunnelOpener {
 
 async fn run(
     dialer: Arc<Dialer>,
-    destination: Destination,
+    destination: HostAndPort,
     permit: OwnedSemaphorePermit,
     report: mpsc::Sender<Result<(), Errno>>,
     client: oneshot::Receiver<std::net::TcpStream>,

@@ -7,7 +7,7 @@ use hyper::Uri;
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::hosts::{Destination, Host};
+use super::hosts::{Host, HostAndPort};
 
 /// Reads the proxy variables. Fails if they name a proxy that cannot be used. `Matcher::from_env`
 /// would ignore such a proxy, and connections would bypass it.
@@ -71,16 +71,16 @@ fn normalize(text: &str) -> Result<String, String> {
 }
 
 /// The host and port of an `http://` URL. `None` if either is malformed.
-pub(super) fn destination_of(uri: &Uri) -> Option<Destination> {
+pub(super) fn destination_of(uri: &Uri) -> Option<HostAndPort> {
     // `Uri::port_u16` returns `None` both for an absent port and for one that is out of range. Only
     // an absent port defaults to 80.
     let authority = uri.authority()?.as_str();
     let has_no_port = authority.strip_suffix(':').unwrap_or(authority).ends_with(uri.host()?);
     let port = uri.port_u16().or(has_no_port.then_some(80))?;
-    Some(Destination { host: Host::parse(uri.host()?)?, port })
+    Some(HostAndPort { host: Host::parse(uri.host()?)?, port })
 }
 
-pub(super) fn address_of(upstream: &Intercept) -> io::Result<Destination> {
+pub(super) fn address_of(upstream: &Intercept) -> io::Result<HostAndPort> {
     destination_of(upstream.uri()).ok_or_else(|| io::ErrorKind::InvalidInput.into())
 }
 

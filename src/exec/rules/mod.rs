@@ -92,7 +92,7 @@ pub(crate) struct ExpectedInode {
 /// Whether to search the tree for entries that the patterns match. With the broker, no search is
 /// needed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Scan {
+pub(crate) enum ShouldScan {
     Yes,
     No,
 }
@@ -102,7 +102,7 @@ impl Sandbox {
     /// [`Cause::TreeChanged`].
     pub(crate) fn with_mount_plan<T>(
         &self,
-        scan: Scan,
+        scan: ShouldScan,
         deadline: Option<Instant>,
         mut launch: impl FnMut(MountPlan<'_>) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
@@ -111,7 +111,7 @@ impl Sandbox {
         let protected_files = self.vfs().host_rules().paths(crate::vfs::policy::Effect::Protect);
         let protected_files: Vec<_> = protected_files.cloned().collect();
         let (vfs, began, clock) = (self.vfs(), SystemTime::now(), Instant::now());
-        if scan == Scan::Yes {
+        if scan == ShouldScan::Yes {
             vfs.unshare_all()?;
         }
         let mut attempts = 0;
@@ -155,7 +155,7 @@ fn launcher_key() -> LauncherKey {
 fn plan_mount<'a>(
     vfs: &Vfs,
     mount: &'a Mount,
-    scan: Scan,
+    scan: ShouldScan,
     began: SystemTime,
 ) -> Result<PlannedMount<'a>, Cause> {
     let (dir, host) = (mount.export(launcher_key())?, mount.host_dir()?);
@@ -169,7 +169,7 @@ fn plan_mount<'a>(
         host,
         read_only: mount.restrictions.read_only,
         needs: mount.needs(),
-        matches: if scan == Scan::Yes {
+        matches: if scan == ShouldScan::Yes {
             scan::find_matches(vfs, mount, prefix, began)?
         } else {
             Vec::new()

@@ -26,7 +26,7 @@ const MAX_LISTINGS: usize = 3;
 const MAX_DEPTH: usize = 64;
 /// The maximum cost of the scan. Reading one directory entry costs 1.
 const MAX_COST: usize = 4_000_000;
-/// The additional cost of an entry that is also examined and stored as a [`Node`].
+/// The additional cost of an entry that is also examined and stored as a [`ScannedEntry`].
 const NODE_COST: usize = 8;
 /// The maximum number of mounts for the matches. The kernel's time grows quadratically with the
 /// number of mounts.
@@ -43,7 +43,7 @@ pub(super) fn find_matches(
     launch: SystemTime,
 ) -> Result<Vec<RuleMatch>, Cause> {
     let state = mount.restrictions.root_state();
-    let mut root = Node { effect: effect(state), ..Node::default() };
+    let mut root = ScannedEntry { effect: effect(state), ..ScannedEntry::default() };
     let mut walk = ScanWalk {
         vfs,
         mount,
@@ -58,9 +58,9 @@ pub(super) fn find_matches(
         let (top, bounds) =
             (mount.scan_dir(super::launcher_key()), Bounds { depth: MAX_DEPTH, cost: MAX_COST });
         walk.search(&mut root, &top, b".", state, bounds).map_err(|stop| match stop {
-            Stop::Vanished => OsError::NoEntry.into(),
-            Stop::TooLarge => crowded("to search"),
-            Stop::Failed(error) => error.into(),
+            ScanStop::Vanished => OsError::NoEntry.into(),
+            ScanStop::TooLarge => crowded("to search"),
+            ScanStop::Failed(error) => error.into(),
         })?;
         root.fit()?;
     }
@@ -71,7 +71,7 @@ pub(super) fn find_matches(
 
 /// An entry that is matched, or a directory in which one could be.
 #[derive(Default)]
-struct Node {
+struct ScannedEntry {
     /// The entry's type and inode when it was examined. It is `None` for the root.
     seen: Option<(FileType, ExpectedInode)>,
     /// The effect of the patterns on the entry, if it is stronger than their effect on the parent
@@ -80,17 +80,17 @@ struct Node {
     /// Whether the directory is restricted entirely, in place of the matches that it holds or may
     /// hold.
     is_widened: bool,
-    children: BTreeMap<Vec<u8>, Node>,
+    children: BTreeMap<Vec<u8>, ScannedEntry>,
 }
 
 /// Why a directory was not searched to the end.
-enum Stop {
+enum ScanStop {
     Vanished,
     TooLarge,
     Failed(io::Error),
 }
 
-impl From<io::Error> for Stop {
+impl From<io::Error> for ScanStop {
     fn from(error: io::Error) -> Self {
         if OsError::NotDir.is(&error) || error.kind() == io::ErrorKind::NotFound {
             return Self::Vanished;
@@ -133,12 +133,12 @@ impl ScanWalk<'_> {
 
     fn search(
         &mut self,
-        node: &mut Node,
+        node: &mut ScannedEntry,
         parent: &ScanDir,
         name: &[u8],
         state: &MatchState,
         bounds: Bounds,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), ScanStop> {
         for _ in 0..MAX_LISTINGS {
             let (dir, entries) = parent.list(name)?;
             let mut has_lost_entry = false;
@@ -152,7 +152,7 @@ impl ScanWalk<'_> {
                 let examined = self.examine(&dir, &name, state, bounds);
                 self.location.truncate(end);
                 match examined {
-                    Err(Stop::Vanished) => has_lost_entry = true,
+                    Err(ScanStop::Vanished) => has_lost_entry = true,
                     child => drop(node.children.insert(name, child?)),
                 }
             }
@@ -169,7 +169,7 @@ impl ScanWalk<'_> {
         entries: ScanEntries,
         state: &MatchState,
         bounds: Bounds,
-    ) -> Result<Vec<Vec<u8>>, Stop> {
+    ) -> Result<Vec<Vec<u8>>, ScanStop> {
         let (mounts, mut names) = (self.vfs.mount_names_in(&self.location), Vec::new());
         for entry in entries {
             let entry = entry?;
@@ -182,7 +182,7 @@ impl ScanWalk<'_> {
                 names.push(entry.name);
             }
             if self.cost > bounds.cost {
-                return Err(Stop::TooLarge);
+                return Err(ScanStop::TooLarge);
             }
         }
         // Sort the names, so that the same directories are restricted each time a limit is reached.
@@ -198,7 +198,7 @@ impl ScanWalk<'_> {
         name: &[u8],
         above: &MatchState,
         bounds: Bounds,
-    ) -> Result<Node, Stop> {
+    ) -> Result<ScannedEntry, ScanStop> {
         let found = dir.metadata(name)?;
         let state = self.advance(above, name, found.is_dir());
         // A birth time in the future comes from another clock, and does not prove that the entry is
@@ -207,7 +207,8 @@ impl ScanWalk<'_> {
             .created
             .is_some_and(|created| created > self.launch && created <= SystemTime::now().into());
         let seen = Some((found.file_type, ExpectedInode { id: found.id, is_new }));
-        let mut node = Node { seen, effect: added(&state, above), ..Node::default() };
+        let mut node =
+            ScannedEntry { seen, effect: added(&state, above), ..ScannedEntry::default() };
         if !found.is_dir() || !self.enters(&state) || node.effect == Some(Effect::Deny) {
             return Ok(node);
         }
@@ -218,22 +219,22 @@ impl ScanWalk<'_> {
                 let cost = bounds.cost - bounds.cost.saturating_sub(self.cost) / 16;
                 self.search(&mut node, dir, name, &state, Bounds { depth, cost })
             }
-            _ => Err(Stop::TooLarge),
+            _ => Err(ScanStop::TooLarge),
         };
         let strongest = if state.can_match_beneath() { self.strongest } else { Effect::Protect };
         match outcome {
-            Err(Stop::TooLarge) => node.widen(strongest),
+            Err(ScanStop::TooLarge) => node.widen(strongest),
             // An earlier command could have made the directory unreadable so that a later one can
             // `chmod` it and read the contents. So restrict all of it.
-            Err(Stop::Failed(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
+            Err(ScanStop::Failed(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
                 node.widen(strongest);
             }
             // The kernel returns `EXDEV` for a directory that is moved away while it is being
             // opened.
-            Err(Stop::Failed(error))
+            Err(ScanStop::Failed(error))
                 if OsError::CrossDevice.is(&error) && !self.mount.is_no_xdev() =>
             {
-                return Err(Stop::Vanished);
+                return Err(ScanStop::Vanished);
             }
             other => other?,
         }
@@ -264,7 +265,7 @@ fn crowded(purpose: &str) -> Cause {
     Cause::new(ErrorKind::InvalidInput, message)
 }
 
-impl Node {
+impl ScannedEntry {
     /// Applies `effect` to the whole directory, in place of the matches inside it.
     fn widen(&mut self, effect: Effect) {
         (self.effect, self.is_widened) = (Some(effect), true);

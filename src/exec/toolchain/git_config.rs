@@ -71,7 +71,7 @@ const FIXED: &str = "\
 
 /// Whether the command learns the user's name and email.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Identity {
+pub(super) enum GitIdentity {
     Shown,
     Withheld,
 }
@@ -97,7 +97,7 @@ impl GitSettings {
     pub(in crate::exec) const FILE: &str = ".git-settings";
 
     /// Asks `program` for the user's settings. Returns `None` if there is no such program.
-    pub(super) fn load(program: &Path, sandbox: &Sandbox, identity: Identity) -> Option<Self> {
+    pub(super) fn load(program: &Path, sandbox: &Sandbox, identity: GitIdentity) -> Option<Self> {
         Some(match list(program, sandbox)? {
             Ok(entries) => Self::select(&entries, sandbox, identity),
             // If a filter were missing, git would commit the wrong bytes. So set an invalid
@@ -114,7 +114,7 @@ impl GitSettings {
     /// Returns the settings for a command without the git toolchain, or `None` if git works
     /// correctly without them. The identity and the ignore file are needed only in a repository;
     /// filters are needed anywhere.
-    pub(super) fn by_default(sandbox: &Sandbox, identity: Identity) -> Option<Self> {
+    pub(super) fn by_default(sandbox: &Sandbox, identity: GitIdentity) -> Option<Self> {
         let files = Some(global_files()).filter(|files| !files.is_empty())?;
         // Running git would double the time of a launch, so do it only if the files cannot be
         // parsed here.
@@ -122,15 +122,15 @@ impl GitSettings {
         let Some(parsed) = parsed else { return Self::load("git".as_ref(), sandbox, identity) };
         let entries: Vec<_> = parsed.into_iter().flatten().collect();
         let has_filter = entries.iter().any(|entry| entry.key.starts_with(b"filter."));
-        (has_filter || identity == Identity::Shown)
+        (has_filter || identity == GitIdentity::Shown)
             .then(|| Self::select(&entries, sandbox, identity))
     }
 
-    fn select(settings: &[UserSetting], sandbox: &Sandbox, identity: Identity) -> Self {
+    fn select(settings: &[UserSetting], sandbox: &Sandbox, identity: GitIdentity) -> Self {
         let mut own = Self { text: FIXED.into(), pattern_files: Vec::new() };
         let is_wanted = |key: &str| {
             let is_personal = key.ends_with(".name") || key.ends_with(".email");
-            HARMLESS.contains(&key) && (identity == Identity::Shown || !is_personal)
+            HARMLESS.contains(&key) && (identity == GitIdentity::Shown || !is_personal)
         };
         for UserSetting { key, value, .. } in settings {
             if str::from_utf8(key).is_ok_and(is_wanted) {

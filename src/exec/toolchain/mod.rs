@@ -14,15 +14,15 @@ use std::borrow::Cow;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use self::git_config::GitIdentity;
 pub(super) use self::git_config::GitSettings;
-use self::git_config::Identity;
 use self::host::{first_directory, host_path, is_on_system_path, is_outside, read_settings};
 use self::layouts::{Export, LAYOUTS, Layout, Location};
 use self::worktree::Worktree;
 use super::Guarantee;
 use super::environment::{PrivateFile, RedactedFile};
 use super::guarantee::{Requirement, named};
-use super::plan::{AccessMode, Grant, Origin, Request};
+use super::plan::{AccessMode, CommandRequest, Grant, GrantOrigin};
 use crate::Sandbox;
 
 named! {
@@ -85,12 +85,12 @@ impl Toolchain {
     }
 
     /// Adds this toolchain to a command's request, and to the command's copy of the sandbox.
-    pub(super) fn add_to(self, request: &mut Request, sandbox: &mut Sandbox) {
+    pub(super) fn add_to(self, request: &mut CommandRequest, sandbox: &mut Sandbox) {
         let found = self.find(sandbox);
         if self == Self::Git {
             let mut programs = found.programs.iter().map(|directory| directory.join("git"));
             let program = programs.find(|path| path.is_file()).unwrap_or("git".into());
-            request.environment.git = GitSettings::load(&program, sandbox, Identity::Shown);
+            request.environment.git = GitSettings::load(&program, sandbox, GitIdentity::Shown);
             let worktree = Worktree::of(sandbox);
             if let Some(joined) = worktree.and_then(|worktree| worktree.mount_in(sandbox).ok()) {
                 *sandbox = joined;
@@ -111,16 +111,19 @@ impl Toolchain {
         environment.private_files.extend(found.private_files);
         environment.private_variables.extend(found.private_variables);
         environment.redacted_files.extend(found.redacted);
-        let grant = |path| Grant { path, access: AccessMode::Read, origin: Origin::Optional };
+        let grant = |path| Grant { path, access: AccessMode::Read, origin: GrantOrigin::Optional };
         request.grants.extend(found.readable.into_iter().map(grant));
     }
 }
 
 /// Returns `request` with the default git settings added, unless it needs none or already has some.
-pub(super) fn with_git_settings<'a>(request: &'a Request, sandbox: &Sandbox) -> Cow<'a, Request> {
+pub(super) fn with_git_settings<'a>(
+    request: &'a CommandRequest,
+    sandbox: &Sandbox,
+) -> Cow<'a, CommandRequest> {
     let load = || {
         let is_repository = host::root_of(sandbox)?.join(".git").symlink_metadata().is_ok();
-        let identity = if is_repository { Identity::Shown } else { Identity::Withheld };
+        let identity = if is_repository { GitIdentity::Shown } else { GitIdentity::Withheld };
         let settings = GitSettings::by_default(sandbox, identity)?;
         let mut request = request.clone();
         request.environment.git = Some(settings);

@@ -36,7 +36,7 @@ use super::Outside;
 use crate::ErrorKind;
 use crate::error::Cause;
 use crate::vfs::policy::fold_case;
-use crate::vfs::{Change, Guard, GuardedDir, LockKind, Verdict, Vfs, path};
+use crate::vfs::{Guard, GuardVerdict, GuardedChange, GuardedDir, LockKind, Vfs, path};
 
 /// What the guards of one handle's mounts have in common.
 #[derive(Debug)]
@@ -109,11 +109,14 @@ fn referents_from_above(global: &References, root: &Path) -> (Vec<Referent>, boo
 }
 
 impl Guard for GitGuard {
-    fn is_structural(&self, at: &[u8], change: Change<'_>) -> bool {
+    fn is_structural(&self, at: &[u8], change: GuardedChange<'_>) -> bool {
         match change {
-            Change::Attributes | Change::Write | Change::LinkFrom | Change::Remove => false,
-            Change::Rename(_) | Change::Symlink(_) | Change::LinkTo(_) => true,
-            Change::CreateFile | Change::Contents(_) | Change::Create(_) => {
+            GuardedChange::Attributes
+            | GuardedChange::Write
+            | GuardedChange::LinkFrom
+            | GuardedChange::Remove => false,
+            GuardedChange::Rename(_) | GuardedChange::Symlink(_) | GuardedChange::LinkTo(_) => true,
+            GuardedChange::CreateFile | GuardedChange::Contents(_) | GuardedChange::Create(_) => {
                 let name = fold_case(path::split_last(at).1);
                 layout::MARKERS.contains(&&*name) || matches!(&*name, b".git" | b"config")
             }
@@ -124,7 +127,12 @@ impl Guard for GitGuard {
         Ok(Box::new(self.peers.lock(kind)?))
     }
 
-    fn review(&self, root: &GuardedDir, at: &[u8], change: Change<'_>) -> Result<Verdict, Cause> {
+    fn review(
+        &self,
+        root: &GuardedDir,
+        at: &[u8],
+        change: GuardedChange<'_>,
+    ) -> Result<GuardVerdict, Cause> {
         Review { guard: self, root }.of(at, change)
     }
 }

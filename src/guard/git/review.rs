@@ -10,7 +10,7 @@ use super::{GitGuard, refusal, splits};
 use crate::FileType;
 use crate::error::{Cause, OsError};
 use crate::vfs::policy::fold_case;
-use crate::vfs::{Change, GuardedDir, Verdict, path};
+use crate::vfs::{GuardVerdict, GuardedChange, GuardedDir, path};
 
 /// `git init` makes a symlink with this target, to learn whether the filesystem has symlinks.
 const SYMLINK_PROBE: &[u8] = b"testing";
@@ -33,35 +33,38 @@ pub(super) fn not_regular_refusal() -> Cause {
 }
 
 impl Review<'_> {
-    pub(super) fn of(&self, at: &[u8], change: Change<'_>) -> Result<Verdict, Cause> {
+    pub(super) fn of(&self, at: &[u8], change: GuardedChange<'_>) -> Result<GuardVerdict, Cause> {
         // The type of the entry that the change puts there, if it puts one.
         let arriving = match change {
-            Change::Attributes | Change::Write | Change::LinkFrom | Change::Remove => None,
-            Change::CreateFile | Change::Contents(_) => Some(FileType::File),
-            Change::Create(file_type) | Change::LinkTo(file_type) => Some(file_type),
-            Change::Symlink(_) => Some(FileType::Symlink),
-            Change::Rename(from) => Some(self.file_type(from)?.ok_or(OsError::NoEntry)?),
+            GuardedChange::Attributes
+            | GuardedChange::Write
+            | GuardedChange::LinkFrom
+            | GuardedChange::Remove => None,
+            GuardedChange::CreateFile | GuardedChange::Contents(_) => Some(FileType::File),
+            GuardedChange::Create(file_type) | GuardedChange::LinkTo(file_type) => Some(file_type),
+            GuardedChange::Symlink(_) => Some(FileType::Symlink),
+            GuardedChange::Rename(from) => Some(self.file_type(from)?.ok_or(OsError::NoEntry)?),
         };
         if let Err(cause) = self.check_referents(at, change) {
             // A directory whose mode hides git's settings can be given its mode back.
-            let is_chmod_of_dir =
-                matches!(change, Change::Attributes) && self.file_type(at)? == Some(FileType::Dir);
-            return if is_chmod_of_dir { Ok(Verdict::Proceed) } else { Err(cause) };
+            let is_chmod_of_dir = matches!(change, GuardedChange::Attributes)
+                && self.file_type(at)? == Some(FileType::Dir);
+            return if is_chmod_of_dir { Ok(GuardVerdict::Proceed) } else { Err(cause) };
         }
-        if matches!(change, Change::Remove) {
-            return Ok(Verdict::Proceed);
+        if matches!(change, GuardedChange::Remove) {
+            return Ok(GuardVerdict::Proceed);
         }
         let names = FoldedPath::new(at);
         let completed = match arriving {
             Some(_) => self.vet_if_completed(at, &names)?,
             None => None,
         };
-        if let Change::Rename(from) = change {
+        if let GuardedChange::Rename(from) = change {
             self.check_referents(from, change)?;
         }
         self.check_routes(at, change, arriving)?;
         let is_link_or_dir = arriving == Some(FileType::Symlink)
-            || (arriving == Some(FileType::Dir) && matches!(change, Change::Rename(_)));
+            || (arriving == Some(FileType::Dir) && matches!(change, GuardedChange::Rename(_)));
         let mut checked = None;
         for (git_dir, depth) in splits(at) {
             let inside = &names[depth..];
@@ -76,15 +79,15 @@ impl Review<'_> {
                 (Purpose::Checked(format), _) => {
                     checked = Some(GitFile { format, at, git_dir: (git_dir, git_dir) });
                 }
-                (_, Change::Symlink(SYMLINK_PROBE)) if layout::is_symlink_probe(inside) => {}
-                (_, Change::Rename(from)) if arriving == Some(FileType::Dir) => {
+                (_, GuardedChange::Symlink(SYMLINK_PROBE)) if layout::is_symlink_probe(inside) => {}
+                (_, GuardedChange::Rename(from)) if arriving == Some(FileType::Dir) => {
                     self.vet_moved_inside(git_dir, from, at)?;
                 }
                 _ => return Err(symlink_refusal()),
             }
         }
         match (change, arriving) {
-            (Change::Rename(from), Some(FileType::Dir)) if checked.is_none() => {
+            (GuardedChange::Rename(from), Some(FileType::Dir)) if checked.is_none() => {
                 self.check_dir_move(from, at)?;
                 self.guard.clear_caches();
             }
@@ -100,42 +103,45 @@ impl Review<'_> {
             }
             _ => {}
         }
-        checked.map_or(Ok(Verdict::Proceed), |file| self.of_checked(file, change, arriving))
+        checked.map_or(Ok(GuardVerdict::Proceed), |file| self.of_checked(file, change, arriving))
     }
 
     /// The decision for a file whose contents must be checked.
     fn of_checked(
         &self,
         file: GitFile<'_>,
-        change: Change<'_>,
+        change: GuardedChange<'_>,
         arriving: Option<FileType>,
-    ) -> Result<Verdict, Cause> {
+    ) -> Result<GuardVerdict, Cause> {
         let read =
             |at| Ok::<_, Cause>(self.root.read(at, file.format.max_len())?.unwrap_or_default());
         match change {
             _ if arriving == Some(FileType::Symlink) => Err(symlink_refusal()),
             _ if arriving.is_some_and(|arriving| !arriving.is_file()) => Err(not_regular_refusal()),
             // `O_TMPFILE` opens a directory for writing.
-            Change::Write if self.file_type(file.at)? == Some(FileType::Dir) => {
-                Ok(Verdict::Proceed)
+            GuardedChange::Write if self.file_type(file.at)? == Some(FileType::Dir) => {
+                Ok(GuardVerdict::Proceed)
             }
-            Change::Write | Change::CreateFile => Err(Cause::UncheckedWrite),
+            GuardedChange::Write | GuardedChange::CreateFile => Err(Cause::UncheckedWrite),
             // A filesystem without hard links gives this error too, so programs rename or copy instead.
-            Change::LinkFrom | Change::LinkTo(_) => Err(OsError::NotPermitted.into()),
-            Change::Contents(new) => {
-                self.check_contents(file, &read(file.at)?, new).map(|()| Verdict::Proceed)
+            GuardedChange::LinkFrom | GuardedChange::LinkTo(_) => Err(OsError::NotPermitted.into()),
+            GuardedChange::Contents(new) => {
+                self.check_contents(file, &read(file.at)?, new).map(|()| GuardVerdict::Proceed)
             }
             // Both spellings are guarded alike, and may be one file.
-            Change::Rename(from) if self.is_same_file(from, file.at)? => Ok(Verdict::Proceed),
-            Change::Rename(from) => {
+            GuardedChange::Rename(from) if self.is_same_file(from, file.at)? => {
+                Ok(GuardVerdict::Proceed)
+            }
+            GuardedChange::Rename(from) => {
                 let new = read(from)?;
                 // An index is checked whole, so the old one need not be read.
                 let old = if file.format == Format::Index { Vec::new() } else { read(file.at)? };
-                self.check_contents(file, &old, &new).map(|()| Verdict::Install(new))
+                self.check_contents(file, &old, &new).map(|()| GuardVerdict::Install(new))
             }
-            Change::Attributes | Change::Create(_) | Change::Symlink(_) | Change::Remove => {
-                Ok(Verdict::Proceed)
-            }
+            GuardedChange::Attributes
+            | GuardedChange::Create(_)
+            | GuardedChange::Symlink(_)
+            | GuardedChange::Remove => Ok(GuardVerdict::Proceed),
         }
     }
 
@@ -163,15 +169,15 @@ impl Review<'_> {
     fn check_routes(
         &self,
         at: &[u8],
-        change: Change<'_>,
+        change: GuardedChange<'_>,
         arriving: Option<FileType>,
     ) -> Result<(), Cause> {
-        if !matches!(change, Change::Rename(_)) && arriving != Some(FileType::Symlink) {
+        if !matches!(change, GuardedChange::Rename(_)) && arriving != Some(FileType::Symlink) {
             return Ok(());
         }
         for rest in self.guard.shared.routes.through(&path::join(&self.guard.root_location, at)) {
             if arriving == Some(FileType::Symlink)
-                || matches!(change, Change::Rename(from) if self.has_symlink(from, &rest)?)
+                || matches!(change, GuardedChange::Rename(from) if self.has_symlink(from, &rest)?)
             {
                 return Err(symlink_refusal());
             }
@@ -181,12 +187,17 @@ impl Review<'_> {
 
     /// Refuses a change to a referent, and one that would put something else on the way to it. In a
     /// linked worktree, a referent may be removed, or become a copy of the main worktree's.
-    fn check_referents(&self, at: &[u8], change: Change<'_>) -> Result<(), Cause> {
-        let redirects =
-            matches!(change, Change::Rename(_) | Change::Symlink(_) | Change::LinkTo(_));
+    fn check_referents(&self, at: &[u8], change: GuardedChange<'_>) -> Result<(), Cause> {
+        let redirects = matches!(
+            change,
+            GuardedChange::Rename(_) | GuardedChange::Symlink(_) | GuardedChange::LinkTo(_)
+        );
         let alters_inode = matches!(
             change,
-            Change::Attributes | Change::Write | Change::CreateFile | Change::LinkFrom
+            GuardedChange::Attributes
+                | GuardedChange::Write
+                | GuardedChange::CreateFile
+                | GuardedChange::LinkFrom
         );
         let folded = std::cell::LazyCell::new(|| fold_case(at));
         let inode = std::cell::LazyCell::new(|| {
@@ -205,7 +216,8 @@ impl Review<'_> {
                 if !self.copies_original(it, at, change)? {
                     return Err(refusal(format!("{} leads there", it.referrer)));
                 }
-                needs_contents |= matches!(change, Change::CreateFile | Change::Write);
+                needs_contents |=
+                    matches!(change, GuardedChange::CreateFile | GuardedChange::Write);
             }
             Ok(())
         };
@@ -225,7 +237,7 @@ impl Review<'_> {
         &self,
         referent: &ProtectedPath,
         at: &[u8],
-        change: Change<'_>,
+        change: GuardedChange<'_>,
     ) -> Result<bool, Cause> {
         const MAX_LEN: u64 = 16 << 20;
         let Some(top) = &referent.original else { return Ok(false) };
@@ -236,10 +248,12 @@ impl Review<'_> {
         let is_hook = HOOKS.split(' ').any(|hook| hook.as_bytes() == path::split_last(at).1);
         let found = found.filter(|found| !is_hook || found.permissions.mode() & 0o100 != 0);
         Ok(match (change, found.map(|found| found.file_type)) {
-            (Change::Remove, _) => true,
-            (Change::Create(new @ (FileType::Dir | FileType::File)), Some(old)) => new == old,
-            (Change::CreateFile | Change::Write, Some(FileType::File)) => true,
-            (Change::Contents(new), Some(FileType::File)) => {
+            (GuardedChange::Remove, _) => true,
+            (GuardedChange::Create(new @ (FileType::Dir | FileType::File)), Some(old)) => {
+                new == old
+            }
+            (GuardedChange::CreateFile | GuardedChange::Write, Some(FileType::File)) => true,
+            (GuardedChange::Contents(new), Some(FileType::File)) => {
                 self.root.read(&original, MAX_LEN)?.is_some_and(|old| old == new)
             }
             _ => false,

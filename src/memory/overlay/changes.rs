@@ -2,7 +2,7 @@
 
 use super::super::Volumes;
 use super::super::imports::{Origin, base_file};
-use super::super::volume::State;
+use super::super::volume::VolumeState;
 use crate::error::Cause;
 use crate::tree::{Ino, Inode};
 use crate::vfs::backend::DestinationDir;
@@ -10,13 +10,13 @@ use crate::vfs::{Vfs, path};
 use crate::{ErrorKind, Metadata};
 
 /// An overlay's changes at one moment.
-pub(crate) struct OverlayChanges(Vec<Layer>);
+pub(crate) struct OverlayChanges(Vec<MountChanges>);
 
 /// One mount of the overlay.
-struct Layer {
+struct MountChanges {
     /// The mount's path from the root.
     path: Vec<u8>,
-    state: State,
+    state: VolumeState,
     top: Ino,
 }
 
@@ -51,7 +51,7 @@ impl Volumes {
                     let volume =
                         self.get(volume).filter(|it| it.base.is_some()).ok_or_else(no_overlay)?;
                     let state = volume.lock();
-                    layers.push(Layer {
+                    layers.push(MountChanges {
                         path: path.to_vec(),
                         state: state.holding(state.image()),
                         top: Ino(ino),
@@ -75,7 +75,7 @@ impl Volumes {
 impl OverlayChanges {
     /// Calls `visit` with each path at which the overlay may differ from its base.
     pub(crate) fn for_each(&self, mut visit: impl FnMut(&[u8], Extent)) {
-        for Layer { path: top_path, state, top } in &self.0 {
+        for MountChanges { path: top_path, state, top } in &self.0 {
             // A change to a file shows under its other hard links, which could be anywhere.
             let has_other_names = |(ino, origin): (&Ino, &Origin)| {
                 let is_changed = |inode: &Inode| {
@@ -116,7 +116,8 @@ impl OverlayChanges {
     pub(crate) fn changed_by(&self, path: &[u8], live: Option<&Metadata>) -> ChangedBy {
         let holders =
             self.0.iter().filter_map(|layer| Some((layer, path::strip_prefix(path, &layer.path)?)));
-        let Some((Layer { state, top, .. }, within)) = holders.min_by_key(|(_, rest)| rest.len())
+        let Some((MountChanges { state, top, .. }, within)) =
+            holders.min_by_key(|(_, rest)| rest.len())
         else {
             return ChangedBy::Base;
         };

@@ -12,7 +12,7 @@ use crate::memory::file::MemoryFile;
 use crate::memory::imports::base_file;
 use crate::memory::names::DirName;
 use crate::memory::user::Need;
-use crate::memory::volume::{State, Volume};
+use crate::memory::volume::{Volume, VolumeState};
 use crate::metadata::FileId;
 use crate::tree::Ino;
 use crate::vfs::backend::{
@@ -33,7 +33,7 @@ pub(in crate::memory) struct OverlayDir {
 }
 
 /// Which layer answers for a path.
-enum Layer<'a> {
+enum AnsweringLayer<'a> {
     /// No name on the path was changed. The place is that of the entry.
     Base(&'a DirRef, Place),
     /// The path is one name, in this imported directory.
@@ -53,7 +53,7 @@ impl OverlayDir {
 
     pub(in crate::memory) fn open_base_of(
         volume: &Volume,
-        state: &State,
+        state: &VolumeState,
         dir: Ino,
     ) -> Option<DirRef> {
         volume.open_in_base(state, dir).ok()
@@ -72,7 +72,7 @@ impl OverlayDir {
     }
 
     /// Whether the base answers for `name` in the imported directory `dir`.
-    fn falls_through(&self, state: &State, dir: Ino, name: &[u8]) -> io::Result<bool> {
+    fn falls_through(&self, state: &VolumeState, dir: Ino, name: &[u8]) -> io::Result<bool> {
         state.require(dir, Need::Search)?;
         let inode = state.tree.get(dir)?;
         let is_own = name == b"."
@@ -81,18 +81,17 @@ impl OverlayDir {
         Ok(self.base.is_some() && inode.nlink > 0 && !is_own)
     }
 
-    fn layer(&self, path: &[u8]) -> io::Result<Layer<'_>> {
+    fn layer(&self, path: &[u8]) -> io::Result<AnsweringLayer<'_>> {
         let (state, mut place) = (self.volume().lock(), self.place());
         let is_one_name = !path.contains(&b'/');
         if let Some(mut dir) = place.catch_up(&state) {
             for name in path.split(|&byte| byte == b'/') {
                 if self.falls_through(&state, dir, name)? {
-                    return Ok(self
-                        .base
-                        .as_ref()
-                        .map_or(Layer::Mixed, |base| Layer::Base(base, place.join(path))));
+                    return Ok(self.base.as_ref().map_or(AnsweringLayer::Mixed, |base| {
+                        AnsweringLayer::Base(base, place.join(path))
+                    }));
                 } else if is_one_name {
-                    return Ok(Layer::Memory(dir));
+                    return Ok(AnsweringLayer::Memory(dir));
                 }
                 // The path has the same meaning in the base only past directories that were not moved.
                 match state.tree.get(dir)?.children()?.get(name) {
@@ -104,9 +103,9 @@ impl OverlayDir {
                     _ => break,
                 }
             }
-            return Ok(Layer::Mixed);
+            return Ok(AnsweringLayer::Mixed);
         }
-        Ok(Layer::Base(self.base.as_ref().ok_or(OsError::NoEntry)?, place.join(path)))
+        Ok(AnsweringLayer::Base(self.base.as_ref().ok_or(OsError::NoEntry)?, place.join(path)))
     }
 
     /// Opens the directory that holds the last name of `path`, a name at a time.
@@ -125,7 +124,7 @@ impl OverlayDir {
     /// Calls `open` on the base's original of the imported inode `ino`, which was found in `dir`.
     fn open_origin<T>(
         &self,
-        state: &State,
+        state: &VolumeState,
         (dir, ino): (Ino, Ino),
         open: impl FnOnce(&dyn Dir, &[u8]) -> Result<T, LookupError>,
     ) -> io::Result<T> {
@@ -144,9 +143,11 @@ impl OverlayDir {
 
     fn open_child(&self, path: &[u8]) -> Result<Self, LookupError> {
         match self.layer(path)? {
-            Layer::Base(base, place) => Ok(self.in_base(base.open_dir(path)?, place)),
-            Layer::Mixed => self.parent_of(path).and_then(|(dir, name)| dir.open_child(name)),
-            Layer::Memory(dir) => {
+            AnsweringLayer::Base(base, place) => Ok(self.in_base(base.open_dir(path)?, place)),
+            AnsweringLayer::Mixed => {
+                self.parent_of(path).and_then(|(dir, name)| dir.open_child(name))
+            }
+            AnsweringLayer::Memory(dir) => {
                 let mut state = self.volume().lock();
                 let ino = state.find(DirName { dir, name: path })?;
                 state.tree.get(ino)?.children().map_err(LookupError::from_nofollow)?;
@@ -224,11 +225,13 @@ impl OverlayDir {
         pin: impl Fn(&dyn Dir, &[u8]) -> Result<Box<dyn Node>, LookupError>,
     ) -> Result<Box<dyn Node>, LookupError> {
         match self.layer(path)? {
-            Layer::Base(base, place) => {
+            AnsweringLayer::Base(base, place) => {
                 Ok(Box::new(BaseNode::new(self.volume(), pin(&**base, path)?, place)?))
             }
-            Layer::Mixed => self.parent_of(path).and_then(|(dir, name)| dir.pin_with(name, pin)),
-            Layer::Memory(_) => pin(&self.prepare(b".")?, path),
+            AnsweringLayer::Mixed => {
+                self.parent_of(path).and_then(|(dir, name)| dir.pin_with(name, pin))
+            }
+            AnsweringLayer::Memory(_) => pin(&self.prepare(b".")?, path),
         }
     }
 }
@@ -263,12 +266,12 @@ impl Dir for OverlayDir {
 
     fn list(&self, path: &[u8]) -> Result<(DirRef, Entries), LookupError> {
         match self.layer(path)? {
-            Layer::Base(base, place) => {
+            AnsweringLayer::Base(base, place) => {
                 let (dir, entries) = base.list(path)?;
                 Ok((Arc::new(self.in_base(dir, place)), entries))
             }
-            Layer::Mixed => self.parent_of(path).and_then(|(dir, name)| dir.list(name)),
-            Layer::Memory(_) => {
+            AnsweringLayer::Mixed => self.parent_of(path).and_then(|(dir, name)| dir.list(name)),
+            AnsweringLayer::Memory(_) => {
                 let dir = self.open_child(path)?;
                 let (state, ino) = (self.volume().lock(), dir.held.0.ino);
                 let listed = state.require(ino, Need::Read).and_then(|()| state.tree.get(ino));
@@ -300,13 +303,15 @@ impl Dir for OverlayDir {
         if how.write && !path.contains(&b'/') {
             return self.open_for_writing(path, how);
         }
-        match if how.write { Layer::Mixed } else { self.layer(path)? } {
-            Layer::Base(base, place) => {
+        match if how.write { AnsweringLayer::Mixed } else { self.layer(path)? } {
+            AnsweringLayer::Base(base, place) => {
                 let node = BaseNode::new(self.volume(), base.open_file(path, Open::READ)?, place)?;
                 Ok(Box::new(FallThrough::new(node)?))
             }
-            Layer::Mixed => self.parent_of(path).and_then(|(dir, name)| dir.open_file(name, how)),
-            Layer::Memory(dir) => {
+            AnsweringLayer::Mixed => {
+                self.parent_of(path).and_then(|(dir, name)| dir.open_file(name, how))
+            }
+            AnsweringLayer::Memory(dir) => {
                 let mut state = self.volume().lock();
                 let ino = state
                     .open(DirName { dir, name: path }, how)
@@ -335,7 +340,7 @@ impl Dir for OverlayDir {
     fn metadata(&self, path: &[u8]) -> Result<Metadata, LookupError> {
         let volume = self.volume();
         match self.layer(path)? {
-            Layer::Base(base, _) => {
+            AnsweringLayer::Base(base, _) => {
                 let found = base.metadata(path)?;
                 if found.nlink > 1 && !found.is_dir() {
                     // The file may have been changed through another of its names.
@@ -348,8 +353,10 @@ impl Dir for OverlayDir {
                 }
                 Ok(Metadata { id: FileId { volume: volume.id, ..found.id }, ..found })
             }
-            Layer::Mixed => self.parent_of(path).and_then(|(dir, name)| dir.metadata(name)),
-            Layer::Memory(dir) => {
+            AnsweringLayer::Mixed => {
+                self.parent_of(path).and_then(|(dir, name)| dir.metadata(name))
+            }
+            AnsweringLayer::Memory(dir) => {
                 let state = volume.lock();
                 let ino = state.find(DirName { dir, name: path })?;
                 let mut found = volume.metadata(&state, ino)?;
@@ -366,7 +373,7 @@ impl Dir for OverlayDir {
 
     fn read_link(&self, name: &[u8]) -> io::Result<PathBuf> {
         match self.layer(name)? {
-            Layer::Base(base, _) => base.read_link(name),
+            AnsweringLayer::Base(base, _) => base.read_link(name),
             _ => self.prepare(b".")?.read_link(name),
         }
     }

@@ -4,8 +4,8 @@ use std::io;
 
 use crate::error::OsError;
 use crate::memory::imports::{Origin, base_file};
-use crate::memory::volume::{State, Volume};
-use crate::tree::{Body, Contents, Ino, Inode, NAME_COST, Owner, Tree, Xattrs};
+use crate::memory::volume::{Volume, VolumeState};
+use crate::tree::{Body, Contents, Ino, Inode, InodeTree, NAME_COST, Owner, Xattrs};
 use crate::vfs::backend::{Dir, DirRef, File, LookupError, Open};
 use crate::{FileType, Metadata};
 
@@ -29,7 +29,7 @@ impl Place {
 
     /// Moves the anchor down past each name that has been imported since. Returns the entry's inode
     /// once the entry itself has been.
-    pub(super) fn catch_up(&mut self, state: &State) -> Option<Ino> {
+    pub(super) fn catch_up(&mut self, state: &VolumeState) -> Option<Ino> {
         let mut passed = 0;
         for name in self.rest.split(|&byte| byte == b'/') {
             let Some(ino) = state.imports.named(self.anchor, name) else { break };
@@ -42,7 +42,7 @@ impl Place {
 
 impl Volume {
     /// Opens the base's directory that `dir` was imported from.
-    pub(super) fn open_in_base(&self, state: &State, dir: Ino) -> io::Result<DirRef> {
+    pub(super) fn open_in_base(&self, state: &VolumeState, dir: Ino) -> io::Result<DirRef> {
         let root = self.base.as_ref().filter(|_| state.imports.origins.contains_key(&dir));
         let root = root.ok_or(OsError::NoEntry)?.root.clone();
         Ok(state
@@ -53,7 +53,11 @@ impl Volume {
     }
 
     /// Imports the entry at `place` and the directories above it.
-    pub(super) fn import_place(&self, state: &mut State, place: &mut Place) -> io::Result<Ino> {
+    pub(super) fn import_place(
+        &self,
+        state: &mut VolumeState,
+        place: &mut Place,
+    ) -> io::Result<Ino> {
         if let Some(ino) = place.catch_up(state) {
             return Ok(ino);
         }
@@ -69,9 +73,9 @@ impl Volume {
     }
 }
 
-impl State {
+impl VolumeState {
     /// Applies an import to the tree, and to the tree at the start of each recording.
-    fn in_every_tree(&mut self, import: impl Fn(&mut Tree)) {
+    fn in_every_tree(&mut self, import: impl Fn(&mut InodeTree)) {
         import(&mut self.tree);
         #[cfg(feature = "testing")]
         self.taps.iter_mut().for_each(|tap| import(&mut tap.start));

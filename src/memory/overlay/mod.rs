@@ -14,9 +14,9 @@ use super::Volumes;
 use super::clock::TimeSource;
 use super::dir::MemoryDir;
 use super::user::VolumeUser;
-use super::volume::{Base, State, Volume};
+use super::volume::{Base, Volume, VolumeState};
 use crate::error::Cause;
-use crate::tree::{Ino, Tree};
+use crate::tree::{Ino, InodeTree};
 use crate::vfs::Vfs;
 use crate::vfs::backend::DirRef;
 
@@ -41,7 +41,7 @@ impl Volumes {
     fn volume_over(&self, root: &DirRef, capacity: u64) -> Result<Arc<Volume>, Cause> {
         static OVERLAYS: AtomicU64 = AtomicU64::new(0);
         let found = root.metadata(b".")?;
-        let mut state = State::new(Tree::new(), capacity);
+        let mut state = VolumeState::new(InodeTree::new(), capacity);
         (state.user, state.time_source, state.tree.now) = match self.get(found.id.volume) {
             Some(below) => {
                 let below = below.lock();

@@ -2,7 +2,7 @@
 
 use super::RestoreJob;
 use super::files::{Files, set_time, unlink};
-use super::report::{Report, incomplete, occupied};
+use super::report::{RestoreReport, incomplete, occupied};
 use crate::error::{Cause, OsError};
 use crate::snapshot::exclusions::Mounted;
 use crate::snapshot::modes::{DirMode, set_dir_mode};
@@ -10,7 +10,7 @@ use crate::snapshot::selection::Place;
 use crate::snapshot::{Cover, Omission, scope};
 use crate::tree::{Ino, Name};
 use crate::vfs::{
-    Bookmark, Context, Dentry, Failure, Follow, Identity, Listed, ListedEntry, Listing,
+    Bookmark, Context, Dentry, Follow, Identity, Listed, ListedEntry, Listing, TreeFailure,
 };
 use crate::{Access, FileType, Metadata, Permissions};
 
@@ -53,7 +53,7 @@ pub(super) struct Restorer<'a, 'r> {
     /// Whether this is the tree that the snapshot was taken of.
     is_origin: bool,
     pass: Pass,
-    report: &'a mut Report<'r>,
+    report: &'a mut RestoreReport<'r>,
     files: Files<'a>,
     /// Directory modes without search permission, innermost first. They are set only after every
     /// hard link has been created, since a link's source may lie in such a directory.
@@ -65,8 +65,8 @@ impl<'a, 'r> Restorer<'a, 'r> {
         cx: &'a Context<'a>,
         job: &'a RestoreJob<'a>,
         pass: Pass,
-        report: &'a mut Report<'r>,
-    ) -> Result<(), Failure> {
+        report: &'a mut RestoreReport<'r>,
+    ) -> Result<(), TreeFailure> {
         let (files, root) = (Files::new(cx, job), cx.root());
         scope::check_readable(&root, FileType::Dir)?;
         let found = cx.stat((&root).into(), Follow::No)?;
@@ -80,7 +80,7 @@ impl<'a, 'r> Restorer<'a, 'r> {
         Ok(())
     }
 
-    fn walk(&mut self, listing: &mut Listing, mut current: Frame<'a>) -> Result<(), Failure> {
+    fn walk(&mut self, listing: &mut Listing, mut current: Frame<'a>) -> Result<(), TreeFailure> {
         let mut above = Vec::new();
         loop {
             if current.tasks.is_none() {

@@ -65,7 +65,7 @@ impl Likeness {
 }
 
 /// A name that is being restored.
-struct Slot<'a> {
+struct RestoreSlot<'a> {
     cx: &'a Context<'a>,
     dentry: &'a Dentry<'a>,
     /// The entry that currently has this name, if any.
@@ -122,7 +122,7 @@ impl<'a> Files<'a> {
     ) -> Result<Put, Cause> {
         let wanted = self.snapshot.tree.get(ino)?;
         let file_type = wanted.body.file_type();
-        let live = Slot::new(self.cx, dentry, file_type, mounted, parent)?.live;
+        let live = RestoreSlot::new(self.cx, dentry, file_type, mounted, parent)?.live;
         if let Some(live) = live.filter(|live| live.file_type == file_type) {
             let is_right = match self.link_targets.get(&ino) {
                 Some(target) => target.id == live.id,
@@ -157,7 +157,7 @@ impl<'a> Files<'a> {
     ) -> Result<Put, Cause> {
         let wanted = self.snapshot.tree.get(ino)?;
         let file_type = wanted.body.file_type();
-        let mut slot = Slot::new(self.cx, dentry, file_type, mounted, parent)?;
+        let mut slot = RestoreSlot::new(self.cx, dentry, file_type, mounted, parent)?;
         if let Some(target) = self.link_targets.get(&ino) {
             let is_linked = slot.live.as_ref().is_some_and(|live| live.id == target.id);
             if is_linked || slot.link(target, file_type)? {
@@ -333,7 +333,7 @@ impl<'a> Files<'a> {
         parent: &mut DirMode,
     ) -> Result<bool, Cause> {
         let wanted = &self.snapshot.tree.get(ino)?.body;
-        let mut slot = Slot::new(self.cx, dentry, wanted.file_type(), mounted, parent)?;
+        let mut slot = RestoreSlot::new(self.cx, dentry, wanted.file_type(), mounted, parent)?;
         if !slot.live.as_ref().is_some_and(|live| live.is_file() && live.len > wanted.len()) {
             return Ok(false);
         }
@@ -342,7 +342,7 @@ impl<'a> Files<'a> {
     }
 }
 
-impl<'a> Slot<'a> {
+impl<'a> RestoreSlot<'a> {
     /// Examines `dentry`, where an entry of `file_type` is to be restored. Fails if a directory or
     /// an unexpected mount is there.
     fn new(

@@ -8,11 +8,11 @@ mod times;
 use std::path::PathBuf;
 
 use self::dirs::{Pass, Restorer};
-use self::report::Report;
+use self::report::RestoreReport;
 pub(crate) use self::times::Times;
 use super::source::InMemory;
 use super::{Selection, Snapshot, Source};
-use crate::vfs::{Context, Failure};
+use crate::vfs::{Context, TreeFailure};
 use crate::{Access, ErrorKind, FileType, Operation, Result, Sandbox};
 
 /// What [`Sandbox::restore`] has to report.
@@ -119,9 +119,9 @@ pub(crate) enum Writes {
 
 impl RestoreJob<'_> {
     /// Runs the restore, and returns the paths that were skipped.
-    pub(super) fn run(&self, cx: &Context<'_>) -> Result<Vec<PathBuf>, Failure> {
+    pub(super) fn run(&self, cx: &Context<'_>) -> Result<Vec<PathBuf>, TreeFailure> {
         cx.begin_change();
-        let mut report = Report::new(cx, self.syncs);
+        let mut report = RestoreReport::new(cx, self.syncs);
         match Restorer::run(cx, self, Pass::Whole, &mut report) {
             // The files that filled the disk may come later in the walk than the entry that needs
             // the space. Remove them in a separate pass, then try again.

@@ -7,14 +7,14 @@ use std::path::PathBuf;
 
 use crate::error::{Cause, OsError};
 use crate::snapshot::scope;
-use crate::vfs::{Bookmark, Context, Dentry, Failure, Follow, RealPath};
+use crate::vfs::{Bookmark, Context, Dentry, Follow, RealPath, TreeFailure};
 use crate::{Error, ErrorKind, Operation};
 
 /// Up to this many changes are synced with one `fsync` each. Beyond that `syncfs` is used, which is
 /// a single call but also waits for every other program's writes to the filesystem.
 const MAX_FSYNCS: usize = 64;
 
-pub(super) struct Report<'a> {
+pub(super) struct RestoreReport<'a> {
     cx: &'a Context<'a>,
     pub(super) skipped: Vec<PathBuf>,
     /// The changed entries, if they are to be synced. An element is `None` if the entry's path is
@@ -22,7 +22,7 @@ pub(super) struct Report<'a> {
     unsynced: Option<Vec<Option<Bookmark>>>,
 }
 
-impl<'a> Report<'a> {
+impl<'a> RestoreReport<'a> {
     pub(super) fn new(cx: &'a Context<'a>, syncs: bool) -> Self {
         Self { cx, skipped: Vec::new(), unsynced: syncs.then(Vec::new) }
     }
@@ -71,16 +71,16 @@ impl<'a> Report<'a> {
 
     /// Records the entry as skipped if `failure` means that it cannot be changed. Returns any other
     /// failure.
-    pub(super) fn skip_or_fail(&mut self, failure: Failure) -> Result<(), Failure> {
+    pub(super) fn skip_or_fail(&mut self, failure: TreeFailure) -> Result<(), TreeFailure> {
         use ErrorKind::{DirectoryNotEmpty, PermissionDenied, SpecialFile};
         let cannot_be =
             matches!(failure.cause.kind(), DirectoryNotEmpty | PermissionDenied | SpecialFile);
         if !scope::is_outside_authority(&failure.cause) && !cannot_be {
             return Err(failure);
         }
-        let Failure { path, cause } = failure;
+        let TreeFailure { path, cause } = failure;
         if let Err(cause) = self.cx.record_skip(&Error::new(Operation::Restore, &path, cause)) {
-            return Err(Failure { path, cause });
+            return Err(TreeFailure { path, cause });
         }
         if self.skipped.last() != Some(&path) {
             self.skipped.push(path);

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use super::disk::GARBAGE;
 use super::history::History;
-use super::model::{DiskChange, Node};
+use super::model::{DiskChange, VolumeInode};
 use super::outcome::Survivors;
-use crate::memory::log::{Change, Event, Link};
+use crate::memory::log::{Event, Link, LoggedChange};
 use crate::testing::faults::quoted;
 use crate::tree::Ino;
 
@@ -112,11 +112,11 @@ fn lost_change(history: &History, how: &str, parts: &[usize]) -> LostChange {
     let (event, node) = (history.effects[parts[0]].event, history.effects[parts[0]].node);
     let paths = Paths { history, event };
     let (kind, path) = match history.change(event) {
-        Some(Change::Link(to)) => (LostKind::Create, Some(paths.of_link(node, to))),
-        Some(Change::Unlink(from)) => (LostKind::Remove, Some(paths.of_link(node, from))),
-        Some(Change::Rename { to, .. }) => (LostKind::Rename, Some(paths.of_link(node, to))),
-        Some(Change::Write { .. }) => (LostKind::Write, paths.of(node)),
-        Some(Change::SetLen(_)) => (LostKind::SetLen, paths.of(node)),
+        Some(LoggedChange::Link(to)) => (LostKind::Create, Some(paths.of_link(node, to))),
+        Some(LoggedChange::Unlink(from)) => (LostKind::Remove, Some(paths.of_link(node, from))),
+        Some(LoggedChange::Rename { to, .. }) => (LostKind::Rename, Some(paths.of_link(node, to))),
+        Some(LoggedChange::Write { .. }) => (LostKind::Write, paths.of(node)),
+        Some(LoggedChange::SetLen(_)) => (LostKind::SetLen, paths.of(node)),
         _ => (LostKind::SetAttributes, paths.of(node)),
     };
     let (ranges, partly) = describe_parts(history, parts);
@@ -151,27 +151,27 @@ fn describe_parts(history: &History, parts: &[usize]) -> (Vec<Range<u64>>, Strin
 
 /// The event with its number in the run, as in `#3 rename "a" to "b"`.
 fn describe(history: &History, event: usize) -> String {
-    let is_shown = |&event: &usize| !matches!(history.change(event), Some(Change::New(_)));
+    let is_shown = |&event: &usize| !matches!(history.change(event), Some(LoggedChange::New(_)));
     let number = (0..=event).filter(is_shown).count();
     let Event::Change { volume, ino, change } = &history.recording.events[event] else {
         return format!("#{number} mark");
     };
-    let (paths, node) = (Paths { history, event }, Node { volume: *volume, ino: *ino });
+    let (paths, node) = (Paths { history, event }, VolumeInode { volume: *volume, ino: *ino });
     let at = |link| quoted(&paths.of_link(node, link));
     let file = || paths.of(node).map_or("an unnamed file".into(), |path| quoted(&path));
     let what = match change {
-        Change::New(_) => format!("make {}", file()),
-        Change::Link(to) => format!("create {}", at(to)),
-        Change::Unlink(from) => format!("remove {}", at(from)),
-        Change::Rename { from, to, .. } => format!("rename {} to {}", at(from), at(to)),
-        Change::Write { offset, data } => {
+        LoggedChange::New(_) => format!("make {}", file()),
+        LoggedChange::Link(to) => format!("create {}", at(to)),
+        LoggedChange::Unlink(from) => format!("remove {}", at(from)),
+        LoggedChange::Rename { from, to, .. } => format!("rename {} to {}", at(from), at(to)),
+        LoggedChange::Write { offset, data } => {
             format!("write {:?} to {}", *offset..offset + data.len() as u64, file())
         }
-        Change::SetLen(len) => format!("set the length of {} to {len}", file()),
-        Change::SetAttributes(_) => format!("set attributes of {}", file()),
-        Change::Sync(crate::memory::log::Synced::Volume) => "sync the filesystem".into(),
-        Change::Sync(_) => format!("sync {}", file()),
-        Change::FailedSync => format!("fail to sync {}", file()),
+        LoggedChange::SetLen(len) => format!("set the length of {} to {len}", file()),
+        LoggedChange::SetAttributes(_) => format!("set attributes of {}", file()),
+        LoggedChange::Sync(crate::memory::log::Synced::Volume) => "sync the filesystem".into(),
+        LoggedChange::Sync(_) => format!("sync {}", file()),
+        LoggedChange::FailedSync => format!("fail to sync {}", file()),
     };
     format!("#{number} {what}")
 }
@@ -184,7 +184,7 @@ struct Paths<'a> {
 }
 
 impl Paths<'_> {
-    fn of_link(&self, node: Node, link: &Link) -> Vec<u8> {
+    fn of_link(&self, node: VolumeInode, link: &Link) -> Vec<u8> {
         let mut names = vec![link.name.to_vec()];
         let mut dir = link.dir;
         while let Some(link) = self.last_link(node.with(dir)) {
@@ -195,18 +195,20 @@ impl Paths<'_> {
         names.join(&b'/')
     }
 
-    fn of(&self, node: Node) -> Option<Vec<u8>> {
+    fn of(&self, node: VolumeInode) -> Option<Vec<u8>> {
         let path = self.last_link(node).map(|link| self.of_link(node, &link));
         path.or((node.ino == Ino::ROOT).then(|| b".".into()))
     }
 
     /// The last name that the inode was given.
-    fn last_link(&self, node: Node) -> Option<Link> {
+    fn last_link(&self, node: VolumeInode) -> Option<Link> {
         let recording = &self.history.recording;
         let given = recording.events[..self.event].iter().rev().find_map(|event| match event {
-            Event::Change { volume, ino, change: Change::Link(to) | Change::Rename { to, .. } } => {
-                (node == Node { volume: *volume, ino: *ino }).then(|| to.clone())
-            }
+            Event::Change {
+                volume,
+                ino,
+                change: LoggedChange::Link(to) | LoggedChange::Rename { to, .. },
+            } => (node == VolumeInode { volume: *volume, ino: *ino }).then(|| to.clone()),
             _ => None,
         });
         let tree = &recording.trees[node.volume];

@@ -6,9 +6,9 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 
 use super::history::History;
-use super::model::{DiskChange, Effect, Node};
-use crate::memory::log::Change;
-use crate::tree::{Body, Contents, Inode, PAGE, Tree};
+use super::model::{DiskChange, DiskEffect, VolumeInode};
+use crate::memory::log::LoggedChange;
+use crate::tree::{Body, Contents, Inode, InodeTree, PAGE};
 
 /// What a file holds where it grew and its data did not follow, if that is not zeros.
 pub(super) const GARBAGE: u8 = 0xA5;
@@ -16,16 +16,16 @@ pub(super) const GARBAGE: u8 = 0xA5;
 #[derive(Clone)]
 pub(super) struct Disk {
     /// By volume.
-    trees: Vec<Tree>,
+    trees: Vec<InodeTree>,
     /// Inodes that have no name, but may get one from an effect that is yet to be applied.
-    orphans: RedBlackTreeSetSync<Node>,
+    orphans: RedBlackTreeSetSync<VolumeInode>,
     /// For each file, the sum of its pages' hashes. A change updates it by the pages that it touches.
-    digests: RedBlackTreeMapSync<Node, u64>,
+    digests: RedBlackTreeMapSync<VolumeInode, u64>,
 }
 
 impl Disk {
     /// The fixture, of which the run has to do with the inodes in `used`.
-    pub(super) fn new(history: &History, used: impl Iterator<Item = Node>) -> Self {
+    pub(super) fn new(history: &History, used: impl Iterator<Item = VolumeInode>) -> Self {
         let (orphans, digests) = Default::default();
         let mut disk = Self { trees: history.recording.trees.clone(), orphans, digests };
         for node in used {
@@ -38,11 +38,11 @@ impl Disk {
         disk
     }
 
-    pub(super) fn get(&self, node: Node) -> Option<&Inode> {
+    pub(super) fn get(&self, node: VolumeInode) -> Option<&Inode> {
         self.trees[node.volume].find(node.ino)
     }
 
-    pub(super) fn into_trees(self) -> Vec<Tree> {
+    pub(super) fn into_trees(self) -> Vec<InodeTree> {
         self.trees
     }
 
@@ -70,14 +70,14 @@ impl Disk {
 
     /// Drops an inode that no later effect needs, if nothing else does. Otherwise each state would
     /// have to drop every file that the run has ever replaced.
-    pub(super) fn release(&mut self, history: &History, node: Node) {
+    pub(super) fn release(&mut self, history: &History, node: VolumeInode) {
         let children = self.get(node).and_then(|inode| inode.children().ok());
         if children.is_none_or(|all| all.is_empty()) && self.orphans.remove_mut(&node) {
             self.remove(history, node);
         }
     }
 
-    fn remove(&mut self, history: &History, node: Node) {
+    fn remove(&mut self, history: &History, node: VolumeInode) {
         let tree = &mut self.trees[node.volume];
         let is_dir = tree.edit(node.ino, |inode| {
             inode.nlink = 0;
@@ -90,7 +90,7 @@ impl Disk {
     }
 
     /// Whether the name that was just taken from the inode was its last.
-    fn lost_last_name(&self, node: Node) -> bool {
+    fn lost_last_name(&self, node: VolumeInode) -> bool {
         self.get(node).is_some_and(|inode| inode.is_dir() || inode.nlink == 0)
     }
 
@@ -117,7 +117,7 @@ impl Disk {
         }
     }
 
-    fn create(&mut self, history: &History, node: Node) {
+    fn create(&mut self, history: &History, node: VolumeInode) {
         if self.get(node).is_none()
             && let Some(inode) = history.created.get(&node)
         {
@@ -129,12 +129,12 @@ impl Disk {
     }
 
     fn apply_to_inodes(&mut self, history: &History, effects: &[usize], has_garbage: bool) {
-        let mut files = BTreeMap::<Node, FileUpdate>::new();
+        let mut files = BTreeMap::<VolumeInode, FileUpdate>::new();
         for &id in effects {
-            let Effect { event, node, action, .. } = &history.effects[id];
+            let DiskEffect { event, node, action, .. } = &history.effects[id];
             match (action, history.change(*event)) {
                 (DiskChange::Name { .. }, _) => {}
-                (_, Some(Change::SetAttributes(source))) => {
+                (_, Some(LoggedChange::SetAttributes(source))) => {
                     self.trees[node.volume].edit(node.ino, |inode| inode.copy_attributes(source));
                     files.entry(*node).and_modify(|file| file.is_modified = false);
                 }
@@ -145,7 +145,7 @@ impl Disk {
                     let file = files.entry(*node).or_insert_with(|| FileUpdate::new(old));
                     file.is_modified = true;
                     match (action, change) {
-                        (DiskChange::Data(range), Some(Change::Write { offset, data })) => {
+                        (DiskChange::Data(range), Some(LoggedChange::Write { offset, data })) => {
                             let within =
                                 (range.start - offset) as usize..(range.end - offset) as usize;
                             file.write(range.start, &data[within]);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 use super::id::{Id, Method, Pattern};
-use super::model::{DiskChange, Node};
+use super::model::{DiskChange, VolumeInode};
 use super::outcome::{Fate, Survivors};
 use super::timeline::{CrashPoint, Timeline};
 
@@ -149,11 +149,11 @@ fn choose(mut outcome: Survivors, mut is_lost: impl FnMut() -> bool) -> Survivor
     };
     let effects: Vec<_> =
         (0..outcome.len()).map(|it| &timeline.history.effects[outcome.id_at(it)]).collect();
-    let mut inodes = BTreeMap::<Node, Visible>::new();
+    let mut inodes = BTreeMap::<VolumeInode, Visible>::new();
     for effect in &effects {
         inodes.entry(effect.node).or_insert_with(|| Visible::new(&outcome, effect.node));
     }
-    let add_names = |inodes: &mut BTreeMap<Node, Visible>, node, count| {
+    let add_names = |inodes: &mut BTreeMap<VolumeInode, Visible>, node, count| {
         inodes.entry(node).and_modify(|inode| inode.names += count);
     };
     for (position, effect) in effects.iter().enumerate() {
@@ -201,7 +201,7 @@ struct Visible {
 }
 
 impl Visible {
-    fn new(outcome: &Survivors, node: Node) -> Self {
+    fn new(outcome: &Survivors, node: VolumeInode) -> Self {
         let durable = outcome.point().durable.get(node);
         let (names, len) = durable.map_or((0, 0), |inode| (inode.nlink as i64, inode.body.len()));
         Self { names, len }

@@ -46,7 +46,7 @@ use self::search::Search;
 use self::timeline::Timeline;
 use crate::error::Cause;
 use crate::memory::log::{self, Event, Log, Recorder};
-use crate::tree::Tree;
+use crate::tree::InodeTree;
 use crate::vfs::Vfs;
 use crate::{Error, ErrorKind, Operation, Result, Sandbox};
 
@@ -163,7 +163,7 @@ impl Explorer {
 pub struct Recording {
     /// The fixture's rules, mounts and quotas, as they were before the run.
     template: Sandbox,
-    log: log::Recording,
+    log: log::VolumeRecording,
 }
 
 impl Recording {
@@ -187,7 +187,7 @@ impl Recording {
     }
 
     /// The tree as the workload left it, with nothing lost. A check should pass there.
-    #[cfg(feature = "cli")]
+    #[cfg(all(feature = "cli", target_os = "linux"))]
     pub(crate) fn finished(&self) -> Result<Sandbox> {
         final_state(&self.template, self.log.clone(), |_| true).map_err(error)
     }
@@ -221,8 +221,8 @@ fn fork(template: &Sandbox) -> Result<Sandbox, Cause> {
 /// A fork of `template` whose volumes hold `trees`, which are states of `recording`.
 fn fork_holding(
     template: &Sandbox,
-    recording: &log::Recording,
-    trees: &[Tree],
+    recording: &log::VolumeRecording,
+    trees: &[InodeTree],
 ) -> Result<Sandbox, Cause> {
     let (vfs, volumes) = recording.fork(&template.volumes, template.vfs(), trees)?;
     Ok(template.with_volumes(vfs, volumes))
@@ -237,7 +237,7 @@ fn with_own_quotas(sandbox: &Sandbox) -> Sandbox {
 /// that were not synced, it has those for which `is_kept` holds.
 pub(super) fn final_state(
     template: &Sandbox,
-    recording: log::Recording,
+    recording: log::VolumeRecording,
     is_kept: fn(&DiskChange) -> bool,
 ) -> Result<Sandbox, Cause> {
     let history = History::new(recording, Model::Portable, NonZeroU64::MAX);
@@ -320,7 +320,7 @@ impl States {
         Ok(self.state(outcome, trees))
     }
 
-    fn state(&self, outcome: Survivors, trees: Vec<Tree>) -> State {
+    fn state(&self, outcome: Survivors, trees: Vec<InodeTree>) -> State {
         let sandbox = fork_holding(&self.template, &self.timeline.history.recording, &trees);
         let sandbox = sandbox.expect("every state keeps the inodes of the fixture's directories");
         State { sandbox: with_own_quotas(&sandbox), outcome }

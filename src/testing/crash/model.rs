@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::memory::log::{Change, Event, Link, Recording, Synced};
+use crate::memory::log::{Event, Link, LoggedChange, Synced, VolumeRecording};
 use crate::tree::{Body, Contents, Ino};
 
 /// What a filesystem promises about changes that have not been synced.
@@ -37,12 +37,12 @@ pub enum Model {
 
 /// An inode, in a run that may span several volumes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Node {
+pub(super) struct VolumeInode {
     pub(super) volume: usize,
     pub(super) ino: Ino,
 }
 
-impl Node {
+impl VolumeInode {
     /// Another inode of the same volume.
     pub(super) fn with(self, ino: Ino) -> Self {
         Self { ino, ..self }
@@ -50,10 +50,10 @@ impl Node {
 }
 
 /// A part of a change that reaches the disk whole or not at all.
-pub(super) struct Effect {
+pub(super) struct DiskEffect {
     /// The index of the event that it is a part of.
     pub(super) event: usize,
-    pub(super) node: Node,
+    pub(super) node: VolumeInode,
     pub(super) action: DiskChange,
     /// The effects that must be on disk if this one is. All are earlier.
     pub(super) after: SmallVec<[usize; 2]>,
@@ -87,9 +87,9 @@ impl DiskChange {
     }
 }
 
-impl Effect {
+impl DiskEffect {
     /// Every inode that it reads or changes.
-    pub(super) fn nodes(&self) -> impl Iterator<Item = Node> {
+    pub(super) fn nodes(&self) -> impl Iterator<Item = VolumeInode> {
         let others = match &self.action {
             DiskChange::Name { from, to, replaced } => {
                 [from.as_ref().map(|link| link.dir), to.as_ref().map(|link| link.dir), *replaced]
@@ -101,7 +101,11 @@ impl Effect {
 }
 
 /// The effects of a run, in the order in which they were made.
-pub(super) fn effects(recording: &Recording, model: Model, sector_size: NonZeroU64) -> Vec<Effect> {
+pub(super) fn effects(
+    recording: &VolumeRecording,
+    model: Model,
+    sector_size: NonZeroU64,
+) -> Vec<DiskEffect> {
     let (effects, inodes, names, journals, synced_volumes) = Default::default();
     let mut splitter = Splitter {
         recording,
@@ -117,21 +121,21 @@ pub(super) fn effects(recording: &Recording, model: Model, sector_size: NonZeroU
     for (index, event) in recording.events.iter().enumerate() {
         if let Event::Change { volume, ino, change } = event {
             splitter.event = index;
-            splitter.split(Node { volume: *volume, ino: *ino }, change);
+            splitter.split(VolumeInode { volume: *volume, ino: *ino }, change);
         }
     }
     splitter.effects
 }
 
 struct Splitter<'a> {
-    recording: &'a Recording,
+    recording: &'a VolumeRecording,
     model: Model,
     sector_size: NonZeroU64,
     event: usize,
-    effects: Vec<Effect>,
-    inodes: HashMap<Node, InodeState>,
+    effects: Vec<DiskEffect>,
+    inodes: HashMap<VolumeInode, InodeState>,
     /// The last effect on each name, by its directory.
-    names: HashMap<(Node, &'a [u8]), usize>,
+    names: HashMap<(VolumeInode, &'a [u8]), usize>,
     /// The last effect in each volume's journal. Only [`Model::Ext4`] has one.
     journals: HashMap<usize, usize>,
     /// How many effects there were when each volume was last synced whole.
@@ -160,7 +164,7 @@ struct InodeState {
 }
 
 impl<'a> Splitter<'a> {
-    fn inode(&mut self, node: Node) -> &mut InodeState {
+    fn inode(&mut self, node: VolumeInode) -> &mut InodeState {
         self.inodes.entry(node).or_insert_with(|| {
             let old = self.recording.trees[node.volume].get(node.ino).ok();
             old.map_or_else(InodeState::default, |old| InodeState {
@@ -176,27 +180,27 @@ impl<'a> Splitter<'a> {
         })
     }
 
-    fn split(&mut self, node: Node, change: &'a Change) {
+    fn split(&mut self, node: VolumeInode, change: &'a LoggedChange) {
         match change {
-            Change::New(inode) => self.inode(node).parent = parent_of(&inode.body),
-            Change::Link(to) => self.name(node, None, Some(to), None, Vec::new()),
-            Change::Unlink(from) => self.name(node, Some(from), None, None, Vec::new()),
-            Change::Rename { from, to, replaced } => self.rename(node, from, to, *replaced),
-            Change::Write { offset, data } => self.write(node, *offset, data),
-            Change::SetLen(len) => self.set_len(node, *len),
-            Change::SetAttributes(_) => {
+            LoggedChange::New(inode) => self.inode(node).parent = parent_of(&inode.body),
+            LoggedChange::Link(to) => self.name(node, None, Some(to), None, Vec::new()),
+            LoggedChange::Unlink(from) => self.name(node, Some(from), None, None, Vec::new()),
+            LoggedChange::Rename { from, to, replaced } => self.rename(node, from, to, *replaced),
+            LoggedChange::Write { offset, data } => self.write(node, *offset, data),
+            LoggedChange::SetLen(len) => self.set_len(node, *len),
+            LoggedChange::SetAttributes(_) => {
                 let after = self.inode(node).last_attributes;
                 let id = self.push_metadata(node, DiskChange::Attributes, after);
                 self.inode(node).last_attributes = Some(id);
             }
-            Change::Sync(what) => self.sync(node, *what),
-            Change::FailedSync => self.drop_data(node),
+            LoggedChange::Sync(what) => self.sync(node, *what),
+            LoggedChange::FailedSync => self.drop_data(node),
         }
     }
 
     fn push(
         &mut self,
-        node: Node,
+        node: VolumeInode,
         action: DiskChange,
         after: impl IntoIterator<Item = usize>,
     ) -> usize {
@@ -206,7 +210,7 @@ impl<'a> Splitter<'a> {
         after.iter().for_each(|&earlier| self.effects[earlier].before.push(id));
         let (event, before) = (self.event, SmallVec::new());
         let effect =
-            Effect { event, node, action, after, before, settled_by: None, is_dropped: false };
+            DiskEffect { event, node, action, after, before, settled_by: None, is_dropped: false };
         self.effects.push(effect);
         id
     }
@@ -214,7 +218,7 @@ impl<'a> Splitter<'a> {
     /// [`Self::push`] for an effect that a journal would keep in order.
     fn push_metadata(
         &mut self,
-        node: Node,
+        node: VolumeInode,
         action: DiskChange,
         after: impl IntoIterator<Item = usize>,
     ) -> usize {
@@ -225,13 +229,13 @@ impl<'a> Splitter<'a> {
         id
     }
 
-    fn journal_end(&self, node: Node) -> Option<usize> {
+    fn journal_end(&self, node: VolumeInode) -> Option<usize> {
         self.journals.get(&node.volume).copied()
     }
 
     fn name(
         &mut self,
-        node: Node,
+        node: VolumeInode,
         from: Option<&'a Link>,
         to: Option<&'a Link>,
         replaced: Option<Ino>,
@@ -255,7 +259,7 @@ impl<'a> Splitter<'a> {
         self.push_metadata(node, action, after);
     }
 
-    fn rename(&mut self, node: Node, from: &'a Link, to: &'a Link, replaced: Option<Ino>) {
+    fn rename(&mut self, node: VolumeInode, from: &'a Link, to: &'a Link, replaced: Option<Ino>) {
         let inode = self.inode(node);
         let (is_dir, was_durable) = (inode.parent.is_some(), inode.has_had_durable_name);
         let mut after = Vec::new();
@@ -287,7 +291,7 @@ impl<'a> Splitter<'a> {
     }
 
     /// Whether `bytes`, which lie in one sector, are at `offset` on disk already, whatever is lost.
-    fn is_on_disk(&mut self, node: Node, offset: u64, bytes: &[u8]) -> bool {
+    fn is_on_disk(&mut self, node: VolumeInode, offset: u64, bytes: &[u8]) -> bool {
         let sector = offset / self.sector_size;
         let inode = self.inode(node);
         let earlier = [inode.last_in_sector.get(&sector).copied(), inode.last_shrink];
@@ -297,7 +301,7 @@ impl<'a> Splitter<'a> {
             && earlier.into_iter().flatten().all(|id| self.effects[id].settled_by.is_some())
     }
 
-    fn write(&mut self, node: Node, offset: u64, written: &[u8]) {
+    fn write(&mut self, node: VolumeInode, offset: u64, written: &[u8]) {
         let (mut start, end) = (offset, offset + written.len() as u64);
         let is_ordered = self.model == Model::Ext4;
         while start < end {
@@ -330,7 +334,7 @@ impl<'a> Splitter<'a> {
         }
     }
 
-    fn set_len(&mut self, node: Node, len: u64) {
+    fn set_len(&mut self, node: VolumeInode, len: u64) {
         let (id, is_ordered) = (self.effects.len(), self.model == Model::Ext4);
         let inode = self.inode(node);
         if inode.len == len {
@@ -347,7 +351,7 @@ impl<'a> Splitter<'a> {
         self.push_metadata(node, DiskChange::SetLen(len), after);
     }
 
-    fn sync(&mut self, node: Node, what: Synced) {
+    fn sync(&mut self, node: VolumeInode, what: Synced) {
         let inode = self.inode(node);
         let mut saved = std::mem::take(&mut inode.unsynced);
         saved.extend(inode.last_attributes.filter(|_| what == Synced::All));
@@ -373,7 +377,7 @@ impl<'a> Splitter<'a> {
     }
 
     /// Linux marks the pages of a failed write-back clean, so no later sync writes them.
-    fn drop_data(&mut self, node: Node) {
+    fn drop_data(&mut self, node: VolumeInode) {
         self.inode(node).has_dropped_data = true;
         for id in std::mem::take(&mut self.inode(node).unsynced) {
             let effect = &mut self.effects[id];

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::disk::Disk;
 use super::id::Id;
-use super::model::{DiskChange, Effect};
+use super::model::{DiskChange, DiskEffect};
 use super::timeline::{CrashPoint, Timeline};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +46,7 @@ impl Survivors {
     }
 
     /// Each pending effect with its position.
-    pub(super) fn effects(&self) -> impl Iterator<Item = (usize, &Effect)> {
+    pub(super) fn effects(&self) -> impl Iterator<Item = (usize, &DiskEffect)> {
         self.pending.iter().map(|&id| &self.timeline.history.effects[id]).enumerate()
     }
 
@@ -81,7 +81,7 @@ impl Survivors {
     }
 
     /// The appends that reach the disk without their data.
-    pub(super) fn unwritten_appends(&self) -> impl Iterator<Item = &Effect> {
+    pub(super) fn unwritten_appends(&self) -> impl Iterator<Item = &DiskEffect> {
         let lacks_data = |position: usize| {
             let data = self.pending.binary_search(&(self.pending[position] - 1));
             !data.is_ok_and(|data| self.is_kept(data))

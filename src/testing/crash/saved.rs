@@ -1,7 +1,8 @@
 //! Version 1 of a saved [`Recording`].
 //!
-//! The file is the line `beneath crash recording 1`, and then a gzip stream of one [`Saved`], encoded
-//! by postcard. Postcard writes no names, so the order of every field and variant is part of the format.
+//! The file is the line `beneath crash recording 1`, and then a gzip stream of one [`SavedRecording`],
+//! encoded by postcard. Postcard writes no names, so the order of every field and variant is part of
+//! the format.
 
 use std::collections::HashSet;
 use std::io::{self, Read, Write};
@@ -13,9 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Recording, error};
 use crate::error::Cause;
-use crate::memory::log::{self, Change, Event, Link, Synced};
+use crate::memory::log::{self, Event, Link, LoggedChange, Synced};
 use crate::metadata::Timestamp;
-use crate::tree::{Body, Ino, Inode, Tree, Xattrs};
+use crate::tree::{Body, Ino, Inode, InodeTree, Xattrs};
 use crate::vfs::path;
 use crate::{ErrorKind, Permissions, Result, Sandbox};
 
@@ -28,17 +29,17 @@ const MAX_BYTES: u64 = 2 << 30;
 const MAX_NUMBER: u64 = 1 << 62;
 
 #[derive(Serialize, Deserialize)]
-struct Saved {
+struct SavedRecording {
     /// The steps that build the fixture from an empty root, whose inode number is 1.
-    fixture: Vec<Step>,
-    run: Vec<Step>,
+    fixture: Vec<SavedStep>,
+    run: Vec<SavedStep>,
 }
 
 /// A directory's inode number, and a name in that directory.
 type Place = (u64, Vec<u8>);
 
 #[derive(Serialize, Deserialize)]
-enum Step {
+enum SavedStep {
     Mark(Vec<u8>),
     /// A change to the inode that has this number.
     Change(u64, SavedChange),
@@ -46,7 +47,7 @@ enum Step {
 
 #[derive(Serialize, Deserialize)]
 enum SavedChange {
-    New(Kind, Attributes),
+    New(SavedKind, Attributes),
     Link(Place),
     Unlink(Place),
     Rename(Place, Place),
@@ -60,7 +61,7 @@ enum SavedChange {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Kind {
+enum SavedKind {
     File,
     Dir,
     Symlink(Vec<u8>),
@@ -86,8 +87,10 @@ impl Recording {
             let why = "only a recording of a plain memory sandbox can be saved; see copy_to_memory";
             return Err(error(Cause::new(ErrorKind::Unsupported, why)));
         };
-        let saved =
-            Saved { fixture: building(tree), run: self.log.events.iter().map(step).collect() };
+        let saved = SavedRecording {
+            fixture: building(tree),
+            run: self.log.events.iter().map(step).collect(),
+        };
         let mut write = || {
             output.write_all(HEADER)?;
             let mut compressed = GzEncoder::new(&mut output, Compression::fast());
@@ -115,11 +118,12 @@ impl Recording {
             .take(MAX_BYTES)
             .read_to_end(&mut bytes)
             .map_err(|why| damaged(&why))?;
-        let saved: Saved = postcard::from_bytes(&bytes).map_err(|why| damaged(&why))?;
+        let saved: SavedRecording = postcard::from_bytes(&bytes).map_err(|why| damaged(&why))?;
         drop(bytes);
 
         let template = Sandbox::memory_like_disk(MAX_BYTES);
-        let mut replay = Replay(template.memory_image().map_or_else(Tree::new, |(tree, _)| tree));
+        let mut replay =
+            Replay(template.memory_image().map_or_else(InodeTree::new, |(tree, _)| tree));
         let impossible = || damaged(&"it holds a change that cannot be made");
         for step in saved.fixture {
             replay.apply(step).ok_or_else(impossible)?;
@@ -129,7 +133,7 @@ impl Recording {
         let events = events.collect::<Result<_>>()?;
         Ok(Self {
             template,
-            log: log::Recording::of_tree(start.with_counters_of(&replay.0), events),
+            log: log::VolumeRecording::of_tree(start.with_counters_of(&replay.0), events),
         })
     }
 }
@@ -145,40 +149,40 @@ fn attributes(inode: &Inode) -> Attributes {
 
 fn new(inode: &Inode) -> SavedChange {
     let kind = match &inode.body {
-        Body::Dir { .. } => Kind::Dir,
-        Body::Symlink(target) => Kind::Symlink(path::to_bytes(target).to_vec()),
+        Body::Dir { .. } => SavedKind::Dir,
+        Body::Symlink(target) => SavedKind::Symlink(path::to_bytes(target).to_vec()),
         // Only an overlay holds special files.
-        Body::File(_) | Body::Special(_) => Kind::File,
+        Body::File(_) | Body::Special(_) => SavedKind::File,
     };
     SavedChange::New(kind, attributes(inode))
 }
 
-fn step(event: &Event) -> Step {
+fn step(event: &Event) -> SavedStep {
     let (ino, change) = match event {
-        Event::Mark(label) => return Step::Mark(label.to_vec()),
+        Event::Mark(label) => return SavedStep::Mark(label.to_vec()),
         Event::Change { ino, change, .. } => (ino, change),
     };
     let place = |link: &Link| (link.dir.0, link.name.to_vec());
     let change = match change {
-        Change::New(inode) => new(inode),
-        Change::Link(to) => SavedChange::Link(place(to)),
-        Change::Unlink(from) => SavedChange::Unlink(place(from)),
-        Change::Rename { from, to, .. } => SavedChange::Rename(place(from), place(to)),
-        Change::Write { offset, data } => SavedChange::Write(*offset, data.to_vec()),
-        Change::SetLen(len) => SavedChange::SetLen(*len),
-        Change::SetAttributes(inode) => SavedChange::SetAttributes(attributes(inode)),
-        Change::Sync(Synced::All) => SavedChange::SyncAll,
-        Change::Sync(Synced::Data) => SavedChange::SyncData,
-        Change::Sync(Synced::Volume) => SavedChange::SyncVolume,
-        Change::FailedSync => SavedChange::FailedSync,
+        LoggedChange::New(inode) => new(inode),
+        LoggedChange::Link(to) => SavedChange::Link(place(to)),
+        LoggedChange::Unlink(from) => SavedChange::Unlink(place(from)),
+        LoggedChange::Rename { from, to, .. } => SavedChange::Rename(place(from), place(to)),
+        LoggedChange::Write { offset, data } => SavedChange::Write(*offset, data.to_vec()),
+        LoggedChange::SetLen(len) => SavedChange::SetLen(*len),
+        LoggedChange::SetAttributes(inode) => SavedChange::SetAttributes(attributes(inode)),
+        LoggedChange::Sync(Synced::All) => SavedChange::SyncAll,
+        LoggedChange::Sync(Synced::Data) => SavedChange::SyncData,
+        LoggedChange::Sync(Synced::Volume) => SavedChange::SyncVolume,
+        LoggedChange::FailedSync => SavedChange::FailedSync,
     };
-    Step::Change(ino.0, change)
+    SavedStep::Change(ino.0, change)
 }
 
 /// The steps that build `tree`.
-fn building(tree: &Tree) -> Vec<Step> {
+fn building(tree: &InodeTree) -> Vec<SavedStep> {
     let (mut steps, mut dirs, mut made) = (Vec::new(), vec![Ino::ROOT], HashSet::new());
-    let mut add = |ino: Ino, change| steps.push(Step::Change(ino.0, change));
+    let mut add = |ino: Ino, change| steps.push(SavedStep::Change(ino.0, change));
     while let Some((dir, found)) = dirs.pop().and_then(|dir| Some((dir, tree.find(dir)?))) {
         for (name, &(ino, _)) in found.children().into_iter().flatten() {
             if let Some(inode) = tree.find(ino).filter(|_| made.insert(ino)) {
@@ -199,25 +203,25 @@ fn building(tree: &Tree) -> Vec<Step> {
 }
 
 /// A tree to which each step is applied, so that only steps that a filesystem allows are loaded.
-struct Replay(Tree);
+struct Replay(InodeTree);
 
 impl Replay {
-    fn apply(&mut self, step: Step) -> Option<Event> {
+    fn apply(&mut self, step: SavedStep) -> Option<Event> {
         let (ino, change) = match step {
-            Step::Mark(label) => return Some(Event::Mark(label.into())),
-            Step::Change(ino, change) => (Ino(ino), change),
+            SavedStep::Mark(label) => return Some(Event::Mark(label.into())),
+            SavedStep::Change(ino, change) => (Ino(ino), change),
         };
         let is_new = matches!(change, SavedChange::New(..));
         (ino.0 < MAX_NUMBER && self.0.find(ino).is_none() == is_new).then_some(())?;
         let change = match change {
             SavedChange::New(kind, attributes) => {
                 let body = match kind {
-                    Kind::File => Body::File(Default::default()),
-                    Kind::Dir => Body::empty_dir(Ino::ROOT),
-                    Kind::Symlink(target) => Body::Symlink(path::to_os(&target).into()),
+                    SavedKind::File => Body::File(Default::default()),
+                    SavedKind::Dir => Body::empty_dir(Ino::ROOT),
+                    SavedKind::Symlink(target) => Body::Symlink(path::to_os(&target).into()),
                 };
                 self.0.add_as(ino, body);
-                Change::New(self.set(ino, attributes)?)
+                LoggedChange::New(self.set(ino, attributes)?)
             }
             SavedChange::Link(to) => {
                 let (to, None) = self.look_up(to)? else { return None };
@@ -225,12 +229,12 @@ impl Replay {
                 let inode = self.0.find(ino)?;
                 (!inode.is_dir() || inode.nlink == 0)
                     .then(|| self.0.link(to.dir, &to.name, ino))?;
-                Change::Link(to)
+                LoggedChange::Link(to)
             }
             SavedChange::Unlink(from) => {
                 let (from, _) = self.look_up(from).filter(|found| found.1 == Some(ino))?;
                 self.remove(&from, ino)?;
-                Change::Unlink(from)
+                LoggedChange::Unlink(from)
             }
             SavedChange::Rename(from, to) => {
                 let (from, _) = self.look_up(from).filter(|found| found.1 == Some(ino))?;
@@ -239,7 +243,7 @@ impl Replay {
                 replaced.map_or(Some(()), |replaced| self.remove(&to, replaced))?;
                 self.0.link(to.dir, &to.name, ino);
                 self.0.unlink(from.dir, &from.name, ino);
-                Change::Rename { from, to, replaced }
+                LoggedChange::Rename { from, to, replaced }
             }
             SavedChange::Write(offset, data) => {
                 let room = MAX_BYTES.checked_sub(self.0.cost())?;
@@ -247,19 +251,19 @@ impl Replay {
                     contents.write_at(offset, &data, room) == data.len()
                 })?
                 .then_some(())?;
-                Change::Write { offset, data: data.into() }
+                LoggedChange::Write { offset, data: data.into() }
             }
             SavedChange::SetLen(len) => {
                 self.edit(ino, len, |contents| contents.set_len(len))?;
-                Change::SetLen(len)
+                LoggedChange::SetLen(len)
             }
             SavedChange::SetAttributes(attributes) => {
-                Change::SetAttributes(self.set(ino, attributes)?)
+                LoggedChange::SetAttributes(self.set(ino, attributes)?)
             }
-            SavedChange::SyncAll => Change::Sync(Synced::All),
-            SavedChange::SyncData => Change::Sync(Synced::Data),
-            SavedChange::SyncVolume => Change::Sync(Synced::Volume),
-            SavedChange::FailedSync => Change::FailedSync,
+            SavedChange::SyncAll => LoggedChange::Sync(Synced::All),
+            SavedChange::SyncData => LoggedChange::Sync(Synced::Data),
+            SavedChange::SyncVolume => LoggedChange::Sync(Synced::Volume),
+            SavedChange::FailedSync => LoggedChange::FailedSync,
         };
         Some(Event::Change { volume: 0, ino, change })
     }

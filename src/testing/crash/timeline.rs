@@ -6,7 +6,7 @@ use rpds::RedBlackTreeSetSync;
 
 use super::disk::Disk;
 use super::history::History;
-use super::model::Node;
+use super::model::VolumeInode;
 use crate::memory::log::Event;
 
 pub(super) struct Timeline {
@@ -48,7 +48,7 @@ impl Timeline {
 fn crash_points(history: &History) -> Vec<CrashPoint> {
     let mut settled_by = HashMap::<usize, Vec<usize>>::new();
     // How many effects that are not yet settled need each inode.
-    let mut uses = HashMap::<Node, usize>::new();
+    let mut uses = HashMap::<VolumeInode, usize>::new();
     for (id, effect) in history.effects.iter().enumerate() {
         effect.settled_by.inspect(|&sync| settled_by.entry(sync).or_default().push(id));
         effect.nodes().for_each(|node| *uses.entry(node).or_default() += 1);
@@ -88,7 +88,7 @@ fn settle(
     history: &History,
     now: &mut CrashPoint,
     settled: &[usize],
-    uses: &mut HashMap<Node, usize>,
+    uses: &mut HashMap<VolumeInode, usize>,
 ) {
     let saved = settled.iter().copied().filter(|&id| !history.effects[id].is_dropped);
     now.durable.save(history, &saved.collect::<Vec<_>>());

@@ -9,7 +9,7 @@ use crate::testing::intercept::{Call, Operand, Transfer};
 use crate::vfs::path;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Effect {
+pub(super) enum FaultEffect {
     Error(io::ErrorKind),
     Errno(i32),
     FailedSync,
@@ -32,7 +32,7 @@ pub(super) enum Effect {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Fault {
-    pub(super) effect: Effect,
+    pub(super) effect: FaultEffect,
     call: Option<Call>,
     name: Option<Box<[u8]>>,
     /// `name` as a pattern, if it is a valid one.
@@ -41,7 +41,7 @@ pub struct Fault {
 }
 
 impl Fault {
-    fn new(effect: Effect) -> Self {
+    fn new(effect: FaultEffect) -> Self {
         Self { effect, call: None, name: None, glob: None, nth: None }
     }
 
@@ -49,12 +49,12 @@ impl Fault {
     /// [`Interrupted`](io::ErrorKind::Interrupted) see [`interrupted`](Self::interrupted), which
     /// lets a retry through.
     pub fn error(kind: io::ErrorKind) -> Self {
-        Self::new(Effect::Error(kind))
+        Self::new(FaultEffect::Error(kind))
     }
 
     /// The call does nothing, and fails with this raw error of the host, such as `libc::EIO`.
     pub fn errno(code: i32) -> Self {
-        Self::new(Effect::Errno(code))
+        Self::new(FaultEffect::Errno(code))
     }
 
     /// A sync fails with `EIO`, and drops the data that it should have saved, as Linux does.
@@ -63,30 +63,30 @@ impl Fault {
     /// old bytes, and no data where it grew, unless they were written again. On disk, and for a
     /// directory, there is only the error.
     pub fn failed_sync() -> Self {
-        Self::new(Effect::FailedSync)
+        Self::new(FaultEffect::FailedSync)
     }
 
     /// A read or a write is interrupted, as by a signal, but never two in a row.
     pub fn interrupted() -> Self {
-        Self::new(Effect::Interrupted)
+        Self::new(FaultEffect::Interrupted)
     }
 
     /// A write takes no more than `bytes`.
     pub fn short_write(bytes: usize) -> Self {
-        Self::new(Effect::ShortWrite { most: bytes })
+        Self::new(FaultEffect::ShortWrite { most: bytes })
     }
 
     /// The disk has `room` bytes free. Once they are used, whatever needs space fails with
     /// [`StorageFull`](io::ErrorKind::StorageFull): growing a file, `allocate`, and creating an entry.
     /// Overwriting needs none, and removing or truncating a file frees what it took.
     pub fn full_disk(room: u64) -> Self {
-        Self::new(Effect::FullDisk { room })
+        Self::new(FaultEffect::FullDisk { room })
     }
 
     /// The call fails, and so does every later one of any kind. The tree stays as if the process
     /// had been killed at that point, since no clean-up can run.
     pub fn halt() -> Self {
-        Self::new(Effect::Halt)
+        Self::new(FaultEffect::Halt)
     }
 
     /// Only calls of this kind.
@@ -117,11 +117,11 @@ impl Fault {
     pub(super) fn matches(&self, call: Call, operands: &[&Operand], transfer: Transfer) -> bool {
         use Call::{Create, CreateDir, CreateUnnamed, Link, Read, Symlink, Write};
         let suits = match self.effect {
-            Effect::Error(_) | Effect::Errno(_) | Effect::Halt => true,
-            Effect::FailedSync => call == Call::Sync,
-            Effect::Interrupted => matches!(call, Read | Write),
-            Effect::ShortWrite { .. } => call == Write,
-            Effect::FullDisk { .. } => {
+            FaultEffect::Error(_) | FaultEffect::Errno(_) | FaultEffect::Halt => true,
+            FaultEffect::FailedSync => call == Call::Sync,
+            FaultEffect::Interrupted => matches!(call, Read | Write),
+            FaultEffect::ShortWrite { .. } => call == Write,
+            FaultEffect::FullDisk { .. } => {
                 matches!(call, Create | CreateDir | CreateUnnamed | Link | Symlink | Write)
                     || transfer.len > 0
             }

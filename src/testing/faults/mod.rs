@@ -95,7 +95,10 @@ impl Faults {
     }
 
     /// How many calls of this kind have been made through [`sandbox`](Self::sandbox).
-    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the CLI uses it"))]
+    #[cfg_attr(
+        not(all(feature = "cli", target_os = "linux")),
+        expect(dead_code, reason = "only `beneath crash` uses it")
+    )]
     pub(crate) fn count(&self, call: Call) -> u64 {
         self.plan.count(call)
     }

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use super::fault::{Effect, Fault};
+use super::fault::{Fault, FaultEffect};
 use super::{TracedCall, describe_call};
 use crate::error::OsError;
 use crate::memory::Volumes;
@@ -17,12 +17,12 @@ const MAX_TRACED: usize = 10_000;
 
 #[derive(Debug)]
 pub(super) struct Plan {
-    state: Mutex<State>,
+    state: Mutex<PlanState>,
     volumes: Volumes,
 }
 
 #[derive(Debug, Default)]
-struct State {
+struct PlanState {
     armed: Vec<Armed>,
     injections: u64,
     trace: VecDeque<TracedCall>,
@@ -31,7 +31,7 @@ struct State {
 
 /// How far a fault has got.
 #[derive(Debug, Default)]
-pub(super) struct Progress {
+pub(super) struct FaultProgress {
     /// How many calls have matched.
     pub(super) seen: AtomicU64,
     /// The first call into which it was injected, once there is one.
@@ -48,7 +48,7 @@ pub(super) struct StruckCall {
 #[derive(Debug)]
 struct Armed {
     fault: Fault,
-    progress: Arc<Progress>,
+    progress: Arc<FaultProgress>,
     just_interrupted: bool,
 }
 
@@ -57,12 +57,12 @@ impl Plan {
         Self { state: Mutex::default(), volumes }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, PlanState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn add(&self, fault: Fault) -> Arc<Progress> {
-        let progress = Arc::<Progress>::default();
+    pub(super) fn add(&self, fault: Fault) -> Arc<FaultProgress> {
+        let progress = Arc::<FaultProgress>::default();
         let armed = Armed { fault, progress: progress.clone(), just_interrupted: false };
         self.lock().armed.push(armed);
         progress
@@ -87,14 +87,17 @@ impl Plan {
 
 impl Interceptor for Plan {
     fn counts_space(&self) -> bool {
-        self.lock().armed.iter().any(|armed| matches!(armed.fault.effect, Effect::FullDisk { .. }))
+        self.lock()
+            .armed
+            .iter()
+            .any(|armed| matches!(armed.fault.effect, FaultEffect::FullDisk { .. }))
     }
 
     fn freed(&self, bytes: u64) {
         for armed in &mut self.lock().armed {
             // A disk that fills at the nth call has its given room at that call.
             let has_begun = armed.fault.nth.is_none() || armed.progress.first.get().is_some();
-            if let (Effect::FullDisk { room }, true) = (&mut armed.fault.effect, has_begun) {
+            if let (FaultEffect::FullDisk { room }, true) = (&mut armed.fault.effect, has_begun) {
                 *room = room.saturating_add(bytes);
             }
         }
@@ -118,7 +121,7 @@ impl Interceptor for Plan {
             if armed.is_due(call, operands, transfer) {
                 let allowed = armed.inject(call, transfer);
                 decision = decision.and_then(|count| Ok(allowed?.min(count)));
-                if let Effect::FullDisk { room } = &mut armed.fault.effect {
+                if let FaultEffect::FullDisk { room } = &mut armed.fault.effect {
                     rooms.push(room);
                 }
             }
@@ -143,9 +146,9 @@ impl Armed {
     fn is_due(&mut self, call: Call, operands: &[&Operand], transfer: Transfer) -> bool {
         let begun = self.progress.first.get().is_some();
         if !self.fault.matches(call, operands, transfer) {
-            return begun && matches!(self.fault.effect, Effect::Halt);
+            return begun && matches!(self.fault.effect, FaultEffect::Halt);
         }
-        let lasts = matches!(self.fault.effect, Effect::FullDisk { .. } | Effect::Halt);
+        let lasts = matches!(self.fault.effect, FaultEffect::FullDisk { .. } | FaultEffect::Halt);
         let seen = self.progress.seen.fetch_add(1, Relaxed);
         let due = (begun && lasts) || self.fault.nth.is_none_or(|n| n == seen);
         if due {
@@ -159,27 +162,29 @@ impl Armed {
 
     /// The most bytes that the call may write, unless it is to fail.
     fn inject(&mut self, call: Call, transfer: Transfer) -> Result<u64, Injected> {
-        let drops_data = matches!(self.fault.effect, Effect::FailedSync);
+        let drops_data = matches!(self.fault.effect, FaultEffect::FailedSync);
         self.allowance(call, transfer).map_err(|error| Injected { error, drops_data })
     }
 
     fn allowance(&mut self, call: Call, Transfer { len, allocated }: Transfer) -> io::Result<u64> {
         match self.fault.effect {
-            Effect::Errno(code) => Err(io::Error::from_raw_os_error(code)),
+            FaultEffect::Errno(code) => Err(io::Error::from_raw_os_error(code)),
             #[cfg(unix)]
-            Effect::FailedSync => Err(rustix::io::Errno::IO.into()),
+            FaultEffect::FailedSync => Err(rustix::io::Errno::IO.into()),
             #[cfg(not(unix))]
-            Effect::FailedSync => Err(io::Error::other("injected fault: the sync failed")),
-            Effect::Error(kind) => Err(io::Error::new(kind, format!("injected fault: {kind}"))),
-            Effect::Halt => Err(io::Error::other("injected fault: the filesystem has halted")),
-            Effect::ShortWrite { most } => Ok(most as u64),
-            Effect::FullDisk { room } => match room.saturating_add(allocated) {
+            FaultEffect::FailedSync => Err(io::Error::other("injected fault: the sync failed")),
+            FaultEffect::Error(kind) => {
+                Err(io::Error::new(kind, format!("injected fault: {kind}")))
+            }
+            FaultEffect::Halt => Err(io::Error::other("injected fault: the filesystem has halted")),
+            FaultEffect::ShortWrite { most } => Ok(most as u64),
+            FaultEffect::FullDisk { room } => match room.saturating_add(allocated) {
                 0 if len > 0 || call != Call::Write => Err(OsError::NoSpace.into()),
                 // `allocate` gets all of its space or none.
                 fitting if fitting < len && call != Call::Write => Err(OsError::NoSpace.into()),
                 fitting => Ok(fitting),
             },
-            Effect::Interrupted => {
+            FaultEffect::Interrupted => {
                 self.just_interrupted ^= true;
                 if self.just_interrupted {
                     Err(io::ErrorKind::Interrupted.into())

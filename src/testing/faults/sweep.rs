@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use super::plan::Progress;
+use super::plan::FaultProgress;
 use super::{Call, Fault, Faults, Loss, TracedCall};
 use crate::error::Cause;
 use crate::testing::quotas::FirstUsage;
@@ -88,7 +88,7 @@ pub fn sweep<S: Into<Faults>, T>(
 }
 
 /// Calls `work`, and says which call was failed if it panics or is slow.
-fn watched<T>(n: u64, progress: &Progress, work: impl FnOnce() -> T) -> T {
+fn watched<T>(n: u64, progress: &FaultProgress, work: impl FnOnce() -> T) -> T {
     let describe = || match progress.first.get() {
         Some(first) => format!("after the fault at call {n}, {}", first.description),
         None => "before any fault".to_owned(),

@@ -119,12 +119,12 @@ enum ScheduleFailure {
 struct Cancelled;
 
 struct Scheduler {
-    state: Mutex<State>,
+    state: Mutex<SchedulerState>,
     turn_changed: Condvar,
     timeout: Duration,
 }
 
-struct State {
+struct SchedulerState {
     turn: Side,
     /// By side.
     statuses: [Status; 2],
@@ -144,7 +144,7 @@ pub(super) fn run<T, U: Send>(
     victim: impl FnOnce() -> T,
     attacker: impl FnOnce() -> U + Send,
 ) -> Result<(T, U, Schedule)> {
-    let state = Mutex::new(State {
+    let state = Mutex::new(SchedulerState {
         turn: Side::Victim,
         statuses: [Status::Running, Status::Blocked { may_retry: true }],
         plan: plan.into(),
@@ -195,7 +195,7 @@ pub(super) fn run<T, U: Send>(
 }
 
 impl Scheduler {
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, SchedulerState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -253,9 +253,9 @@ impl Scheduler {
 
     fn wait_for_turn<'a>(
         &self,
-        mut state: MutexGuard<'a, State>,
+        mut state: MutexGuard<'a, SchedulerState>,
         side: Side,
-    ) -> MutexGuard<'a, State> {
+    ) -> MutexGuard<'a, SchedulerState> {
         while state.turn != side && state.failure.is_none() {
             let is_other_running = matches!(state.statuses[side.other() as usize], Status::Running);
             // Two blocked sides take turns to retry, and must get to call that a deadlock first.
@@ -277,7 +277,7 @@ impl Scheduler {
     }
 }
 
-impl State {
+impl SchedulerState {
     /// The side that goes on, if any can.
     fn choose(&mut self) -> Option<Side> {
         const SIDES: [Side; 2] = [Side::Victim, Side::Attacker];

@@ -11,7 +11,7 @@ use camino::{Utf8Path, Utf8PathBuf};
 
 pub use self::list::Order;
 pub use self::scope::Scope;
-pub(super) use self::traverse::{Step, Traversal, shown};
+pub(super) use self::traverse::{Traversal, TraversalStep, shown};
 use super::cursor::TreePosition;
 use super::page::{PageBuilder, utf8};
 use super::{Page, Result, Tools, one_line};
@@ -107,12 +107,14 @@ impl Tools {
         let mut page = PageBuilder::new(self);
         while let Some(step) = traversal.next(self) {
             match &step {
-                Step::Skip(reason, path) => page.skip(*reason, path),
-                Step::Entry(entry) if wanted(&traversal, entry) && !add(&mut page, entry, 0) => {
+                TraversalStep::Skip(reason, path) => page.skip(*reason, path),
+                TraversalStep::Entry(entry)
+                    if wanted(&traversal, entry) && !add(&mut page, entry, 0) =>
+                {
                     traversal.put_back(vec![step]);
                     break;
                 }
-                Step::Entry(_) => {}
+                TraversalStep::Entry(_) => {}
             }
         }
         self.check_stop()?;

@@ -11,12 +11,12 @@ use crate::tools::{Cursor, Result, SkipReason, Tools};
 use crate::{DirEntry, Walk};
 
 #[derive(Clone)]
-pub(in crate::tools) enum Step {
+pub(in crate::tools) enum TraversalStep {
     Entry(DirEntry),
     Skip(SkipReason, PathBuf),
 }
 
-impl Step {
+impl TraversalStep {
     pub(in crate::tools) fn path(&self) -> &Path {
         match self {
             Self::Entry(entry) => shown(entry.path()),
@@ -36,7 +36,7 @@ pub(in crate::tools) struct Traversal {
     /// The first path to give, until it has been reached.
     resume: Option<PathBuf>,
     /// Steps that were put back, which come before the rest of the walk.
-    pending: VecDeque<Step>,
+    pending: VecDeque<TraversalStep>,
 }
 
 impl Traversal {
@@ -61,7 +61,7 @@ impl Traversal {
     }
 
     /// The step to yield for `entry`, and whether to descend into it.
-    fn filter_entry(&mut self, entry: DirEntry) -> (Option<Step>, bool) {
+    fn filter_entry(&mut self, entry: DirEntry) -> (Option<TraversalStep>, bool) {
         let (path, file_type) = (shown(entry.path()), entry.file_type());
         // Paths compare name by name, which is the order of the walk.
         self.resume.take_if(|first| path >= first.as_path());
@@ -75,17 +75,17 @@ impl Traversal {
         let enters = file_type.is_dir() && entry.depth() < self.max_depth;
         if let Some(rules) = self.ignored.as_mut().filter(|_| included || enters) {
             if rules.ignores(path, entry.depth(), file_type.is_dir()) {
-                return (Some(Step::Skip(SkipReason::Ignored, path.to_owned())), false);
+                return (Some(TraversalStep::Skip(SkipReason::Ignored, path.to_owned())), false);
             }
             if enters {
                 rules.enter(path, entry.depth());
             }
         }
-        ((included && self.resume.is_none()).then_some(Step::Entry(entry)), enters)
+        ((included && self.resume.is_none()).then_some(TraversalStep::Entry(entry)), enters)
     }
 
     /// Makes `steps`, which did not fit the page, the next ones again.
-    pub(in crate::tools) fn put_back(&mut self, steps: Vec<Step>) {
+    pub(in crate::tools) fn put_back(&mut self, steps: Vec<TraversalStep>) {
         steps.into_iter().rev().for_each(|step| self.pending.push_front(step));
     }
 
@@ -94,19 +94,22 @@ impl Traversal {
         self.pending.iter().filter_map(|step| step.path().parent()).map(Into::into).collect()
     }
 
-    pub(in crate::tools) fn next(&mut self, tools: &Tools) -> Option<Step> {
+    pub(in crate::tools) fn next(&mut self, tools: &Tools) -> Option<TraversalStep> {
         loop {
             tools.check_stop().ok()?;
             if let Some(step) = self.pending.pop_front() {
                 return Some(step);
             }
             if let Some(file) = self.ignored.as_mut().and_then(IgnoreRules::take_truncated) {
-                return Some(Step::Skip(SkipReason::IgnoreRules, file));
+                return Some(TraversalStep::Skip(SkipReason::IgnoreRules, file));
             }
             let entry = match self.walk.next()? {
                 Ok(entry) => entry,
                 Err(error) => {
-                    return Some(Step::Skip(SkipReason::Unreadable, shown(error.path()).into()));
+                    return Some(TraversalStep::Skip(
+                        SkipReason::Unreadable,
+                        shown(error.path()).into(),
+                    ));
                 }
             };
             let is_dir = entry.file_type().is_dir();

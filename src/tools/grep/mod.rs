@@ -17,7 +17,7 @@ use grep_regex::RegexMatcherBuilder;
 
 use self::matcher::Pattern;
 use self::worker::{Found, Restart, Search, Worker};
-use super::find::{Step, Traversal};
+use super::find::{Traversal, TraversalStep};
 use super::page::PageBuilder;
 use super::show::{excerpt, printable};
 use super::{Error, ErrorKind, Page, Result, Scope, Tools, one_line};
@@ -269,17 +269,17 @@ fn search_tree(
     search: &Search<'_>,
     traversal: &mut Traversal,
     mut collect: impl FnMut(Vec<Found>) -> ControlFlow<()>,
-) -> Vec<Step> {
+) -> Vec<TraversalStep> {
     let unfinished = RefCell::new(VecDeque::new());
     let batches = std::iter::from_fn(|| {
         let steps = std::iter::from_fn(|| traversal.next(search.tools));
-        let batch: Arc<[Step]> = steps.take(BATCH).collect();
+        let batch: Arc<[TraversalStep]> = steps.take(BATCH).collect();
         unfinished.borrow_mut().push_back(batch.clone());
         Some(batch).filter(|batch| !batch.is_empty())
     });
     let new_worker = || {
         let mut worker = Worker::new(search);
-        move |batch: Arc<[Step]>| worker.search_all(&batch)
+        move |batch: Arc<[TraversalStep]>| worker.search_all(&batch)
     };
     pool::run(batches, new_worker, |found| {
         collect(found)?;

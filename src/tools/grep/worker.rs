@@ -12,7 +12,7 @@ use super::matcher::{Cancellable, Pattern};
 use super::{Grep, Match};
 use crate::File;
 use crate::tools::cursor::TreePosition;
-use crate::tools::find::{Step, shown};
+use crate::tools::find::{TraversalStep, shown};
 use crate::tools::page::{Budget, utf8};
 use crate::tools::{Encoding, SkipReason, Tools};
 
@@ -73,16 +73,16 @@ impl<'a> Worker<'a> {
         Self { search, matcher, searcher: searcher_builder(search.grep).build() }
     }
 
-    pub(super) fn search_all(&mut self, steps: &[Step]) -> Vec<Found> {
+    pub(super) fn search_all(&mut self, steps: &[TraversalStep]) -> Vec<Found> {
         let mut findings = Findings::new(self.search.tools);
         for step in steps {
             if findings.is_full || self.search.should_stop() {
                 break;
             }
             let (reason, path) = match step {
-                Step::Skip(reason, path) => (*reason, path.clone()),
-                Step::Entry(entry) if entry.file_type().is_dir() => continue,
-                Step::Entry(entry) => {
+                TraversalStep::Skip(reason, path) => (*reason, path.clone()),
+                TraversalStep::Entry(entry) if entry.file_type().is_dir() => continue,
+                TraversalStep::Entry(entry) => {
                     let reason = match entry.file_type().is_file().then(|| entry.open()) {
                         None => SkipReason::NotAFile,
                         Some(Err(_)) => SkipReason::Unreadable,

@@ -238,7 +238,10 @@ pub(crate) struct ListedEntry {
     pub(crate) name: Vec<u8>,
     pub(crate) file_type: FileType,
     /// The inode number, or 0 if the backend's listings do not have it.
-    #[cfg_attr(not(feature = "exec"), allow(dead_code, reason = "only Linux sorts by it"))]
+    #[cfg_attr(
+        not(all(feature = "exec", target_os = "linux")),
+        allow(dead_code, reason = "only Linux sorts by it")
+    )]
     pub(crate) ino: u64,
 }
 

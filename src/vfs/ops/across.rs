@@ -31,7 +31,7 @@ impl Context<'_> {
             let ((found, from), to) = both(self.link_source(from), self.entry_in(other, to))?;
             let (from, to) = (from.as_dentry(), to.as_dentry());
             link(self.mounts(), &from, &found, &to, || {
-                let Difference { gained, lost } = Difference::between(&from, &to);
+                let QuotaDifference { gained, lost } = QuotaDifference::between(&from, &to);
                 if gained.limits_bytes() || lost.limits_bytes() {
                     return Err(crosses("a file cannot have names under different byte quotas"));
                 }
@@ -61,7 +61,7 @@ fn rename_across(
     (from_mounts, from): (&MountTable, &Dentry<'_>),
     (to_mounts, to): (&MountTable, &Dentry<'_>),
 ) -> Result<(), Cause> {
-    let (found, quotas) = (from.stat(Access::Remove)?, Difference::between(from, to));
+    let (found, quotas) = (from.stat(Access::Remove)?, QuotaDifference::between(from, to));
     let is_dir = found.is_dir();
     let checked = Move::new(from, Some(found), to, || {
         check_dir_may_cross(from, to, &quotas)?;
@@ -99,7 +99,7 @@ fn rename_across(
 fn check_dir_may_cross(
     from: &Dentry<'_>,
     to: &Dentry<'_>,
-    quotas: &Difference,
+    quotas: &QuotaDifference,
 ) -> Result<(), Cause> {
     let (old, new) = (from.restrictions(), to.restrictions());
     let is_no_xdev =
@@ -133,12 +133,12 @@ fn check_links(from: &Dentry<'_>, found: &Metadata, to: &Dentry<'_>) -> Result<(
 }
 
 /// The quotas that apply only to the destination (`gained`) or only to the source (`lost`).
-struct Difference {
+struct QuotaDifference {
     gained: Quotas,
     lost: Quotas,
 }
 
-impl Difference {
+impl QuotaDifference {
     fn between(from: &Dentry<'_>, to: &Dentry<'_>) -> Self {
         let (old, new) = (from.restrictions().quotas(), to.restrictions().quotas());
         Self { gained: new.without(old), lost: old.without(new) }

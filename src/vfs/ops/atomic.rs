@@ -10,14 +10,14 @@ use super::open::special_file;
 use super::temp_file::TempFile;
 use crate::error::{Cause, OsError};
 use crate::vfs::backend::{self, Replace};
-use crate::vfs::guard::{self, Change};
+use crate::vfs::guard::{self, GuardedChange};
 use crate::vfs::policy::{Extent, Meter, Reservation};
 use crate::vfs::resolve::{Authorized, Components, Dentry, Ending, Last, Writing};
 use crate::vfs::{At, Context, Request, Vfs};
 use crate::{Error, FileType, Metadata, Operation, Permissions, Result};
 
 /// An atomic write in progress, which holds the new contents in a temporary file.
-pub(crate) struct AtomicFile {
+pub(crate) struct AtomicWrite {
     temp: TempFile,
     len: u64,
     /// The metadata of the file to be replaced, from when the write began.
@@ -31,8 +31,8 @@ pub(crate) struct AtomicFile {
 }
 
 // A panic in a sink or a closure leaves no state half updated. See the same impls on `Vfs`.
-impl RefUnwindSafe for AtomicFile {}
-impl UnwindSafe for AtomicFile {}
+impl RefUnwindSafe for AtomicWrite {}
+impl UnwindSafe for AtomicWrite {}
 
 impl Context<'_> {
     pub(crate) fn write_atomic(&self, at: At<'_>, data: &[u8]) -> Result<(), Cause> {
@@ -45,25 +45,32 @@ impl Context<'_> {
             let mut budget = Budget { bytes, room: quotas.reserve(Meter::Usage, len)? };
             let temp = start(target, old.as_ref())?;
             temp.quotas.write_all(&*temp.file, data, 0, &mut budget)?;
-            guard::change(dentry, Change::Contents(data), || {
+            guard::change(dentry, GuardedChange::Contents(data), || {
                 finish(temp, old.as_ref(), Replace::Yes, name)
             })
         })
     }
 
-    pub(crate) fn create_atomic(&self, at: At<'_>) -> Result<AtomicFile, Cause> {
+    pub(crate) fn create_atomic(&self, at: At<'_>) -> Result<AtomicWrite, Cause> {
         self.resolve(at, Last::Create, Components::One, |dentry| {
             let (target, old) = examine(dentry)?;
             // Check the entry quota now, so that the caller does not write the whole file only to
             // have `commit` refused.
             reserve_name(dentry, old.as_ref())?;
             let (temp, vfs) = (start(target, old.as_ref())?, self.vfs.clone());
-            Ok(AtomicFile { temp, len: 0, old, has_failed: false, vfs, spelling: self.path.into() })
+            Ok(AtomicWrite {
+                temp,
+                len: 0,
+                old,
+                has_failed: false,
+                vfs,
+                spelling: self.path.into(),
+            })
         })
     }
 }
 
-impl AtomicFile {
+impl AtomicWrite {
     pub(crate) fn path(&self) -> &Path {
         &self.spelling
     }

@@ -8,7 +8,7 @@ use super::symlinks;
 use super::usage::{creating, record_name, releasing};
 use crate::error::{Cause, OsError};
 use crate::vfs::context::both;
-use crate::vfs::guard::{self, Change};
+use crate::vfs::guard::{self, GuardedChange};
 use crate::vfs::policy::{Meter, Reservation};
 use crate::vfs::resolve::{
     Authorized, Components, Dentry, Dir, Ending, Last, Missing, MountTable, OwnedDentry, Removing,
@@ -27,7 +27,7 @@ impl Context<'_> {
             let new = dentry.authorize_create(FileType::Dir)?;
             let make = || creating(&new, |dir, name| dir.create_dir(name, permissions));
             let counted = || dentry.restrictions().quotas().create(make);
-            guard::change(dentry, Change::Create(FileType::Dir), counted)
+            guard::change(dentry, GuardedChange::Create(FileType::Dir), counted)
         })
     }
 
@@ -61,7 +61,7 @@ impl Context<'_> {
                 None => dentry.restrictions().quotas().reserve(Meter::Entries, 1)?,
             };
             let make = || creating(&new, |dir, name| dir.create_dir(name, permissions));
-            guard::change(dentry, Change::Create(FileType::Dir), make)?;
+            guard::change(dentry, GuardedChange::Create(FileType::Dir), make)?;
             entry.spend(1);
             Ok(())
         };
@@ -127,7 +127,7 @@ impl Context<'_> {
         self.change_entry(at, |dentry| {
             let new = dentry.authorize_create(FileType::Symlink)?;
             dentry.expect_new_name()?;
-            guard::change(dentry, Change::Symlink(&path::to_bytes(target)), || {
+            guard::change(dentry, GuardedChange::Symlink(&path::to_bytes(target)), || {
                 let _depth = symlinks::lock_depth(dentry, FileType::Symlink)?;
                 symlinks::check_target(target, dentry)?;
                 dentry
@@ -203,7 +203,7 @@ pub(super) fn link(
 
 pub(super) fn unlink(dentry: &Dentry<'_>) -> Result<(), Cause> {
     let entry = dentry.authorize(Removing, FileType::File)?;
-    guard::change(dentry, Change::Remove, || remove_file(entry))
+    guard::change(dentry, GuardedChange::Remove, || remove_file(entry))
 }
 
 pub(super) fn remove_file(entry: Authorized<'_, Removing>) -> Result<(), Cause> {

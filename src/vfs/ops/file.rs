@@ -26,7 +26,7 @@ pub(crate) struct File {
     spelling: SmallVec<[u8; 48]>,
     /// The restrictions that the file was opened under, or `None` if there is nothing to check,
     /// count or audit. Clones of the file share this value.
-    origin: Option<Arc<Origin>>,
+    origin: Option<Arc<FileOrigin>>,
     /// The handle that opened the file, if the file was opened read-only and so has not had a
     /// private copy made. It may then still have hard links outside the sandbox.
     reader_of: Option<Arc<Vfs>>,
@@ -37,7 +37,7 @@ impl RefUnwindSafe for File {}
 impl UnwindSafe for File {}
 
 /// Where and how a file was opened.
-struct Origin {
+struct FileOrigin {
     vfs: Arc<Vfs>,
     /// The file's real path, or `None` for a temporary file, which no rule can match.
     path: Option<OwnedRealPath>,
@@ -76,7 +76,7 @@ impl Context<'_> {
                     && restrictions.quotas().is_empty()
                     && self.vfs.sinks.is_empty();
                 let origin = (!is_free)
-                    .then(|| Origin::of_entry(self, dentry, &*file, how, quotas))
+                    .then(|| FileOrigin::of_entry(self, dentry, &*file, how, quotas))
                     .transpose()?;
                 let may_be_shared = !how.write && dentry.mount().copies_shared_files();
                 let reader_of = may_be_shared.then(|| self.vfs.clone());
@@ -86,7 +86,7 @@ impl Context<'_> {
     }
 }
 
-impl Origin {
+impl FileOrigin {
     fn new(cx: &Context<'_>, how: Open, quotas: FileQuotas) -> Self {
         let position = (how.write && !how.append && quotas.needs_offset()).then(Mutex::default);
         Self { vfs: cx.vfs.clone(), path: None, how, opened: None, quotas, position }
@@ -151,7 +151,11 @@ impl Origin {
 
 impl File {
     #[inline(always)]
-    fn new(cx: &Context<'_>, file: Box<dyn backend::File>, origin: Option<Arc<Origin>>) -> Self {
+    fn new(
+        cx: &Context<'_>,
+        file: Box<dyn backend::File>,
+        origin: Option<Arc<FileOrigin>>,
+    ) -> Self {
         Self {
             file,
             spelling: SmallVec::from_slice(&path::to_bytes(cx.path)),
@@ -166,7 +170,7 @@ impl File {
         quotas: FileQuotas,
     ) -> Self {
         let how = Open { read: true, ..Open::CREATE };
-        Self::new(cx, file, Some(Arc::new(Origin::new(cx, how, quotas))))
+        Self::new(cx, file, Some(Arc::new(FileOrigin::new(cx, how, quotas))))
     }
 
     pub(crate) fn path(&self) -> Cow<'_, Path> {
@@ -178,7 +182,7 @@ impl File {
     fn run<T>(
         &self,
         operation: Operation,
-        work: impl FnOnce(Option<(&Context<'_>, &Origin)>) -> Result<T, Cause>,
+        work: impl FnOnce(Option<(&Context<'_>, &FileOrigin)>) -> Result<T, Cause>,
     ) -> io::Result<T> {
         let path = self.path();
         let result = match &self.origin {
@@ -233,7 +237,7 @@ impl File {
     }
 
     #[inline]
-    fn counting(&self) -> Option<&Origin> {
+    fn counting(&self) -> Option<&FileOrigin> {
         self.origin.as_deref().filter(|origin| origin.how.write && !origin.quotas.quotas.is_empty())
     }
 
@@ -258,7 +262,12 @@ impl File {
         self.write_counted(origin, data, offset).or_else(|cause| self.report_write(cause))
     }
 
-    fn write_counted(&self, origin: &Origin, data: &[u8], offset: Offset) -> Result<usize, Cause> {
+    fn write_counted(
+        &self,
+        origin: &FileOrigin,
+        data: &[u8],
+        offset: Offset,
+    ) -> Result<usize, Cause> {
         origin.quotas.write(&*self.file, data, offset, &mut Budget::new(&origin.quotas.quotas))
     }
 
@@ -354,7 +363,7 @@ impl File {
     /// Returns whether this is the empty substitute for a masked file.
     #[cfg(feature = "tools")]
     pub(crate) fn is_masked(&self) -> bool {
-        self.origin.as_deref().is_some_and(Origin::is_masked)
+        self.origin.as_deref().is_some_and(FileOrigin::is_masked)
     }
 
     /// Returns a descriptor to use as a command's standard stream, or `None` for a masked file. A

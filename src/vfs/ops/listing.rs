@@ -4,7 +4,9 @@ use std::io;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use crate::error::{Cause, OsError};
-use crate::vfs::resolve::{Components, Dentry, Descent, Last, MountTable, Order, Visit, WeakDir};
+use crate::vfs::resolve::{
+    Components, Dentry, Descent, Last, ListingOrder, MountTable, Visit, WeakDir,
+};
 use crate::vfs::{At, Context, ListedEntry};
 use crate::{Access, FileType};
 
@@ -101,7 +103,7 @@ impl Listing {
     }
 
     /// Sets the order for the rest of the current directory, and for every directory entered later.
-    pub(crate) fn set_order(&mut self, order: Order) {
+    pub(crate) fn set_order(&mut self, order: ListingOrder) {
         self.descent.set_order(order);
     }
 

@@ -27,7 +27,7 @@ mod temp_file;
 mod usage;
 mod xattr;
 
-pub(crate) use self::atomic::AtomicFile;
+pub(crate) use self::atomic::AtomicWrite;
 pub(crate) use self::attributes::Attribute;
 pub(crate) use self::contents::Reader;
 pub(crate) use self::file::File;

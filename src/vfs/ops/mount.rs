@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::error::{Cause, OsError};
-use crate::vfs::resolve::{Components, Dir, Inspecting, Last, Mount, MountTable, Role};
+use crate::vfs::resolve::{Components, Dir, Inspecting, Last, Mount, MountRole, MountTable};
 use crate::vfs::{At, Context, Vfs, path};
 use crate::{Access, ErrorKind, FileType};
 
@@ -22,7 +22,7 @@ impl Context<'_> {
             let restrictions = dentry.restrictions().beneath(&within);
             let authorized = dentry.authorize(Inspecting, FileType::Dir)?;
             Ok(Mount {
-                role: Role::Top { alias: alias_of(mounts, &location) },
+                role: MountRole::Top { alias: alias_of(mounts, &location) },
                 location,
                 restrictions,
                 dir: authorized.open_dir()?,
@@ -46,7 +46,7 @@ impl Context<'_> {
             return Err(Cause::new(ErrorKind::InvalidInput, "the root cannot be covered"));
         }
         let mut joined = Vfs::clone(self.vfs);
-        if matches!(role, Role::Inner) {
+        if matches!(role, MountRole::Inner) {
             joined.mounts.remove_beneath(&location);
         }
         joined.add_host_rules(other.host_rules.iter())?;
@@ -63,13 +63,13 @@ impl Context<'_> {
 /// that the caller opened that mount by.
 fn alias_of(mounts: &MountTable, location: &[u8]) -> Option<Vec<u8>> {
     let (top, rest) = mounts.top_of(location)?;
-    let Role::Top { alias: Some(alias) } = &top.role else { return None };
+    let MountRole::Top { alias: Some(alias) } = &top.role else { return None };
     Some(path::join(alias, rest))
 }
 
 /// Returns the mounts of `mounts` with its root, and everything beneath that root, moved to
 /// `location`. Later mounts in the result take precedence.
-fn relocate(mounts: &MountTable, location: &[u8], role: &Role) -> Vec<Mount> {
+fn relocate(mounts: &MountTable, location: &[u8], role: &MountRole) -> Vec<Mount> {
     let root = &mounts.root().location;
     // If the root lies inside another mount of the same table, it hides part of that mount. Keep it
     // at its old location too, or the handle's user could expose the hidden part by mounting the
@@ -78,7 +78,7 @@ fn relocate(mounts: &MountTable, location: &[u8], role: &Role) -> Vec<Mount> {
     let staying = mounts.iter().filter(|mount| hides || !path::is_within(&mount.location, root));
     let moved = mounts.iter().filter_map(|mount| {
         let rest = path::strip_prefix(&mount.location, root)?;
-        let role = if rest.is_empty() { role.clone() } else { Role::Inner };
+        let role = if rest.is_empty() { role.clone() } else { MountRole::Inner };
         Some(Mount { location: path::join(location, rest), role, ..Mount::clone(mount) })
     });
     staying.map(|mount| Mount::clone(mount)).chain(moved).collect()
@@ -89,7 +89,7 @@ fn mount_point(
     mounts: &MountTable,
     path: &Path,
     incoming: &Mount,
-) -> Result<(Vec<u8>, Role), Cause> {
+) -> Result<(Vec<u8>, MountRole), Cause> {
     let text = path::parse(path)?;
     let outside = path::is_absolute(&text) && !mounts.rooted && mounts.top_of(&text).is_none();
     if outside && !mounts.strict && !path::has_dot_dot(&text) {
@@ -97,12 +97,12 @@ fn mount_point(
         // A host directory that is mounted at its own path stays reachable by both its canonical
         // path and its alias.
         return Ok(match &incoming.role {
-            Role::Top { alias }
+            MountRole::Top { alias }
                 if location == incoming.location || alias.as_ref() == Some(&location) =>
             {
                 (incoming.location.clone(), incoming.role.clone())
             }
-            _ => (location, Role::Top { alias: None }),
+            _ => (location, MountRole::Top { alias: None }),
         });
     }
     let without_slash: PathBuf = path.components().collect();
@@ -119,7 +119,7 @@ fn mount_point(
             }
             // A mount that replaces a top-level mount is top-level too.
             let location = dentry.location();
-            let role = mounts.get(&location).map_or(Role::Inner, |old| old.role.clone());
+            let role = mounts.get(&location).map_or(MountRole::Inner, |old| old.role.clone());
             Ok((location, role))
         },
     )

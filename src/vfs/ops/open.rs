@@ -4,7 +4,7 @@ use super::counted::FileQuotas;
 use super::hard_links::{self, OldContents};
 use crate::error::{Cause, OsError};
 use crate::vfs::backend::{self, Create, Open};
-use crate::vfs::guard::{self, Change};
+use crate::vfs::guard::{self, GuardedChange};
 use crate::vfs::policy::{Meter, Reservation};
 use crate::vfs::resolve::{Dentry, Ending, Last, MountTable, Reading, Writing};
 use crate::{Access, ErrorKind, FileType, Metadata};
@@ -145,8 +145,8 @@ fn open_unless_shared(
             })
         })
     };
-    let file =
-        guard::change(dentry, Change::CreateFile, open).map_err(|cause| explain(dentry, cause))?;
+    let file = guard::change(dentry, GuardedChange::CreateFile, open)
+        .map_err(|cause| explain(dentry, cause))?;
     let found = file.metadata()?;
     if !found.is_file() {
         return Err(special_file(found.file_type));

@@ -209,7 +209,7 @@ impl Context<'_> {
                 _ => Err(Cause::new(ErrorKind::SpecialFile, "a FIFO cannot be made here")),
             })
         };
-        let change = crate::vfs::guard::Change::Create(FileType::Fifo);
+        let change = crate::vfs::guard::GuardedChange::Create(FileType::Fifo);
         crate::vfs::guard::change(dentry, change, || dentry.restrictions().quotas().create(create))
     }
 

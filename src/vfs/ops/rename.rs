@@ -11,7 +11,7 @@ use super::usage::releasing;
 use crate::error::{Cause, OsError};
 use crate::vfs::backend::{self, Replace};
 use crate::vfs::context::both;
-use crate::vfs::guard::{self, Verdict};
+use crate::vfs::guard::{self, GuardVerdict};
 use crate::vfs::lock::RenameGuard;
 use crate::vfs::policy::Meter;
 use crate::vfs::resolve::{Authorized, Dentry, Ending, MountTable, RealPath, Writing};
@@ -38,7 +38,7 @@ pub(super) fn rename(
         let checked = Move::check(mounts, from, to)?;
         let allowed = check_replace(to, how)?;
         check_endings(mounts, from, to, how)?;
-        if let Verdict::Install(contents) = verdict {
+        if let GuardVerdict::Install(contents) = verdict {
             return checked.apply(|from_dir, _| {
                 guard::install(&checked.destination, &contents, &from.peek()?, allowed)?;
                 releasing(from, || Ok(from_dir.remove_file(from.name())?))

@@ -40,16 +40,16 @@ impl Context<'_> {
 pub(super) struct TempFile {
     pub(super) file: Box<dyn backend::File>,
     pub(super) quotas: FileQuotas,
-    pub(super) target: Target,
+    pub(super) target: TempTarget,
 }
 
 /// The entry that a temporary file will become, and the file's temporary name, if it has one.
-pub(super) struct Target {
+pub(super) struct TempTarget {
     entry: OwnedAuthorized,
     temp_name: Option<TempName>,
 }
 
-impl Target {
+impl TempTarget {
     pub(super) fn get(&self) -> Authorized<'_> {
         self.entry.get()
     }
@@ -65,7 +65,7 @@ impl Target {
     }
 }
 
-impl Drop for Target {
+impl Drop for TempTarget {
     fn drop(&mut self) {
         let _ = self.remove_temp_name();
     }
@@ -75,7 +75,7 @@ impl TempFile {
     pub(super) fn new(entry: Authorized<'_>, permissions: Permissions) -> Result<Self, Cause> {
         let all = entry.dentry().restrictions().quotas();
         let mut room = all.reserve(Meter::Usage, ENTRY_COST)?;
-        let mut target = Target { entry: OwnedAuthorized::new(entry), temp_name: None };
+        let mut target = TempTarget { entry: OwnedAuthorized::new(entry), temp_name: None };
         let file = match entry.apply(|dir, name| dir.create_unnamed(name, permissions))? {
             Some(file) => file,
             None => {

@@ -22,10 +22,10 @@ use crate::{Access, ErrorKind, Metadata};
 /// The state of one inode, shared by all the files that have it open under a usage quota.
 pub(super) struct Tracked {
     id: FileId,
-    state: Mutex<State>,
+    state: Mutex<TrackedState>,
 }
 
-pub(super) struct State {
+pub(super) struct TrackedState {
     id: FileId,
     len: u64,
     /// The quotas to refund when the file is closed. This is set only while the file has no name.
@@ -44,7 +44,7 @@ impl Tracked {
         let mut table = table(id);
         let slot = table.entry(id).or_default();
         slot.upgrade().unwrap_or_else(|| {
-            let state = Mutex::new(State { id, len: 0, payer: None });
+            let state = Mutex::new(TrackedState { id, len: 0, payer: None });
             let tracked = Arc::new(Self { id, state });
             *slot = Arc::downgrade(&tracked);
             tracked
@@ -85,7 +85,7 @@ impl Tracked {
 
     /// Locks the state, so that no other thread changes the file's length or removes its last name.
     /// The Linux counterpart is the inode lock.
-    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+    pub(super) fn lock(&self) -> MutexGuard<'_, TrackedState> {
         lock_across_calls(&self.state)
     }
 }
@@ -100,7 +100,7 @@ impl Drop for Tracked {
     }
 }
 
-impl State {
+impl TrackedState {
     pub(super) fn len(&self) -> u64 {
         self.len
     }
@@ -232,7 +232,7 @@ impl Context<'_> {
 
 /// Measures the space taken by the root and by each writable mount.
 pub(in crate::vfs) fn scan_usage(mounts: &MountTable) -> Result<Ledger, Cause> {
-    let mut scan = Scan { ledger: Ledger::default(), seen: HashSet::new() };
+    let mut scan = UsageScan { ledger: Ledger::default(), seen: HashSet::new() };
     for mount in mounts.iter() {
         if Arc::ptr_eq(mount, mounts.root()) || !mount.restrictions.read_only {
             scan.add_mount(mounts, &Dentry::root_of(mount)).map_err(|cause| match cause {
@@ -246,14 +246,14 @@ pub(in crate::vfs) fn scan_usage(mounts: &MountTable) -> Result<Ledger, Cause> {
     Ok(scan.ledger)
 }
 
-struct Scan {
+struct UsageScan {
     ledger: Ledger,
     /// The directories that have been counted. A directory may be mounted twice, but must count
     /// once.
     seen: HashSet<FileId>,
 }
 
-impl Scan {
+impl UsageScan {
     fn add_mount(&mut self, mounts: &MountTable, root: &Dentry<'_>) -> Result<(), Cause> {
         if !self.seen.insert(root.peek()?.id) {
             return Ok(());

@@ -6,26 +6,26 @@
 
 use std::sync::Arc;
 
-use super::glob::Pattern;
+use super::glob::GlobPattern;
 
 /// The patterns that apply to the entries of one directory.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Gitignore {
     /// Each pattern, with the index of the segment that this directory's entries are matched
     /// against. The last pattern that matches decides.
-    live: Vec<(Arc<Pattern>, usize)>,
+    live: Vec<(Arc<GlobPattern>, usize)>,
 }
 
 impl Gitignore {
     /// Adds a pattern that is relative to this directory. The error says why the pattern is
     /// invalid.
     pub(crate) fn add(&mut self, line: &str) -> Result<(), &'static str> {
-        self.live.push((Pattern::parse(line)?.into(), 0));
+        self.live.push((GlobPattern::parse(line)?.into(), 0));
         Ok(())
     }
 
     pub(crate) fn matches(&self, name: &[u8], is_dir: bool) -> bool {
-        let decides = |(pattern, index): &&(Arc<Pattern>, usize)| {
+        let decides = |(pattern, index): &&(Arc<GlobPattern>, usize)| {
             index + 1 == pattern.segments.len()
                 && (is_dir || !pattern.only_dirs)
                 && pattern.segments[*index].matches_bytes(name)

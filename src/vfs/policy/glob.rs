@@ -16,7 +16,7 @@ use unicode_normalization::UnicodeNormalization;
 pub(super) const MAX_SEGMENTS: usize = 64;
 
 #[derive(Debug)]
-pub(super) struct Pattern {
+pub(super) struct GlobPattern {
     pub(super) segments: Vec<Segment>,
     /// Whether the pattern ends in a slash, and so matches only directories.
     pub(super) only_dirs: bool,
@@ -51,7 +51,7 @@ enum Reading {
 }
 
 /// A file name, converted to the forms that each [`Reading`] needs.
-pub(super) enum Name<'a> {
+pub(super) enum MatchedName<'a> {
     /// An ASCII name, which is the usual case and needs no conversion.
     Ascii(&'a [u8]),
     Other {
@@ -61,7 +61,7 @@ pub(super) enum Name<'a> {
     },
 }
 
-impl<'a> Name<'a> {
+impl<'a> MatchedName<'a> {
     pub(super) fn new(bytes: &'a [u8]) -> Self {
         if bytes.is_ascii() {
             return Self::Ascii(bytes);
@@ -81,10 +81,10 @@ enum Token {
 
 /// Returns the reason if `line` is not a valid pattern.
 pub(crate) fn check_pattern(line: &str) -> Result<(), &'static str> {
-    Pattern::parse(line).map(drop)
+    GlobPattern::parse(line).map(drop)
 }
 
-impl Pattern {
+impl GlobPattern {
     /// Parses one line. Git treats a blank line, a comment or a malformed pattern as matching
     /// nothing. Here they are errors, because a rule that silently matched nothing would leave
     /// files unprotected.
@@ -345,21 +345,23 @@ impl Segment {
         glob(&self.bytes, name.iter().map(|&byte| byte.into()), Reading::Bytes)
     }
 
-    pub(super) fn matches(&self, name: &Name<'_>) -> bool {
+    pub(super) fn matches(&self, name: &MatchedName<'_>) -> bool {
         let matches_as = |reading| match (reading, name) {
-            (Reading::Folded, Name::Ascii(name)) => {
+            (Reading::Folded, MatchedName::Ascii(name)) => {
                 let lower = name.iter().map(|byte| byte.to_ascii_lowercase().into());
                 glob(&self.folded, lower, reading)
             }
-            (Reading::Folded, Name::Other { folded, .. }) => {
+            (Reading::Folded, MatchedName::Other { folded, .. }) => {
                 glob(&self.folded, folded.chars(), reading)
             }
-            (Reading::Chars, Name::Other { text, .. }) => glob(&self.chars, text.chars(), reading),
-            (_, Name::Ascii(bytes) | Name::Other { bytes, .. }) => {
+            (Reading::Chars, MatchedName::Other { text, .. }) => {
+                glob(&self.chars, text.chars(), reading)
+            }
+            (_, MatchedName::Ascii(bytes) | MatchedName::Other { bytes, .. }) => {
                 glob(&self.bytes, bytes.iter().map(|&byte| byte.into()), reading)
             }
         };
-        if self.is_plain && matches!(name, Name::Ascii(_)) {
+        if self.is_plain && matches!(name, MatchedName::Ascii(_)) {
             return matches_as(if self.in_exception { Reading::Bytes } else { Reading::Folded });
         }
         let mut readings = [Reading::Folded, Reading::Bytes, Reading::Chars].into_iter();

@@ -17,7 +17,7 @@ pub(crate) use self::quota::usage::QuotaUsage;
 pub(crate) use self::quota::{ENTRY_COST, Extent, Ledger, Meter, Quotas, Reservation};
 #[cfg(feature = "exec")]
 pub(crate) use self::restrictions::needs::{Needs, QuotaNeed};
-pub(crate) use self::restrictions::{Layer, Restrictions};
+pub(crate) use self::restrictions::{PolicyLayer, Restrictions};
 
 /// Rules and quotas, for [`Sandbox::restrict`](crate::Sandbox::restrict).
 ///
@@ -43,9 +43,9 @@ pub struct Policy {
     deny: Vec<String>,
     protect: Vec<String>,
     mask: Vec<String>,
-    rules: Vec<Rule>,
+    rules: Vec<ClosureRule>,
     read_only: bool,
-    limits: quota::Limits,
+    limits: quota::QuotaLimits,
     pub(crate) modes: Vec<HandleMode>,
     /// The host paths of the file that this was read from, which it protects.
     pub(crate) sources: Vec<PathBuf>,
@@ -136,7 +136,7 @@ impl Policy {
         name: impl Into<String>,
         allows: impl Fn(Access, &Path) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.rules.push(Rule { name: name.into().into(), allows: Arc::new(allows) });
+        self.rules.push(ClosureRule { name: name.into().into(), allows: Arc::new(allows) });
         self
     }
 
@@ -226,12 +226,12 @@ impl Access {
 type Allows = dyn Fn(Access, &Path) -> bool + Send + Sync;
 
 #[derive(Clone)]
-struct Rule {
+struct ClosureRule {
     name: Arc<str>,
     allows: Arc<Allows>,
 }
 
-impl fmt::Debug for Rule {
+impl fmt::Debug for ClosureRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.name.fmt(f)
     }

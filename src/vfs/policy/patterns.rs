@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::glob::{self, Name, Pattern, Segment};
+use super::glob::{self, GlobPattern, MatchedName, Segment};
 
 /// What a pattern does to the entries that it matches. The variants are ordered from weakest to
 /// strongest.
@@ -46,7 +46,7 @@ struct Block {
 }
 
 impl List {
-    pub(super) fn new(effect: Effect, patterns: Vec<(Pattern, Arc<str>)>) -> Option<Arc<Self>> {
+    pub(super) fn new(effect: Effect, patterns: Vec<(GlobPattern, Arc<str>)>) -> Option<Arc<Self>> {
         let mut blocks = Vec::<Block>::new();
         for (pattern, text) in patterns {
             let room = |block: &Block| glob::MAX_SEGMENTS - block.segments.len();
@@ -81,7 +81,7 @@ impl Block {
         ends: [0; 128],
     };
 
-    fn add(&mut self, pattern: Pattern, text: &Arc<str>) {
+    fn add(&mut self, pattern: GlobPattern, text: &Arc<str>) {
         self.first += 1 << self.segments.len();
         let mut bit = 0;
         for segment in pattern.segments {
@@ -101,9 +101,9 @@ impl Block {
 
     /// Returns the subset of the `live` segments that match `name`.
     #[inline]
-    fn matching(&self, live: u64, name: &Name<'_>) -> u64 {
+    fn matching(&self, live: u64, name: &MatchedName<'_>) -> u64 {
         let mut candidates = match *name {
-            Name::Ascii(&[first, .., last] | &[first @ last]) => {
+            MatchedName::Ascii(&[first, .., last] | &[first @ last]) => {
                 live & self.starts[usize::from(first)] & self.ends[usize::from(last)]
             }
             _ => live,
@@ -210,12 +210,16 @@ impl Patterns {
             let name;
             (name, path) = crate::vfs::path::split_first(path);
             let is_dir = is_dir || !path.is_empty();
-            self.step(state, &if ascii { Name::Ascii(name) } else { Name::new(name) }, is_dir);
+            self.step(
+                state,
+                &if ascii { MatchedName::Ascii(name) } else { MatchedName::new(name) },
+                is_dir,
+            );
         }
     }
 
     #[inline]
-    fn step(&self, state: &mut MatchState, name: &Name<'_>, is_dir: bool) {
+    fn step(&self, state: &mut MatchState, name: &MatchedName<'_>, is_dir: bool) {
         let mut index = 0;
         for list in &self.0 {
             let mut decision = None;

@@ -15,7 +15,7 @@ use crate::error::{Cause, Quota};
 pub(crate) const ENTRY_COST: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Limits {
+pub(super) struct QuotaLimits {
     pub(super) bytes_written: Option<u64>,
     pub(super) entries_created: Option<u64>,
     pub(super) file_size: Option<u64>,
@@ -52,12 +52,12 @@ impl Extent {
 }
 
 /// A function that measures the tree that a `max_usage` quota covers.
-type Scan = Box<dyn Fn() -> Result<Ledger, Cause> + Send + Sync>;
+type MeasureUsage = Box<dyn Fn() -> Result<Ledger, Cause> + Send + Sync>;
 
 /// The counters of one policy.
 #[derive(Default)]
 struct Counters {
-    limits: Limits,
+    limits: QuotaLimits,
     bytes_written: AtomicU64,
     entries_created: AtomicU64,
     usage: AtomicU64,
@@ -68,7 +68,7 @@ struct Counters {
     /// change is discarded.
     begun: AtomicU64,
     ended: AtomicU64,
-    scan: OnceLock<Scan>,
+    scan: OnceLock<MeasureUsage>,
     ledger: Mutex<Ledger>,
 }
 
@@ -110,7 +110,7 @@ impl Counters {
         let counter = |quota, used, limit: Option<u64>, weight| {
             limit.map(|limit| Counter { quota, used, limit, weight })
         };
-        let Limits { bytes_written, entries_created, usage, .. } = self.limits;
+        let QuotaLimits { bytes_written, entries_created, usage, .. } = self.limits;
         let total = match meter {
             Meter::Bytes => counter(Quota::BytesWritten, &self.bytes_written, bytes_written, 1),
             Meter::Entries | Meter::Names => {
@@ -150,9 +150,9 @@ impl Counters {
 pub(crate) struct Quotas(Option<Arc<Vec<Arc<Counters>>>>);
 
 impl Quotas {
-    pub(super) fn new(limits: Limits) -> Self {
+    pub(super) fn new(limits: QuotaLimits) -> Self {
         let counters = || Arc::new(vec![Arc::new(Counters { limits, ..Counters::default() })]);
-        Self((limits != Limits::default()).then(counters))
+        Self((limits != QuotaLimits::default()).then(counters))
     }
 
     #[inline]
@@ -256,7 +256,7 @@ impl Quotas {
 
     /// Sets the `scan` function of the innermost `max_usage` quota, which must be new, and runs the
     /// first count.
-    pub(crate) fn start_usage(&self, scan: Scan) -> Result<(), Cause> {
+    pub(crate) fn start_usage(&self, scan: MeasureUsage) -> Result<(), Cause> {
         let Some(newest) = self.with_usage().next_back() else { return Ok(()) };
         newest.scan.get_or_init(|| scan);
         newest.recount()

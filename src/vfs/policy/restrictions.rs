@@ -8,30 +8,30 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rpds::ListSync;
 
-use super::glob::{Pattern, fold_case};
+use super::glob::{GlobPattern, fold_case};
 use super::patterns::List;
-use super::{Access, Effect, MatchState, Patterns, Policy, Quotas, Rule};
+use super::{Access, ClosureRule, Effect, MatchState, Patterns, Policy, Quotas};
 use crate::Metadata;
 use crate::error::{Cause, ErrorKind};
 use crate::vfs::path;
 
 /// A [`Policy`] compiled for one call of `restrict`.
 #[derive(Debug, Default)]
-pub(crate) struct Layer {
+pub(crate) struct PolicyLayer {
     patterns: Patterns,
     closures: Vec<Arc<Closure>>,
     quotas: Quotas,
     read_only: bool,
 }
 
-impl Layer {
+impl PolicyLayer {
     /// Compiles `policy` for the sandbox whose root is at the location `root`.
     pub(crate) fn new(policy: &Policy, root: &[u8]) -> Result<Self, Cause> {
         let compile = |text: &String| {
             let host_path = text.starts_with('/')
                 && !root.is_empty()
                 && path::strip_prefix(text.as_bytes(), root).is_some();
-            let pattern = match Pattern::parse(text) {
+            let pattern = match GlobPattern::parse(text) {
                 Ok(_) if host_path => Err("it is a host path; write it from the root, as ./name"),
                 other => other,
             };
@@ -51,7 +51,7 @@ impl Layer {
             ));
         }
         let closure =
-            |rule: &Rule| Arc::new(Closure { rule: rule.clone(), roots: Mutex::default() });
+            |rule: &ClosureRule| Arc::new(Closure { rule: rule.clone(), roots: Mutex::default() });
         Ok(Self {
             patterns: Patterns(lists),
             closures: policy.rules.iter().map(closure).collect(),
@@ -62,7 +62,7 @@ impl Layer {
 
     /// Creates a layer that applies `effect` to the single entry at the plain path `within`.
     pub(crate) fn literal(effect: Effect, within: &[u8]) -> Result<Self, Cause> {
-        let pattern = Pattern::literal(path::names(within)).ok_or_else(|| {
+        let pattern = GlobPattern::literal(path::names(within)).ok_or_else(|| {
             Cause::new(ErrorKind::InvalidPolicy, "the file lies too deep in the root to protect")
         })?;
         let text = format!("/{}", String::from_utf8_lossy(within));
@@ -78,7 +78,8 @@ impl Layer {
             let (mark, line) = text.split_at(usize::from(text.starts_with('!')));
             let beneath = |top: &Vec<u8>| path::strip_prefix(line.as_bytes(), top);
             let rest = tops.iter().find_map(beneath).filter(|_| line.starts_with('/'))?;
-            let pattern = Pattern::parse(&format!("{mark}/{}", str::from_utf8(rest).ok()?)).ok()?;
+            let pattern =
+                GlobPattern::parse(&format!("{mark}/{}", str::from_utf8(rest).ok()?)).ok()?;
             Some((pattern, text.clone()))
         };
         let lists = patterns
@@ -95,16 +96,16 @@ impl Layer {
 
     /// Returns the layer's patterns for a mount whose root is at the path `within`, relative to the
     /// directory that the patterns start from.
-    fn patterns_at(&self, within: &[u8]) -> Rules {
+    fn patterns_at(&self, within: &[u8]) -> MountRules {
         let mut root_state = self.patterns.origin();
         self.patterns.advance(&mut root_state, within, true);
-        Rules { patterns: self.patterns.clone(), root_state, ..Rules::default() }
+        MountRules { patterns: self.patterns.clone(), root_state, ..MountRules::default() }
     }
 }
 
 #[derive(Debug)]
 struct Closure {
-    rule: Rule,
+    rule: ClosureRule,
     /// The root paths of the mounts that use this closure, each with a count of such mounts. A
     /// mount builds the closure's argument from its root path, so these directories must not be
     /// moved.
@@ -147,9 +148,9 @@ impl Drop for RootedClosure {
     }
 }
 
-/// The rules of one or more [`Layer`]s, as they apply to one mount.
+/// The rules of one or more [`PolicyLayer`]s, as they apply to one mount.
 #[derive(Debug, Default)]
-struct Rules {
+struct MountRules {
     patterns: Patterns,
     root_state: MatchState,
     closures: Vec<Arc<RootedClosure>>,
@@ -181,28 +182,32 @@ pub(crate) struct Restrictions {
     has_closures: bool,
     /// The rules from each call of `restrict`, newest first. Handles share the list's tail, so
     /// adding a layer takes constant time.
-    layers: ListSync<Rules>,
+    layers: ListSync<MountRules>,
     /// All of `layers` merged into one, computed on first use.
-    merged: OnceLock<Arc<Rules>>,
+    merged: OnceLock<Arc<MountRules>>,
 }
 
 impl Restrictions {
     /// Adds `layer` to this mount. `within` is the path of the mount's root, relative to the
     /// directory that the layer's patterns start from. `origin` is the path of that directory as
     /// the layer's closures see it.
-    pub(crate) fn add(&mut self, layer: &Layer, origin: &[u8], within: &[u8]) {
+    pub(crate) fn add(&mut self, layer: &PolicyLayer, origin: &[u8], within: &[u8]) {
         let rooted = |closure| RootedClosure::new(closure, closure_path(origin, within));
         let closures = layer.closures.iter().map(rooted).collect();
         self.read_only |= layer.read_only;
-        self.push(Rules { closures, quotas: layer.quotas.clone(), ..layer.patterns_at(within) });
+        self.push(MountRules {
+            closures,
+            quotas: layer.quotas.clone(),
+            ..layer.patterns_at(within)
+        });
     }
 
     /// Like [`Self::add`], but adds only the layer's patterns.
-    pub(crate) fn add_patterns(&mut self, layer: &Layer, within: &[u8]) {
+    pub(crate) fn add_patterns(&mut self, layer: &PolicyLayer, within: &[u8]) {
         self.push(layer.patterns_at(within));
     }
 
-    fn push(&mut self, rules: Rules) {
+    fn push(&mut self, rules: MountRules) {
         self.has_patterns |= !rules.patterns.is_empty();
         self.has_masks |= rules.patterns.has_masks();
         self.has_closures |= !rules.closures.is_empty();
@@ -211,16 +216,16 @@ impl Restrictions {
     }
 
     pub(crate) fn set_quotas(&mut self, quotas: Quotas) {
-        let Rules { patterns, root_state, closures, .. } = self.rules();
+        let MountRules { patterns, root_state, closures, .. } = self.rules();
         let (patterns, root_state, closures) =
             (patterns.clone(), root_state.clone(), closures.clone());
         self.layers = ListSync::default();
-        self.push(Rules { patterns, root_state, closures, quotas });
+        self.push(MountRules { patterns, root_state, closures, quotas });
     }
 
     /// Returns the same restrictions for a mount whose root is this mount's subdirectory `within`.
     pub(crate) fn beneath(&self, within: &[u8]) -> Self {
-        let Rules { patterns, root_state, closures, quotas } = self.rules();
+        let MountRules { patterns, root_state, closures, quotas } = self.rules();
         let mut root_state = root_state.clone();
         patterns.advance(&mut root_state, within, true);
         let rooted = |outer: &Arc<RootedClosure>| {
@@ -228,7 +233,7 @@ impl Restrictions {
         };
         let closures = closures.iter().map(rooted).collect();
         let mut inner = Self { layers: ListSync::default(), ..self.clone() };
-        inner.push(Rules {
+        inner.push(MountRules {
             patterns: patterns.clone(),
             root_state,
             closures,
@@ -238,9 +243,9 @@ impl Restrictions {
     }
 
     #[inline(always)]
-    fn rules(&self) -> &Rules {
+    fn rules(&self) -> &MountRules {
         self.merged.get_or_init(|| {
-            let mut merged = Rules::default();
+            let mut merged = MountRules::default();
             for layer in &self.layers.reverse() {
                 merged.patterns.0.extend_from_slice(&layer.patterns.0);
                 merged.root_state.extend(layer.root_state.clone());
@@ -339,7 +344,7 @@ impl Restrictions {
 
     fn ask_closures(&self, access: Access, within: &[u8]) -> Result<(), Cause> {
         self.rules().closures.iter().try_for_each(|rooted| {
-            let Rule { name, allows } = &rooted.closure.rule;
+            let ClosureRule { name, allows } = &rooted.closure.rule;
             match allows(access, &path::to_os(&closure_path(&rooted.root, within))) {
                 true => Ok(()),
                 false => Err(Cause::rule("it is refused by", name)),

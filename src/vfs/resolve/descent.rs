@@ -6,7 +6,7 @@
 
 use std::{fmt, io};
 
-use super::stack::{DirStack, Level};
+use super::stack::{DirStack, StackLevel};
 use super::{Dentry, Dir, Ending, MountTable, RealPath};
 use crate::FileType;
 use crate::error::{Cause, OsError};
@@ -14,7 +14,7 @@ use crate::vfs::backend::{Entries, ListedEntry};
 use crate::vfs::path;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Order {
+pub(crate) enum ListingOrder {
     /// Entries come in the order that the backend returns them, a batch at a time.
     Any,
     /// Entries are sorted by the bytes of their names, which requires reading each directory whole.
@@ -43,7 +43,7 @@ impl fmt::Debug for Remaining {
 }
 
 impl Remaining {
-    fn open(mounts: &MountTable, dentry: &Dentry<'_>) -> Result<(Level, Self), Cause> {
+    fn open(mounts: &MountTable, dentry: &Dentry<'_>) -> Result<(StackLevel, Self), Cause> {
         let (dir, mut entries) = dentry.with_path_locked(|| dentry.dir.list(dentry.name()))??;
         if dentry.holds_mount(mounts) {
             let names = mounts.names_in(&dentry.location());
@@ -55,13 +55,13 @@ impl Remaining {
                 mounted.map(|name| Ok(ListedEntry { name, file_type: FileType::Dir, ino: 0 }));
             entries = Box::new(entries.filter(is_shown).chain(mounted));
         }
-        let level = Level::new(dentry, Some(dir), dentry.state_as(FileType::Dir));
+        let level = StackLevel::new(dentry, Some(dir), dentry.state_as(FileType::Dir));
         Ok((level, Self { entries, is_buffered: false }))
     }
 
-    fn buffer(&mut self, order: Order) {
+    fn buffer(&mut self, order: ListingOrder) {
         let mut rest: Vec<_> = self.entries.by_ref().collect();
-        if order == Order::ByName {
+        if order == ListingOrder::ByName {
             fn name(entry: &io::Result<ListedEntry>) -> Option<&[u8]> {
                 entry.as_ref().ok().map(|entry| &*entry.name)
             }
@@ -74,20 +74,20 @@ impl Remaining {
 #[derive(Debug)]
 pub(in crate::vfs) struct Descent {
     stack: DirStack<Remaining>,
-    order: Order,
+    order: ListingOrder,
 }
 
 impl Descent {
     /// Starts a walk in the directory at `dentry`.
     pub(in crate::vfs) fn new(mounts: &MountTable, dentry: &Dentry<'_>) -> Result<Self, Cause> {
         let (level, remaining) = Remaining::open(mounts, dentry)?;
-        Ok(Self { stack: DirStack::new(dentry, level, remaining), order: Order::Any })
+        Ok(Self { stack: DirStack::new(dentry, level, remaining), order: ListingOrder::Any })
     }
 
     /// Sets the order for the rest of the current directory, and for every directory entered later.
-    pub(in crate::vfs) fn set_order(&mut self, order: Order) {
+    pub(in crate::vfs) fn set_order(&mut self, order: ListingOrder) {
         self.order = order;
-        if order == Order::ByName {
+        if order == ListingOrder::ByName {
             self.stack.extra().buffer(order);
         }
     }
@@ -113,7 +113,7 @@ impl Descent {
     pub(in crate::vfs) fn enter(&mut self, mounts: &MountTable, name: &[u8]) -> Result<(), Cause> {
         let (level, remaining) = Remaining::open(mounts, &self.dentry(mounts, name)?)?;
         match self.stack.push(name, level, remaining) {
-            Some(closed) if !closed.is_buffered => closed.buffer(Order::Any),
+            Some(closed) if !closed.is_buffered => closed.buffer(ListingOrder::Any),
             _ => {}
         }
         self.set_order(self.order);

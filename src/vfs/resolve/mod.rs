@@ -29,7 +29,7 @@ pub(super) use self::authorized::{
 };
 pub(super) use self::dentry::Ending;
 pub(crate) use self::dentry::{Bookmark, Dentry, OwnedDentry};
-pub(crate) use self::descent::Order;
+pub(crate) use self::descent::ListingOrder;
 pub(super) use self::descent::{Descent, Visit};
 use self::dir::DirPath;
 pub(crate) use self::dir::{Dir, WeakDir};
@@ -38,7 +38,7 @@ pub(crate) use self::limits::WalkLimits;
 pub(super) use self::limits::sticky;
 pub(super) use self::link_index::{KnownNames, LinkIndex};
 pub(crate) use self::mounts::Mount;
-pub(super) use self::mounts::{MountTable, OpenedRoot, Role};
+pub(super) use self::mounts::{MountRole, MountTable, OpenedRoot};
 pub(super) use self::real_path::OwnedRealPath;
 pub(crate) use self::real_path::RealPath;
 pub(super) use self::walker::Missing;

@@ -70,7 +70,7 @@ impl fmt::Debug for OpenedRoot {
 pub(crate) struct Mount {
     pub(crate) location: Vec<u8>,
     pub(crate) restrictions: Restrictions,
-    pub(in crate::vfs) role: Role,
+    pub(in crate::vfs) role: MountRole,
     pub(in crate::vfs) dir: DirRef,
     pub(in crate::vfs) opened_root: Arc<OpenedRoot>,
     /// The path to `dir` from `opened_root`.
@@ -79,7 +79,7 @@ pub(crate) struct Mount {
 }
 
 #[derive(Clone, Debug)]
-pub(in crate::vfs) enum Role {
+pub(in crate::vfs) enum MountRole {
     /// A top-level mount: absolute paths can start here, and `..` cannot go above it. `alias` is a
     /// second absolute path that names the mount.
     Top { alias: Option<Vec<u8>> },
@@ -108,7 +108,7 @@ impl Mount {
     #[inline]
     pub(in crate::vfs) fn copies_shared_files(&self) -> bool {
         // An in-memory volume that is mounted whole and without rules can have no hard link outside
-        // the mount. A file that is mounted on its own (`Role::File`) cannot be replaced by a copy.
+        // the mount. A file that is mounted on its own (`MountRole::File`) cannot be replaced by a copy.
         let is_whole_volume = || {
             self.opened_root.host_path.is_none()
                 && self.dir.host().is_none()
@@ -116,7 +116,7 @@ impl Mount {
                 && !self.restrictions.has_rules()
         };
         !self.restrictions.writes_through_hard_links
-            && !matches!(self.role, Role::File { .. })
+            && !matches!(self.role, MountRole::File { .. })
             && !is_whole_volume()
     }
 
@@ -144,14 +144,14 @@ impl Mount {
     /// Returns the name in `dir` that the mount exposes: the file's name for a file mount, and
     /// otherwise `.`.
     pub(super) fn root_name(&self) -> &[u8] {
-        if let Role::File { name } = &self.role { name } else { b"." }
+        if let MountRole::File { name } = &self.role { name } else { b"." }
     }
 
     /// Returns the absolute paths that name this mount directly. Only a top-level mount has any.
     fn spellings(&self) -> impl Iterator<Item = &Vec<u8>> {
         let spellings = match &self.role {
-            Role::Top { alias } => [Some(&self.location), alias.as_ref()],
-            Role::Inner | Role::File { .. } => [None, None],
+            MountRole::Top { alias } => [Some(&self.location), alias.as_ref()],
+            MountRole::Inner | MountRole::File { .. } => [None, None],
         };
         spellings.into_iter().flatten()
     }

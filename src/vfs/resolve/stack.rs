@@ -19,14 +19,14 @@ const ALWAYS_OPEN: usize = 32;
 #[derive(Debug)]
 pub(super) struct DirStack<T> {
     /// The directories, outermost first, each with the caller's extra data. This is never empty.
-    levels: Vec<(Level, T)>,
+    levels: Vec<(StackLevel, T)>,
     /// The location of the last level.
     location: Vec<u8>,
 }
 
 /// One directory of the stack.
 #[derive(Debug)]
-pub(super) struct Level {
+pub(super) struct StackLevel {
     /// The directory's handle, or `None` if it has been closed or the directory does not exist.
     dir: Option<DirRef>,
     mount: Arc<Mount>,
@@ -37,7 +37,7 @@ pub(super) struct Level {
     end: usize,
 }
 
-impl Level {
+impl StackLevel {
     /// Creates the level for the directory at `path`, whose pattern state is `state`.
     #[inline]
     pub(super) fn new(path: &RealPath<'_>, dir: Option<DirRef>, state: MatchState) -> Self {
@@ -47,7 +47,7 @@ impl Level {
 
 impl<T> DirStack<T> {
     /// Creates a stack whose only level is the directory at `path`.
-    pub(super) fn new(path: &RealPath<'_>, level: Level, extra: T) -> Self {
+    pub(super) fn new(path: &RealPath<'_>, level: StackLevel, extra: T) -> Self {
         let mut location = Vec::with_capacity(256);
         location.extend_from_slice(path.parent.location);
         let mut stack = Self { levels: Vec::with_capacity(6), location };
@@ -108,12 +108,12 @@ impl<T> DirStack<T> {
 
     /// Pushes the subdirectory `name`. If that closes an ancestor's handle, returns the ancestor's
     /// extra data.
-    pub(super) fn push(&mut self, name: &[u8], level: Level, extra: T) -> Option<&mut T> {
+    pub(super) fn push(&mut self, name: &[u8], level: StackLevel, extra: T) -> Option<&mut T> {
         if name != b"." {
             self.location.push(b'/');
             self.location.extend_from_slice(name);
         }
-        self.levels.push((Level { end: self.location.len(), ..level }, extra));
+        self.levels.push((StackLevel { end: self.location.len(), ..level }, extra));
         self.close_behind(self.depth())
     }
 
@@ -157,7 +157,7 @@ impl<T> DirStack<T> {
     /// Returns the real path of `name` in the last directory, which need not be open.
     #[inline]
     pub(super) fn real_path<'a>(&'a self, name: &'a [u8]) -> RealPath<'a> {
-        let Level { mount, state, moves, .. } = &self.levels[self.depth()].0;
+        let StackLevel { mount, state, moves, .. } = &self.levels[self.depth()].0;
         RealPath { parent: DirPath { mount, location: &self.location, state, moves: *moves }, name }
     }
 

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use smallvec::SmallVec;
 
-use super::stack::{DirStack, Level};
+use super::stack::{DirStack, StackLevel};
 use super::{Dentry, Dir, Ending, Last, MountTable, RealPath};
 use crate::error::{Cause, ErrorKind, OsError};
 use crate::vfs::backend::LookupError;
@@ -22,7 +22,7 @@ const MAX_LINKS: u32 = 40;
 /// The most times that a walk restarts because another thread keeps changing the path's entries.
 const MAX_RETRIES: u32 = 40;
 
-type Name = SmallVec<[u8; 64]>;
+type StepName = SmallVec<[u8; 64]>;
 
 /// What to do at a directory that does not exist.
 pub(in crate::vfs) enum Missing<'a> {
@@ -43,15 +43,15 @@ struct Pending<'a> {
 }
 
 /// One name of a path.
-struct Step {
-    name: Name,
+struct PathStep {
+    name: StepName,
     from_link: bool,
     is_last: bool,
 }
 
 /// The result of looking up a name that the walk needs to pass through.
 enum Found {
-    Dir(Level),
+    Dir(StackLevel),
     Link(PathBuf),
     /// The entry was replaced between two lookups, so it must be looked up again.
     Changed,
@@ -76,7 +76,7 @@ pub(super) struct Walker<'a> {
 
 fn stack_at(start: Dir<'_>) -> DirStack<()> {
     let path = RealPath { parent: start.path, name: b"." };
-    let level = Level::new(&path, Some(start.handle.clone()), start.path.state.clone());
+    let level = StackLevel::new(&path, Some(start.handle.clone()), start.path.state.clone());
     DirStack::new(&path, level, ())
 }
 
@@ -162,11 +162,11 @@ impl<'a> Walker<'a> {
         Ok(())
     }
 
-    fn may_be_file(&self, step: &Step) -> bool {
+    fn may_be_file(&self, step: &PathStep) -> bool {
         step.is_last && !self.slash
     }
 
-    fn blocks_making(&self, step: &Step, cause: &Cause) -> bool {
+    fn blocks_making(&self, step: &PathStep, cause: &Cause) -> bool {
         let at_end = self.pending.iter().all(|pending| pending.from_link);
         match step.from_link {
             true => cause.is(OsError::NoEntry) || (at_end && !cause.is_refusal()),
@@ -174,11 +174,11 @@ impl<'a> Walker<'a> {
         }
     }
 
-    fn next_step(&mut self) -> Option<Step> {
+    fn next_step(&mut self) -> Option<PathStep> {
         let pending = self.pending.last_mut()?;
         let text = &pending.text[pending.at..];
         let (name, rest) = path::split_first(text);
-        let (name, slash) = (Name::from_slice(name), name.len() < text.len());
+        let (name, slash) = (StepName::from_slice(name), name.len() < text.len());
         let from_link = pending.from_link;
         pending.at = pending.text.len() - rest.len();
         if pending.at == pending.text.len() {
@@ -186,12 +186,12 @@ impl<'a> Walker<'a> {
         }
         let is_last = self.pending.is_empty();
         self.slash |= is_last && slash;
-        Some(Step { name, from_link, is_last })
+        Some(PathStep { name, from_link, is_last })
     }
 
     /// Enters the directory that `step` names. If `step` names a symlink, queues its target
     /// instead.
-    fn enter(&mut self, step: &Step, missing: &mut Missing<'_>) -> Result<(), Cause> {
+    fn enter(&mut self, step: &PathStep, missing: &mut Missing<'_>) -> Result<(), Cause> {
         let name = match &*step.name {
             b"." if step.is_last && self.assumed == 0 => return self.expect_searchable(),
             b"." => return Ok(()),
@@ -212,7 +212,7 @@ impl<'a> Walker<'a> {
                     if cause.is(OsError::NoEntry) && !self.may_be_file(step) =>
                 {
                     let path = self.stack.real_path(name);
-                    let level = Level::new(&path, None, path.check_search(FileType::Dir)?);
+                    let level = StackLevel::new(&path, None, path.check_search(FileType::Dir)?);
                     show(&path)?;
                     self.stack.push(name, level, ());
                     self.assumed += 1;
@@ -244,7 +244,7 @@ impl<'a> Walker<'a> {
             Ok(dir) => {
                 self.mounts.limits.check_crossing(&dentry)?;
                 let state = dentry.check_search(FileType::Dir)?;
-                return Ok(Found::Dir(Level::new(&dentry, Some(dir), state)));
+                return Ok(Found::Dir(StackLevel::new(&dentry, Some(dir), state)));
             }
             Err(error) => error,
         };
@@ -300,7 +300,7 @@ impl<'a> Walker<'a> {
             self.stack = stack_at(top);
             for name in path::names(rest) {
                 let dir = self.stack.real_path(name);
-                let level = Level::new(&dir, None, dir.state_as(FileType::Dir));
+                let level = StackLevel::new(&dir, None, dir.state_as(FileType::Dir));
                 self.stack.push(name, level, ());
             }
         }

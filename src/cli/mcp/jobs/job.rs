@@ -10,7 +10,7 @@ use crate::exec::{Child, Enforcement, ExitStatus, Signal, Signaller, Stdio};
 use crate::tools::one_line;
 use tokio::sync::watch;
 
-use super::output::{self, Stream};
+use super::output::{self, StreamEnds};
 use super::terminal::Terminal;
 use crate::cli::mcp::cancellation::{CANCELLED, Cancellation};
 use crate::cli::mcp::lacks::Launch;
@@ -42,20 +42,20 @@ pub(in crate::cli::mcp) struct Job {
 }
 
 struct Shared {
-    state: Mutex<State>,
+    state: Mutex<JobState>,
     ended: Condvar,
 }
 
-struct State {
+struct JobState {
     /// Standard output and standard error.
-    unread: [Stream; 2],
+    unread: [StreamEnds; 2],
     latest: Vec<u8>,
     last_output: Instant,
     end: Option<Result<ExitStatus, String>>,
 }
 
 /// What a command has done since the last report.
-pub(in crate::cli::mcp) struct Report {
+pub(in crate::cli::mcp) struct JobReport {
     pub(in crate::cli::mcp) text: String,
     pub(in crate::cli::mcp) is_cut: bool,
     /// `None` while it runs.
@@ -82,8 +82,8 @@ impl Job {
             child.stdout = Some(terminal.output()?);
         }
         let (enforcement, signaller) = (child.enforcement().clone(), child.signaller());
-        let unread = [Stream::new(max_bytes), Stream::new(max_bytes)];
-        let state = Mutex::new(State {
+        let unread = [StreamEnds::new(max_bytes), StreamEnds::new(max_bytes)];
+        let state = Mutex::new(JobState {
             unread,
             latest: Vec::new(),
             last_output: Instant::now(),
@@ -134,8 +134,9 @@ impl Job {
             .then_some(())
             .ok_or("it has ended; read_command gives the rest of its output")?;
         terminal.type_in(text.as_bytes())?;
-        let has_answered =
-            |state: &State| state.last_output > typed && state.last_output.elapsed() > QUIET_TIME;
+        let has_answered = |state: &JobState| {
+            state.last_output > typed && state.last_output.elapsed() > QUIET_TIME
+        };
         Ok(self.wait_until(limit, cancellation, progress, has_answered)?)
     }
 
@@ -144,7 +145,7 @@ impl Job {
         limit: Duration,
         cancellation: &Cancellation,
         progress: &watch::Sender<Option<String>>,
-        is_enough: impl Fn(&State) -> bool,
+        is_enough: impl Fn(&JobState) -> bool,
     ) -> Result<(), &'static str> {
         let (began, mut state) = (Instant::now(), self.shared.lock());
         while !cancellation.is_cancelled() {
@@ -162,7 +163,7 @@ impl Job {
 
     /// Sends `SIGTERM`, kills whatever is left after `grace`, and waits until the tree is gone.
     pub(in crate::cli::mcp) fn stop(&self, grace: Duration) {
-        let is_running = |state: &mut State| state.end.is_none();
+        let is_running = |state: &mut JobState| state.end.is_none();
         self.signaller.send(Signal::Terminate);
         drop(self.shared.ended.wait_timeout_while(self.shared.lock(), grace, is_running));
         self.signaller.send(Signal::Kill);
@@ -170,11 +171,11 @@ impl Job {
     }
 
     /// Takes the unread output, cut to about `max_bytes`.
-    pub(in crate::cli::mcp) fn report(&self, max_bytes: usize) -> Result<Report, String> {
+    pub(in crate::cli::mcp) fn report(&self, max_bytes: usize) -> Result<JobReport, String> {
         let mut state = self.shared.lock();
         let status = state.end.clone().transpose()?;
         let (text, is_cut) = output::take_text(&mut state.unread, max_bytes, status.is_none());
-        Ok(Report { text, is_cut, status })
+        Ok(JobReport { text, is_cut, status })
     }
 }
 
@@ -189,7 +190,7 @@ impl Drop for Job {
 impl Shared {
     fn collect(&self, mut child: Child) {
         let copied = copy_output(&mut child, |stream, bytes| {
-            let State { unread, latest, last_output, .. } = &mut *self.lock();
+            let JobState { unread, latest, last_output, .. } = &mut *self.lock();
             *last_output = Instant::now();
             unread[stream].push(bytes);
             latest.extend(&bytes[bytes.len().saturating_sub(LATEST_LEN)..]);
@@ -209,7 +210,7 @@ impl Shared {
         self.ended.notify_all();
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, JobState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::error::Error;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub(super) use self::job::{Input, Job, Report};
+pub(super) use self::job::{Input, Job, JobReport};
 
 const MAX_RUNNING: usize = 8;
 /// Past this many jobs, the oldest that has ended is forgotten.

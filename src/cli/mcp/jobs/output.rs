@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 const MAX_KEPT: usize = 8 << 20;
 
 /// The start and the end of one stream.
-pub(super) struct Stream {
+pub(super) struct StreamEnds {
     /// The first `limit / 2` bytes and the last, with nothing between them.
     head: Vec<u8>,
     tail: VecDeque<u8>,
@@ -16,7 +16,7 @@ pub(super) struct Stream {
     limit: usize,
 }
 
-impl Stream {
+impl StreamEnds {
     pub(super) fn new(limit: usize) -> Self {
         Self { head: Vec::new(), tail: VecDeque::new(), dropped: 0, limit: limit.min(MAX_KEPT) }
     }
@@ -59,7 +59,7 @@ impl Stream {
 /// Empties standard output and standard error into one text of about `room` bytes, and says whether
 /// that was cut. `is_open` is whether more may follow.
 pub(super) fn take_text(
-    [out, err]: &mut [Stream; 2],
+    [out, err]: &mut [StreamEnds; 2],
     room: usize,
     is_open: bool,
 ) -> (String, bool) {

@@ -13,9 +13,9 @@ use unicode_normalization::char::is_combining_mark;
 
 use super::search::yes;
 use crate::cli::mcp::arguments::{Count, PathArgument, Resume, count};
-use crate::cli::mcp::call::Call;
+use crate::cli::mcp::call::ToolCall;
 use crate::cli::mcp::context::Context;
-use crate::cli::mcp::reply::{Reply, ToolResult};
+use crate::cli::mcp::reply::{ToolReply, ToolResult};
 
 /// List one directory by name, with [DIR] or [FILE] before each entry.
 #[derive(Deserialize, JsonSchema)]
@@ -25,11 +25,11 @@ pub(in crate::cli::mcp) struct List {
     cursor: Resume,
 }
 
-impl Call for List {
+impl ToolCall for List {
     fn run(self, context: &Context) -> ToolResult {
         let page = context.tools.list(&self.path, Order::Name, self.cursor.cursor().as_ref())?;
         let rows: Vec<_> = page.items().iter().map(|entry| row(entry, 0)).collect();
-        Reply::of_page(rows.join("\n"), &page).finish()
+        ToolReply::of_page(rows.join("\n"), &page).finish()
     }
 }
 
@@ -53,7 +53,7 @@ enum SortBy {
     Size,
 }
 
-impl Call for ListSizes {
+impl ToolCall for ListSizes {
     fn run(self, context: &Context) -> ToolResult {
         let order = match self.sort_by {
             SortBy::Name => Order::Name,
@@ -81,7 +81,7 @@ impl Call for ListSizes {
         let (directories, total) = (page.items().len() - files, size(total));
         text +=
             &format!("\nTotal: {files} files, {directories} directories\nCombined size: {total}");
-        Reply::of_page(text, &page).finish()
+        ToolReply::of_page(text, &page).finish()
     }
 }
 
@@ -104,7 +104,7 @@ fn size(bytes: u64) -> String {
 /// has children. For a first look at a project, set maxDepth and turn includeIgnored off.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub(in crate::cli::mcp) struct Tree {
+pub(in crate::cli::mcp) struct DirectoryTree {
     path: PathArgument,
     /// What to leave out: plain names at any depth, or globs on the path from the directory.
     #[serde(default)]
@@ -118,7 +118,7 @@ pub(in crate::cli::mcp) struct Tree {
     cursor: Resume,
 }
 
-impl Call for Tree {
+impl ToolCall for DirectoryTree {
     fn run(self, context: &Context) -> ToolResult {
         let depth = count(self.max_depth).and_then(|depth| depth.try_into().ok());
         let scope = Scope::new()
@@ -142,7 +142,7 @@ impl Call for Tree {
         }
         let at_limit = |entry: &Entry| Some(entry.depth()) == depth && entry.file_type().is_dir();
         let unopened = page.items().iter().any(at_limit);
-        Reply::of_page(json.finish(), &page)
+        ToolReply::of_page(json.finish(), &page)
             .note(unopened.then(|| "directories at maxDepth are shown without children".to_owned()))
             .finish()
     }
@@ -202,10 +202,10 @@ pub(in crate::cli::mcp) struct Info {
     path: PathArgument,
 }
 
-impl Call for Info {
+impl ToolCall for Info {
     fn run(self, context: &Context) -> ToolResult {
         let metadata = context.tools.metadata(&self.path)?;
-        Reply::new(format!(
+        ToolReply::new(format!(
             "size: {}\ncreated: {}\nmodified: {}\naccessed: {}\nisDirectory: {}\nisFile: {}\n\
              permissions: {:03o}",
             metadata.len(),
@@ -234,12 +234,12 @@ fn time(time: io::Result<SystemTime>) -> String {
 #[derive(Deserialize, JsonSchema)]
 pub(in crate::cli::mcp) struct Allowed {}
 
-impl Call for Allowed {
+impl ToolCall for Allowed {
     fn run(self, context: &Context) -> ToolResult {
         let line = |directory: &std::path::PathBuf| {
             format!("\n{}", one_line(&directory.to_string_lossy()))
         };
         let directories: String = context.grant.directories.iter().map(line).collect();
-        Reply::new(format!("Allowed directories:{directories}")).finish()
+        ToolReply::new(format!("Allowed directories:{directories}")).finish()
     }
 }

@@ -6,9 +6,9 @@ use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 
 use crate::cli::mcp::arguments::{IfVersion, PathArgument};
-use crate::cli::mcp::call::Call;
+use crate::cli::mcp::call::ToolCall;
 use crate::cli::mcp::context::Context;
-use crate::cli::mcp::reply::{Reply, ToolResult};
+use crate::cli::mcp::reply::{ToolReply, ToolResult};
 
 const IN_PLACE: &str = "written in place, not atomically, since a rename cannot replace this file";
 
@@ -23,7 +23,7 @@ pub(in crate::cli::mcp) struct Write {
     if_version: IfVersion,
 }
 
-impl Call for Write {
+impl ToolCall for Write {
     fn joins_open_run(_: &JsonObject) -> bool {
         true
     }
@@ -31,7 +31,7 @@ impl Call for Write {
     fn run(self, Context { tools, .. }: &Context) -> ToolResult {
         let seen = self.if_version.version()?;
         let saved = tools.save(&self.path, self.content, seen)?;
-        Reply::new(format!("Successfully wrote to {}", one_line(&self.path.typed)))
+        ToolReply::new(format!("Successfully wrote to {}", one_line(&self.path.typed)))
             .note(saved.is_in_place().then(|| IN_PLACE.to_owned()))
             .version(seen.map(|_| saved.version()))
             .finish()
@@ -65,7 +65,7 @@ struct Replacement {
     replace_all: bool,
 }
 
-impl Call for EditFile {
+impl ToolCall for EditFile {
     fn joins_open_run(arguments: &JsonObject) -> bool {
         arguments.get("dryRun") != Some(&true.into())
     }
@@ -90,7 +90,7 @@ impl Call for EditFile {
         // The fence must be longer than any run of backticks inside it.
         let longest = patch.split(|c| c != '`').map(str::len).max().unwrap_or(0);
         let fence = "`".repeat(longest.max(2) + 1);
-        Reply::new(format!("{fence}diff\n{patch}{fence}\n\n"))
+        ToolReply::new(format!("{fence}diff\n{patch}{fence}\n\n"))
             .note(edited.is_cut().then(|| "only the diff is cut, not the edit".to_owned()))
             .note(edited.is_in_place().then(|| IN_PLACE.to_owned()))
             .version(seen.map(|_| edited.version()))
@@ -104,14 +104,14 @@ pub(in crate::cli::mcp) struct CreateDirectory {
     path: PathArgument,
 }
 
-impl Call for CreateDirectory {
+impl ToolCall for CreateDirectory {
     fn joins_open_run(_: &JsonObject) -> bool {
         true
     }
 
     fn run(self, context: &Context) -> ToolResult {
         context.tools.create_dir(&self.path)?;
-        Reply::new(format!("Successfully created directory {}", one_line(&self.path.typed)))
+        ToolReply::new(format!("Successfully created directory {}", one_line(&self.path.typed)))
             .finish()
     }
 }
@@ -125,7 +125,7 @@ pub(in crate::cli::mcp) struct Move {
     destination: PathArgument,
 }
 
-impl Call for Move {
+impl ToolCall for Move {
     fn joins_open_run(_: &JsonObject) -> bool {
         true
     }
@@ -133,7 +133,7 @@ impl Call for Move {
     fn run(self, context: &Context) -> ToolResult {
         context.tools.rename(&self.source, &self.destination)?;
         let (from, to) = (one_line(&self.source.typed), one_line(&self.destination.typed));
-        Reply::new(format!("Successfully moved {from} to {to}")).finish()
+        ToolReply::new(format!("Successfully moved {from} to {to}")).finish()
     }
 }
 
@@ -147,7 +147,7 @@ pub(in crate::cli::mcp) struct Delete {
     recursive: bool,
 }
 
-impl Call for Delete {
+impl ToolCall for Delete {
     fn joins_open_run(_: &JsonObject) -> bool {
         true
     }
@@ -157,6 +157,6 @@ impl Call for Delete {
             true => context.tools.delete_recursively(&self.path)?,
             false => context.tools.delete(&self.path)?,
         }
-        Reply::new(format!("Successfully deleted {}", one_line(&self.path.typed))).finish()
+        ToolReply::new(format!("Successfully deleted {}", one_line(&self.path.typed))).finish()
     }
 }

@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::cli::checkpoint::rollback;
 use crate::cli::mcp::arguments::PathArgument;
-use crate::cli::mcp::call::{Call, schema};
+use crate::cli::mcp::call::{ToolCall, schema};
 use crate::cli::mcp::cancellation::Cancellation;
 use crate::cli::mcp::context::Context;
 use crate::cli::mcp::protocol::Protocol;
-use crate::cli::mcp::reply::{Reply, ToolResult};
+use crate::cli::mcp::reply::{ToolReply, ToolResult};
 
 /// How many checkpoints, changes or conflicts a note names.
 const MAX_NAMED: usize = 10;
@@ -31,7 +31,7 @@ pub(in crate::cli::mcp) struct Take {
     name: Option<String>,
 }
 
-impl Call for Take {
+impl ToolCall for Take {
     fn run(self, context: &Context) -> ToolResult {
         let taken = open(context)?.create(given(&self.name))?;
         let (name, entries) = (taken.name(), taken.entries());
@@ -48,7 +48,7 @@ impl Call for Take {
 /// one line for each entry, then a patch in git's format.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub(in crate::cli::mcp) struct Diff {
+pub(in crate::cli::mcp) struct ShowDiff {
     /// The checkpoint. The default is the last that was not taken by a restore or an undo.
     name: Option<String>,
     /// Compare with this later checkpoint, and not with the present state. It needs name.
@@ -59,7 +59,7 @@ pub(in crate::cli::mcp) struct Diff {
     summary_only: Option<bool>,
 }
 
-impl Call for Diff {
+impl ToolCall for ShowDiff {
     fn run(self, context: &Context) -> ToolResult {
         let (checkpoints, name, paths) = (open(context)?, given(&self.name), paths(self.paths));
         let between = match (name, given(&self.to)) {
@@ -110,7 +110,7 @@ pub(in crate::cli::mcp) struct Restore {
     dry_run: Option<bool>,
 }
 
-impl Call for Restore {
+impl ToolCall for Restore {
     fn run(self, context: &Context) -> ToolResult {
         context.connection.open_run.finish();
         let checkpoints = open(context)?;
@@ -142,7 +142,7 @@ pub(in crate::cli::mcp) struct Undo {
     dry_run: Option<bool>,
 }
 
-impl Call for Undo {
+impl ToolCall for Undo {
     fn run(self, context: &Context) -> ToolResult {
         context.connection.open_run.finish();
         let checkpoints = open(context)?;
@@ -175,7 +175,7 @@ fn report(done: &Rollback, dry_run: Option<bool>, tool: &str, context: &Context)
     let left =
         (skipped + conflicts > 0).then(|| format!("{} could not be restored", skipped + conflicts));
     let reply = reply(out.text, context).note(is_cut.then(|| "cut: there are more changes".into()));
-    let reply = abridged(rollback::shortfalls(done)).fold(reply.note(left), Reply::note);
+    let reply = abridged(rollback::shortfalls(done)).fold(reply.note(left), ToolReply::note);
     Ok(reply.with_structure(&RolledBack { undo, skipped, conflicts, reply: &reply }))
 }
 
@@ -218,7 +218,7 @@ struct Taken<'a> {
     /// Names the checkpoint for diff and restore.
     name: &'a str,
     #[serde(flatten)]
-    reply: &'a Reply,
+    reply: &'a ToolReply,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -226,7 +226,7 @@ struct Compared<'a> {
     /// How many entries differ.
     changes: usize,
     #[serde(flatten)]
-    reply: &'a Reply,
+    reply: &'a ToolReply,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -239,7 +239,7 @@ struct RolledBack<'a> {
     /// How many paths an undo left alone because others changed them too.
     conflicts: usize,
     #[serde(flatten)]
-    reply: &'a Reply,
+    reply: &'a ToolReply,
 }
 
 /// For each call, since the client's roots may have changed which directory is first.
@@ -263,14 +263,14 @@ fn paths(given: Option<Vec<PathArgument>>) -> Vec<PathBuf> {
 }
 
 /// `text`, with notes on what a checkpoint cannot vouch for.
-fn reply(text: String, context: &Context) -> Reply {
+fn reply(text: String, context: &Context) -> ToolReply {
     let (grant, running) = (&context.grant, context.connection.jobs.running());
     let first = grant.sandbox.root();
     let is_elsewhere =
         |directory| grant.sandbox.validate_path(directory).is_ok_and(|at| !at.starts_with(first));
     let others = grant.directories.iter().any(is_elsewhere);
     let busy = format!("commands {running:?} are still running, and may be changing files");
-    Reply::new(text)
+    ToolReply::new(text)
         .note(
             others.then(|| format!("checkpoints cover only {first:?}, not the other directories")),
         )

@@ -12,13 +12,13 @@ use serde::{Deserialize, Serialize};
 
 use super::checkpoint::{finish_run, start_run};
 use crate::cli::mcp::arguments::{Count, PathArgument, count};
-use crate::cli::mcp::call::{Call, schema};
+use crate::cli::mcp::call::{ToolCall, schema};
 use crate::cli::mcp::cancellation::CANCELLED;
 use crate::cli::mcp::context::Context;
-use crate::cli::mcp::jobs::{Input, Job, Report};
+use crate::cli::mcp::jobs::{Input, Job, JobReport};
 use crate::cli::mcp::lacks::{Launch, Refused};
 use crate::cli::mcp::protocol::Protocol;
-use crate::cli::mcp::reply::{Reply, ToolResult};
+use crate::cli::mcp::reply::{ToolReply, ToolResult};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 /// The longest that a call waits for a command, unless the operator set a timeout.
@@ -34,7 +34,7 @@ const STOP_GRACE: Duration = Duration::from_secs(2);
 /// use start_command.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(in crate::cli::mcp) struct Run {
+pub(in crate::cli::mcp) struct RunCommand {
     command: String,
     /// The directory to start in. The default is the first allowed directory.
     cwd: Option<PathArgument>,
@@ -46,7 +46,7 @@ pub(in crate::cli::mcp) struct Run {
     checkpoint: Option<bool>,
 }
 
-impl Call for Run {
+impl ToolCall for RunCommand {
     fn joins_open_run(arguments: &JsonObject) -> bool {
         arguments.get("checkpoint") != Some(&true.into())
     }
@@ -65,7 +65,7 @@ impl Call for Run {
             });
         let changes = run.map(finish_run).unwrap_or_default();
         let (reply, state) = described?;
-        let reply = changes.into_iter().fold(reply, Reply::note);
+        let reply = changes.into_iter().fold(reply, ToolReply::note);
         let structure = Foreground { reply: &reply, state };
         Ok(structure.state.explain(reply.with_structure(&structure)))
     }
@@ -80,7 +80,7 @@ impl Call for Run {
 /// localhost, and share its $HOME and $TMPDIR.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(in crate::cli::mcp) struct Start {
+pub(in crate::cli::mcp) struct StartCommand {
     command: String,
     /// The directory to start in. The default is the first allowed directory.
     cwd: Option<PathArgument>,
@@ -92,7 +92,7 @@ pub(in crate::cli::mcp) struct Start {
     terminal: Option<bool>,
 }
 
-impl Call for Start {
+impl ToolCall for StartCommand {
     fn joins_open_run(_: &JsonObject) -> bool {
         true
     }
@@ -111,7 +111,7 @@ impl Call for Start {
             job.stop(Duration::ZERO);
         }
         let text = format!("Started command {id}");
-        background(id, &job, Report { text, is_cut: false, status: None }, context)
+        background(id, &job, JobReport { text, is_cut: false, status: None }, context)
     }
 
     fn output(_: Protocol) -> Option<JsonObject> {
@@ -122,14 +122,14 @@ impl Call for Start {
 /// Give what a background command has written since the last read, and whether it has ended.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub(in crate::cli::mcp) struct Read {
+pub(in crate::cli::mcp) struct ReadCommand {
     /// The id that start_command gave.
     id: Count,
     /// First wait up to this many seconds for it to end. The default is not to wait.
     wait_seconds: Option<Count>,
 }
 
-impl Call for Read {
+impl ToolCall for ReadCommand {
     fn run(self, context: &Context) -> ToolResult {
         let job = context.connection.jobs.get(self.id.0)?;
         job.wait(
@@ -141,14 +141,14 @@ impl Call for Read {
     }
 
     fn output(protocol: Protocol) -> Option<JsonObject> {
-        Start::output(protocol)
+        StartCommand::output(protocol)
     }
 }
 
 /// Type into a background command that has a terminal, and give what it writes until it falls silent.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(in crate::cli::mcp) struct Write {
+pub(in crate::cli::mcp) struct WriteCommand {
     /// The id that start_command gave.
     id: Count,
     /// The keys to type. End a line with a line feed. U+0003 is Ctrl-C, and U+0004 is Ctrl-D.
@@ -157,7 +157,7 @@ pub(in crate::cli::mcp) struct Write {
     wait_seconds: Option<Count>,
 }
 
-impl Call for Write {
+impl ToolCall for WriteCommand {
     fn run(self, context: &Context) -> ToolResult {
         let job = context.connection.jobs.get(self.id.0)?;
         let limit = seconds(self.wait_seconds).unwrap_or(ANSWER_WAIT).min(MAX_WAIT);
@@ -166,7 +166,7 @@ impl Call for Write {
     }
 
     fn output(protocol: Protocol) -> Option<JsonObject> {
-        Start::output(protocol)
+        StartCommand::output(protocol)
     }
 }
 
@@ -174,12 +174,12 @@ impl Call for Write {
 /// SIGTERM, and SIGKILL two seconds later.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(in crate::cli::mcp) struct Stop {
+pub(in crate::cli::mcp) struct StopCommand {
     /// The id that start_command gave.
     id: Count,
 }
 
-impl Call for Stop {
+impl ToolCall for StopCommand {
     fn run(self, context: &Context) -> ToolResult {
         let job = context.connection.jobs.get(self.id.0)?;
         job.stop(STOP_GRACE);
@@ -187,16 +187,16 @@ impl Call for Stop {
     }
 
     fn output(protocol: Protocol) -> Option<JsonObject> {
-        Start::output(protocol)
+        StartCommand::output(protocol)
     }
 }
 
 #[derive(Serialize, JsonSchema)]
 struct Foreground<'a> {
     #[serde(flatten)]
-    reply: &'a Reply,
+    reply: &'a ToolReply,
     #[serde(flatten)]
-    state: State,
+    state: CommandState,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -210,7 +210,7 @@ struct Background<'a> {
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-struct State {
+struct CommandState {
     /// Absent while it runs, and if a signal or the timeout ended it.
     #[serde(skip_serializing_if = "Option::is_none")]
     exit_code: Option<i32>,
@@ -227,7 +227,7 @@ struct State {
     refused: Vec<Refused>,
 }
 
-impl State {
+impl CommandState {
     /// Adds the refusals as a text block, for clients that show the model no structured content.
     fn explain(&self, mut result: CallToolResult) -> CallToolResult {
         let lines: Vec<_> = self.refusals.iter().map(|line| format!("[{line}]")).collect();
@@ -287,7 +287,7 @@ fn seconds(argument: Option<Count>) -> Option<Duration> {
     count(argument).map(Duration::from_secs)
 }
 
-fn background(id: u64, job: &Job, report: Report, context: &Context) -> ToolResult {
+fn background(id: u64, job: &Job, report: JobReport, context: &Context) -> ToolResult {
     let running = report.status.is_none();
     let (reply, state) = describe(job, report, context);
     let structure = Background { id, running, rest: Foreground { reply: &reply, state } };
@@ -296,9 +296,9 @@ fn background(id: u64, job: &Job, report: Report, context: &Context) -> ToolResu
 
 fn describe(
     job: &Job,
-    Report { text, is_cut, status }: Report,
+    JobReport { text, is_cut, status }: JobReport,
     context: &Context,
-) -> (Reply, State) {
+) -> (ToolReply, CommandState) {
     let ending = match (&status, job.timeout) {
         (None, _) => "running".to_owned(),
         (Some(status), Some(limit)) if status.timed_out() => {
@@ -306,7 +306,7 @@ fn describe(
         }
         (Some(status), _) => status.to_string(),
     };
-    let reply = Reply::new(text)
+    let reply = ToolReply::new(text)
         .note(is_cut.then(|| "cut: to see it all, send it to a file and read that".to_owned()))
         .note(ending);
     let enforcement = status.as_ref().map_or(&job.enforcement, ExitStatus::enforcement);
@@ -314,7 +314,7 @@ fn describe(
     if context.settings.ask {
         note_lacked(&refused, context);
     }
-    let state = State {
+    let state = CommandState {
         refused,
         exit_code: status.as_ref().and_then(ExitStatus::code),
         timed_out: status.as_ref().is_some_and(ExitStatus::timed_out),

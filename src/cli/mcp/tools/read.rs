@@ -8,10 +8,10 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::cli::mcp::arguments::{Count, PathArgument, Resume, count};
-use crate::cli::mcp::call::Call;
+use crate::cli::mcp::call::ToolCall;
 use crate::cli::mcp::context::Context;
 use crate::cli::mcp::protocol::Protocol;
-use crate::cli::mcp::reply::{self, Reply, ToolResult};
+use crate::cli::mcp::reply::{self, ToolReply, ToolResult};
 use crate::cli::mcp::uri;
 
 /// Read a text file, or some of its lines. A file of any size can be read: a long result is cut
@@ -37,7 +37,7 @@ pub(in crate::cli::mcp) struct ReadText {
     cursor: Resume,
 }
 
-impl Call for ReadText {
+impl ToolCall for ReadText {
     fn run(self, context: &Context) -> ToolResult {
         let (head, tail, offset) = (count(self.head), count(self.tail), count(self.offset));
         let lines = match (tail, head.or(offset)) {
@@ -56,7 +56,7 @@ impl Call for ReadText {
             content.truncate(content.len() - ending.map_or(0, str::len));
         }
         let past_end = offset.filter(|_| content.is_empty() && !text.is_masked());
-        Reply::new(content)
+        ToolReply::new(content)
             .note(past_end.map(|offset| format!("the file has no more than {offset} lines")))
             .note(contents_note(&text))
             .cut_at(text.next().filter(|_| text.is_cut() || is_paging))
@@ -84,7 +84,7 @@ fn contents_note(text: &Text) -> Option<String> {
 #[derive(Deserialize, JsonSchema)]
 pub(in crate::cli::mcp) struct ReadFile(ReadText);
 
-impl Call for ReadFile {
+impl ToolCall for ReadFile {
     fn run(self, context: &Context) -> ToolResult {
         self.0.run(context)
     }
@@ -98,7 +98,7 @@ pub(in crate::cli::mcp) struct ReadMany {
     paths: Vec<PathArgument>,
 }
 
-impl Call for ReadMany {
+impl ToolCall for ReadMany {
     fn run(self, context: &Context) -> ToolResult {
         if self.paths.is_empty() {
             return Err("give at least one path.".into());
@@ -127,7 +127,7 @@ impl Call for ReadMany {
             room = room.saturating_sub(part.len());
             parts.push(part);
         }
-        notes.into_iter().fold(Reply::new(parts.join("\n---\n")), Reply::note).finish()
+        notes.into_iter().fold(ToolReply::new(parts.join("\n---\n")), ToolReply::note).finish()
     }
 }
 
@@ -138,7 +138,7 @@ pub(in crate::cli::mcp) struct ReadMedia {
     path: PathArgument,
 }
 
-impl Call for ReadMedia {
+impl ToolCall for ReadMedia {
     fn run(self, context: &Context) -> ToolResult {
         let bytes = context.tools.read_bytes(&self.path, context.settings.max_media_bytes())?;
         let data = base64::engine::general_purpose::STANDARD.encode(bytes);

@@ -6,9 +6,9 @@ use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 
 use crate::cli::mcp::arguments::{Count, PathArgument, Resume, count};
-use crate::cli::mcp::call::Call;
+use crate::cli::mcp::call::ToolCall;
 use crate::cli::mcp::context::Context;
-use crate::cli::mcp::reply::{Reply, ToolResult};
+use crate::cli::mcp::reply::{ToolReply, ToolResult};
 
 /// Find files and directories whose path matches a glob, and give their absolute paths. To search
 /// what is in the files, use grep.
@@ -33,7 +33,7 @@ pub(super) fn yes() -> bool {
     true
 }
 
-impl Call for FindPaths {
+impl ToolCall for FindPaths {
     fn run(self, Context { tools, .. }: &Context) -> ToolResult {
         let scope = Scope::new().include_ignored(self.include_ignored).resume(self.cursor.cursor());
         let anchored = self.exclude_patterns.iter().map(|glob| format!("/{glob}"));
@@ -83,7 +83,7 @@ pub(in crate::cli::mcp) struct FindText {
     cursor: Resume,
 }
 
-impl Call for FindText {
+impl ToolCall for FindText {
     fn run(self, context: &Context) -> ToolResult {
         let around = count(self.context).filter(|_| !self.files_only).unwrap_or(0);
         let grep = if self.literal { Grep::literal } else { Grep::regex }(self.pattern)
@@ -120,9 +120,9 @@ impl Call for FindText {
     }
 }
 
-fn found<T>(page: &Page<T>, line: impl Fn(&T) -> String) -> Reply {
+fn found<T>(page: &Page<T>, line: impl Fn(&T) -> String) -> ToolReply {
     let lines: Vec<_> = page.items().iter().map(line).collect();
-    Reply::of_page(
+    ToolReply::of_page(
         if lines.is_empty() { "No matches found".into() } else { lines.join("\n") },
         page,
     )

@@ -28,7 +28,7 @@ use self::input::{Queued, Reader};
 use self::requests::Requests;
 use super::catalog;
 
-pub(super) struct Stdio {
+pub(super) struct StdioTransport {
     incoming: mpsc::UnboundedReceiver<Queued>,
     requests: Arc<Requests>,
     /// The unanswered calls of file tools. The session outlasts its input until there are none.
@@ -38,7 +38,7 @@ pub(super) struct Stdio {
     has_asked: bool,
 }
 
-impl Stdio {
+impl StdioTransport {
     /// Cancels `end_of_input` once the service has been given the client's last message.
     pub(super) fn start(end_of_input: CancellationToken) -> io::Result<Self> {
         let (sender, incoming) = mpsc::unbounded_channel();
@@ -72,7 +72,7 @@ impl Stdio {
     }
 }
 
-impl Transport<RoleServer> for Stdio {
+impl Transport<RoleServer> for StdioTransport {
     type Error = io::Error;
 
     fn send(&mut self, message: Outgoing) -> impl Future<Output = io::Result<()>> + Send + 'static {

@@ -18,10 +18,10 @@ pub(super) struct Requests(Mutex<Table>);
 #[derive(Default)]
 struct Table {
     last_serial: i64,
-    by_serial: HashMap<RequestId, Request>,
+    by_serial: HashMap<RequestId, PendingRequest>,
 }
 
-pub(super) struct Request {
+pub(super) struct PendingRequest {
     pub(super) client_id: RequestId,
     pub(super) batch: Option<Arc<Batch>>,
     /// Only a tool call can be cancelled. Other requests are answered at once.
@@ -29,7 +29,7 @@ pub(super) struct Request {
     _memory: OwnedSemaphorePermit,
 }
 
-impl Request {
+impl PendingRequest {
     pub(super) fn is_cancelled(&self) -> bool {
         self.cancellation.as_ref().is_some_and(CancellationToken::is_cancelled)
     }
@@ -51,7 +51,7 @@ impl Requests {
         let mut table = self.lock();
         table.last_serial += 1;
         let client_id = std::mem::replace(&mut message.id, RequestId::Number(table.last_serial));
-        let request = Request { client_id, batch, cancellation, _memory: memory };
+        let request = PendingRequest { client_id, batch, cancellation, _memory: memory };
         table.by_serial.insert(message.id.clone(), request);
     }
 
@@ -61,7 +61,7 @@ impl Requests {
         named.flat_map(|request| &request.cancellation).for_each(CancellationToken::cancel);
     }
 
-    pub(super) fn remove(&self, serial: &RequestId) -> Option<Request> {
+    pub(super) fn remove(&self, serial: &RequestId) -> Option<PendingRequest> {
         self.lock().by_serial.remove(serial)
     }
 

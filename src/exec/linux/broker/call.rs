@@ -12,7 +12,7 @@ use super::caller::Caller;
 use super::inspect::{self, Query};
 use super::listener::Notification;
 use crate::Operation;
-use crate::vfs::{Follow, InodeChange as Change, InodeFlags, OpenLimits};
+use crate::vfs::{Follow, InodeChange, InodeFlags, OpenLimits};
 
 /// `fchmodat2` has this number on every architecture, but `libc` lacks the constant on some.
 pub(super) const SYS_FCHMODAT2: c_long = 452;
@@ -61,7 +61,7 @@ pub(super) enum Action {
     Unlink,
     Rmdir,
     Truncate(u64),
-    Change(Change),
+    Change(InodeChange),
     Bind {
         socket: i32,
     },
@@ -99,11 +99,11 @@ impl Action {
             Self::Unlink => Operation::RemoveFile,
             Self::Rmdir => Operation::RemoveDir,
             Self::Truncate(_) => Operation::SetLen,
-            Self::Change(Change::Mode(_) | Change::Flags(_)) => Operation::SetPermissions,
-            Self::Change(Change::Owner { .. }) => Operation::Chown,
-            Self::Change(Change::Times(_)) => Operation::SetTimes,
-            Self::Change(Change::SetXattr { .. }) => Operation::SetXattr,
-            Self::Change(Change::RemoveXattr { .. }) => Operation::RemoveXattr,
+            Self::Change(InodeChange::Mode(_) | InodeChange::Flags(_)) => Operation::SetPermissions,
+            Self::Change(InodeChange::Owner { .. }) => Operation::Chown,
+            Self::Change(InodeChange::Times(_)) => Operation::SetTimes,
+            Self::Change(InodeChange::SetXattr { .. }) => Operation::SetXattr,
+            Self::Change(InodeChange::RemoveXattr { .. }) => Operation::RemoveXattr,
             Self::Inspect(query) => query.operation(),
             Self::Connect => Operation::Connect,
             Self::Execute | Self::RestrictSelf { .. } | Self::Other => Operation::Execute,
@@ -359,7 +359,7 @@ impl Decoder<'_> {
         path.split(|&byte| byte == 0).next().filter(|path| !path.is_empty()).map(<[u8]>::to_vec)
     }
 
-    fn change(&self, call: c_long, arguments: [u64; 6]) -> Result<(Change, Argument)> {
+    fn change(&self, call: c_long, arguments: [u64; 6]) -> Result<(InodeChange, Argument)> {
         let [a, b, c, d, e, _] = arguments;
         let (cwd, nofollow) = (libc::AT_FDCWD as u64, libc::AT_SYMLINK_NOFOLLOW as u64);
         let for_xattr = || match call {
@@ -375,11 +375,13 @@ impl Decoder<'_> {
             _ => self.path_with(a, b, flags),
         };
         Ok(match call {
-            libc::SYS_fchmod => (Change::Mode(b as u32 & 0o7777), descriptor(a)?),
-            SYS_FCHMODAT2 => (Change::Mode(c as u32 & 0o7777), self.path_with(a, b, d)?),
-            libc::SYS_fchown => (Change::Owner { user: b as u32, group: c as u32 }, descriptor(a)?),
+            libc::SYS_fchmod => (InodeChange::Mode(b as u32 & 0o7777), descriptor(a)?),
+            SYS_FCHMODAT2 => (InodeChange::Mode(c as u32 & 0o7777), self.path_with(a, b, d)?),
+            libc::SYS_fchown => {
+                (InodeChange::Owner { user: b as u32, group: c as u32 }, descriptor(a)?)
+            }
             libc::SYS_fchownat => {
-                (Change::Owner { user: c as u32, group: d as u32 }, self.path_with(a, b, e)?)
+                (InodeChange::Owner { user: c as u32, group: d as u32 }, self.path_with(a, b, e)?)
             }
             libc::SYS_utimensat => (self.times(c, || self.0.read_words(c))?, for_times(d)?),
             #[cfg(target_arch = "x86_64")]
@@ -403,10 +405,10 @@ impl Decoder<'_> {
             libc::SYS_setxattr | libc::SYS_lsetxattr | libc::SYS_fsetxattr => {
                 let (value, flags) =
                     (self.xattr_value(c, d)?, XattrFlags::from_bits_retain(e as u32));
-                (Change::SetXattr { name: xattr_name()?, value, flags }, for_xattr()?)
+                (InodeChange::SetXattr { name: xattr_name()?, value, flags }, for_xattr()?)
             }
             libc::SYS_removexattr | libc::SYS_lremovexattr | libc::SYS_fremovexattr => {
-                (Change::RemoveXattr { name: xattr_name()? }, for_xattr()?)
+                (InodeChange::RemoveXattr { name: xattr_name()? }, for_xattr()?)
             }
             libc::SYS_ioctl => {
                 // `FS_IOC_SETFLAGS` takes an `int`, although its request number encodes the size of
@@ -418,7 +420,7 @@ impl Decoder<'_> {
                     }
                     _ => self.0.read(c, &mut extended).map(|()| InodeFlags::Extended(extended)),
                 };
-                (Change::Flags(flags?), descriptor(a)?)
+                (InodeChange::Flags(flags?), descriptor(a)?)
             }
             newer::SYS_SETXATTRAT | newer::SYS_REMOVEXATTRAT | newer::SYS_FILE_SETATTR => {
                 self.newer_change(call, arguments)?
@@ -438,10 +440,10 @@ impl Decoder<'_> {
 
     /// Decodes the access and modification times with `read`. A null `address` means the current
     /// time.
-    fn times(&self, address: u64, read: impl FnOnce() -> Result<[i64; 4]>) -> Result<Change> {
+    fn times(&self, address: u64, read: impl FnOnce() -> Result<[i64; 4]>) -> Result<InodeChange> {
         let [s1, n1, s2, n2] = if address == 0 { [0, UTIME_NOW, 0, UTIME_NOW] } else { read()? };
         let [last_access, last_modification] =
             [(s1, n1), (s2, n2)].map(|(tv_sec, tv_nsec)| Timespec { tv_sec, tv_nsec });
-        Ok(Change::Times(Timestamps { last_access, last_modification }))
+        Ok(InodeChange::Times(Timestamps { last_access, last_modification }))
     }
 }

@@ -12,10 +12,10 @@ use libc::PTRACE_O_TRACEEXIT;
 use rustix::io::Errno;
 
 use super::caller::Caller;
-use super::listener::{Notification, Reply};
+use super::listener::{CallReply, Notification};
 use super::tracer::ERESTARTNOINTR;
-use super::{Scope, Server};
-use crate::exec::linux::bpf::{FilterAction, Rule};
+use super::{BrokerScope, Server};
+use crate::exec::linux::bpf::{FilterAction, FilterRule};
 use crate::exec::linux::seccomp::{is, masked};
 
 // glibc and musl give these constants different types.
@@ -27,8 +27,8 @@ const PTRACE_SETOPTIONS: c_int = libc::PTRACE_SETOPTIONS as _;
 /// How long `PTRACE_ATTACH` waits for a target that cannot stop, such as a parent in `vfork`.
 const MAX_RELEASE_TIME: Duration = Duration::from_secs(30);
 
-pub(super) fn rules(scope: Scope) -> Vec<Rule> {
-    let notify = |call, when: &[_]| Rule::new(call, FilterAction::Notify, when.to_vec());
+pub(super) fn rules(scope: BrokerScope) -> Vec<FilterRule> {
+    let notify = |call, when: &[_]| FilterRule::new(call, FilterAction::Notify, when.to_vec());
     let attaching = [PTRACE_TRACEME, PTRACE_ATTACH, PTRACE_SEIZE];
     let mut rules = Vec::from(attaching.map(|it| notify(libc::SYS_ptrace, &[is(0, it)])));
     let traces_exit = masked(3, PTRACE_O_TRACEEXIT, PTRACE_O_TRACEEXIT);
@@ -56,12 +56,12 @@ impl Server {
         &self,
         notification: &Notification,
         caller: Caller<'_>,
-    ) -> Result<Reply, Errno> {
+    ) -> Result<CallReply, Errno> {
         if !self.may_debug() {
             return Err(Errno::PERM);
         }
         if notification.call != libc::SYS_ptrace {
-            return Ok(Reply::Continue);
+            return Ok(CallReply::Continue);
         }
         let [request, target, _, options, ..] = notification.arguments.map(|word| word as c_int);
         let status = caller.status()?;
@@ -69,7 +69,7 @@ impl Server {
             // The keeper can detach only from a stopped thread, and the caller cannot stop while it
             // waits for this reply. `ERESTARTNOINTR` lets it stop, be detached and repeat the call.
             let is_traced = self.tracer.release(status.own_id("NSpid")?)?;
-            return if is_traced { Err(ERESTARTNOINTR) } else { Ok(Reply::Continue) };
+            return if is_traced { Err(ERESTARTNOINTR) } else { Ok(CallReply::Continue) };
         }
         // With `PTRACE_O_TRACEEXIT`, a killed process does not exit until its tracer resumes it.
         // Allow the option only on the caller's descendants. An ancestor that cannot exit would
@@ -88,7 +88,7 @@ impl Server {
         if request != PTRACE_SETOPTIONS && process(target) != status.own_id("NStgid") {
             self.release(notification, target)?;
         }
-        Ok(Reply::Continue)
+        Ok(CallReply::Continue)
     }
 
     /// Tells the keeper to detach from `target`, and waits until it has.

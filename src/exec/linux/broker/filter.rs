@@ -9,7 +9,7 @@ use super::call::{CHANGES, FS_IOC_FSSETXATTR, FS_IOC_SETFLAGS, WRITES};
 use super::nested::MARKER;
 use super::{Config, inspect};
 use crate::exec::Tier;
-use crate::exec::linux::bpf::{self, FilterAction, Rule, Test};
+use crate::exec::linux::bpf::{self, FilterAction, FilterRule, Test};
 use crate::exec::linux::child::filter::Filter;
 use crate::exec::linux::seccomp::{OPENS, is, masked, not};
 
@@ -20,8 +20,9 @@ pub(super) fn build(config: &Config) -> Filter {
     rules.extend(super::debuggers::rules(scope));
     rules.extend(super::masked::rules().filter(|_| scope.hides_contents));
     rules.extend(super::staged::rules(scope));
-    let mut add =
-        |call: c_long, action, when: &[Test]| rules.push(Rule::new(call, action, when.to_vec()));
+    let mut add = |call: c_long, action, when: &[Test]| {
+        rules.push(FilterRule::new(call, action, when.to_vec()))
+    };
 
     for &(call, flags) in OPENS {
         // An `O_PATH` open grants no access to the file, and each later use of the descriptor is

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use super::call::{self, Action, Argument};
 use super::caller::Caller;
 use super::debuggers::is_debugging;
-use super::listener::{Notification, Reply};
+use super::listener::{CallReply, Notification};
 use super::live_view::Which;
 use super::log::Event;
 use super::masked::SlotCall;
@@ -28,17 +28,20 @@ impl Server {
     pub(super) fn handle(&self, notification: &Notification) -> Answer {
         let caller = Caller { thread: notification.thread, proc: self.host_proc.as_fd() };
         if !self.credentials.restore() {
-            return Reply::Fail(Errno::ACCESS).into();
+            return CallReply::Fail(Errno::ACCESS).into();
         }
         if let Some(reply) = self.install_staged(notification, caller) {
             return reply.into();
         }
         if notification.call == libc::SYS_umask {
             self.umasks.note(notification.arguments[0] as u32);
-            return Reply::Continue.into();
+            return CallReply::Continue.into();
         }
         if is_debugging(notification) {
-            return self.handle_debugging(notification, caller).unwrap_or_else(Reply::Fail).into();
+            return self
+                .handle_debugging(notification, caller)
+                .unwrap_or_else(CallReply::Fail)
+                .into();
         }
         if super::syncs::CALLS.contains(&notification.call) {
             return self.handle_sync(notification, caller).into();
@@ -60,9 +63,9 @@ impl Server {
             && call::is_governed_by_landlock(notification.call)
             && self.config.sockets.may_continue(notification.call);
         let layers = match self.domains.layers_of(caller.thread, self.config.scope.has_rules) {
-            Ok(Layers::InKernel) | Err(_) if can_defer => return Reply::ContinueAndWait.into(),
+            Ok(Layers::InKernel) | Err(_) if can_defer => return CallReply::ContinueAndWait.into(),
             Ok(layers) => layers,
-            Err(errno) => return Reply::Fail(errno).into(),
+            Err(errno) => return CallReply::Fail(errno).into(),
         };
         let handler = Handler { server: self, caller, notification, layers };
         match handler.run() {
@@ -73,9 +76,9 @@ impl Server {
             Err(cause)
                 if can_defer && !matches!(self.errno(&cause), Errno::NOENT | Errno::EXIST) =>
             {
-                Reply::Continue.into()
+                CallReply::Continue.into()
             }
-            Err(cause) => Reply::Fail(self.errno(&cause)).into(),
+            Err(cause) => CallReply::Fail(self.errno(&cause)).into(),
         }
     }
 
@@ -107,7 +110,7 @@ impl Handler<'_> {
         match action {
             // Another thread has changed the address since `handle_network` read it.
             Action::Other => return Err(Errno::ACCESS.into()),
-            Action::Native => return Ok(Reply::Continue.into()),
+            Action::Native => return Ok(CallReply::Continue.into()),
             Action::RestrictSelf { ruleset } => return Ok(self.restrict_self(ruleset).into()),
             _ => {}
         }
@@ -142,7 +145,7 @@ impl Handler<'_> {
             // If a mount has moved meanwhile, a file may have been opened under the wrong rules, or
             // a path may only seem to lead outside.
             let moves = match &result {
-                Ok(Answer::Reply(Reply::File { .. })) => Some(Which::Nested),
+                Ok(Answer::Reply(CallReply::File { .. })) => Some(Which::Nested),
                 Err(cause) if cause.kind() == ErrorKind::PathEscapesSandbox => Some(Which::All),
                 _ => None,
             };
@@ -231,7 +234,7 @@ impl Handler<'_> {
 
     /// Handles `landlock_restrict_self`: records the new Landlock layer, then lets the kernel add
     /// it. If recording fails, so does the call, because the broker must know of every layer.
-    fn restrict_self(&self, ruleset: i32) -> Reply {
+    fn restrict_self(&self, ruleset: i32) -> CallReply {
         let note = || {
             let mut domain = None;
             if self.server.config.scope.has_rules {
@@ -245,6 +248,9 @@ impl Handler<'_> {
         };
         // With a ruleset of -1, the call adds no layer and only changes Landlock's logging.
         let noted = if ruleset == -1 { Ok(()) } else { note() };
-        noted.map_or_else(|cause| Reply::Fail(self.server.errno(&cause)), |()| Reply::Continue)
+        noted.map_or_else(
+            |cause| CallReply::Fail(self.server.errno(&cause)),
+            |()| CallReply::Continue,
+        )
     }
 }

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use super::Handler;
 use super::call::Argument;
 use super::caller::Caller;
-use super::listener::Reply;
+use super::listener::CallReply;
 use super::operand::Operand;
 use crate::ErrorKind;
 use crate::Operation;
@@ -107,7 +107,7 @@ impl Handler<'_> {
         cx: &Context<'_>,
         operand: &Operand,
         query: &Query,
-    ) -> Result<Reply, Cause> {
+    ) -> Result<CallReply, Cause> {
         let file = match (self.server.pin(cx, operand, Intent::Inspect), query) {
             // Answer `EINVAL` ("not a symlink") for a path outside the grants, because `realpath`
             // calls `readlink` on every ancestor of the root.
@@ -140,7 +140,7 @@ impl Handler<'_> {
                 };
                 // An empty buffer asks only for the size.
                 if buffer.len == 0 {
-                    return Ok(Reply::Value(len as i64));
+                    return Ok(CallReply::Value(len as i64));
                 }
                 bytes.truncate(len);
                 (buffer, bytes)
@@ -150,7 +150,7 @@ impl Handler<'_> {
         let memory = self.caller.open_memory(rustix::fs::OFlags::WRONLY)?;
         self.expect_waiting()?;
         match rustix::io::pwrite(memory, &bytes, buffer.address) {
-            Ok(len) if len == bytes.len() => Ok(Reply::Value(len as i64)),
+            Ok(len) if len == bytes.len() => Ok(CallReply::Value(len as i64)),
             _ => Err(Errno::FAULT.into()),
         }
     }
@@ -180,10 +180,10 @@ impl Handler<'_> {
         })
     }
 
-    fn watch(&self, file: &Pinned, inotify: c_int, mask: u32) -> Result<Reply, Cause> {
+    fn watch(&self, file: &Pinned, inotify: c_int, mask: u32) -> Result<CallReply, Cause> {
         let inotify = match self.caller.duplicate(inotify, &self.server.closing) {
             // Docker's default profile refuses `pidfd_getfd`, so only the kernel can add the watch.
-            Err(Errno::PERM | Errno::NOSYS) => return Ok(Reply::Continue),
+            Err(Errno::PERM | Errno::NOSYS) => return Ok(CallReply::Continue),
             inotify => inotify?,
         };
         self.expect_waiting()?;
@@ -193,6 +193,6 @@ impl Handler<'_> {
         // SAFETY: `path` ends with a NUL.
         let added =
             unsafe { syscall!(SYS_inotify_add_watch, inotify.as_raw_fd(), path.as_ptr(), mask) };
-        Ok(Reply::Value(added.map_err(std::io::Error::from)? as i64))
+        Ok(CallReply::Value(added.map_err(std::io::Error::from)? as i64))
     }
 }

@@ -12,7 +12,7 @@ use std::sync::{Mutex, PoisonError};
 use libc::{IPC_CREAT, IPC_EXCL, IPC_PRIVATE, IPC_RMID, IPC_SET, IPC_STAT};
 use rustix::io::Errno;
 
-use super::listener::{Notification, Reply};
+use super::listener::{CallReply, Notification};
 use crate::exec::linux::child::sys::{RawErrno, syscall};
 
 /// Every System V call but `shmdt`, which names no object.
@@ -60,7 +60,7 @@ struct Table(BTreeMap<(IpcKind, c_int), IpcObject>);
 
 impl IpcObjects {
     /// Answers a System V call. Returns `None` if the call is not one of [`SYSTEM_V_CALLS`].
-    pub(super) fn handle(&self, notification: &Notification) -> Option<Reply> {
+    pub(super) fn handle(&self, notification: &Notification) -> Option<CallReply> {
         use IpcKind::{Memory, Queue, Semaphores};
         if !SYSTEM_V_CALLS.contains(&notification.call) {
             return None;
@@ -76,18 +76,24 @@ impl IpcObjects {
             libc::SYS_semctl => table.control(Semaphores, first, third),
             libc::SYS_shmctl => table.control(Memory, first, second),
             libc::SYS_msgrcv | libc::SYS_msgsnd => {
-                table.check(Queue, first).map(|()| Reply::ContinueAndWait)
+                table.check(Queue, first).map(|()| CallReply::ContinueAndWait)
             }
-            libc::SYS_shmat => table.check(Memory, first).map(|()| Reply::Continue),
-            _ => table.check(Semaphores, first).map(|()| Reply::ContinueAndWait),
+            libc::SYS_shmat => table.check(Memory, first).map(|()| CallReply::Continue),
+            _ => table.check(Semaphores, first).map(|()| CallReply::ContinueAndWait),
         };
-        Some(result.unwrap_or_else(Reply::Fail))
+        Some(result.unwrap_or_else(CallReply::Fail))
     }
 }
 
 impl Table {
     /// Handles `msgget`, `semget` or `shmget`.
-    fn get(&mut self, kind: IpcKind, key: c_int, size: u64, flags: c_int) -> Result<Reply, Errno> {
+    fn get(
+        &mut self,
+        kind: IpcKind,
+        key: c_int,
+        size: u64,
+        flags: c_int,
+    ) -> Result<CallReply, Errno> {
         let mut all = self.0.iter().filter(|_| key != IPC_PRIVATE);
         let id = match all.find(|((other, _), object)| *other == kind && object.key == key) {
             Some(_) if flags & IPC_CREAT != 0 && flags & IPC_EXCL != 0 => return Err(Errno::EXIST),
@@ -101,11 +107,11 @@ impl Table {
                 id
             }
         };
-        Ok(Reply::Value(id.into()))
+        Ok(CallReply::Value(id.into()))
     }
 
     /// Handles `msgctl`, `semctl` or `shmctl`.
-    fn control(&mut self, kind: IpcKind, id: c_int, command: c_int) -> Result<Reply, Errno> {
+    fn control(&mut self, kind: IpcKind, id: c_int, command: c_int) -> Result<CallReply, Errno> {
         self.check(kind, id)?;
         match (kind, command) {
             (IpcKind::Memory, IPC_RMID) => {
@@ -113,16 +119,16 @@ impl Table {
                     .entry((kind, id))
                     .and_modify(|it| (it.key, it.is_doomed) = (IPC_PRIVATE, true));
                 self.remove_detached();
-                Ok(Reply::Done)
+                Ok(CallReply::Done)
             }
             // The id may be given to another process next, so it must leave the table now.
             (_, IPC_RMID) => {
                 self.0.remove(&(kind, id));
-                kind.remove(id).map(|()| Reply::Done)
+                kind.remove(id).map(|()| CallReply::Done)
             }
             (_, IPC_SET | IPC_STAT)
             | (IpcKind::Semaphores, libc::GETPID..=libc::SETALL)
-            | (IpcKind::Memory, libc::SHM_LOCK | libc::SHM_UNLOCK) => Ok(Reply::Continue),
+            | (IpcKind::Memory, libc::SHM_LOCK | libc::SHM_UNLOCK) => Ok(CallReply::Continue),
             // Refuse `IPC_INFO`, `SHM_STAT` and similar commands, which describe the host's
             // objects.
             _ => Err(Errno::PERM),

@@ -19,7 +19,7 @@ pub(super) struct Notification {
 }
 
 #[derive(Debug)]
-pub(super) enum Reply {
+pub(super) enum CallReply {
     Done,
     /// Success, with this return value.
     Value(i64),
@@ -131,19 +131,19 @@ impl Listener {
 
     /// Answers the notification `id`. A failure is ignored, because a thread that has died needs no
     /// answer.
-    pub(super) fn reply(&self, id: u64, reply: Reply) {
+    pub(super) fn reply(&self, id: u64, reply: CallReply) {
         let (val, error, flags) = match reply {
-            Reply::Done => (0, 0, 0),
-            Reply::Value(value) => (value, 0, 0),
-            Reply::Deferred => return,
-            Reply::Fail(errno) => (0, -errno.raw_os_error(), 0),
-            Reply::Continue | Reply::ContinueAndWait => {
+            CallReply::Done => (0, 0, 0),
+            CallReply::Value(value) => (value, 0, 0),
+            CallReply::Deferred => return,
+            CallReply::Fail(errno) => (0, -errno.raw_os_error(), 0),
+            CallReply::Continue | CallReply::ContinueAndWait => {
                 (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32)
             }
             // While the broker holds a writable copy of the descriptor, executing the file fails
             // with `ETXTBSY`. So add a writable descriptor first, close the copy, and only then
             // reply.
-            Reply::File { fd, close_on_exec, is_writable } => {
+            CallReply::File { fd, close_on_exec, is_writable } => {
                 let is_one_step = self.can_add_and_send && !is_writable;
                 let flags = if is_one_step { libc::SECCOMP_ADDFD_FLAG_SEND } else { 0 };
                 match self.add_fd(id, fd, flags, 0, close_on_exec) {

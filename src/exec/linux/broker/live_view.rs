@@ -78,13 +78,13 @@ impl LiveView {
     /// Returns a token that compares unequal to earlier tokens once a mount has been moved in the
     /// view.
     pub(super) fn version(&self) -> impl PartialEq + use<> {
-        struct Version(Arc<Vfs>);
-        impl PartialEq for Version {
+        struct ViewVersion(Arc<Vfs>);
+        impl PartialEq for ViewVersion {
             fn eq(&self, other: &Self) -> bool {
                 Arc::ptr_eq(&self.0, &other.0)
             }
         }
-        Version(self.current())
+        ViewVersion(self.current())
     }
 
     /// Updates the view with the current path of each mount. `own_fds` is this process's

@@ -16,7 +16,7 @@ use super::operand::Operand;
 use crate::audit::{Record, Sinks, trace_refusal};
 use crate::error::{Cause, OsError};
 use crate::exec::Refusal;
-use crate::exec::plan::Origin;
+use crate::exec::plan::GrantOrigin;
 use crate::exec::refusal::Refusals;
 use crate::vfs::path;
 use crate::{Access, Error, ErrorKind, Operation};
@@ -58,36 +58,40 @@ impl<'a> Event<'a> {
     }
 }
 
-pub(super) struct Log {
+pub(super) struct BrokerLog {
     sinks: Sinks,
     command_id: u64,
     /// Each path that the command may reach, with the reason, longest path first. The first path
     /// that contains a location decides its origin.
-    origins: Vec<(PathBuf, Origin)>,
-    state: Mutex<State>,
+    origins: Vec<(PathBuf, GrantOrigin)>,
+    state: Mutex<BrokerLogState>,
     /// Whether the kernel refuses every change that the broker does not make.
     #[cfg(feature = "checkpoint")]
     sees_every_change: bool,
 }
 
 #[derive(Default)]
-struct State {
+struct BrokerLogState {
     refusals: Refusals,
     refused: HashSet<u64>,
     changed: HashSet<u64>,
     has_failed: bool,
 }
 
-impl std::fmt::Debug for Log {
+impl std::fmt::Debug for BrokerLog {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Log").field("command_id", &self.command_id).finish_non_exhaustive()
+        f.debug_struct("BrokerLog").field("command_id", &self.command_id).finish_non_exhaustive()
     }
 }
 
-impl Log {
-    pub(super) fn new(sinks: Sinks, command_id: u64, mut origins: Vec<(PathBuf, Origin)>) -> Self {
+impl BrokerLog {
+    pub(super) fn new(
+        sinks: Sinks,
+        command_id: u64,
+        mut origins: Vec<(PathBuf, GrantOrigin)>,
+    ) -> Self {
         origins.sort_by_key(|(path, origin)| {
-            std::cmp::Reverse((path.as_os_str().len(), *origin == Origin::Sandbox))
+            std::cmp::Reverse((path.as_os_str().len(), *origin == GrantOrigin::Sandbox))
         });
         Self {
             sinks,
@@ -99,7 +103,7 @@ impl Log {
         }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, BrokerLogState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -113,7 +117,7 @@ impl Log {
 
     /// Whether `path`, as it is spelled, lies in the sandbox or in a grant.
     pub(super) fn is_granted(&self, path: &Path) -> bool {
-        self.origin_of(path).is_some_and(|origin| origin != Origin::System)
+        self.origin_of(path).is_some_and(|origin| origin != GrantOrigin::System)
             && !path.iter().any(|name| name == "..")
     }
 
@@ -164,7 +168,9 @@ impl Log {
             state.refusals.push(self.refusal(event, error, locations));
         } else {
             // Changes in the temporary directory and to devices do not outlast the command.
-            if !origins().any(|origin| matches!(origin, Some(Origin::Sandbox | Origin::Caller))) {
+            if !origins()
+                .any(|origin| matches!(origin, Some(GrantOrigin::Sandbox | GrantOrigin::Caller)))
+            {
                 return;
             }
             // Repeated writes to a path are recorded once. Any other change resets this, because
@@ -184,13 +190,14 @@ impl Log {
         }
     }
 
-    fn origin_of(&self, location: &Path) -> Option<Origin> {
+    fn origin_of(&self, location: &Path) -> Option<GrantOrigin> {
         self.origins.iter().find(|(top, _)| location.starts_with(top)).map(|(_, origin)| *origin)
     }
 
     fn refusal(&self, event: &Event<'_>, error: &Error, locations: &[Option<PathBuf>]) -> Refusal {
         let real = |index: usize| locations.get(index).cloned().flatten();
-        let is_outside = |location: &&PathBuf| self.origin_of(location) != Some(Origin::Sandbox);
+        let is_outside =
+            |location: &&PathBuf| self.origin_of(location) != Some(GrantOrigin::Sandbox);
         let lacks_grant =
             matches!(error.kind(), ErrorKind::PathEscapesSandbox | ErrorKind::ReadOnly);
         let outside = locations.iter().flatten().rfind(is_outside).filter(|_| lacks_grant);

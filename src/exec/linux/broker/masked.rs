@@ -17,11 +17,11 @@ use rustix::fs::{self as sys, AtFlags, OFlags};
 use rustix::io::Errno;
 
 use super::Handler;
-use super::listener::Reply;
+use super::listener::CallReply;
 use super::open::{constant_file, reply_with};
 use super::operand::DELETED;
 use crate::error::Cause;
-use crate::exec::linux::bpf::{FilterAction, Rule};
+use crate::exec::linux::bpf::{FilterAction, FilterRule};
 use crate::exec::linux::child::sys::syscall;
 use crate::exec::linux::seccomp::masked;
 use crate::vfs::{Pinned, path};
@@ -38,11 +38,11 @@ const MAX_NAME: usize = 249;
 const CALLS: [(c_long, u8); 4] =
     [(libc::SYS_fstat, 0), (libc::SYS_newfstatat, 0), (libc::SYS_statx, 0), (libc::SYS_mmap, 4)];
 
-pub(super) fn rules() -> impl Iterator<Item = Rule> {
+pub(super) fn rules() -> impl Iterator<Item = FilterRule> {
     let is_slot = |index| masked(index, -(SLOTS.len() as c_int), SLOTS.start);
     CALLS
         .into_iter()
-        .map(move |(call, index)| Rule::new(call, FilterAction::Notify, [is_slot(index)]))
+        .map(move |(call, index)| FilterRule::new(call, FilterAction::Notify, [is_slot(index)]))
 }
 
 /// The masked file that a descriptor stands for.
@@ -55,14 +55,14 @@ struct Original {
 
 /// How to handle a call on a descriptor number in [`SLOTS`].
 pub(super) enum SlotCall {
-    Answered(Reply),
+    Answered(CallReply),
     /// `mmap` of the masked file at this path, which is to be refused and reported.
     Map(Vec<u8>),
 }
 
 impl Handler<'_> {
     /// Gives the caller a stand-in for `file`, which is masked.
-    pub(super) fn open_masked(&self, file: &Pinned, flags: OFlags) -> Result<Reply, Cause> {
+    pub(super) fn open_masked(&self, file: &Pinned, flags: OFlags) -> Result<CallReply, Cause> {
         let found = file.metadata();
         let mut name = format!("{NAME_PREFIX}{} {} ", found.id.dev, found.id.ino).into_bytes();
         name.extend(
@@ -90,7 +90,7 @@ impl Handler<'_> {
             ) {
                 // The slot is past the caller's `RLIMIT_NOFILE`.
                 Err(Errno::BADF) => {}
-                placed => return Ok(placed.map(|()| Reply::Value(slot.into()))?),
+                placed => return Ok(placed.map(|()| CallReply::Value(slot.into()))?),
             }
         }
         Ok(reply_with(stand_in, flags))
@@ -102,15 +102,15 @@ impl Handler<'_> {
         let (call, arguments) = (self.notification.call, self.notification.arguments);
         let fd = arguments[usize::from(CALLS.iter().find(|(known, _)| *known == call)?.1)] as c_int;
         Some(match self.original_of(fd) {
-            None => SlotCall::Answered(Reply::Continue),
+            None => SlotCall::Answered(CallReply::Continue),
             Some(original) if call != libc::SYS_mmap => {
-                SlotCall::Answered(self.stat_stand_in(fd, &original).unwrap_or(Reply::Continue))
+                SlotCall::Answered(self.stat_stand_in(fd, &original).unwrap_or(CallReply::Continue))
             }
             Some(_) if arguments[3] & libc::MAP_ANONYMOUS as u64 != 0 || arguments[1] == 0 => {
-                SlotCall::Answered(Reply::Continue)
+                SlotCall::Answered(CallReply::Continue)
             }
             Some(original) if !path::is_absolute(&original.path) => {
-                SlotCall::Answered(Reply::Fail(Errno::ACCESS))
+                SlotCall::Answered(CallReply::Fail(Errno::ACCESS))
             }
             Some(original) => SlotCall::Map(original.path),
         })
@@ -126,7 +126,7 @@ impl Handler<'_> {
 
     /// Answers `fstat` with the stand-in's metadata, but the original's device and inode numbers.
     /// Returns `None` to leave the call to the kernel.
-    fn stat_stand_in(&self, fd: c_int, original: &Original) -> Option<Reply> {
+    fn stat_stand_in(&self, fd: c_int, original: &Original) -> Option<CallReply> {
         let (call, [_, b, c, d, e, _]) = (self.notification.call, self.notification.arguments);
         let (address, flags) = match call {
             libc::SYS_fstat => (b, None),
@@ -160,6 +160,6 @@ impl Handler<'_> {
                 syscall!(SYS_pwrite64, memory, &raw const found, size_of_val(&found), address)
             }
         };
-        written.ok().map(|_| Reply::Done)
+        written.ok().map(|_| CallReply::Done)
     }
 }

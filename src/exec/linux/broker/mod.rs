@@ -54,10 +54,10 @@ use std::sync::{Arc, OnceLock};
 
 use self::caller::Caller;
 pub(super) use self::ipc::SYSTEM_V_CALLS;
-use self::listener::{Listener, Notification, Reply};
+use self::listener::{CallReply, Listener, Notification};
 use self::nested::Layers;
 pub(super) use self::network::{Loopback, SocketScope, UnixCheck};
-use self::plan::Scope;
+use self::plan::BrokerScope;
 pub(super) use self::plan::ViewPlan;
 pub(super) use self::siblings::Siblings;
 use self::start::Config;
@@ -72,7 +72,7 @@ struct Server {
     view: live_view::LiveView,
     dir_paths: dir_paths::DirPaths,
     umasks: umask::SeenUmasks,
-    log: Arc<log::Log>,
+    log: Arc<log::BrokerLog>,
     domains: nested::Domains,
     closing: caller::Closing,
     staged: staged::StagedFiles,
@@ -98,7 +98,7 @@ struct Server {
 
 /// The result of handling a call.
 enum Answer {
-    Reply(Reply),
+    Reply(CallReply),
     /// An open that has to wait.
     Blocked(Blocked),
     /// The command opened `/dev/tty`. Opening that in the broker would return the host's terminal,
@@ -106,8 +106,8 @@ enum Answer {
     OwnTerminal,
 }
 
-impl From<Reply> for Answer {
-    fn from(reply: Reply) -> Self {
+impl From<CallReply> for Answer {
+    fn from(reply: CallReply) -> Self {
         Self::Reply(reply)
     }
 }

@@ -44,10 +44,10 @@ pub(super) enum Layers {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Domains(Mutex<State>);
+pub(super) struct Domains(Mutex<DomainTable>);
 
 #[derive(Debug, Default)]
-struct State {
+struct DomainTable {
     /// The value of [`MARKER`] in a process with no layer, and the lowest mark assigned so far.
     /// `None` until a process has been marked.
     marks: Option<(u64, u64)>,
@@ -61,7 +61,7 @@ fn prlimit(thread: u32, new: Option<u64>) -> Result<u64, Errno> {
 }
 
 impl Domains {
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, DomainTable> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

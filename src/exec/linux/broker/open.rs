@@ -7,7 +7,7 @@ use rustix::fs::{self as sys, MemfdFlags, OFlags, SealFlags};
 use rustix::io::Errno;
 
 use super::call::Action;
-use super::listener::Reply;
+use super::listener::CallReply;
 use super::operand::{Operand, is_inode};
 use super::{Answer, Handler};
 use crate::error::Cause;
@@ -21,8 +21,8 @@ use crate::{FileType, Metadata};
 /// `EFTYPE`, for `OPENAT2_REGULAR`.
 const NOT_REGULAR: Errno = Errno::from_raw_os_error(134);
 
-pub(super) fn reply_with(fd: OwnedFd, flags: OFlags) -> Reply {
-    Reply::File {
+pub(super) fn reply_with(fd: OwnedFd, flags: OFlags) -> CallReply {
+    CallReply::File {
         fd,
         close_on_exec: flags.contains(OFlags::CLOEXEC),
         is_writable: Intent::of_open(flags).writes(),
@@ -93,14 +93,16 @@ impl Handler<'_> {
                 // `/dev/null` and the other memory devices, of major number 1, never wait.
                 let may_wait =
                     !flags.contains(OFlags::NONBLOCK) && sys::major(file.metadata().rdev) != 1;
-                return Ok(if may_wait { Reply::ContinueAndWait } else { Reply::Continue }.into());
+                return Ok(
+                    if may_wait { CallReply::ContinueAndWait } else { CallReply::Continue }.into()
+                );
             }
             FileType::Device if file.metadata().rdev == sys::makedev(5, 0) => {
                 return Ok(Answer::OwnTerminal);
             }
             FileType::Device if !file.allows_devices() => return open_without_ioctls(&file, flags),
             FileType::Device if self.takes_controlling_terminal(operand, flags) => {
-                return Ok(Reply::Continue.into());
+                return Ok(CallReply::Continue.into());
             }
             _ => {}
         }

@@ -4,7 +4,7 @@ use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
 use super::call::Action;
-use super::listener::Reply;
+use super::listener::CallReply;
 use super::operand::Operand;
 use super::{Answer, Handler};
 use crate::error::{Cause, OsError};
@@ -88,7 +88,7 @@ impl Handler<'_> {
                 Err(Errno::NOSYS.into())
             }
         }
-        .map(|()| Reply::Done.into())
+        .map(|()| CallReply::Done.into())
     }
 
     fn link(&self, cx: &Context<'_>, from: &Operand, to: &Operand) -> Result<(), Cause> {

@@ -11,14 +11,14 @@ use crate::error::Cause;
 use crate::exec::Tier;
 use crate::exec::allowed::{AllowedPath, AllowedPaths, NodeType, follow};
 use crate::exec::linux::assess::Assessment;
-use crate::exec::plan::{AccessMode, Origin};
+use crate::exec::plan::{AccessMode, GrantOrigin};
 use crate::exec::rules::MountPlan;
 use crate::vfs::policy::Effect;
 use crate::vfs::{MountPoint, Vfs, ViewMount};
 
 /// How much the broker has to do for a command.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::exec::linux) struct Scope {
+pub(in crate::exec::linux) struct BrokerScope {
     /// Whether a rule refuses something that Landlock would allow. The command's Landlock ruleset
     /// then allows no change, and the broker makes every change.
     pub(in crate::exec::linux) has_rules: bool,
@@ -38,7 +38,7 @@ struct PlanEntry {
     node_type: NodeType,
     /// Why the command has this entry. `None` for a private directory, such as its temporary
     /// directory.
-    origin: Option<Origin>,
+    origin: Option<GrantOrigin>,
     /// The directory, if the command sees it on the host's own mounts.
     handle: Option<OwnedFd>,
     /// The device and inode that `at` must lead to, if the entry is a directory with rules. Another
@@ -70,7 +70,7 @@ impl ViewPlan {
     ) -> Result<Self, Cause> {
         let mounts = &plan.mount_plan;
         let mut plan = Self { tier, in_session: plan.session.is_some(), entries: Vec::new() };
-        let grants = || paths.list.iter().filter(|allowed| allowed.origin != Origin::Sandbox);
+        let grants = || paths.list.iter().filter(|allowed| allowed.origin != GrantOrigin::Sandbox);
         for allowed in grants() {
             plan.add_grant(allowed, mounts, paths)?;
         }
@@ -95,15 +95,16 @@ impl ViewPlan {
         mounts: &MountPlan<'_>,
         paths: &AllowedPaths<'_>,
     ) -> Result<(), Cause> {
-        let is_device = allowed.origin == Origin::System && allowed.access == AccessMode::Write;
+        let is_device =
+            allowed.origin == GrantOrigin::System && allowed.access == AccessMode::Write;
         let mut mount =
             if is_device { ViewMount::new() } else { restrictions_in(allowed, mounts, paths)? };
         mount.restrictions.read_only |= allowed.access == AccessMode::Read || is_device;
         mount.restrictions.allows_devices = allowed.access == AccessMode::Write;
         let at = if self.tier == Tier::Namespaces { &allowed.at } else { &allowed.host };
-        if allowed.origin == Origin::System && !is_device {
+        if allowed.origin == GrantOrigin::System && !is_device {
             let holds = |other: &&AllowedPath<'_>| {
-                other.origin != Origin::System && at.starts_with(&other.at)
+                other.origin != GrantOrigin::System && at.starts_with(&other.at)
             };
             // A system directory needs no entry of its own if an enclosing entry already allows
             // reading it, unless that entry has absolute patterns, which must not apply to system
@@ -115,7 +116,7 @@ impl ViewPlan {
                 .max_by_key(|other| other.at.as_os_str().len())
             {
                 Some(other) => {
-                    other.origin == Origin::Sandbox
+                    other.origin == GrantOrigin::Sandbox
                         || other.access == AccessMode::Write
                         || !restrictions_in(other, mounts, paths)?.has_absolute_patterns
                 }
@@ -190,10 +191,10 @@ impl ViewPlan {
         free.map(|entry| entry.at.clone()).collect()
     }
 
-    pub(in crate::exec::linux) fn scope(&self) -> Scope {
+    pub(in crate::exec::linux) fn scope(&self) -> BrokerScope {
         let hides_contents = self.entries.iter().any(|entry| entry.mount.needs().limits_reads());
         let has_rules = self.restricted().next().is_some();
-        Scope {
+        BrokerScope {
             has_rules,
             hides_contents,
             has_guard: self.entries.iter().any(|entry| entry.mount.needs().has_guard),
@@ -208,7 +209,7 @@ impl ViewPlan {
         // a new root, the kernel's read-only mount enforces it.
         let is_read_only_part = |inner: &PlanEntry| {
             self.tier != Tier::Namespaces
-                && inner.origin == Some(Origin::Sandbox)
+                && inner.origin == Some(GrantOrigin::Sandbox)
                 && !inner.is_writable()
                 && self
                     .entries
@@ -242,10 +243,10 @@ impl ViewPlan {
         !self.restricted().any(|entry| entry.at.starts_with(at) || at.starts_with(&entry.at))
     }
 
-    pub(super) fn origins(&self) -> Vec<(PathBuf, Origin)> {
+    pub(super) fn origins(&self) -> Vec<(PathBuf, GrantOrigin)> {
         self.entries
             .iter()
-            .map(|entry| (entry.at.clone(), entry.origin.unwrap_or(Origin::System)))
+            .map(|entry| (entry.at.clone(), entry.origin.unwrap_or(GrantOrigin::System)))
             .collect()
     }
 
@@ -282,7 +283,7 @@ impl ViewPlan {
             let mut opened = handle.map_or_else(|| open(&at), Ok);
             // System paths and the temporary directory may contain symlinks, so retry with the
             // symlinks resolved.
-            let is_trusted = matches!(origin, None | Some(Origin::System));
+            let is_trusted = matches!(origin, None | Some(GrantOrigin::System));
             if opened.is_err()
                 && is_trusted
                 && self.tier != Tier::Namespaces
@@ -305,7 +306,7 @@ impl ViewPlan {
                     | rustix::io::Errno::NOTDIR
                     | rustix::io::Errno::LOOP
                     | rustix::io::Errno::ACCESS,
-                ) if origin != Some(Origin::Sandbox) && !mount.restrictions.has_rules() => {}
+                ) if origin != Some(GrantOrigin::Sandbox) && !mount.restrictions.has_rules() => {}
                 Err(errno) => return Err(errno.into()),
             }
         }
@@ -338,7 +339,7 @@ fn restrictions_in(
     if let Some(vfs) = mounts.vfs.filter(|_| is_dir) {
         vfs.host_rules().apply_in(&mut mount.restrictions, dir, Effect::Deny)?;
     }
-    let Some(vfs) = mounts.vfs.filter(|_| allowed.origin == Origin::Caller) else {
+    let Some(vfs) = mounts.vfs.filter(|_| allowed.origin == GrantOrigin::Caller) else {
         return Ok(mount);
     };
     for (spelled, granted) in &paths.explicit {

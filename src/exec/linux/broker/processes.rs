@@ -9,8 +9,8 @@ use rustix::io::Errno;
 
 use super::Server;
 use super::caller::Caller;
-use super::listener::{Notification, Reply};
-use crate::exec::linux::bpf::{FilterAction, Rule};
+use super::listener::{CallReply, Notification};
+use crate::exec::linux::bpf::{FilterAction, FilterRule};
 use crate::exec::linux::seccomp::{SCHEDULING_BY_KIND, SCHEDULING_BY_PID, is, not};
 
 /// The most ancestors that are checked. A process that lies deeper is not treated as the command's.
@@ -18,10 +18,11 @@ const MAX_GENERATIONS: usize = 4096;
 
 /// Returns the seccomp rules that send scheduling calls to the broker. A call with the id 0 acts on
 /// the caller, and needs no check.
-pub(super) fn rules() -> impl Iterator<Item = Rule> {
+pub(super) fn rules() -> impl Iterator<Item = FilterRule> {
     let by_pid = SCHEDULING_BY_PID.map(|call| (call, 0));
     let by_kind = SCHEDULING_BY_KIND.map(|(call, _)| (call, 1));
-    let notify = |(call, id): (c_long, u8)| Rule::new(call, FilterAction::Notify, [not(is(id, 0))]);
+    let notify =
+        |(call, id): (c_long, u8)| FilterRule::new(call, FilterAction::Notify, [not(is(id, 0))]);
     by_pid.into_iter().chain(by_kind).map(notify)
 }
 
@@ -30,7 +31,7 @@ impl Server {
     /// other calls.
     ///
     /// The id is in a register, so no other thread can change it before the kernel continues.
-    pub(super) fn handle_scheduling(&self, notification: &Notification) -> Option<Reply> {
+    pub(super) fn handle_scheduling(&self, notification: &Notification) -> Option<CallReply> {
         let Notification { call, arguments: [first, second, ..], .. } = *notification;
         let id = match SCHEDULING_BY_KIND.iter().any(|(known, _)| *known == call) {
             true => second,
@@ -39,9 +40,9 @@ impl Server {
         // A process group lies within one session, so its members are the command's if its leader
         // is.
         Some(match self.is_own_process(id) {
-            true => Reply::Continue,
-            false if self.parent_of(id).is_none() => Reply::Fail(Errno::SRCH),
-            false => Reply::Fail(Errno::PERM),
+            true => CallReply::Continue,
+            false if self.parent_of(id).is_none() => CallReply::Fail(Errno::SRCH),
+            false => CallReply::Fail(Errno::PERM),
         })
     }
 

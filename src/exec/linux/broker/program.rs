@@ -12,11 +12,11 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{Mode, OFlags};
 
 use super::call::Argument;
-use super::listener::Reply;
+use super::listener::CallReply;
 use super::operand::{DELETED, Operand};
 use super::{Handler, Server};
 use crate::error::Cause;
-use crate::exec::linux::child::tracer::Request;
+use crate::exec::linux::child::tracer::TraceRequest;
 use crate::vfs::{Context, Follow, Intent};
 use crate::{ErrorKind, FileType};
 
@@ -29,7 +29,7 @@ impl Handler<'_> {
         &self,
         cx: &Context<'_>,
         program: &Operand,
-    ) -> Result<Reply, Cause> {
+    ) -> Result<CallReply, Cause> {
         let mut next = self.check_program(cx, program)?;
         for _ in 0..MAX_INTERPRETERS {
             let Some(path) = next else { break };
@@ -43,7 +43,7 @@ impl Handler<'_> {
                 checked => checked?,
             };
         }
-        Ok(Reply::Continue)
+        Ok(CallReply::Continue)
     }
 
     /// Checks that the command may read `program`, and returns the path of its interpreter, if it
@@ -98,8 +98,9 @@ impl Server {
 
     pub(super) fn answer_new_program(&self, process: c_int, is_allowed: bool) {
         // Ignore a failure, because the process has been killed if the keeper is gone.
-        let _ =
-            self.tracer.tell(if is_allowed { Request::Approve } else { Request::Reject }, process);
+        let _ = self
+            .tracer
+            .tell(if is_allowed { TraceRequest::Approve } else { TraceRequest::Reject }, process);
     }
 
     /// Whether a rule denies or masks the file at `path`, which is free of symlinks.

@@ -17,7 +17,7 @@ use rustix::fd::{AsFd, OwnedFd};
 use rustix::io::Errno;
 
 use super::debuggers::is_debugging;
-use super::listener::{Notification, Reply};
+use super::listener::{CallReply, Notification};
 use super::waiting::Blocked;
 use super::{Answer, Server};
 
@@ -69,7 +69,7 @@ enum Work {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
+enum ThreadRole {
     First,
     Extra,
 }
@@ -90,12 +90,16 @@ impl Server {
             blocked: Mutex::new(BlockedOpens { opens: Vec::new(), next_retry: Instant::now() }),
             wake: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
         };
-        std::thread::scope(|scope| pool.work(scope, Role::First))
+        std::thread::scope(|scope| pool.work(scope, ThreadRole::First))
     }
 }
 
 impl Pool<'_> {
-    fn work<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>, role: Role) -> io::Result<()> {
+    fn work<'scope>(
+        &'scope self,
+        scope: &'scope Scope<'scope, '_>,
+        role: ThreadRole,
+    ) -> io::Result<()> {
         let server = self.server;
         loop {
             let work = self.next(scope, role)?;
@@ -104,7 +108,10 @@ impl Pool<'_> {
                 Work::Call(notification) => {
                     server.tracer.end_wait(&notification);
                     let outcome = catch_unwind(AssertUnwindSafe(|| server.handle(&notification)));
-                    self.finish(notification, outcome.unwrap_or(Reply::Fail(Errno::ACCESS).into()));
+                    self.finish(
+                        notification,
+                        outcome.unwrap_or(CallReply::Fail(Errno::ACCESS).into()),
+                    );
                 }
                 Work::NewProgram(process) => {
                     let check = AssertUnwindSafe(|| server.check_new_program(process));
@@ -122,10 +129,10 @@ impl Pool<'_> {
     fn next<'scope>(
         &'scope self,
         scope: &'scope Scope<'scope, '_>,
-        role: Role,
+        role: ThreadRole,
     ) -> io::Result<Work> {
         let mut recent = lock(&self.receiver);
-        if role == Role::Extra && recent.calls_without_overlap > CALLS_UNTIL_CALM {
+        if role == ThreadRole::Extra && recent.calls_without_overlap > CALLS_UNTIL_CALM {
             // Decrement while holding the lock, so that the next thread to receive a call does not
             // count this thread as available.
             self.threads.fetch_sub(1, SeqCst);
@@ -155,7 +162,7 @@ impl Pool<'_> {
     fn add_thread<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>) {
         let run = move || {
             if self.server.shared_umask.is_some() || super::start::unshare_umask() {
-                let _ = self.work(scope, Role::Extra);
+                let _ = self.work(scope, ThreadRole::Extra);
             } else {
                 self.threads.fetch_sub(1, SeqCst);
             }
@@ -211,8 +218,8 @@ impl Pool<'_> {
         let _ = rustix::io::write(&self.wake, &1_u64.to_ne_bytes());
     }
 
-    fn reply(&self, notification: &Notification, reply: Reply) {
-        if matches!(reply, Reply::ContinueAndWait) {
+    fn reply(&self, notification: &Notification, reply: CallReply) {
+        if matches!(reply, CallReply::ContinueAndWait) {
             self.server.tracer.begin_wait(notification);
         }
         self.server.listener.reply(notification.id, reply);
@@ -224,7 +231,7 @@ impl Pool<'_> {
             Answer::Blocked(open) if blocked.opens.len() < MAX_BLOCKED => {
                 blocked.opens.push((notification, open));
             }
-            _ => self.reply(&notification, Reply::Fail(Errno::NFILE)),
+            _ => self.reply(&notification, CallReply::Fail(Errno::NFILE)),
         }
     }
 
@@ -235,7 +242,7 @@ impl Pool<'_> {
         }
         for (notification, open) in std::mem::take(&mut blocked.opens) {
             let outcome = self.server.resume(&notification, open);
-            let outcome = outcome.unwrap_or_else(|errno| Reply::Fail(errno).into());
+            let outcome = outcome.unwrap_or_else(|errno| CallReply::Fail(errno).into());
             self.settle(notification, outcome, &mut blocked);
         }
         let newest = blocked.opens.iter().map(|(_, open)| open.since.elapsed()).min();

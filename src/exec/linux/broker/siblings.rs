@@ -13,9 +13,9 @@ use rustix::io::Errno;
 
 use super::Server;
 use super::caller::Caller;
-use super::listener::{Notification, Reply};
+use super::listener::{CallReply, Notification};
 use super::tracer::TracerLink;
-use crate::exec::linux::bpf::{FilterAction, Rule};
+use crate::exec::linux::bpf::{FilterAction, FilterRule};
 use crate::exec::linux::child::sys::syscall;
 
 /// The files of a sibling's `/proc/PID` that `ps` and `pkill` read. The empty name is the directory.
@@ -26,8 +26,8 @@ pub(super) const READABLE: &[&[u8]] = &[b"", b"cmdline", b"comm", b"stat", b"sta
 #[derive(Debug, Default)]
 pub(in crate::exec::linux) struct Siblings(Mutex<Vec<Arc<TracerLink>>>);
 
-pub(super) fn rule() -> Rule {
-    Rule::new(libc::SYS_kill, FilterAction::Notify, [])
+pub(super) fn rule() -> FilterRule {
+    FilterRule::new(libc::SYS_kill, FilterAction::Notify, [])
 }
 
 impl Siblings {
@@ -56,7 +56,7 @@ impl Server {
     }
 
     /// Answers `kill`. Any target but a sibling, or a group of siblings, is left to the kernel.
-    pub(super) fn handle_kill(&self, notification: &Notification) -> Reply {
+    pub(super) fn handle_kill(&self, notification: &Notification) -> CallReply {
         let [target, signal, ..] = notification.arguments.map(|word| word as c_int);
         let targets = match target {
             1.. => vec![target],
@@ -74,8 +74,8 @@ impl Server {
         let siblings =
             targets.into_iter().filter_map(|id| open(id).ok().filter(|_| self.is_sibling(id)));
         match siblings.map(|process| send_signal(&process, signal)).reduce(Result::or) {
-            None => Reply::Continue,
-            Some(sent) => sent.map_or_else(Reply::Fail, |()| Reply::Done),
+            None => CallReply::Continue,
+            Some(sent) => sent.map_or_else(CallReply::Fail, |()| CallReply::Done),
         }
     }
 

@@ -10,7 +10,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::Handler;
 use super::caller::{Caller, Fields};
-use super::listener::Reply;
+use super::listener::CallReply;
 use super::operand::{Operand, same_inode};
 use crate::error::{Cause, OsError};
 use crate::exec::linux::child::confine::Ruleset;
@@ -25,10 +25,10 @@ impl Handler<'_> {
         at: &Operand,
         socket: i32,
         umask: Umask,
-    ) -> Result<Reply, Cause> {
+    ) -> Result<CallReply, Cause> {
         let bound = cx.bind_with(at.at(cx)?, umask, |dir, name, mode| {
             if self.server.lets_kernel_bind(dir)? {
-                return Ok(Reply::Continue);
+                return Ok(CallReply::Continue);
             }
             match self.caller.duplicate(socket, &self.server.closing) {
                 Ok(socket) => {
@@ -49,7 +49,7 @@ impl Handler<'_> {
                 }
                 Err(errno) => return Err(errno.into()),
             }
-            Ok(Reply::Done)
+            Ok(CallReply::Done)
         });
         bound.map_err(
             |cause| if cause.is(OsError::Exists) { Errno::ADDRINUSE.into() } else { cause },

@@ -19,13 +19,13 @@ use rustix::io::Errno;
 
 use super::call::{Action, Argument};
 use super::caller::{Caller, prlimit};
-use super::listener::{Notification, Reply};
+use super::listener::{CallReply, Notification};
 use super::log::Event;
 use super::open::reply_with;
 use super::operand::Operand;
-use super::{Answer, Handler, Scope, Server};
+use super::{Answer, BrokerScope, Handler, Server};
 use crate::error::{Cause, OsError};
-use crate::exec::linux::bpf::{self, Rule};
+use crate::exec::linux::bpf::{self, FilterRule};
 use crate::exec::linux::seccomp::masked;
 use crate::vfs::{Context, Follow, Intent, OpenHow, Pinned, path};
 use crate::{ErrorKind, FileType};
@@ -39,7 +39,7 @@ const MAX_STAGED: usize = 64;
 /// No file that a guard checks may be longer.
 const MAX_LEN: u64 = 256 << 20;
 
-pub(super) fn rules(scope: Scope) -> Vec<Rule> {
+pub(super) fn rules(scope: BrokerScope) -> Vec<FilterRule> {
     let calls = [
         (libc::SYS_close, vec![masked(0, !(NUMBERS - 1), FIRST_NUMBER)]),
         (libc::SYS_execve, Vec::new()),
@@ -47,13 +47,13 @@ pub(super) fn rules(scope: Scope) -> Vec<Rule> {
         (libc::SYS_exit_group, Vec::new()),
     ];
     let calls = calls.into_iter().filter(|_| scope.has_guard);
-    calls.map(|(call, when)| Rule::new(call, bpf::FilterAction::Notify, when)).collect()
+    calls.map(|(call, when)| FilterRule::new(call, bpf::FilterAction::Notify, when)).collect()
 }
 
 #[derive(Default)]
-pub(super) struct StagedFiles(Mutex<Vec<StagedFile>>);
+pub(super) struct StagedFiles(Mutex<Vec<StagedWrite>>);
 
-struct StagedFile {
+struct StagedWrite {
     /// Where the contents are to go, in the command's view.
     location: PathBuf,
     /// The broker's own open file description of the memfd. The command's description holds a
@@ -70,12 +70,12 @@ struct StagedFile {
 }
 
 impl StagedFiles {
-    fn lock(&self) -> MutexGuard<'_, Vec<StagedFile>> {
+    fn lock(&self) -> MutexGuard<'_, Vec<StagedWrite>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl StagedFile {
+impl StagedWrite {
     fn is_output_of(&self, caller: Caller<'_>) -> bool {
         let inode = |stat: sys::Stat| (stat.st_dev, stat.st_ino);
         caller.pin(1).and_then(sys::fstat).map(inode) == sys::fstat(&self.memfd).map(inode)
@@ -131,16 +131,16 @@ impl Handler<'_> {
                 let (id, close_on_exec) =
                     (self.notification.id, how.flags.contains(OFlags::CLOEXEC));
                 self.server.listener.replace_fd(id, file, number as u32, close_on_exec)?;
-                Reply::Value(number.into())
+                CallReply::Value(number.into())
             }
         };
-        staged.push(StagedFile { location, memfd, opener, number, seen, was_tried: false });
+        staged.push(StagedWrite { location, memfd, opener, number, seen, was_tried: false });
         Ok(reply.into())
     }
 
     /// Returns a reserved descriptor number that the caller is not using. Returns `None` if the
     /// caller has so many descriptors open that another of its threads might take the number first.
-    fn free_number(&self, staged: &[StagedFile]) -> Option<i32> {
+    fn free_number(&self, staged: &[StagedWrite]) -> Option<i32> {
         let [limit, _] = prlimit(self.caller.thread, libc::RLIMIT_NOFILE as _, None).ok()?;
         let is_free = |number: &i32| {
             (*number as u64) < limit
@@ -159,7 +159,7 @@ impl Server {
         &self,
         notification: &Notification,
         caller: Caller<'_>,
-    ) -> Option<Reply> {
+    ) -> Option<CallReply> {
         self.staged.lock().retain_mut(|file| {
             let is_closed =
                 sys::flock(&file.memfd, FlockOperation::NonBlockingLockExclusive).is_ok();
@@ -177,9 +177,9 @@ impl Server {
             !is_closed
         });
         match notification.call {
-            libc::SYS_close | libc::SYS_exit_group => Some(Reply::Continue),
+            libc::SYS_close | libc::SYS_exit_group => Some(CallReply::Continue),
             libc::SYS_execve | libc::SYS_execveat if !self.config.scope.hides_contents => {
-                Some(Reply::Continue)
+                Some(CallReply::Continue)
             }
             _ => None,
         }
@@ -192,7 +192,7 @@ impl Server {
 
     /// Installs the staged contents if they have changed. A file that `is_closed` is installed at
     /// least once even if nothing was written, so that `O_TRUNC` takes effect.
-    fn install(&self, file: &mut StagedFile, is_closed: bool) {
+    fn install(&self, file: &mut StagedWrite, is_closed: bool) {
         let (result, locations) = self.view.run_for_command(|cx| {
             let like = Pinned::outside_view(file.memfd.try_clone()?.into(), Intent::Inspect)?;
             let mut contents = Vec::new();

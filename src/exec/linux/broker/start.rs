@@ -16,12 +16,12 @@ use super::caller::Caller;
 use super::credentials::Credentials;
 use super::denied_programs::DeniedPrograms;
 use super::listener::Listener;
-use super::log::Log;
+use super::log::BrokerLog;
 use super::network::{Loopback, Sockets};
 use super::operand::same_inode;
 use super::siblings::Siblings;
 use super::tracer::TracerLink;
-use super::{Scope, Server, ViewPlan, filter};
+use super::{BrokerScope, Server, ViewPlan, filter};
 use crate::FileType;
 use crate::ambient;
 use crate::exec::allowed::{Handle, join};
@@ -41,7 +41,7 @@ use rustix::path::DecInt;
 /// What the broker needs to know of its command.
 pub(super) struct Config {
     pub(super) tier: Tier,
-    pub(super) scope: Scope,
+    pub(super) scope: BrokerScope,
     /// Whether the command has a pid namespace to itself, in which its keeper is pid 1.
     pub(super) own_pids: bool,
     /// The other commands of its session, if it shares a pid namespace with them.
@@ -57,7 +57,7 @@ pub(super) struct Config {
     pub(super) may_make_sockets: bool,
     pub(super) max_file_size: Option<u64>,
     pub(super) terminal: Option<OwnedFd>,
-    pub(super) streams: Vec<Stream>,
+    pub(super) streams: Vec<StreamAccess>,
     pub(super) sockets: Arc<Sockets>,
     pub(super) other_user: Option<User>,
     /// The directory that the view shows at `/dev/shm`, if it is not the real `/dev/shm`.
@@ -79,7 +79,7 @@ pub(in crate::exec::linux) struct Surroundings<'a> {
 
 /// One of the command's standard streams. The command may access that file in the mode that the
 /// stream was opened with.
-pub(super) struct Stream {
+pub(super) struct StreamAccess {
     stat: Stat,
     mode: OFlags,
 }
@@ -105,7 +105,7 @@ impl Config {
         for stream in standard {
             let (stat, flags) = (rustix::fs::fstat(stream)?, rustix::fs::fcntl_getfl(stream)?);
             if file_type(&stat) != FileType::Device || rustix::termios::isatty(stream) {
-                granted.push(Stream { stat, mode: flags & (OFlags::ACCMODE | OFlags::PATH) });
+                granted.push(StreamAccess { stat, mode: flags & (OFlags::ACCMODE | OFlags::PATH) });
             }
         }
         // Keep only an `O_PATH` descriptor, because an open copy would keep the terminal from
@@ -148,7 +148,7 @@ impl Config {
     }
 }
 
-impl Stream {
+impl StreamAccess {
     pub(super) fn allows(&self, stat: &Stat, intent: Intent) -> bool {
         let (reads, writes) = (intent.reads(), intent.modifies());
         same_inode(&self.stat, stat)
@@ -221,7 +221,7 @@ pub(in crate::exec) fn check_host() -> Availability {
 /// The host's handle on a broker. Dropping it stops the thread.
 #[derive(Debug)]
 pub(in crate::exec::linux) struct Broker {
-    log: Arc<Log>,
+    log: Arc<BrokerLog>,
     siblings: Option<Arc<Siblings>>,
     /// The command's end of the socket pair to the broker's thread. Shutting it down stops the
     /// thread.
@@ -257,7 +257,7 @@ impl Broker {
         let link = BrokerLink { filter, socket: socket.as_raw_fd(), tracer: for_keeper };
         let tracer = Arc::new(tracer);
         let started = Arc::<OnceLock<()>>::default();
-        let log = Log::new(sinks, assessment.plan.id, plan.origins());
+        let log = BrokerLog::new(sinks, assessment.plan.id, plan.origins());
         #[cfg(feature = "checkpoint")]
         let log = log.open_journals(config.scope.has_rules, standard);
         let (log, siblings) = (Arc::new(log), config.siblings.clone());
@@ -318,7 +318,7 @@ fn run(
     mut socket: &UnixStream,
     config: Config,
     plan: ViewPlan,
-    log: Arc<Log>,
+    log: Arc<BrokerLog>,
     started: Arc<OnceLock<()>>,
     tracer: Arc<TracerLink>,
 ) -> io::Result<Refusals> {

@@ -8,7 +8,7 @@ use rustix::fs::{Mode, OFlags};
 
 use super::Server;
 use super::caller::Caller;
-use super::listener::{Notification, Reply};
+use super::listener::{CallReply, Notification};
 use crate::exec::plan::Plan;
 use crate::memory::Volumes;
 
@@ -32,7 +32,7 @@ impl ServedMount {
 }
 
 impl Server {
-    pub(super) fn handle_sync(&self, notification: &Notification, caller: Caller<'_>) -> Reply {
+    pub(super) fn handle_sync(&self, notification: &Notification, caller: Caller<'_>) -> CallReply {
         let device = (notification.call == libc::SYS_syncfs)
             .then(|| caller.device_of(notification.arguments[0] as i32));
         for ServedMount { dir, volumes } in &self.config.served {
@@ -44,6 +44,6 @@ impl Server {
                 volumes.record_sync();
             }
         }
-        Reply::Continue
+        CallReply::Continue
     }
 }

@@ -16,7 +16,7 @@ use super::caller::{Caller, Fields};
 use super::listener::Notification;
 use crate::exec::linux::child::sys::clock_monotonic;
 use crate::exec::linux::child::tracer::waits::{SystemCall, Waits};
-use crate::exec::linux::child::tracer::{Request, TracerConfig};
+use crate::exec::linux::child::tracer::{TraceRequest, TracerConfig};
 
 /// The kernel's result for a wait that a signal has ended. It becomes `EINTR` or a restart.
 pub(super) const ERESTARTSYS: Errno = Errno::from_raw_os_error(512);
@@ -85,16 +85,16 @@ impl TracerLink {
     }
 
     /// Sends a request that has no answer. `thread` is an id in the command's pid namespace.
-    pub(super) fn tell(&self, request: Request, thread: c_int) -> Result<(), Errno> {
+    pub(super) fn tell(&self, request: TraceRequest, thread: c_int) -> Result<(), Errno> {
         let message = [request as c_int, thread].map(c_int::to_ne_bytes);
         let send =
             || rustix::net::send(&self.requests, message.as_flattened(), SendFlags::NOSIGNAL);
         retry_on_intr(send).map(drop)
     }
 
-    /// Sends [`Request::Interrupt`] or [`Request::Release`]. Returns whether the keeper traces
-    /// `thread`.
-    fn ask(&self, request: Request, thread: c_int) -> Result<bool, Errno> {
+    /// Sends [`TraceRequest::Interrupt`] or [`TraceRequest::Release`]. Returns whether the keeper
+    /// traces `thread`.
+    fn ask(&self, request: TraceRequest, thread: c_int) -> Result<bool, Errno> {
         let (_turn, mut answer) = (self.turn.lock().unwrap_or_else(PoisonError::into_inner), [0]);
         self.tell(request, thread)?;
         match retry_on_intr(|| rustix::net::recv(&self.requests, &mut answer, RecvFlags::empty()))?
@@ -108,7 +108,7 @@ impl TracerLink {
     /// traces the thread.
     pub(super) fn release(&self, thread: c_int) -> Result<bool, Errno> {
         self.last_released.store(thread, Relaxed);
-        self.ask(Request::Release, thread)
+        self.ask(TraceRequest::Release, thread)
     }
 
     /// Ends every wait for an answer from the keeper.
@@ -138,12 +138,12 @@ impl TracerLink {
         let must_stop = self.last_released.load(Relaxed) == id
             || (!is_alone && self.has_stopped_sibling(notification.thread));
         // Another thread may handle a signal that was sent to the whole process, and `ERESTARTSYS`
-        // would then reach the program as an errno. `Request::Interrupt` prevents that by making a
+        // would then reach the program as an errno. `TraceRequest::Interrupt` prevents that by making a
         // ptrace stop pending.
         let is_interrupted = is_pending("SigPnd")
             || (is_pending("ShdPnd") && is_alone)
             || ((is_pending("ShdPnd") || must_stop)
-                && self.ask(Request::Interrupt, id) == Ok(true));
+                && self.ask(TraceRequest::Interrupt, id) == Ok(true));
         if is_interrupted {
             self.note_wait(notification, &status);
         }

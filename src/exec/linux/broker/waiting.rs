@@ -17,7 +17,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 
-use super::listener::{Listener, Notification, Reply};
+use super::listener::{CallReply, Listener, Notification};
 use super::tracer::ERESTARTSYS;
 use super::{Answer, Handler, Server};
 use crate::error::Cause;
@@ -181,8 +181,8 @@ impl OpenJob {
         // Pass `is_writable: false`, because otherwise `reply` would lock `COPYING`, and the helper
         // must take no lock.
         let close_on_exec = self.flags.contains(OFlags::CLOEXEC);
-        let file = |fd| Reply::File { fd, close_on_exec, is_writable: false };
-        self.listener.reply(self.call, opened.map_or_else(Reply::Fail, file));
+        let file = |fd| CallReply::File { fd, close_on_exec, is_writable: false };
+        self.listener.reply(self.call, opened.map_or_else(CallReply::Fail, file));
     }
 }
 

@@ -1,7 +1,7 @@
 //! Hands the child's path system calls over to the host's broker.
 
 use super::filter::Filter;
-use super::report::{At, SetupFailure, Stage};
+use super::report::{AtStage, SetupFailure, Stage};
 use super::sys::{self, RawErrno, RawFd, syscall};
 use super::tracer::TracerConfig;
 
@@ -15,7 +15,7 @@ pub(crate) struct BrokerLink {
 
 /// A `cmsghdr` that carries two descriptors.
 #[repr(C)]
-struct Rights {
+struct TwoFdMessage {
     len: usize,
     level: i32,
     kind: i32,
@@ -32,8 +32,12 @@ impl BrokerLink {
             sys::openat(libc::AT_FDCWD, c"/", libc::O_PATH | libc::O_DIRECTORY, 0).at(START)?;
         let listener = self.filter.enforce_with_listener().at(Stage::Listener)?;
         let (level, kind) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
-        let rights =
-            Rights { len: size_of::<Rights>(), level, kind, fds: [listener.raw(), root.raw()] };
+        let rights = TwoFdMessage {
+            len: size_of::<TwoFdMessage>(),
+            level,
+            kind,
+            fds: [listener.raw(), root.raw()],
+        };
         let data = [c"".as_ptr().expose_provenance(), 1];
         let message = [
             0,
@@ -41,7 +45,7 @@ impl BrokerLink {
             data.as_ptr().expose_provenance(),
             1,
             (&raw const rights).expose_provenance(),
-            size_of::<Rights>(),
+            size_of::<TwoFdMessage>(),
             0,
         ];
         // SAFETY: `message` is laid out as `struct msghdr`, and `data` as `struct iovec`. Both are

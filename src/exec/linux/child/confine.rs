@@ -1,7 +1,7 @@
 //! Applies a Landlock ruleset and a seccomp filter that the host has built.
 
 use super::filter::Filter;
-use super::report::{At, SetupFailure};
+use super::report::{AtStage, SetupFailure};
 use super::sys::{self, Fd, RawFd, Setting, syscall};
 
 /// The restrictions that a process puts on itself, irreversibly.
@@ -48,8 +48,8 @@ impl Ruleset {
     pub(crate) fn allow(&self, file: RawFd, AccessFs(rights): AccessFs) -> sys::Result {
         const PATH_BENEATH: u32 = 1;
         #[repr(C, packed)]
-        struct Rule(u64, RawFd);
-        let rule = Rule(rights & self.handled, file);
+        struct PathBeneathAttr(u64, RawFd);
+        let rule = PathBeneathAttr(rights & self.handled, file);
         // SAFETY: `rule` is laid out as `struct landlock_path_beneath_attr`.
         unsafe { syscall!(SYS_landlock_add_rule, self.raw(), PATH_BENEATH, &raw const rule, 0) }
             .map(drop)

@@ -6,7 +6,7 @@ use core::mem::ManuallyDrop;
 
 use super::broker::BrokerLink;
 use super::confine::Confinement;
-use super::report::{At, SetupFailure, Stage};
+use super::report::{AtStage, SetupFailure, Stage};
 use super::sys::{self, CStringArray, RawErrno, RawFd, Setting};
 use super::tracer::{Attachment, tracee};
 use crate::exec::linux::HostBox;

@@ -11,7 +11,7 @@ use super::ids::IdMaps;
 use super::keeper::{KeeperConfinement, MAKE_NETWORK, detach_from_host};
 use super::mounts;
 use super::network::{self, GatewayLink};
-use super::report::{At, SetOnce, SetupFailure};
+use super::report::{AtStage, SetOnce, SetupFailure};
 use super::sys::{self, RawErrno, RawFd, syscall};
 use crate::exec::linux::HostBox;
 

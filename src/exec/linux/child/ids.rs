@@ -2,7 +2,7 @@
 
 use core::ffi::CStr;
 
-use super::report::{At, SetupFailure};
+use super::report::{AtStage, SetupFailure};
 use super::sys::{self, RawErrno, RawFd};
 use crate::exec::linux::HostBox;
 

@@ -13,10 +13,10 @@ use super::confine::{self, DROP_CAPABILITIES, Ruleset};
 use super::exec::ExecConfig;
 use super::filter::Filter;
 use super::ids::IdMaps;
-use super::mounts::{self, Existing, Step};
+use super::mounts::{self, IfExists, MountStep};
 use super::network::{GatewayLink, NetworkNamespace};
 use super::reopen::{ReadOnlyStream, Reopened};
-use super::report::{At, Exit, Report, SetupFailure, Stage};
+use super::report::{AtStage, Exit, KeeperReport, SetupFailure, Stage};
 use super::sys::{self, KillTarget, RawErrno, RawFd, Setting};
 use super::tracer::{Attachment, Tracer};
 use super::tree::ProcessTree;
@@ -56,7 +56,7 @@ pub(crate) struct Namespaces {
     pub(crate) new: c_int,
     pub(crate) network: Option<NetworkNamespace>,
     pub(crate) streams: HostBox<[ReadOnlyStream]>,
-    pub(crate) steps: HostBox<[Step]>,
+    pub(crate) steps: HostBox<[MountStep]>,
 }
 
 /// Limits the keeper to waiting, killing and cleaning up.
@@ -82,7 +82,7 @@ pub(crate) struct Keeper {
     /// The tops of the stacks of the child and of the `vfork` helper.
     pub(crate) child_stack: usize,
     pub(crate) helper_stack: usize,
-    pub(crate) report: Report,
+    pub(crate) report: KeeperReport,
 }
 
 pub(crate) extern "C" fn main(keeper: *mut c_void) -> c_int {
@@ -181,7 +181,7 @@ impl Keeper {
         }
         let ruleset = &self.config.child.confinement.ruleset;
         let existing =
-            if self.config.session.is_some() { Existing::Kept } else { Existing::Refused };
+            if self.config.session.is_some() { IfExists::Kept } else { IfExists::Refused };
         mounts::build_and_pivot(&namespaces.steps, ruleset, existing)?;
         Ok(reopened)
     }

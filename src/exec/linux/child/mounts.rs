@@ -6,12 +6,12 @@
 use core::ffi::CStr;
 
 use super::confine::{AccessFs, Ruleset};
-use super::report::{At, SetupFailure, Stage};
+use super::report::{AtStage, SetupFailure, Stage};
 use super::sys::{self, Fd, RawErrno, RawFd, syscall};
 use crate::exec::linux::HostBox;
 
 #[derive(Debug)]
-pub(crate) struct Step {
+pub(crate) struct MountStep {
     /// The path that the step acts on, relative to the new root.
     pub(crate) path: HostBox<CStr>,
     pub(crate) parent: HostBox<CStr>,
@@ -35,7 +35,7 @@ pub(crate) enum MountAction {
     },
     Mount(Filesystem),
     /// Mounts a copy of the source and of the mounts beneath it.
-    Bind(MountSource, Attributes),
+    Bind(MountSource, BindAttributes),
     /// Mounts a read-only copy of `mask`, or else of the entry itself, on an entry that other
     /// processes may be renaming. Fails with `ESTALE` unless the entry matches `expected`.
     BindReadOnly {
@@ -84,12 +84,12 @@ pub(crate) enum MountSource {
 
 /// Whether a bind mount keeps its source's write access and device access.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Attributes {
+pub(crate) struct BindAttributes {
     pub(crate) writable: bool,
     pub(crate) devices: bool,
 }
 
-impl Attributes {
+impl BindAttributes {
     pub(crate) const UNCHANGED: Self = Self { writable: true, devices: true };
 }
 
@@ -98,7 +98,7 @@ const NO_SETUID: u64 = 0x2;
 const NO_DEVICES: u64 = 0x4;
 const NO_EXECUTION: u64 = 0x8;
 
-impl Step {
+impl MountStep {
     /// Creates the step's mount without attaching it. Returns `None` unless the action is `Mount`
     /// or `Bind`.
     fn detached_mount(&self, root: RawFd) -> sys::Result<Option<Fd>> {
@@ -209,7 +209,7 @@ pub(crate) fn read_only_copy(path: &CStr, identity: (u64, u64)) -> sys::Result<F
 
 /// What happens when a step would create an entry that exists.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Existing {
+pub(crate) enum IfExists {
     Refused,
     /// A session's earlier commands have left their mount points in its temporary directory.
     Kept,
@@ -218,9 +218,9 @@ pub(crate) enum Existing {
 /// Builds the new root from `steps` and switches to it. Call [`unshare`] first. The first step must
 /// mount the root itself.
 pub(crate) fn build_and_pivot(
-    steps: &[Step],
+    steps: &[MountStep],
     ruleset: &Ruleset,
-    existing: Existing,
+    existing: IfExists,
 ) -> Result<(), SetupFailure> {
     // Mount the new root on top of the old one. Path lookups still start in the old root, so host
     // paths resolve as before.
@@ -232,7 +232,7 @@ pub(crate) fn build_and_pivot(
     let mut cached_parent = None;
     for (index, step) in (0..steps.len()).zip(steps).skip(1) {
         match step.run(root.raw(), &mut cached_parent, ruleset) {
-            Err(RawErrno(libc::EEXIST)) if existing == Existing::Kept => {}
+            Err(RawErrno(libc::EEXIST)) if existing == IfExists::Kept => {}
             result => result.at(Stage::Mount(index))?,
         }
     }
@@ -248,7 +248,7 @@ pub(crate) fn build_and_pivot(
 
 /// Detaches what `steps` have mounted in the new root, which is the working directory. The kernel
 /// will not remove a directory that is a mount point in the caller's own namespace.
-pub(crate) fn unmount_all(steps: &[Step]) {
+pub(crate) fn unmount_all(steps: &[MountStep]) {
     let flags = libc::MNT_DETACH | libc::UMOUNT_NOFOLLOW;
     for step in steps.iter().rev() {
         if matches!(step.action, MountAction::Mount(_) | MountAction::Bind(..)) {

@@ -50,8 +50,9 @@ impl NetworkNamespace {
 pub(super) fn make() -> sys::Result<usize> {
     /// `struct ifreq`.
     #[repr(C, align(8))]
-    struct Request([u8; 16], u16, [u8; 22]);
-    let request = Request(*b"lo\0\0\0\0\0\0\0\0\0\0\0\0\0\0", libc::IFF_UP as u16, [0; 22]);
+    struct InterfaceRequest([u8; 16], u16, [u8; 22]);
+    let request =
+        InterfaceRequest(*b"lo\0\0\0\0\0\0\0\0\0\0\0\0\0\0", libc::IFF_UP as u16, [0; 22]);
     // SAFETY: the one pointer is to `request`, which this ioctl only reads.
     unsafe {
         syscall!(SYS_unshare, libc::CLONE_NEWNET)?;
@@ -117,9 +118,9 @@ impl GatewayLink {
         /// A `cmsghdr` that carries one descriptor. Packed, since its length must not count
         /// padding.
         #[repr(C, packed)]
-        struct Rights(usize, c_int, c_int, RawFd);
-        const LEN: usize = size_of::<Rights>();
-        let rights = Rights(LEN, libc::SOL_SOCKET, libc::SCM_RIGHTS, fd.raw());
+        struct OneFdMessage(usize, c_int, c_int, RawFd);
+        const LEN: usize = size_of::<OneFdMessage>();
+        let rights = OneFdMessage(LEN, libc::SOL_SOCKET, libc::SCM_RIGHTS, fd.raw());
         let data = [c"".as_ptr().expose_provenance(), 1];
         let (iov, control) =
             (data.as_ptr().expose_provenance(), (&raw const rights).expose_provenance());

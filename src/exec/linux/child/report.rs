@@ -8,7 +8,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::sys::{self, RawErrno};
 
 #[derive(Debug, Default)]
-pub(crate) struct Report {
+pub(crate) struct KeeperReport {
     pub(crate) failure: SetOnce<SetupFailure>,
     pub(crate) exit: SetOnce<Exit>,
     /// Set when a session's command has exited but left background processes, which the keeper goes
@@ -95,11 +95,11 @@ impl From<&'static str> for Stage {
 }
 
 /// Labels an error with the stage of the launch at which it happened.
-pub(crate) trait At<T> {
+pub(crate) trait AtStage<T> {
     fn at(self, stage: impl Into<Stage>) -> Result<T, SetupFailure>;
 }
 
-impl<T> At<T> for sys::Result<T> {
+impl<T> AtStage<T> for sys::Result<T> {
     fn at(self, stage: impl Into<Stage>) -> Result<T, SetupFailure> {
         self.map_err(|errno| SetupFailure { stage: stage.into(), errno })
     }

@@ -54,19 +54,19 @@ impl Node for DiskFile {
     }
 
     fn get_xattr(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
-        xattr::Target::File(&self.file).get(name)
+        xattr::XattrTarget::File(&self.file).get(name)
     }
 
     fn set_xattr(&self, name: &[u8], value: &[u8]) -> io::Result<()> {
-        xattr::Target::File(&self.file).set(name, value)
+        xattr::XattrTarget::File(&self.file).set(name, value)
     }
 
     fn remove_xattr(&self, name: &[u8]) -> io::Result<bool> {
-        xattr::Target::File(&self.file).remove(name)
+        xattr::XattrTarget::File(&self.file).remove(name)
     }
 
     fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>> {
-        xattr::Target::File(&self.file).list()
+        xattr::XattrTarget::File(&self.file).list()
     }
 }
 

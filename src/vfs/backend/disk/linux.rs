@@ -279,18 +279,18 @@ fn file_type(host: sys::FileType) -> FileType {
 
 pub(super) fn list(at: &DiskDir, path: &[u8]) -> io::Result<(DirRef, Entries)> {
     let dir = at.child(open(at, path, OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty())?.into());
-    Ok((dir.clone(), Box::new(Listing { dir: Some(dir), batch: Vec::new() })))
+    Ok((dir.clone(), Box::new(DiskListing { dir: Some(dir), batch: Vec::new() })))
 }
 
 /// Reads a directory a batch at a time, through the descriptor that also opens its children.
-struct Listing {
+struct DiskListing {
     dir: Option<Arc<DiskDir>>,
     /// The entries that have been read but not yet returned, sorted so that `pop` yields the lowest
     /// inode number first.
     batch: Vec<ListedEntry>,
 }
 
-impl Listing {
+impl DiskListing {
     /// Reads one `getdents64` buffer into `batch`. Returns whether more entries may follow.
     fn refill(&mut self, dir: &Dir) -> io::Result<bool> {
         let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
@@ -324,7 +324,7 @@ impl Listing {
     }
 }
 
-impl Iterator for Listing {
+impl Iterator for DiskListing {
     type Item = io::Result<ListedEntry>;
 
     fn next(&mut self) -> Option<Self::Item> {

@@ -35,8 +35,8 @@ impl PathFd {
         with_proc_fd_dir(|_| Ok(format!("/proc/thread-self/fd/{}", self.0.as_raw_fd())))
     }
 
-    fn xattrs(&self) -> io::Result<xattr::Target<'_>> {
-        self.proc_link().map(xattr::Target::Proc)
+    fn xattrs(&self) -> io::Result<xattr::XattrTarget<'_>> {
+        self.proc_link().map(xattr::XattrTarget::Proc)
     }
 
     /// Sets the inode's times. `times` may contain `UTIME_NOW` and `UTIME_OMIT`.

@@ -235,19 +235,19 @@ impl Node for Named {
     }
 
     fn get_xattr(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
-        xattr::Target::File(&self.open()?).get(name)
+        xattr::XattrTarget::File(&self.open()?).get(name)
     }
 
     fn set_xattr(&self, name: &[u8], value: &[u8]) -> io::Result<()> {
-        xattr::Target::File(&self.open()?).set(name, value)
+        xattr::XattrTarget::File(&self.open()?).set(name, value)
     }
 
     fn remove_xattr(&self, name: &[u8]) -> io::Result<bool> {
-        xattr::Target::File(&self.open()?).remove(name)
+        xattr::XattrTarget::File(&self.open()?).remove(name)
     }
 
     fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>> {
-        xattr::Target::File(&self.open()?).list()
+        xattr::XattrTarget::File(&self.open()?).list()
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 
 /// An inode, in a form that the `*xattr` system calls accept.
-pub(super) enum Target<'a> {
+pub(super) enum XattrTarget<'a> {
     #[cfg_attr(not(any(target_os = "linux", target_vendor = "apple")), expect(dead_code))]
     File(&'a File),
     /// The path in `/proc` of an `O_PATH` descriptor. `fgetxattr` and similar calls reject the
@@ -19,7 +19,7 @@ mod calls {
     use rustix::fs::{self as sys, XattrFlags};
     use rustix::io::Errno;
 
-    use super::{Target, io};
+    use super::{XattrTarget, io};
 
     /// Linux's limit on a value, and on a list of names.
     const MAX_LEN: usize = 64 << 10;
@@ -32,15 +32,15 @@ mod calls {
     macro_rules! call {
         ($target:expr, $on_file:ident | $on_path:ident, $($argument:expr),*) => {
             match $target {
-                Target::File(file) => sys::$on_file(file, $($argument),*),
+                XattrTarget::File(file) => sys::$on_file(file, $($argument),*),
                 #[cfg(all(target_os = "linux", any(feature = "exec", not(beneath_portable))))]
                 #[allow(clippy::disallowed_methods, reason = "it is a link to an open descriptor")]
-                Target::Proc(link) => sys::$on_path(link, $($argument),*),
+                XattrTarget::Proc(link) => sys::$on_path(link, $($argument),*),
             }
         };
     }
 
-    impl Target<'_> {
+    impl XattrTarget<'_> {
         pub(in super::super) fn get(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
             let mut value = Vec::with_capacity(MAX_LEN);
             match call!(self, fgetxattr | getxattr, name, spare_capacity(&mut value)) {
@@ -72,7 +72,7 @@ mod calls {
 }
 
 #[cfg(not(any(target_os = "linux", target_vendor = "apple")))]
-impl Target<'_> {
+impl XattrTarget<'_> {
     pub(super) fn get(&self, _: &[u8]) -> io::Result<Option<Vec<u8>>> {
         Err(io::ErrorKind::Unsupported.into())
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::{Intent, Pinned};
 use crate::error::{Cause, OsError};
 use crate::vfs::backend::{Open, Replace};
-use crate::vfs::guard::{self, Change};
+use crate::vfs::guard::{self, GuardedChange};
 use crate::vfs::resolve::{Components, Last, Writing};
 use crate::vfs::{At, Context, Follow, path};
 use crate::{FileType, Metadata};
@@ -41,7 +41,7 @@ impl Context<'_> {
     ) -> Result<(), Cause> {
         self.resolve(at, Last::Entry, Components::One, |dentry| {
             let target = dentry.authorize(Writing, FileType::File)?;
-            guard::change(dentry, Change::Contents(contents), || match dentry.peek() {
+            guard::change(dentry, GuardedChange::Contents(contents), || match dentry.peek() {
                 Ok(old) => {
                     let like = Metadata { gid: old.gid, ..like.clone() };
                     guard::install(&target, contents, &like, Replace::Yes)

@@ -11,7 +11,7 @@ use super::Pinned;
 use crate::error::{Cause, OsError};
 use crate::vfs::backend::disk::raw;
 use crate::vfs::backend::{self, LookupError, Node};
-use crate::vfs::guard::{self, Change};
+use crate::vfs::guard::{self, GuardedChange};
 use crate::vfs::resolve::{Components, Dentry, Ending, Last};
 use crate::vfs::{At, Context, path};
 use crate::{Access, FileType, Permissions};
@@ -191,9 +191,9 @@ pub(super) fn create_entry<T>(
             NewEntry::Link(file_type) => dentry.authorize_destination(file_type)?,
         };
         let change = match new {
-            NewEntry::File { .. } => Change::CreateFile,
-            NewEntry::Node(file_type) => Change::Create(file_type),
-            NewEntry::Link(file_type) => Change::LinkTo(file_type),
+            NewEntry::File { .. } => GuardedChange::CreateFile,
+            NewEntry::Node(file_type) => GuardedChange::Create(file_type),
+            NewEntry::Link(file_type) => GuardedChange::LinkTo(file_type),
         };
         guard::change(dentry, change, || {
             dentry.restrictions().quotas().create(|| authorized.apply(&make))

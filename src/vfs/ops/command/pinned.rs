@@ -12,7 +12,7 @@ use crate::metadata::{FileId, Timestamp};
 use crate::vfs::backend::Node;
 use crate::vfs::backend::disk::PathFd;
 use crate::vfs::backend::disk::raw::{self, InodeFlags, PreparedOpen};
-use crate::vfs::guard::{self, Change};
+use crate::vfs::guard::{self, GuardedChange};
 use crate::vfs::ops::hard_links::{self, OldContents};
 use crate::vfs::resolve::{Components, Dentry, Ending, Mount, RealPath};
 use crate::vfs::{At, Attribute, Context, Follow};
@@ -223,9 +223,9 @@ fn guarded<T>(
 ) -> Result<T, Cause> {
     let change = match intent {
         Intent::Inspect | Intent::Read => return pin(),
-        Intent::Write | Intent::ReadWrite => Change::Write,
-        Intent::Change => Change::Attributes,
-        Intent::Link => Change::LinkFrom,
+        Intent::Write | Intent::ReadWrite => GuardedChange::Write,
+        Intent::Change => GuardedChange::Attributes,
+        Intent::Link => GuardedChange::LinkFrom,
     };
     match guard::change(dentry, change, pin) {
         // The guard judges only the name. If the entry is missing, return `ENOENT` instead of the

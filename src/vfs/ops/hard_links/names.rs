@@ -162,7 +162,7 @@ pub(super) fn index_tree(
     wanted: Option<&Metadata>,
 ) -> Result<Vec<Vec<u8>>, Cause> {
     let began = Instant::now();
-    let Walk { mut files, is_disturbed } = walk(mounts, mount, wanted)?;
+    let FoundNames { mut files, is_disturbed } = walk(mounts, mount, wanted)?;
     // A directory that was moved during the walk may have been missed, and its files show no change.
     if is_disturbed {
         for (file, names) in walk(mounts, mount, wanted)?.files {
@@ -178,14 +178,19 @@ pub(super) fn index_tree(
 }
 
 #[derive(Default)]
-struct Walk {
+struct FoundNames {
     files: HashMap<FileId, KnownNames>,
     /// Whether the entries of some directory changed during the walk.
     is_disturbed: bool,
 }
 
-fn walk(mounts: &MountTable, mount: &Arc<Mount>, wanted: Option<&Metadata>) -> Result<Walk, Cause> {
-    let (began, Walk { mut files, mut is_disturbed }) = (Instant::now(), Walk::default());
+fn walk(
+    mounts: &MountTable,
+    mount: &Arc<Mount>,
+    wanted: Option<&Metadata>,
+) -> Result<FoundNames, Cause> {
+    let (began, FoundNames { mut files, mut is_disturbed }) =
+        (Instant::now(), FoundNames::default());
     // The kernel sets the `ctime` from a coarse clock that can be one tick behind, so allow a
     // margin.
     let settled_by = Timestamp::from(SystemTime::now() - Duration::from_millis(20));
@@ -193,7 +198,7 @@ fn walk(mounts: &MountTable, mount: &Arc<Mount>, wanted: Option<&Metadata>) -> R
     // the mount.
     let mut descent = match Descent::new(mounts, &Dentry::root_of(mount)) {
         Err(cause) if cause.kind() == crate::ErrorKind::PermissionDenied => {
-            return Ok(Walk::default());
+            return Ok(FoundNames::default());
         }
         descent => descent?,
     };
@@ -232,5 +237,5 @@ fn walk(mounts: &MountTable, mount: &Arc<Mount>, wanted: Option<&Metadata>) -> R
             files.entry(found.id).or_default().add(dentry.path_in_mount(), &found, since);
         }
     }
-    Ok(Walk { files, is_disturbed: is_disturbed || has_changed(Ok(Dentry::root_of(mount))) })
+    Ok(FoundNames { files, is_disturbed: is_disturbed || has_changed(Ok(Dentry::root_of(mount))) })
 }

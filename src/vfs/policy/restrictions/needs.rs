@@ -1,6 +1,6 @@
 //! What the launcher must do to enforce a mount's restrictions on a command.
 
-use super::{Restrictions, Rules};
+use super::{MountRules, Restrictions};
 use crate::vfs::policy::{Effect, Meter};
 
 /// What must be enforced for a command in one mount, beyond read or write access to all of it.
@@ -93,7 +93,7 @@ impl Restrictions {
             layers: _,
             merged: _,
         } = *self;
-        let Rules { patterns, root_state, closures, quotas } = self.rules();
+        let MountRules { patterns, root_state, closures, quotas } = self.rules();
         // A guard counts as patterns, because without the broker the launcher is given patterns in
         // its place.
         let has_patterns = patterns.may_match(root_state, Effect::Protect) || guard.is_some();

@@ -5,15 +5,15 @@ use std::path::PathBuf;
 use rustix::fs::{OFlags, RenameFlags, UTIME_OMIT};
 use rustix::path::DecInt;
 
-use super::Log;
+use super::BrokerLog;
 use crate::ambient;
 use crate::exec::allowed::Handle;
 use crate::exec::linux::broker::call::Action;
-use crate::exec::plan::Origin;
+use crate::exec::plan::GrantOrigin;
 use crate::journal::{Journal, Touch};
 use crate::vfs::{InodeChange, path};
 
-impl Log {
+impl BrokerLog {
     /// Tells the journals which files the command can write through its standard streams, since the
     /// broker sees no call for those writes. Also sets `sees_every_change`, which requires rules:
     /// only then does Landlock refuse a change that bypasses the broker.
@@ -40,7 +40,8 @@ impl Log {
         let mut known = locations.iter().flatten();
         let Some(first) = known.next() else { return };
         let last = known.next_back().unwrap_or(first);
-        let lasts = |at| matches!(self.origin_of(at), Some(Origin::Sandbox | Origin::Caller));
+        let lasts =
+            |at| matches!(self.origin_of(at), Some(GrantOrigin::Sandbox | GrantOrigin::Caller));
         if !lasts(first) && !lasts(last) {
             return;
         }
@@ -65,7 +66,7 @@ impl Log {
     /// Call this once every process of the command has ended.
     pub(in super::super) fn close_journals(&self) {
         for journal in self.sinks.of_type::<Journal>().filter(|_| self.sees_every_change) {
-            let mounts = self.origins.iter().filter(|(_, origin)| *origin == Origin::Sandbox);
+            let mounts = self.origins.iter().filter(|(_, origin)| *origin == GrantOrigin::Sandbox);
             journal.end_command(self.command_id, mounts.map(|(top, _)| &**top));
         }
     }

@@ -12,7 +12,7 @@ use super::super::listener::Notification;
 /// The bytes of a socket address: at least the two of the family, and at most a `sockaddr_storage`.
 pub(super) struct Address(Vec<u8>);
 
-pub(super) enum Target<'a> {
+pub(super) enum SocketTarget<'a> {
     Ip(SocketAddr),
     Path,
     /// An abstract Unix name, without the leading NUL. It is empty if the address holds only the
@@ -39,22 +39,24 @@ impl Address {
     }
 
     /// An IP address that is too short for the kernel to accept is `Other`.
-    pub(super) fn target(&self) -> Target<'_> {
+    pub(super) fn target(&self) -> SocketTarget<'_> {
         match (self.family(), &self.0[2..]) {
             (libc::AF_INET, &[p0, p1, a, b, c, d, _, _, _, _, _, _, _, _, ..]) => {
-                Target::Ip((Ipv4Addr::new(a, b, c, d), u16::from_be_bytes([p0, p1])).into())
+                SocketTarget::Ip((Ipv4Addr::new(a, b, c, d), u16::from_be_bytes([p0, p1])).into())
             }
             (libc::AF_INET6, &[p0, p1, _, _, _, _, ref rest @ ..]) => {
                 match rest.first_chunk::<16>() {
                     Some(ip) => {
-                        Target::Ip((Ipv6Addr::from(*ip), u16::from_be_bytes([p0, p1])).into())
+                        SocketTarget::Ip((Ipv6Addr::from(*ip), u16::from_be_bytes([p0, p1])).into())
                     }
-                    None => Target::Other,
+                    None => SocketTarget::Other,
                 }
             }
-            (libc::AF_UNIX, name @ []) | (libc::AF_UNIX, [0, name @ ..]) => Target::Abstract(name),
-            (libc::AF_UNIX, _) => Target::Path,
-            _ => Target::Other,
+            (libc::AF_UNIX, name @ []) | (libc::AF_UNIX, [0, name @ ..]) => {
+                SocketTarget::Abstract(name)
+            }
+            (libc::AF_UNIX, _) => SocketTarget::Path,
+            _ => SocketTarget::Other,
         }
     }
 

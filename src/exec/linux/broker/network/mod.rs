@@ -33,18 +33,18 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
 
 use rustix::io::{Errno, Result};
 
-use self::address::{Address, Target};
+use self::address::{Address, SocketTarget};
 pub(in crate::exec::linux) use self::scope::{SocketScope, UnixCheck};
 use self::worker::continue_waiting;
 use super::Server;
 use super::call::Action;
 use super::caller::Caller;
-use super::listener::{Notification, Reply};
+use super::listener::{CallReply, Notification};
 use super::nested::Layers;
 use crate::exec::allowed::follow;
 use crate::exec::linux::assess::Assessment;
 use crate::exec::network::shared::Network;
-use crate::exec::plan::{AccessMode, Origin, User};
+use crate::exec::plan::{AccessMode, GrantOrigin, User};
 
 /// What the broker knows of one command's sockets.
 pub(super) struct Sockets {
@@ -103,7 +103,7 @@ impl Sockets {
         let scope = SocketScope::new(assessment, hides_contents);
         let has_new_root = assessment.tier == crate::exec::Tier::Namespaces;
         let writable = assessment.paths.list.iter().filter(|allowed| {
-            allowed.access == AccessMode::Write && allowed.origin != Origin::System
+            allowed.access == AccessMode::Write && allowed.origin != GrantOrigin::System
         });
         let reachable = match assessment.waives_outside_sockets()
             && !scope.abi.governs_socket_paths()
@@ -166,7 +166,7 @@ impl Server {
         &self,
         notification: &Notification,
         caller: Caller<'_>,
-    ) -> Option<Reply> {
+    ) -> Option<CallReply> {
         let result = match notification.call {
             libc::SYS_socket => self.in_worker(notification, |call| call.make_ip_socket()),
             libc::SYS_listen => self.listen(notification),
@@ -175,28 +175,28 @@ impl Server {
             }
             _ => return None,
         };
-        Some(result.unwrap_or_else(Reply::Fail))
+        Some(result.unwrap_or_else(CallReply::Fail))
     }
 
     fn handle_address(
         &self,
         notification: &Notification,
         caller: Caller<'_>,
-    ) -> Result<Option<Reply>> {
+    ) -> Result<Option<CallReply>> {
         let (sockets, call) = (&self.config.sockets, notification.call);
         let (scope, may_continue) = (sockets.scope, sockets.may_continue(call));
         let address = match Address::read(notification, caller) {
-            Err(_) if may_continue => return Ok(Some(Reply::Continue)),
+            Err(_) if may_continue => return Ok(Some(CallReply::Continue)),
             address => address?,
         };
         Ok(Some(match (call, address.target()) {
-            (libc::SYS_bind, Target::Ip(ip)) if scope.shares_loopback => {
+            (libc::SYS_bind, SocketTarget::Ip(ip)) if scope.shares_loopback => {
                 self.in_worker(notification, move |call| call.bind_ip(ip))?
             }
-            (libc::SYS_sendto, Target::Ip(ip)) if scope.shares_loopback => {
+            (libc::SYS_sendto, SocketTarget::Ip(ip)) if scope.shares_loopback => {
                 self.in_worker(notification, move |call| call.send_udp(ip))?
             }
-            (libc::SYS_connect, Target::Ip(ip)) if scope.checks_tcp() => {
+            (libc::SYS_connect, SocketTarget::Ip(ip)) if scope.checks_tcp() => {
                 match sockets.route(caller, ip)? {
                     None if may_continue => continue_waiting(notification, caller),
                     None => self.in_worker(notification, move |call| call.connect_to(&address))?,
@@ -205,27 +205,27 @@ impl Server {
                     }
                 }
             }
-            (libc::SYS_connect | libc::SYS_sendto, Target::Path)
+            (libc::SYS_connect | libc::SYS_sendto, SocketTarget::Path)
                 if may_continue && scope.unix == UnixCheck::Kernel =>
             {
                 continue_waiting(notification, caller)
             }
             // The caller has added a Landlock layer that the broker has no copy of, so the broker
             // cannot safely make the call on its behalf.
-            (_, Target::Path)
+            (_, SocketTarget::Path)
                 if !may_continue && matches!(self.layers(notification)?, Layers::InKernel) =>
             {
                 return Err(Errno::ACCESS);
             }
-            (_, Target::Path) => return Ok(None),
-            (libc::SYS_bind, Target::Abstract(_))
+            (_, SocketTarget::Path) => return Ok(None),
+            (libc::SYS_bind, SocketTarget::Abstract(_))
                 if !scope.has_own_network && !sockets.may_continue(libc::SYS_connect) =>
             {
                 self.in_worker(notification, move |call| call.bind_abstract(&address))?
             }
             (libc::SYS_connect, _) if may_continue => continue_waiting(notification, caller),
-            _ if may_continue => Reply::Continue,
-            (libc::SYS_connect, Target::Abstract(name))
+            _ if may_continue => CallReply::Continue,
+            (libc::SYS_connect, SocketTarget::Abstract(name))
                 if !sockets.owns_abstract(caller, name)? =>
             {
                 return Err(Errno::PERM);

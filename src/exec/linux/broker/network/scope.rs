@@ -6,7 +6,7 @@ use libc::{AF_INET, AF_INET6, AF_UNIX, EACCES};
 
 use crate::exec::Tier;
 use crate::exec::linux::assess::Assessment;
-use crate::exec::linux::bpf::{FilterAction, Rule};
+use crate::exec::linux::bpf::{FilterAction, FilterRule};
 use crate::exec::linux::child::sys::{RawErrno, syscall};
 use crate::exec::linux::landlock::Abi;
 use crate::exec::linux::seccomp::{is, masked, not};
@@ -78,20 +78,20 @@ impl SocketScope {
     }
 
     /// Returns the seccomp rules for socket calls. The rule for `bind` is added separately.
-    pub(in crate::exec::linux::broker) fn rules(self) -> Vec<Rule> {
+    pub(in crate::exec::linux::broker) fn rules(self) -> Vec<FilterRule> {
         let mut rules = if self.shares_loopback { loopback_rules() } else { Vec::new() };
         if self.needs_broker() || self.unix == UnixCheck::Shared {
-            rules.push(Rule::new(libc::SYS_connect, FilterAction::Notify, []));
+            rules.push(FilterRule::new(libc::SYS_connect, FilterAction::Notify, []));
         }
         if self.shares_loopback || self.unix == UnixCheck::Shared {
             // `send` is a `sendto` with an address length of 0, and needs no check.
-            rules.push(Rule::new(libc::SYS_sendto, FilterAction::Notify, [not(is(5, 0))]));
+            rules.push(FilterRule::new(libc::SYS_sendto, FilterAction::Notify, [not(is(5, 0))]));
         }
         if self.unix == UnixCheck::Broker {
             let [stream, packets] =
                 [libc::SOCK_STREAM, libc::SOCK_SEQPACKET].map(|kind| not(masked(1, 0xf, kind)));
             for call in [libc::SYS_socket, libc::SYS_socketpair] {
-                rules.push(Rule::new(
+                rules.push(FilterRule::new(
                     call,
                     FilterAction::Fail(EACCES),
                     [is(0, AF_UNIX), stream, packets],
@@ -139,27 +139,27 @@ const IPV6_OPTIONS: &[c_int] = &[
     libc::IPV6_V6ONLY,
 ];
 
-fn loopback_rules() -> Vec<Rule> {
-    let mut rules = vec![Rule::new(libc::SYS_listen, FilterAction::Notify, [])];
+fn loopback_rules() -> Vec<FilterRule> {
+    let mut rules = vec![FilterRule::new(libc::SYS_listen, FilterAction::Notify, [])];
     for family in [AF_INET, AF_INET6].map(|family| is(0, family)) {
         for (kind, own) in
             [(libc::SOCK_STREAM, libc::IPPROTO_TCP), (libc::SOCK_DGRAM, libc::IPPROTO_UDP)]
         {
             for protocol in [0, own] {
                 let when = [family, masked(1, 0xf, kind), is(2, protocol)];
-                rules.push(Rule::new(libc::SYS_socket, FilterAction::Notify, when));
+                rules.push(FilterRule::new(libc::SYS_socket, FilterAction::Notify, when));
             }
         }
-        rules.push(Rule::new(libc::SYS_socket, FilterAction::Fail(EACCES), [family]));
+        rules.push(FilterRule::new(libc::SYS_socket, FilterAction::Fail(EACCES), [family]));
     }
     // TCP Fast Open would connect without a `connect` call. `EOPNOTSUPP` tells the program that
     // Fast Open is turned off.
     for (call, flags) in [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2), (libc::SYS_sendmmsg, 3)] {
         let fast_open = masked(flags, libc::MSG_FASTOPEN, libc::MSG_FASTOPEN);
-        rules.push(Rule::new(call, FilterAction::Fail(libc::EOPNOTSUPP), [fast_open]));
+        rules.push(FilterRule::new(call, FilterAction::Fail(libc::EOPNOTSUPP), [fast_open]));
     }
     let deferred_connect = [is(1, libc::SOL_TCP), is(2, libc::TCP_FASTOPEN_CONNECT)];
-    rules.push(Rule::new(
+    rules.push(FilterRule::new(
         libc::SYS_setsockopt,
         FilterAction::Fail(libc::EOPNOTSUPP),
         deferred_connect,
@@ -167,7 +167,7 @@ fn loopback_rules() -> Vec<Rule> {
     let harmless = [(libc::SOL_IP, IP_OPTIONS), (libc::SOL_IPV6, IPV6_OPTIONS)];
     for (level, options) in harmless {
         let is_other = options.iter().map(|option| not(is(2, *option))).chain([is(1, level)]);
-        rules.push(Rule::new(
+        rules.push(FilterRule::new(
             libc::SYS_setsockopt,
             FilterAction::Fail(libc::ENOPROTOOPT),
             is_other,

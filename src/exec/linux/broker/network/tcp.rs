@@ -19,13 +19,13 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, getpeername, getsockna
 
 use super::super::Server;
 use super::super::caller::Caller;
-use super::super::listener::{Notification, Reply};
+use super::super::listener::{CallReply, Notification};
 use super::Sockets;
 use super::scope::can_duplicate;
 use super::tables::{SocketRow, Transport};
 use super::worker::{SLICE, SocketCall, is_blocking, send_deadline, set_option};
 use crate::exec::linux::child::sys::syscall;
-use crate::exec::network::shared::{Arrival, Destination, Network, lock_to_loopback, loopback};
+use crate::exec::network::shared::{Arrival, HostAndPort, Network, lock_to_loopback, loopback};
 
 /// The most socket copies that the broker keeps where `pidfd_getfd` is blocked. Beyond this, it
 /// drops the oldest.
@@ -52,7 +52,7 @@ pub(super) enum Route {
     /// Connect to the gateway's proxy or DNS server.
     Gateway(Arrival),
     /// Connect to an allowed host through the gateway.
-    Tunnel(Destination),
+    Tunnel(HostAndPort),
     /// Fail as for a closed port, because the address is on the loopback and nothing listens there.
     Closed,
 }
@@ -166,9 +166,9 @@ impl Server {
     /// Handles `listen`. The kernel executes the call, so that a Unix socket gets the caller's
     /// credentials. That is safe for any TCP socket, since each is tied to `lo`. An unbound TCP
     /// socket is first bound to a port, so that the broker can record the port.
-    pub(super) fn listen(&self, notification: &Notification) -> Result<Reply> {
+    pub(super) fn listen(&self, notification: &Notification) -> Result<CallReply> {
         self.in_worker(notification, |call| {
-            let Some(socket) = call.socket()? else { return Ok(Reply::Continue) };
+            let Some(socket) = call.socket()? else { return Ok(CallReply::Continue) };
             if let Ok(local) = local_address(&socket)
                 && is_stream(&socket)?
             {
@@ -177,13 +177,13 @@ impl Server {
                 }
                 call.sockets.release(|kept| Arc::ptr_eq(kept, &socket));
             }
-            Ok(Reply::Continue)
+            Ok(CallReply::Continue)
         })
     }
 }
 
 impl SocketCall<'_> {
-    pub(super) fn make_ip_socket(&self) -> Result<Reply> {
+    pub(super) fn make_ip_socket(&self) -> Result<CallReply> {
         let [family, kind, ..] = self.notification.arguments.map(|argument| argument as c_int);
         // SAFETY: takes no pointer, and the new descriptor is this thread's own.
         let socket: OwnedFd = unsafe {
@@ -204,14 +204,14 @@ impl SocketCall<'_> {
             drop(state);
             drop(oldest);
         }
-        Ok(Reply::File {
+        Ok(CallReply::File {
             fd: socket,
             close_on_exec: kind & libc::SOCK_CLOEXEC != 0,
             is_writable: true,
         })
     }
 
-    pub(super) fn bind_ip(&self, address: SocketAddr) -> Result<Reply> {
+    pub(super) fn bind_ip(&self, address: SocketAddr) -> Result<CallReply> {
         let (ip, port) = (address.ip().to_canonical(), address.port());
         let socket = self.socket()?.ok_or(Errno::INVAL)?;
         if !(ip.is_loopback() || ip.is_unspecified()) {
@@ -236,7 +236,7 @@ impl SocketCall<'_> {
             self.expect_no_host_listener(address)?;
         }
         self.under_layers(|| rustix::net::bind(&*socket, &address))?;
-        self.sockets.note_port(Transport::Tcp, &socket).map(|()| Reply::Done)
+        self.sockets.note_port(Transport::Tcp, &socket).map(|()| CallReply::Done)
     }
 
     /// Fails with `EADDRINUSE` if a server on the host listens on the port of `address`. Otherwise
@@ -264,7 +264,7 @@ impl SocketCall<'_> {
     }
 
     /// Connects the caller's socket along `route`. `wanted` is the address that the caller passed.
-    pub(super) fn connect_tcp(&self, wanted: SocketAddr, route: Route) -> Result<Reply> {
+    pub(super) fn connect_tcp(&self, wanted: SocketAddr, route: Route) -> Result<CallReply> {
         let Some(socket) = self.socket()? else {
             // On the host's loopback, the broker keeps a copy of each socket until it is connected.
             // So a socket with no copy is already connected.
@@ -309,11 +309,11 @@ impl SocketCall<'_> {
         if result == Err(Errno::INPROGRESS) && getpeername(&*socket).is_ok() || result.is_ok() {
             self.sockets.release(|kept| Arc::ptr_eq(kept, &socket));
         }
-        result.map(|()| Reply::Done)
+        result.map(|()| CallReply::Done)
     }
 
     /// Has the gateway connect to `destination`, and waits for the result.
-    fn open_tunnel(&self, socket: &OwnedFd, destination: Destination) -> Result<Arrival> {
+    fn open_tunnel(&self, socket: &OwnedFd, destination: HostAndPort) -> Result<Arrival> {
         let (connected, arrival) =
             self.under_layers(|| self.sockets.network()?.open_tunnel(destination))?;
         let deadline = match is_blocking(socket)? {

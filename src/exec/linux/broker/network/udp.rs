@@ -14,7 +14,7 @@ use libc::{BPF_ABS, BPF_ALU, BPF_B, BPF_JA, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, B
 use rustix::io::{Errno, Result};
 use rustix::net::{self, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
 
-use super::super::listener::Reply;
+use super::super::listener::CallReply;
 use super::tables::Transport;
 use super::tcp::local_address;
 use super::worker::{SocketCall, set_option};
@@ -55,13 +55,13 @@ pub(super) fn seal(socket: &OwnedFd) -> Result<()> {
 }
 
 impl SocketCall<'_> {
-    pub(super) fn bind_udp(&self, socket: &OwnedFd, address: SocketAddr) -> Result<Reply> {
+    pub(super) fn bind_udp(&self, socket: &OwnedFd, address: SocketAddr) -> Result<CallReply> {
         let _turn = self.sockets.loopback.udp_turn.lock().unwrap_or_else(PoisonError::into_inner);
         if address.port() != 0 && self.count_own_udp(address.port())?.is_none() {
             return Err(Errno::ADDRINUSE);
         }
         self.under_layers(|| net::bind(socket, &address))?;
-        self.sockets.note_port(Transport::Udp, socket).map(|()| Reply::Done)
+        self.sockets.note_port(Transport::Udp, socket).map(|()| CallReply::Done)
     }
 
     /// Counts the UDP sockets that are bound to `port`. Returns `None` if any of them is not the
@@ -72,13 +72,13 @@ impl SocketCall<'_> {
         Ok(rows.iter().all(|row| is_own(row.inode)).then_some(rows.len()))
     }
 
-    pub(super) fn send_udp(&self, mut to: SocketAddr) -> Result<Reply> {
+    pub(super) fn send_udp(&self, mut to: SocketAddr) -> Result<CallReply> {
         let socket = self.socket()?.filter(|it| sockopt::socket_type(it) == Ok(SocketType::DGRAM));
         // Leave the call to the kernel unless the socket is UDP. A TCP socket ignores the address,
         // and a socket of another family rejects it.
         let Some((local, socket)) = socket.and_then(|it| Some((local_address(&it).ok()?, it)))
         else {
-            return Ok(Reply::Continue);
+            return Ok(CallReply::Continue);
         };
         let data = self.read_datagram(u16::MAX.into())?;
         match to.ip() {
@@ -100,7 +100,7 @@ impl SocketCall<'_> {
                 self.under_layers(|| net::sendto(&sender, &data, SendFlags::DONTWAIT, &to))?
             }
         };
-        Ok(Reply::Value(sent as i64))
+        Ok(CallReply::Value(sent as i64))
     }
 }
 

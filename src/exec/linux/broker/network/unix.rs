@@ -12,7 +12,7 @@ use rustix::net::{AddressFamily, SendFlags, SocketAddrUnix, SocketType};
 
 use super::super::Handler;
 use super::super::caller::Caller;
-use super::super::listener::Reply;
+use super::super::listener::CallReply;
 use super::super::operand::Operand;
 use super::super::socket::twin_of;
 use super::address::Address;
@@ -64,7 +64,7 @@ impl Handler<'_> {
         &self,
         cx: &Context<'_>,
         operand: &Operand,
-    ) -> std::result::Result<Reply, Cause> {
+    ) -> std::result::Result<CallReply, Cause> {
         let (server, call) = (self.server, self.notification.call);
         let sockets = &server.config.sockets;
         let may_continue = sockets.may_continue(call);
@@ -74,7 +74,7 @@ impl Handler<'_> {
             }
             // Let Landlock decide whether the command may reach a socket outside the grants.
             Err(cause) if may_continue && cause.kind() == ErrorKind::PathEscapesSandbox => {
-                return Ok(Reply::Continue);
+                return Ok(CallReply::Continue);
             }
             pinned => pinned?,
         };
@@ -116,19 +116,19 @@ impl Handler<'_> {
 
 impl SocketCall<'_> {
     /// Connects to an address that needs no check, or has been checked.
-    pub(super) fn connect_to(&self, address: &Address) -> Result<Reply> {
+    pub(super) fn connect_to(&self, address: &Address) -> Result<CallReply> {
         self.connect_any(&address.to_any())
     }
 
-    fn connect_any(&self, address: &(impl SocketAddrArg + Sync)) -> Result<Reply> {
+    fn connect_any(&self, address: &(impl SocketAddrArg + Sync)) -> Result<CallReply> {
         self.on_socket_or_twin(|socket| self.connect(socket, address))
     }
 
     /// Runs `act` on the caller's socket. Where `pidfd_getfd` is blocked, runs it on a twin
     /// instead: a new Unix socket of the same type, which then replaces the caller's.
-    fn on_socket_or_twin(&self, act: impl FnOnce(&OwnedFd) -> Result<()>) -> Result<Reply> {
+    fn on_socket_or_twin(&self, act: impl FnOnce(&OwnedFd) -> Result<()>) -> Result<CallReply> {
         match self.socket()? {
-            Some(socket) => act(&socket).map(|()| Reply::Done),
+            Some(socket) => act(&socket).map(|()| CallReply::Done),
             // A socket that the broker created would be in the host's network namespace, not the
             // command's.
             None if self.sockets.scope.has_own_network => Err(Errno::ACCESS),
@@ -140,7 +140,7 @@ impl SocketCall<'_> {
         }
     }
 
-    pub(super) fn bind_abstract(&self, address: &Address) -> Result<Reply> {
+    pub(super) fn bind_abstract(&self, address: &Address) -> Result<CallReply> {
         self.on_socket_or_twin(|socket| {
             self.under_layers(|| rustix::net::bind(socket, &address.to_any()))?;
             // Read the name back, because the kernel chooses one if `address` has none.
@@ -156,22 +156,23 @@ impl SocketCall<'_> {
 
     /// Handles a `bind` to an address of any other family, and allows it only on a netlink socket.
     /// A TCP socket would treat some other families as `0.0.0.0`.
-    pub(super) fn bind_other(&self, address: &Address) -> Result<Reply> {
+    pub(super) fn bind_other(&self, address: &Address) -> Result<CallReply> {
         let socket = self.socket()?.ok_or(Errno::ACCESS)?;
         if socket_domain(&*socket)? != AddressFamily::NETLINK {
             return Err(Errno::INVAL);
         }
-        self.under_layers(|| rustix::net::bind(&*socket, &address.to_any())).map(|()| Reply::Done)
+        self.under_layers(|| rustix::net::bind(&*socket, &address.to_any()))
+            .map(|()| CallReply::Done)
     }
 
-    fn send_datagram(&self, address: &SocketAddrUnix) -> Result<Reply> {
+    fn send_datagram(&self, address: &SocketAddrUnix) -> Result<CallReply> {
         /// An upper bound on the length, above what the kernel can allocate for one datagram.
         const MAX_LEN: usize = 8 << 20;
         let socket = self.socket()?.ok_or(Errno::ACCESS)?;
         // Leave the call to the kernel unless this is a datagram socket. Other socket types and
         // other families ignore the address or reject it.
         if socket_type(&*socket)? != SocketType::DGRAM {
-            return Ok(Reply::Continue);
+            return Ok(CallReply::Continue);
         }
         let data = self.read_datagram(socket_send_buffer_size(&*socket)?.min(MAX_LEN))?;
         let flags = SendFlags::from_bits_retain(self.notification.arguments[3] as u32);
@@ -184,7 +185,7 @@ impl SocketCall<'_> {
                     std::thread::sleep(SLICE);
                     self.expect_no_signal()?;
                 }
-                sent => return sent.map(|count| Reply::Value(count as i64)),
+                sent => return sent.map(|count| CallReply::Value(count as i64)),
             }
         }
     }

@@ -20,7 +20,7 @@ use rustix::process::PidfdGetfdFlags;
 
 use super::super::Server;
 use super::super::caller::{Caller, Fields};
-use super::super::listener::{Listener, Notification, Reply};
+use super::super::listener::{CallReply, Listener, Notification};
 use super::super::nested::Layers;
 use super::super::tracer::{ERESTARTSYS, TracerLink};
 use super::Sockets;
@@ -62,8 +62,8 @@ impl Server {
     pub(super) fn in_worker(
         &self,
         notification: &Notification,
-        work: impl FnOnce(&SocketCall<'_>) -> Result<Reply> + Send + 'static,
-    ) -> Result<Reply> {
+        work: impl FnOnce(&SocketCall<'_>) -> Result<CallReply> + Send + 'static,
+    ) -> Result<CallReply> {
         let (sockets, notification) = (&self.config.sockets, *notification);
         let layers = self.layers(&notification)?;
         if sockets.link.get().is_none() {
@@ -93,10 +93,10 @@ impl Server {
             // An audit sink may panic.
             let result =
                 catch_unwind(AssertUnwindSafe(|| work(&call))).unwrap_or(Err(Errno::ACCESS));
-            listener.reply(notification.id, result.unwrap_or_else(Reply::Fail));
+            listener.reply(notification.id, result.unwrap_or_else(CallReply::Fail));
         };
         let spawned = std::thread::Builder::new().name("command-socket".into()).spawn(run);
-        spawned.map(|_| Reply::Deferred).map_err(|_| Errno::NOBUFS)
+        spawned.map(|_| CallReply::Deferred).map_err(|_| Errno::NOBUFS)
     }
 }
 
@@ -145,12 +145,12 @@ impl SocketCall<'_> {
     }
 
     /// Puts `socket` in the place of the caller's, with the same `O_NONBLOCK` and `O_CLOEXEC`.
-    pub(super) fn replace_with(&self, socket: OwnedFd) -> Result<Reply> {
+    pub(super) fn replace_with(&self, socket: OwnedFd) -> Result<CallReply> {
         let flags = flags_of(self.caller, self.fd())?;
         rustix::io::ioctl_fionbio(&socket, flags.contains(OFlags::NONBLOCK))?;
         let close_on_exec = flags.contains(OFlags::CLOEXEC);
         self.listener.replace_fd(self.notification.id, socket, self.fd() as u32, close_on_exec)?;
-        Ok(Reply::Done)
+        Ok(CallReply::Done)
     }
 
     /// Connects `socket` as `connect` does. On a blocking socket, waits for [`SLICE`] at a time, so
@@ -203,10 +203,10 @@ pub(super) fn flags_of(caller: Caller<'_>, fd: i32) -> Result<OFlags> {
 
 /// Returns the reply that leaves a `connect` or `sendto` to the kernel. It is `ContinueAndWait` if
 /// the socket is blocking, since the call may then wait.
-pub(super) fn continue_waiting(notification: &Notification, caller: Caller<'_>) -> Reply {
+pub(super) fn continue_waiting(notification: &Notification, caller: Caller<'_>) -> CallReply {
     match flags_of(caller, notification.arguments[0] as i32) {
-        Ok(flags) if !flags.contains(OFlags::NONBLOCK) => Reply::ContinueAndWait,
-        _ => Reply::Continue,
+        Ok(flags) if !flags.contains(OFlags::NONBLOCK) => CallReply::ContinueAndWait,
+        _ => CallReply::Continue,
     }
 }
 

@@ -6,7 +6,7 @@
 //! kernel run the handler and then repeat the call. System calls themselves cause no stop.
 //!
 //! A thread has only one tracer. When the command starts a debugger, the broker sends
-//! [`Request::Release`], and the keeper detaches from that thread.
+//! [`TraceRequest::Release`], and the keeper detaches from that thread.
 
 #[cfg(target_arch = "aarch64")]
 #[path = "aarch64.rs"]
@@ -25,7 +25,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use self::arch::Restarts;
 use self::disposition::Disposition;
 use self::table::ThreadTable;
-use self::tracee::{Resume, Stop, Tracee};
+use self::tracee::{Resume, Tracee, TraceeStop};
 use self::waits::{SystemCall, Waits};
 use super::filter::Filter;
 use super::sys::{self, KillTarget, RawErrno, RawFd};
@@ -41,7 +41,7 @@ const OPTIONS: c_int = libc::PTRACE_O_TRACEFORK
 /// The keeper's connections to the broker.
 #[derive(Debug)]
 pub(crate) struct TracerConfig {
-    /// A `SOCK_SEQPACKET` socket that carries each [`Request`], and the answers.
+    /// A `SOCK_SEQPACKET` socket that carries each [`TraceRequest`], and the answers.
     pub(crate) requests: RawFd,
     /// A non-blocking pipe to the broker, present if rules deny some programs. The keeper writes
     /// the id of each process that has completed `execve`, and keeps that process stopped until the
@@ -53,7 +53,7 @@ pub(crate) struct TracerConfig {
 /// What the broker asks the keeper to do with a thread. A message is this number and the thread's
 /// id in the keeper's pid namespace, as two `c_int`s.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Request {
+pub(crate) enum TraceRequest {
     /// Makes the thread stop before it returns to user space, so that it can be told to restart its
     /// call. The answer is a byte: 1 if the keeper traces the thread, and otherwise 0.
     Interrupt = 1,
@@ -104,8 +104,8 @@ impl<'a> Tracer<'a> {
         let tracee = Tracee(child);
         loop {
             match tracee.wait_for_stop()? {
-                Stop::Signal(libc::SIGTRAP) => break,
-                Stop::Signal(signal) => tracee.resume(Resume::Continue, signal)?,
+                TraceeStop::Signal(libc::SIGTRAP) => break,
+                TraceeStop::Signal(signal) => tracee.resume(Resume::Continue, signal)?,
                 _ => return Err(RawErrno(libc::EPROTO)),
             }
         }
@@ -128,12 +128,12 @@ impl<'a> Tracer<'a> {
     /// Handles what `wait4` has reported for `thread`.
     pub(super) fn on_status(&mut self, thread: c_int, status: c_int) {
         let tracee = Tracee(thread);
-        let Some(stop) = Stop::of(status) else { return self.forget(tracee) };
-        if stop == Stop::SystemCall {
+        let Some(stop) = TraceeStop::of(status) else { return self.forget(tracee) };
+        if stop == TraceeStop::SystemCall {
             self.restarts.at_system_call(tracee);
             return self.resume(tracee, 0);
         }
-        if stop == Stop::Exec {
+        if stop == TraceeStop::Exec {
             // If a thread other than the leader called `execve`, that thread now has the leader's
             // id, and `wait4` reports no exit. So forget the state of both ids.
             self.restarts.forget(tracee);
@@ -143,7 +143,7 @@ impl<'a> Tracer<'a> {
         }
         self.restarts.at_other_stop(tracee);
         match stop {
-            Stop::Signal(signal) => {
+            TraceeStop::Signal(signal) => {
                 let (filter, waits) = (self.filter, &*self.config.waits);
                 self.restarts.at_signal(tracee, signal, |call: &SystemCall| {
                     if !filter.notifies(call) {
@@ -159,11 +159,11 @@ impl<'a> Tracer<'a> {
                 });
                 self.resume(tracee, signal);
             }
-            Stop::Trap if !self.may_leave(tracee) => {
+            TraceeStop::Trap if !self.may_leave(tracee) => {
                 self.restarts.at_trap(tracee);
                 self.resume(tracee, 0);
             }
-            Stop::Group if !self.may_leave(tracee) => {
+            TraceeStop::Group if !self.may_leave(tracee) => {
                 let now = sys::clock_monotonic().unwrap_or(0);
                 self.config.waits.last_group_stop.store(now, Relaxed);
                 let _ = tracee.resume(Resume::Listen, 0);
@@ -196,11 +196,11 @@ impl<'a> Tracer<'a> {
         self.config.waits.forget(tracee.0);
     }
 
-    /// Serves one [`Request`]. The socket must be readable.
+    /// Serves one [`TraceRequest`]. The socket must be readable.
     pub(super) fn serve_request(&mut self) {
-        const INTERRUPT: c_int = Request::Interrupt as c_int;
-        const RELEASE: c_int = Request::Release as c_int;
-        const APPROVE: c_int = Request::Approve as c_int;
+        const INTERRUPT: c_int = TraceRequest::Interrupt as c_int;
+        const RELEASE: c_int = TraceRequest::Release as c_int;
+        const APPROVE: c_int = TraceRequest::Approve as c_int;
         let mut message = [0; 8];
         let Ok(&[a, b, c, d, e, f, g, h]) = sys::read(self.requests, &mut message) else {
             self.requests = -1;

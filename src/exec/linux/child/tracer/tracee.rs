@@ -10,7 +10,7 @@ pub(crate) struct Tracee(pub(crate) c_int);
 
 /// Why a tracee has stopped, in the terms of ptrace(2).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stop {
+pub(crate) enum TraceeStop {
     /// A signal-delivery-stop.
     Signal(c_int),
     /// A group-stop, as after `SIGSTOP` or Ctrl-Z.
@@ -25,7 +25,7 @@ pub(crate) enum Stop {
     Clone,
 }
 
-impl Stop {
+impl TraceeStop {
     /// Decodes the wait status `status`. Returns `None` if it reports that the thread has ended.
     pub(crate) fn of(status: c_int) -> Option<Self> {
         const SYSTEM_CALL: c_int = libc::SIGTRAP | 0x80;
@@ -73,12 +73,12 @@ impl Tracee {
 
     /// Blocks until the keeper's child stops. If it ends instead, it is left for `wait4` to reap,
     /// and the error is `ESRCH`.
-    pub(super) fn wait_for_stop(self) -> sys::Result<Stop> {
+    pub(super) fn wait_for_stop(self) -> sys::Result<TraceeStop> {
         sys::waitid(self.0, libc::WEXITED | libc::WSTOPPED | libc::WNOWAIT)?;
-        sys::take_stop(self.0).and_then(Stop::of).ok_or(RawErrno(libc::ESRCH))
+        sys::take_stop(self.0).and_then(TraceeStop::of).ok_or(RawErrno(libc::ESRCH))
     }
 
-    /// Whether the current [`Stop::SystemCall`] is a syscall-enter-stop.
+    /// Whether the current [`TraceeStop::SystemCall`] is a syscall-enter-stop.
     pub(super) fn is_entering(self) -> bool {
         const PTRACE_EVENTMSG_SYSCALL_ENTRY: u64 = 1;
         self.event_message() == Ok(PTRACE_EVENTMSG_SYSCALL_ENTRY)

@@ -27,7 +27,7 @@ impl SystemCall {
 }
 
 #[derive(Debug, Default)]
-struct Slot {
+struct WaitSlot {
     /// The thread's id in the keeper's pid namespace, or 0 if the slot is free.
     thread: AtomicI32,
     /// The thread's id in the host's pid namespace.
@@ -37,7 +37,7 @@ struct Slot {
 
 #[derive(Debug)]
 pub(crate) struct Waits {
-    slots: [Slot; SLOTS],
+    slots: [WaitSlot; SLOTS],
     /// No slot from this index on has ever been taken.
     used: AtomicUsize,
     /// When a thread last entered a group-stop, by `sys::clock_monotonic`, or 0. The other threads
@@ -48,7 +48,7 @@ pub(crate) struct Waits {
 impl Default for Waits {
     fn default() -> Self {
         Self {
-            slots: core::array::from_fn(|_| Slot::default()),
+            slots: core::array::from_fn(|_| WaitSlot::default()),
             used: AtomicUsize::new(0),
             last_group_stop: AtomicU64::new(0),
         }
@@ -56,14 +56,14 @@ impl Default for Waits {
 }
 
 impl Waits {
-    fn used(&self) -> impl Iterator<Item = &Slot> {
+    fn used(&self) -> impl Iterator<Item = &WaitSlot> {
         self.slots.iter().take(self.used.load(SeqCst))
     }
 
     /// Records that `thread` is blocked in `call`. The broker calls this while `thread` waits for
     /// the reply.
     pub(crate) fn insert(&self, thread: c_int, host_thread: u32, call: &SystemCall) {
-        let take = |slot: &Slot| slot.thread.compare_exchange(0, -1, SeqCst, SeqCst).is_ok();
+        let take = |slot: &WaitSlot| slot.thread.compare_exchange(0, -1, SeqCst, SeqCst).is_ok();
         if let Some((slot, count)) = self.slots.iter().zip(1..=SLOTS).find(|(slot, _)| take(slot)) {
             slot.host_thread.store(host_thread, SeqCst);
             slot.call.store(call.hash(), SeqCst);
