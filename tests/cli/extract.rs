@@ -28,6 +28,19 @@ fn it_reads_a_file_a_pipe_or_standard_input_and_makes_the_directory() {
 }
 
 #[test]
+fn it_warns_of_names_that_it_reads_as_cp437() {
+    let scene = Scene::new();
+    let said = "beneath: names that are not UTF-8 (1) were read as cp437; --encoding names another code page\n";
+    // `sed` puts a byte of cp437 in the name, and marks the entry as made on MS-DOS.
+    let script = r"echo 1 > cafX; zip -q b.zip cafX; export LC_ALL=C
+        sed -i 's/cafX/caf\x82/g; s/PK\x01\x02\(.\)\x03/PK\x01\x02\1\x00/' b.zip
+        beneath extract b.zip guessed";
+    assert_eq!(run(&scene, script).expect(0, "").err, said);
+    assert_eq!(scene.text("guessed/café").as_deref(), Some("1\n"));
+    assert_eq!(run(&scene, "beneath extract --encoding cp437 b.zip told").expect(0, "").err, "");
+}
+
+#[test]
 fn a_skipped_entry_is_named_and_exits_with_1() {
     let scene = Scene::new();
     let script = "ln -s ../outside root/$'\\e[2J'; tar -cf a.tar root

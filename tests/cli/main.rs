@@ -2,6 +2,7 @@
 
 #![cfg(all(target_os = "linux", feature = "cli"))]
 
+mod cache;
 mod check;
 mod doctor;
 mod extract;

@@ -1,6 +1,7 @@
 //! What `Sandbox::memory` promises beyond agreeing with the kernel.
 
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::time::{Duration, SystemTime};
 
 use beneath::ErrorKind::*;
 use beneath::{OpenOptions, Sandbox};
@@ -139,4 +140,18 @@ fn ten_thousand_levels_drop_on_a_small_stack() {
         dig(&ws, 10_000).write("f", "").unwrap();
         assert_eq!(ws.walk(".").unwrap().map(Result::unwrap).count(), 10_001);
     });
+}
+
+#[test]
+fn the_clock_dates_changes_after_it_is_set_or_advanced() {
+    let ws = Sandbox::memory();
+    let clock = ws.clock().unwrap();
+    let at = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+    clock.set(at(1000));
+    ws.create_dir("early").unwrap();
+    clock.advance(Duration::from_secs(60));
+    assert_eq!(clock.now(), at(1061));
+    ws.create_dir("late").unwrap();
+    let modified = ["early", "late"].map(|name| ws.metadata(name).unwrap().modified().unwrap());
+    assert_eq!(modified, [at(1001), at(1062)]);
 }
