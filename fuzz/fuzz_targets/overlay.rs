@@ -17,7 +17,9 @@ libfuzzer_sys::fuzz_target!(|input: (Tree, Vec<Op>)| {
         assert_eq!(theirs, expected, "{op:?}");
     }
     assert!(before.diff(&base.snapshot().unwrap()).is_empty());
+    // No handle can work in a root that its owner may not search.
+    let Ok(expected) = in_place.metadata(".").and_then(|_| in_place.snapshot()) else { return };
     let applied = base.apply(&overlay, &[]).unwrap();
     assert!(applied.is_complete(), "{applied:?}");
-    assert_eq!(in_place.snapshot().unwrap().diff(&base.snapshot().unwrap()).to_string(), "");
+    assert_eq!(expected.diff(&base.snapshot().unwrap()).to_string(), "");
 });

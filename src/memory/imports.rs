@@ -7,7 +7,7 @@ use rpds::RedBlackTreeMapSync;
 
 use crate::Metadata;
 use crate::metadata::{FileId, Timestamp};
-use crate::tree::{Ino, NAME_COST, Name};
+use crate::tree::{Ino, NAME_COST, Name, Xattrs};
 
 /// A file of the base. Its creation time tells it from a later file that reuses its inode number.
 pub(super) type BaseFile = (FileId, Option<Timestamp>);
@@ -34,6 +34,7 @@ pub(super) struct Origin {
     pub(super) name: Name,
     /// The base's metadata at the time of the import.
     pub(super) found: Metadata,
+    pub(super) xattrs: Xattrs,
     /// Whether a regular file's data has yet to be copied, and is read from the base meanwhile.
     pub(super) is_data_in_base: bool,
     /// How many of a file's hard links, or of a directory's subdirectories, are not imported.

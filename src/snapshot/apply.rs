@@ -1,5 +1,6 @@
 //! Reviewing an overlay's changes, and applying them to its base.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::capture::{Capture, DEFAULT_LIMIT};
@@ -9,7 +10,7 @@ use super::source::InMemory;
 use super::{Applied, ChangeSet, Cover, NamedPaths, Selection, WalkScope};
 use crate::memory::{ChangedBy, Extent};
 use crate::vfs::{Context, TreeFailure, path};
-use crate::{Error, Operation, Result, Sandbox};
+use crate::{DirEntry, Error, Operation, Result, Sandbox};
 
 impl Sandbox {
     /// Returns the changes that lead from this tree to `overlay`, an [`overlay`](Self::overlay) of it.
@@ -29,14 +30,25 @@ impl Sandbox {
             Extent::Directory => selection.add_path(path, Cover::Entry),
             Extent::Tree => selection.add_path(path, Cover::Tree),
         });
-        let capture = |sandbox: &Self, unlocks| {
-            let scope = WalkScope { unlocks, omits_unreadable: true, ..WalkScope::new(&selection) };
+        let capture = |sandbox: &Self, selection: &Selection, unlocks| {
+            let scope = WalkScope { unlocks, omits_unreadable: true, ..WalkScope::new(selection) };
             sandbox.vfs().run_on_tree(Operation::Snapshot, |cx: &Context<'_>| {
                 Capture::run(cx, &scope, DEFAULT_LIMIT)
             })
         };
         // The base must stay untouched, so its unreadable entries are not unlocked.
-        let mut set = ChangeSet::new(&capture(self, false)?, &capture(overlay, true)?);
+        let compare = |selection: &Selection| -> Result<_> {
+            Ok(ChangeSet::new(
+                &capture(self, selection, false)?,
+                &capture(overlay, selection, true)?,
+            ))
+        };
+        let mut set = compare(&selection)?;
+        let other_names = other_names(&set, overlay)?;
+        if !other_names.is_empty() {
+            other_names.iter().for_each(|at| selection.add_path(&path::to_bytes(at), Cover::Entry));
+            set = compare(&selection)?;
+        }
         let unfollowed = self.no_symlinks();
         for index in 0..set.nodes.len() {
             let path = matches!(set.nodes[index].difference, Difference::Shown(_))
@@ -96,4 +108,25 @@ impl Sandbox {
         };
         ApplyPlan::all_or_nothing(&set).run_guarded((self, &guarded), &InMemory)
     }
+}
+
+/// Returns all the names in `overlay` of each new file that has a hard link which `set` lacks. Without
+/// those names, the file would be applied as a separate copy.
+fn other_names(set: &ChangeSet, overlay: &Sandbox) -> Result<Vec<PathBuf>> {
+    let unfollowed = overlay.no_symlinks();
+    let partly_known = |index: usize| {
+        let (node, at) = (&set.nodes[index], set.path(index));
+        let known = set.sides[1].inode(node.inos[1]).filter(|inode| !inode.is_dir())?;
+        let found = unfollowed.symlink_metadata(at).ok()?;
+        (found.nlink > known.nlink).then_some(found.id)
+    };
+    let changed = (0..set.nodes.len()).filter(|&it| set.nodes[it].difference != Difference::None);
+    let files = HashSet::<_>::from_iter(changed.filter_map(partly_known));
+    if files.is_empty() {
+        return Ok(Vec::new());
+    }
+    let is_wanted =
+        |entry: &DirEntry| entry.metadata().is_ok_and(|found| files.contains(&found.id));
+    let entries = unfollowed.walk(".")?.flatten().filter(is_wanted);
+    Ok(entries.map(|entry| entry.path().strip_prefix(".").unwrap_or(entry.path()).into()).collect())
 }

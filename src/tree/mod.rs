@@ -110,7 +110,7 @@ pub(crate) struct Inode {
 }
 
 /// Extended attributes, by name.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Xattrs {
     pub(crate) values: RedBlackTreeMapSync<Name, Box<[u8]>>,
     cost: u64,

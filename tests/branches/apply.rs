@@ -20,6 +20,28 @@ fn on_every_copy(tree: &str, test: impl Fn(&Sandbox, &Sandbox, &dyn Fn(&[&str]) 
 }
 
 #[test]
+fn hard_links_stay_linked_whichever_name_is_changed() {
+    let changes: [fn(&Sandbox) -> beneath::Result<()>; 5] = [
+        |ws| ws.set_xattr("d/a", "user.note", "new"),
+        |ws| ws.rename("d/a", "a"),
+        |ws| ws.rename("d/a", "z"),
+        |ws| ws.rename("d", "z"),
+        |ws| ws.hard_link("d/a", "z"),
+    ];
+    for change in changes {
+        let tree = "d/a = 1; e/b => d/a";
+        let in_place = Project::new(tree);
+        change(&in_place.base).unwrap();
+        on_every_copy(tree, |base, copy, apply| {
+            change(copy).unwrap();
+            assert!(apply(&[]).is_complete());
+            let diff = in_place.base.snapshot().unwrap().diff(&base.snapshot().unwrap());
+            assert_eq!(diff.to_string(), "");
+        });
+    }
+}
+
+#[test]
 fn the_users_changes_to_other_paths_stay() {
     on_every_copy(
         "d/theirs = 1; d/mine = 1; old/x = 1; removed = 1; kind = 1",

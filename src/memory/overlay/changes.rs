@@ -79,9 +79,10 @@ impl OverlayChanges {
             // A change to a file shows under its other hard links, which could be anywhere.
             let has_other_names = |(ino, origin): (&Ino, &Origin)| {
                 let is_changed = |inode: &Inode| {
-                    !origin.is_data_in_base || !has_attributes_of(inode, &origin.found)
+                    (origin.found.is_file() && !origin.is_data_in_base)
+                        || !has_attributes_of(inode, origin)
                 };
-                origin.found.is_file()
+                !origin.found.is_dir()
                     && origin.links_in_base > 0
                     && state.tree.find(*ino).is_some_and(is_changed)
             };
@@ -159,8 +160,9 @@ impl OverlayChanges {
     }
 }
 
-fn has_attributes_of(inode: &Inode, found: &Metadata) -> bool {
-    (inode.permissions, inode.modified) == (found.permissions, found.modified)
+fn has_attributes_of(inode: &Inode, Origin { found, xattrs, .. }: &Origin) -> bool {
+    (inode.permissions, inode.modified, inode.owner.uid, inode.owner.gid, &inode.xattrs)
+        == (found.permissions, found.modified, found.uid, found.gid, xattrs)
 }
 
 /// Whether the base's entry is as it was when it was imported. A directory's entries do not count.

@@ -143,6 +143,7 @@ impl VolumeState {
             name: name.into(),
             is_data_in_base: found.is_file(),
             links_in_base,
+            xattrs: self.tree.find(ino).map(|inode| inode.xattrs.clone()).unwrap_or_default(),
             found,
         };
         self.imports.origins.insert_mut(ino, origin);
