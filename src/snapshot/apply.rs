@@ -13,14 +13,15 @@ use crate::vfs::{Context, TreeFailure, path};
 use crate::{DirEntry, Error, Operation, Result, Sandbox};
 
 impl Sandbox {
-    /// Returns the changes that lead from this tree to `overlay`, an [`overlay`](Self::overlay) of it.
+    /// Returns the changes that lead from this tree to `overlay`, which must be an
+    /// [`overlay`](Self::overlay) of this sandbox.
     ///
-    /// Only the changed paths are read, into at most 1 GiB of memory for each side. Keep the result to
-    /// [undo](ChangeSet::undo) a later [`apply`](Self::apply).
+    /// Only the changed paths are read, into at most 1 GiB of memory for each side. Keep the result
+    /// to [undo](ChangeSet::undo) a later [`apply`](Self::apply).
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `overlay` is not an overlay, and the errors of
-    /// [`snapshot`](Self::snapshot).
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if `overlay` is not an overlay, and
+    /// the errors of [`snapshot`](Self::snapshot).
     pub fn changes_in(&self, overlay: &Self) -> Result<ChangeSet> {
         let changes = overlay.volumes.overlay_changes(overlay.vfs());
         let changes =
@@ -36,7 +37,8 @@ impl Sandbox {
                 Capture::run(cx, &scope, DEFAULT_LIMIT)
             })
         };
-        // The base must stay untouched, so its unreadable entries are not unlocked.
+        // The base must not be modified, so pass `unlocks: false` for it. Unlocking would
+        // temporarily change the modes of its unreadable entries.
         let compare = |selection: &Selection| -> Result<_> {
             Ok(ChangeSet::new(
                 &capture(self, selection, false)?,
@@ -67,19 +69,21 @@ impl Sandbox {
         Ok(set)
     }
 
-    /// Makes the [changes in](Self::changes_in) `overlay` in this tree, and syncs them. Changes that were
-    /// made here to other paths stay.
+    /// Applies the [changes in](Self::changes_in) `overlay` to this tree, and syncs them to disk.
+    /// Changes that were made to other paths of this tree are kept.
     ///
-    /// If both sides have changed a path, nothing is applied, and [`Applied::conflicts`] lists those
-    /// paths. With `paths`, only the changes at and beneath them are applied, and the overlay's side wins.
+    /// If both this tree and the overlay have changed a path, nothing is applied, and
+    /// [`Applied::conflicts`] lists those paths. If `paths` is not empty, only the changes at and
+    /// beneath `paths` are applied, and the overlay's version wins any conflict.
     ///
-    /// This handle's rules hold, and no symlink is followed. With the `exec` or `tools` feature, git's
-    /// hooks and the settings of git, editors and agents are guarded as they are from a command. What
-    /// is refused is [skipped](Applied::skipped). A crash leaves no file partly written.
+    /// This handle's rules apply, and no symlink is followed. With the `exec` or `tools` feature,
+    /// git's hooks and the settings of git, editors and agents have the same protection as they
+    /// have from a command. A change that is refused is reported as [skipped](Applied::skipped). A
+    /// crash leaves no file partly written.
     ///
     /// # Errors
-    /// Those of `changes_in` and of [`restore`](Self::restore), and
-    /// [`NotFound`](crate::ErrorKind::NotFound) if neither side has one of `paths` among the changes.
+    /// Returns the errors of `changes_in` and of [`restore`](Self::restore), and
+    /// [`NotFound`](crate::ErrorKind::NotFound) if one of `paths` is not among the changes.
     ///
     /// # Examples
     /// ```
@@ -110,8 +114,9 @@ impl Sandbox {
     }
 }
 
-/// Returns all the names in `overlay` of each new file that has a hard link which `set` lacks. Without
-/// those names, the file would be applied as a separate copy.
+/// Finds the changed files that have more hard links in `overlay` than `set` has recorded, and
+/// returns all the names of those files. Without the missing names, such a file would be applied as
+/// a separate copy.
 fn other_names(set: &ChangeSet, overlay: &Sandbox) -> Result<Vec<PathBuf>> {
     let unfollowed = overlay.no_symlinks();
     let partly_known = |index: usize| {

@@ -49,7 +49,8 @@ fn too_large(limit: u64) -> Cause {
     Cause::new(ErrorKind::FileTooLarge, why)
 }
 
-/// Reads the first `len` bytes with their holes. Returns `None` if they would cost more than `room`.
+/// Reads the first `len` bytes of `file`, preserving holes. Returns `None` if they would take more
+/// than `room` bytes of memory.
 fn load(file: &Reader, len: u64, room: u64) -> io::Result<Option<Contents>> {
     let mut contents = Contents::default();
     let end = file.stream(len, |offset, data| {
@@ -63,7 +64,7 @@ fn load(file: &Reader, len: u64, room: u64) -> io::Result<Option<Contents>> {
     Ok(Some(contents))
 }
 
-/// Copies what a walk meets into memory.
+/// A [`Recorder`] that copies each visited entry into an in-memory snapshot.
 pub(super) struct Capture {
     builder: Builder,
     limit: u64,

@@ -46,7 +46,8 @@ pub struct ChangeSet {
     pub(crate) nodes: Arc<[ComparedPath]>,
     /// What to do with each of `nodes`, at the same index.
     pub(crate) choices: Vec<Choice>,
-    /// Whether the caller has named the paths to take, so that no conflict stops the rest.
+    /// Whether `take_only` has limited the set to paths that the caller named. A conflict then does
+    /// not prevent the other changes from being applied.
     pub(crate) is_forced: bool,
 }
 
@@ -214,8 +215,9 @@ impl ChangeSet {
         places.into_iter().map(|place| Some(selection.cover(place?))).collect()
     }
 
-    /// Keeps only the changes at and beneath `paths`, and takes them even if they are contested. The
-    /// directories that those changes need are created too. With no `paths`, does nothing.
+    /// Keeps only the changes at and beneath `paths`, and marks them [`Choice::Take`] even if they
+    /// were [`Choice::Contest`]. Also keeps the creation of the directories that those changes
+    /// need. Does nothing if `paths` is empty.
     pub(crate) fn take_only(&mut self, paths: &NamedPaths) -> Result<(), TreeFailure> {
         if paths.0.is_empty() {
             return Ok(());

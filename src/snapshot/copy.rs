@@ -10,18 +10,20 @@ use crate::vfs::{Context, Follow, Identity, ListingOrder, TreeFailure, path};
 use crate::{ErrorKind, FileType, Operation, Permissions, Result, Sandbox};
 
 impl Sandbox {
-    /// Copies the directory `from`, with all that is in it, to the new directory `to` in `other`.
-    /// Returns the paths, relative to `from`, that were left out or lack one of their attributes.
+    /// Copies the directory `from` and everything in it to the new directory `to` in `other`.
+    /// Returns the paths, relative to `from`, of the entries that were left out or were copied
+    /// without one of their attributes.
     ///
-    /// Holes, modification times, symlinks, hard links, modes, owners and extended attributes are kept.
-    /// Data is shared where the filesystem has reflinks. No symlink beneath `from` is followed. Sockets,
-    /// devices and unreadable entries are left out. So is what this handle's rules hide, which is
-    /// not listed.
+    /// Holes, modification times, symlinks, hard links, modes, owners and extended attributes are
+    /// kept. Data is shared where the filesystem has reflinks. No symlink beneath `from` is
+    /// followed. Sockets, devices and unreadable entries are left out. Entries that this handle's
+    /// rules hide are left out too, but are not among the returned paths.
     ///
     /// # Errors
-    /// [`AlreadyExists`](ErrorKind::AlreadyExists) if `to` exists, [`InvalidInput`](ErrorKind::InvalidInput)
-    /// if it lies in `from`, and [`InvalidPath`](ErrorKind::InvalidPath) if a path beneath `from` is over
-    /// 4,096 bytes. After an error, what was copied stays.
+    /// Returns [`AlreadyExists`](ErrorKind::AlreadyExists) if `to` exists,
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if `to` is inside `from`, and
+    /// [`InvalidPath`](ErrorKind::InvalidPath) if a path beneath `from` is over 4,096 bytes. After
+    /// an error, the entries that were already copied are not removed.
     ///
     /// # Examples
     /// ```
@@ -43,13 +45,15 @@ impl Sandbox {
         source.copy_contents(&other.subdir(to)?)
     }
 
-    /// Returns a [`memory`](Self::memory) sandbox of at most `limit` bytes with a copy of this tree, such as
-    /// a fixture for a crash test. Like the disk, the copy belongs to this process's user and follows
-    /// the system's clock. It has none of this handle's rules, and lacks what they hide.
+    /// Returns a [`memory`](Self::memory) sandbox of at most `limit` bytes that holds a copy of
+    /// this tree, for example as a fixture for a crash test. As on disk, the copy's files belong to
+    /// this process's user, and their times come from the system clock. The copy has none of this
+    /// handle's rules, and lacks the entries that those rules hide.
     ///
     /// # Errors
-    /// [`StorageFull`](ErrorKind::StorageFull) past the limit, and [`InvalidInput`](ErrorKind::InvalidInput)
-    /// if an entry is unreadable, or is neither a file, a directory nor a symlink.
+    /// Returns [`StorageFull`](ErrorKind::StorageFull) if the copy would exceed `limit`, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if an entry is unreadable, or is neither a file, a
+    /// directory nor a symlink.
     pub fn copy_to_memory(&self, limit: u64) -> Result<Self> {
         let copy = Self::memory_like_disk(limit);
         let incomplete = self.no_symlinks().copy_contents(&copy)?;
@@ -85,7 +89,8 @@ impl Sandbox {
             let everything = Selection::all();
             let scope = WalkScope { omits_unreadable: true, ..WalkScope::new(&everything) };
             let (_, root) = walk(cx, &scope, &mut copier)?;
-            // Directories get their modes last, since a hard link's source may lie in one that is closed.
+            // Set the directories' modes last, since the source of a hard link may be in a
+            // directory whose final mode denies search permission.
             for (path, record) in
                 std::mem::take(&mut copier.dirs).into_iter().chain([(".".into(), root)])
             {
@@ -111,7 +116,8 @@ struct Copier<'a> {
     cache: StatCache,
 }
 
-/// Wraps an error of the target, so that the walk does not take it for a reason to leave an entry out.
+/// Wraps an error from the target sandbox as `io::ErrorKind::Other`. Otherwise the walk could
+/// mistake it for a hidden, missing or unreadable source entry, and leave that entry out.
 fn in_target(error: crate::Error) -> Cause {
     std::io::Error::other(error).into()
 }

@@ -28,7 +28,8 @@ pub(super) struct Exclusions {
     omitted: HashMap<Ino, HashMap<Name, Omission>>,
     /// The files that had the omitted names, so that they are recognized after a move.
     excluded_files: HashSet<Identity>,
-    /// The id of what the sandbox or the host had mounted, by directory and name.
+    /// The id of the file or directory that the sandbox or the host had mounted at each mount
+    /// point, keyed by the mount point's directory and name.
     mounts: HashMap<Ino, HashMap<Name, FileId>>,
 }
 

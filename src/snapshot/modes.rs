@@ -9,7 +9,8 @@ const READ_AND_SEARCH: u32 = 0o500;
 const WRITE: u32 = 0o200;
 const SEARCH: u32 = 0o100;
 
-/// The mode of a directory that is being worked in.
+/// The modes of a directory that a walk or a restore has entered: the mode that it was `found`
+/// with, the mode that is `wanted` at the end, and the mode that it has `now`.
 pub(super) struct DirMode {
     pub(super) found: Permissions,
     pub(super) wanted: Permissions,

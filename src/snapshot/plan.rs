@@ -17,7 +17,8 @@ pub(crate) enum Choice {
     /// Report the change as a conflict even if the tree matches, because it includes someone else's
     /// work.
     Contest,
-    /// The change is made even if the tree differs, since the difference is known not to matter.
+    /// Apply the change even if the live tree differs from the earlier snapshot, because the caller
+    /// knows that the difference does not matter.
     #[cfg_attr(not(feature = "checkpoint"), expect(dead_code, reason = "only an undo knows"))]
     Force,
 }
@@ -88,8 +89,8 @@ impl ApplyPlan {
         }
     }
 
-    /// Plans to apply an overlay or a branch. The earlier side of `set` is the live tree. If any change is
-    /// a conflict, the plan changes nothing.
+    /// Plans to apply an overlay or a branch. The earlier side of `set` is the live tree. If any
+    /// change is a conflict, the plan changes nothing.
     pub(crate) fn all_or_nothing(set: &ChangeSet) -> Self {
         let mut plan = Self { writes: Writes::ByRename, ..Self::new(set, &set.sides[0]) };
         if set.is_forced {
@@ -118,8 +119,10 @@ impl ApplyPlan {
         Ok(self.report_on(sandbox, skipped))
     }
 
-    /// Like [`Self::run`], through `guarded`. A file that was moved to a path which is refused would be
-    /// lost, so it is put back through `base`, the same tree without the guards.
+    /// Like [`Self::run`], but applies the plan through `guarded`, a handle with guards. If a file
+    /// was moved and its new path is refused, removing the old path would lose the file. So the
+    /// file is restored at its old path through `base`, a handle on the same tree without the
+    /// guards.
     pub(crate) fn run_guarded(
         self,
         (base, guarded): (&Sandbox, &Sandbox),
@@ -139,8 +142,9 @@ impl ApplyPlan {
         Ok(self.report_on(guarded, skipped))
     }
 
-    /// For each node, whether it is a removed file with the contents of a file that was `skipped`, or a
-    /// removed directory above one.
+    /// Returns, for each node, whether it is the old path of a file whose new path was `skipped`,
+    /// or a removed directory above such a path. An old path is recognized as a removed, non-empty
+    /// file with the same contents as a skipped file.
     fn sources_of(&self, skipped: &[PathBuf]) -> Vec<bool> {
         let ChangeSet { nodes, sides, choices, .. } = &self.changes;
         let taken = || {
@@ -161,7 +165,8 @@ impl ApplyPlan {
         kept
     }
 
-    /// Makes the selected paths what one side of the change set has. Returns the paths that were skipped.
+    /// Restores the paths in `selection` to their state in the snapshot `self.changes.sides[side]`.
+    /// Returns the paths that were skipped.
     fn restore(
         &self,
         sandbox: &Sandbox,

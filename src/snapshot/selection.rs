@@ -78,7 +78,8 @@ impl Selection {
     }
 }
 
-/// The paths that a caller named, as names from the root.
+/// The paths that a caller named, each relative to the root and without `.` or `..`. An empty path
+/// means the root.
 pub(crate) struct NamedPaths(pub(crate) Vec<Vec<u8>>);
 
 impl NamedPaths {
@@ -93,7 +94,8 @@ impl NamedPaths {
         selection
     }
 
-    /// No link in a path is followed: the paths are names in a snapshot too.
+    /// Converts `paths`, which are relative to `root` or are absolute paths beneath it. Only the
+    /// text is used and no symlink is followed, because the paths are also looked up in snapshots.
     pub(crate) fn new(root: &Path, paths: &[PathBuf]) -> Result<NamedPaths, TreeFailure> {
         let plain = |given: &PathBuf| {
             let bytes = path::parse(given)?;

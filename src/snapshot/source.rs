@@ -23,10 +23,11 @@ pub(crate) trait Source {
     /// Whether `live`, which has the same length as `file`, is known to hold the same bytes.
     fn is_in(&self, file: Recorded<'_>, live: &Reader) -> Result<bool, Cause>;
 
-    /// How much [`Self::write`] writes.
+    /// Returns the length of `file`, and how many bytes of data [`Self::write`] will write for it.
     fn extent(&self, file: Recorded<'_>) -> Result<Extent, Cause>;
 
-    /// As [`Context::write_stream`].
+    /// Writes the contents of `file` to the entry at `at`. `how`, `accept` and the result are as in
+    /// [`Context::write_stream`].
     fn write(
         &self,
         file: Recorded<'_>,

@@ -43,7 +43,7 @@ struct Known {
     /// Maps each inode of a snapshot to a file on disk that was seen to have the same contents and
     /// attributes.
     files: HashMap<Ino, StatKey>,
-    /// Whether each device's times can be trusted.
+    /// For each device number, whether the `ctime` of its files can be trusted.
     devices: HashMap<u64, bool>,
 }
 

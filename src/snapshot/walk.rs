@@ -80,7 +80,8 @@ impl Visited<'_> {
         Ok((file, found, record))
     }
 
-    /// Describes anything but a regular file.
+    /// Returns the entry's [`InodeRecord`]. To record a regular file's contents too, use
+    /// [`Self::open`] instead.
     pub(crate) fn examine(&self, cache: &StatCache) -> Result<InodeRecord, Cause> {
         let found = &self.found;
         let (xattrs, key) = if found.is_dir() && cfg!(unix) {
@@ -196,7 +197,8 @@ impl<R: Recorder> SnapshotWalk<'_, R> {
         let Some(place) = self.scope.selection.child(self.level().place, name) else {
             return Ok(());
         };
-        // The error names the directory, since the entry may be one that must not be named.
+        // The error names the directory, since the entry may be hidden and its name must then not
+        // be revealed.
         self.recorder.check_room().map_err(|cause| scope::failure_at(listing, b".", cause))?;
         let why = match &listed {
             Listed::Entry(entry)

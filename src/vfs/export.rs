@@ -1,7 +1,7 @@
 //! The parts of a handle that the command launcher needs.
 //!
-//! Once a mount's root directory has left `vfs`, the kernel confines what is done with it, and the
-//! policy check does not. So each method that exposes one takes a [`LauncherKey`].
+//! Code outside `vfs` that holds a mount's root directory is confined only by the kernel, and not
+//! by the policy check. So each method that exposes such a directory takes a [`LauncherKey`].
 
 use std::collections::BTreeSet;
 use std::io;
@@ -41,7 +41,9 @@ impl Vfs {
         self.mounts.names_in(location)
     }
 
-    /// This newly opened tree, with the restrictions that `other` has in its directory `within`.
+    /// Returns a copy of this handle whose restrictions are replaced by those that `other` has in
+    /// its directory `within`. This handle must be newly opened, since its own restrictions are
+    /// lost.
     pub(crate) fn restricted_like(&self, other: &Self, within: &[u8]) -> Self {
         let restrictions = &other.mounts.root().restrictions;
         self.with_mounts(|mount| mount.restrictions = restrictions.beneath(within))
@@ -115,8 +117,9 @@ impl Mount {
     }
 }
 
-/// A directory handle for the launcher's scan for entries that match the patterns. It returns names
-/// and metadata, even of denied entries, but cannot read a file or change anything.
+/// A directory handle with which the launcher searches a mount for entries that match the policy's
+/// patterns. It returns names and metadata, even of denied entries, but cannot read a file or
+/// change anything.
 pub(crate) struct ScanDir(DirRef);
 
 pub(crate) type ScanEntries = Entries;

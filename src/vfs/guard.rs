@@ -65,8 +65,8 @@ pub(crate) trait Guard: Debug + Send + Sync {
     /// run concurrently with any other.
     fn is_structural(&self, path: &[u8], change: GuardedChange<'_>) -> bool;
 
-    /// Waits until no other process is making a change that conflicts with one of this kind. Dropping
-    /// the result lets those processes go on.
+    /// Takes a lock of the given `kind` against guarded changes by other processes, waiting if
+    /// necessary. Dropping the result releases the lock.
     fn exclude_others(&self, kind: LockKind) -> io::Result<Box<dyn Debug + '_>>;
 
     /// Allows or refuses `change` to the entry at `path` in `root`. The error
@@ -237,7 +237,8 @@ fn reviewed<T>(
         true => (Some(lock.write().unwrap_or_else(PoisonError::into_inner)), None),
         false => (None, Some(lock.read().unwrap_or_else(PoisonError::into_inner))),
     };
-    // These two changes put no new contents anywhere, so a race with another process gains nothing.
+    // `Attributes` and `Remove` put no new contents at any path, so racing them against another
+    // process cannot get unchecked contents past the guard. They skip the lock between processes.
     let can_plant = !matches!(first_change, GuardedChange::Attributes | GuardedChange::Remove);
     let kind = if is_structural { LockKind::Exclusive } else { LockKind::Shared };
     let _others = can_plant.then(|| first_guard.exclude_others(kind)).transpose()?;

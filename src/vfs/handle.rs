@@ -100,8 +100,9 @@ impl Vfs {
         joined
     }
 
-    /// The restrictions of the mount that holds `within`, a path of ordinary names from the root, and
-    /// the rest of that path. Nothing is looked up.
+    /// Returns the restrictions of the innermost mount that contains `within`, and the path of
+    /// `within` relative to that mount. `within` is a plain path from the sandbox's root. Nothing
+    /// is looked up in the filesystem.
     #[cfg_attr(not(feature = "checkpoint"), expect(dead_code))]
     pub(crate) fn restrictions_at(&self, within: &[u8]) -> (&Restrictions, Vec<u8>) {
         let location = path::join(&self.mounts.root().location, within);

@@ -1,8 +1,9 @@
-//! Locks between all the sandboxes of one user, in any process.
+//! Locks that are shared by all the sandboxes of one user, across processes.
 //!
 //! Each lock is one byte of a file in `/dev/shm`, locked with `F_OFD_SETLKW`. A command has its own
 //! `/dev/shm`, so it cannot hold or break a lock, and a sandbox inside a command does not wait for
-//! the broker that serves it. On other systems, and without that file, these locks exclude nothing.
+//! the broker that serves the command. On systems other than Linux, or if the file cannot be
+//! opened, locking succeeds and does nothing.
 
 use std::fs::File;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
@@ -10,7 +11,8 @@ use std::io;
 
 use super::backend::LockKind;
 
-/// One lock. Two values with the same key exclude each other, in one process too.
+/// A lock identified by a key. Two `LockFile`s with the same key exclude each other, even within
+/// one process.
 #[derive(Debug)]
 pub(crate) struct LockFile {
     file: Option<File>,
@@ -23,7 +25,8 @@ impl LockFile {
         Self { file: crate::ambient::open_lock_file(), offset: (hash >> 2) as i64 }
     }
 
-    /// Waits for the lock, and replaces any that this value held.
+    /// Waits until the lock can be taken as `kind`. A lock that this `LockFile` already holds is
+    /// converted to `kind`.
     pub(crate) fn lock(&self, kind: LockKind) -> io::Result<()> {
         self.file.iter().try_for_each(|file| set_lock(file, self.offset, Some(kind)))
     }
@@ -39,7 +42,8 @@ impl LockFile {
     }
 }
 
-/// Closing the file is not enough, since a child that is being started may hold a copy of it.
+/// Unlocks explicitly. Closing the descriptor would not release the lock while a forked child that
+/// has not yet called `exec` holds a duplicate.
 impl Drop for LockFile {
     fn drop(&mut self) {
         self.unlock();

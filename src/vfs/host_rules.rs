@@ -1,5 +1,6 @@
-//! Rules on host paths, which hold in whichever mount or grant has such a path. They protect policy
-//! files and audit logs, and deny the directories in which this library stores its state.
+//! Rules that are keyed by host path, and apply in every mount or grant that contains the path.
+//! They protect policy files and audit logs, and deny the directories in which this library stores
+//! its state.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +11,8 @@ use super::resolve::Mount;
 use super::{Vfs, path};
 use crate::error::{Cause, ErrorKind};
 
-/// A file has [`Effect::Protect`] and a directory has [`Effect::Deny`]. The paths have no symlinks.
+/// Maps each host path to its effect: [`Effect::Protect`] for a file, and [`Effect::Deny`] for a
+/// directory. The paths contain no symlinks.
 #[derive(Clone, Default)]
 pub(crate) struct HostRules(RedBlackTreeMapSync<PathBuf, Effect>);
 
@@ -61,7 +63,8 @@ impl HostRules {
 }
 
 impl Vfs {
-    /// Adds rules to each mount that has their paths. Mounts that are added later get them too.
+    /// Adds each of `rules` to every mount that contains the rule's host path. Mounts that are
+    /// added later get the rules too.
     pub(crate) fn add_host_rules(
         &mut self,
         rules: impl IntoIterator<Item = (PathBuf, Effect)>,
@@ -86,7 +89,7 @@ impl Vfs {
         &self.host_rules
     }
 
-    /// The host directories that the mounts show.
+    /// Returns the host path of each mount that has one.
     #[cfg(any(feature = "checkpoint", feature = "exec"))]
     pub(crate) fn host_paths(&self) -> Result<Vec<PathBuf>, Cause> {
         self.mounts.iter().filter_map(|mount| mount.known_host_path().transpose()).collect()
@@ -94,7 +97,8 @@ impl Vfs {
 }
 
 impl Mount {
-    /// The host directory that this mount shows, or `None` if it shows none.
+    /// Returns this mount's path on the host, or `None` for an in-memory mount that has none. Fails
+    /// if the mount is on disk and its path cannot be determined.
     fn known_host_path(&self) -> Result<Option<PathBuf>, Cause> {
         if self.dir.host().is_none() {
             return Ok(self.opened_path());

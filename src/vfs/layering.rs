@@ -1,5 +1,6 @@
-//! How a backend outside `vfs` takes the place of a mount's own: a copy in memory, an overlay, or a
-//! wrapper that injects faults. The mount keeps its rules, so every call on the new backend is checked.
+//! Replacing a mount's backend with one from outside `vfs`: a copy in memory, an overlay, or a
+//! wrapper that injects faults. The mount keeps its rules, so every call on the new backend is
+//! checked.
 
 use super::backend::DirRef;
 use super::policy::QuotaUsage;
@@ -33,10 +34,11 @@ pub(crate) struct Layered<'a> {
 }
 
 impl Vfs {
-    /// Returns a handle with the same rules, in which each mount has the backend that `replace` returns.
+    /// Returns a handle with the same rules, in which each mount has the backend that `replace`
+    /// returns.
     ///
     /// This is the only way for code outside `vfs` to get a backend's handle, on which no rule is
-    /// checked. `clippy.toml` bars it, so that each caller must state its reason.
+    /// checked. `clippy.toml` bars this method, so that each caller must state its reason.
     pub(crate) fn replace_backends<E>(
         &self,
         mut replace: impl FnMut(Layered<'_>) -> Result<DirRef, E>,
@@ -54,8 +56,10 @@ impl Vfs {
         Ok(replaced)
     }
 
-    /// Returns a handle with the same rules and root path, whose root is `dir` on the host at `host_path`.
-    /// If that is the root path, `dir` is an overlayfs. `attachments` are dropped with the last handle.
+    /// Returns a handle with the same rules and root path, whose root directory is `dir`.
+    /// `host_path` is the path of `dir` on the host. If `host_path` equals this handle's root path,
+    /// `dir` is taken to be an overlayfs mounted over the original root. `attachments` are dropped
+    /// with the last handle that uses `dir`.
     #[cfg(feature = "branch")]
     pub(crate) fn with_root(
         &self,
@@ -75,11 +79,13 @@ impl Vfs {
         })
     }
 
-    /// Returns a handle in which each mount that is not on disk, or every mount if `serves_all`, is
-    /// the host directory that `serve` makes of it. Returns `None` if there is no such mount.
+    /// Returns a handle in which each mount that is not on disk, or every mount if `serves_all` is
+    /// set, is replaced by the host directory that `serve` returns for it. Returns `None` if no
+    /// mount needs replacing.
     ///
-    /// `serve` gets a handle on that mount alone, with its rules and quotas and no sinks. The result
-    /// keeps the rules, so that refusals are reported, and drops the quotas, which would count twice.
+    /// `serve` gets a handle on one mount alone, with the mount's rules and quotas and no audit
+    /// sinks. The returned handle keeps the rules, so that refusals are reported, but drops the
+    /// quotas, which would otherwise be charged twice for each change.
     #[cfg(all(feature = "exec", feature = "fuse", target_os = "linux"))]
     pub(crate) fn with_served_mounts<E>(
         &self,
@@ -114,8 +120,9 @@ impl Vfs {
         Ok(Some(served))
     }
 
-    /// Prepares the rules of a handle whose backends are overlays. Its changes reach no real file, so
-    /// it has its own quotas, and is writable even if the whole base was read-only.
+    /// Returns a copy of this handle, whose backends must be overlays, with restrictions that suit
+    /// an overlay. Changes to an overlay reach no real file, so the copy has its own quota counters
+    /// and no `max_usage`, and is writable if every mount of the base was read-only.
     pub(crate) fn with_overlay_rules(&self) -> Self {
         let ([own], lifts) = (Self::with_own_quotas([self]), self.is_read_only());
         own.with_mounts(|mount| {
@@ -141,8 +148,8 @@ impl Vfs {
         self.mounts.iter().for_each(|mount| usage.add(mount.restrictions.quotas()));
     }
 
-    /// Returns handles like these that draw on copies of their quotas. Handles that shared a quota
-    /// share its copy.
+    /// Returns copies of `handles` that charge copies of the quota counters instead of the
+    /// originals. Handles that shared a quota share its copy.
     pub(crate) fn with_own_quotas<const N: usize>(handles: [&Self; N]) -> [Self; N] {
         let mut usage = QuotaUsage::default();
         handles.iter().for_each(|vfs| vfs.add_usage_to(&mut usage));
@@ -161,7 +168,8 @@ impl Vfs {
 
 #[cfg(all(feature = "cli", target_os = "linux"))]
 impl Vfs {
-    /// Returns a handle on the root mount alone, which commands in the `namespaces` tier see at `at`.
+    /// Returns a handle that has only the root mount, moved to the path `at`. Commands in the
+    /// `namespaces` tier see the root at that path.
     pub(crate) fn shown_at(&self, at: &std::path::Path) -> Self {
         use super::resolve::{Mount, MountRole, MountTable};
         let (location, role) = (path::to_location(at), MountRole::Top { alias: None });

@@ -21,8 +21,9 @@
 //! - **Level 5:** the mutexes in this file, and an in-memory volume's mutex. They are never held
 //!   across a system call.
 //!
-//! No audit sink and no `fsync` runs under a lock. A rule's closure may run under the exclusive
-//! [`RenameLock`], but under none of the locks that come after it.
+//! No audit sink runs under a lock, and `fsync` runs only under the locks of level 0. A rule's
+//! closure may run under the exclusive [`RenameLock`], but under none of the locks that come after
+//! it.
 
 use std::cell::Cell;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};

@@ -1,33 +1,37 @@
 //! The trusted core. Every access to a sandbox's files goes through it.
 //!
 //! ```text
-//! Vfs::run        gives the caller a Context, names any error and writes the audit record
+//! Vfs::run        creates a Context, adds the path to any error, and writes the audit record
 //!   ops           Context::open, stat, mkdir, unlink, rename, ...: shaped like the *at calls
 //!     resolve     start directory + path -> Dentry, a name in an open directory
 //!     policy      Dentry::authorize -> Authorized<Reading>, <Writing>, ..., or a refusal
 //!     backend     an Authorized makes the calls that its access covers, on disk or in memory
 //! ```
 //!
-//! Privacy holds that order. Only `Vfs::run` creates the `Context` that the operations need, and a
-//! `Dentry` keeps its backend handle private until a check has passed.
+//! Rust's visibility rules enforce that order. Only `Vfs::run` and its variants create the
+//! `Context` that the operations need, and a `Dentry` keeps its backend handle private until a
+//! check has passed.
 //!
 //! A descriptor leaves `vfs` in these ways:
-//! 1. `export` lends a mount's root directory to the command launcher, which must show a `LauncherKey`.
+//! 1. `export` lends a mount's root directory to the command launcher, which must pass a
+//!    `LauncherKey`.
 //! 2. `ops::command` gives the broker a descriptor that is open for the access that was checked:
 //!    `open_for_command`, `Pinned::open`, `Pinned::create_unnamed` and `Pinned::prepare_open`.
-//! 3. `ops::command` lends the broker more than was checked, and relies on it to make one call:
-//!    `Pinned::proc_link`, `PreparedOpen::descriptor_number`, and the callback of `bind_with`.
-//! 4. `File::export` gives up an open file's descriptor, unless that would bypass a rule or a quota.
-//!    `File::export_stream` also gives up a read-only one, and relies on the launcher to keep it so.
+//! 3. `ops::command` lends the broker a descriptor that allows more than was checked, and trusts
+//!    the broker to use it for one system call only: `Pinned::proc_link`,
+//!    `PreparedOpen::descriptor_number`, and the callback of `bind_with`.
+//! 4. `File::export` returns an open file's descriptor, unless that would bypass a rule or a quota.
+//!    `File::export_stream` skips that check for a read-only file, and trusts the launcher to keep
+//!    the command from changing the file.
 //! 5. `ambient::path_of` borrows a mount's root directory, to find its path on the host.
 //!
-//! A backend handle hides its descriptor, and checks no rule. It leaves in these ways:
-//! 1. `Vfs::replace_backends` in `layering` passes it to the backend that is to wrap or copy it.
+//! A backend handle hides its descriptor but checks no rule. Handles leave `vfs` in these ways:
+//! 1. `Vfs::replace_backends` in `layering` passes one to a backend that will wrap or copy it.
 //! 2. In a rename or a link, the source's backend gets the other directory as a `Destination`.
 //! 3. A `Guard` gets a `GuardedDir`, which can read any file and install a checked one.
 //! 4. `export` gives the launcher a `ScanDir`, which gives only names and metadata.
 //!
-//! `lock` documents the lock order.
+//! The `lock` module documents the order in which locks must be taken.
 
 pub(crate) mod backend;
 mod context;

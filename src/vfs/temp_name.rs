@@ -15,12 +15,13 @@ fn in_use() -> MutexGuard<'static, BTreeSet<Vec<u8>>> {
     IN_USE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The start of this process's temporary names. Its six digits hold any process id of Linux.
+/// Returns the prefix of this process's temporary names. The prefix ends with the process ID as six
+/// hexadecimal digits, which is enough for any Linux PID.
 fn own_prefix() -> String {
     format!(".beneath-{:06x}", std::process::id() & 0xff_ffff)
 }
 
-/// Returns whether this process has made `name` for a temporary file.
+/// Returns whether `name` has the length and the prefix of this process's temporary names.
 #[cfg(all(feature = "checkpoint", target_os = "linux"))]
 pub(crate) fn is_own_temp_name(name: &[u8]) -> bool {
     name.len() == LEN && name.starts_with(own_prefix().as_bytes())

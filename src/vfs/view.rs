@@ -1,8 +1,8 @@
 //! A command's view of the filesystem, as a [`Vfs`] in which its system calls are resolved.
 //!
-//! The view has a mount for each of the sandbox's, with the same restrictions, and one for each
-//! grant. Its root is the command's `/`. Paths behave as in the kernel: `..` leads out of a mount,
-//! and a link may lead into another.
+//! The view has one mount for each of the sandbox's mounts, with the same restrictions, and one for
+//! each path granted to the command. Its root is the command's `/`. Paths behave as in the kernel:
+//! `..` leads out of a mount, and a symlink may lead into another mount.
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -105,7 +105,8 @@ impl Vfs {
         mount.restrictions.add_patterns(&layer, &path::to_bytes(within));
     }
 
-    /// This view, with the mount at `old` moved to `new`. `None` unless `new` leads to its directory.
+    /// Returns a copy of this view in which the mount at `old` is at `new`. Returns `None` unless
+    /// the path `new` leads to that mount's directory.
     pub(crate) fn with_moved_mount(&self, old: &Path, new: &Path) -> Option<Self> {
         let (mut moved, location) = (self.clone(), path::to_location(new));
         let mount = moved.mounts.take(&path::to_location(old))?;

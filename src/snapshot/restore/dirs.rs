@@ -1,4 +1,4 @@
-//! The walk of a restore, and what it does to directories.
+//! Walks the tree during a restore, and creates, removes and updates its directories.
 
 use super::RestoreJob;
 use super::files::{Files, set_time, unlink};

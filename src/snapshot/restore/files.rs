@@ -21,8 +21,8 @@ use crate::tree::{Body, Ino};
 use crate::vfs::{Attribute, Attributes, Bookmark, Context, Create, Dentry, Follow, Open, Replace};
 use crate::{Access, ErrorKind, FileTimes, FileType, Metadata, Permissions};
 
-/// The name under which [`Writes::ByRename`] makes an entry. It is fixed, so that a second attempt
-/// removes what a crash left.
+/// The temporary name under which [`Writes::ByRename`] creates an entry. The name is fixed, so that
+/// a second attempt removes any entry that a crash left there.
 const STAGED: &[u8] = b".beneath-applying";
 
 pub(super) struct Files<'a> {

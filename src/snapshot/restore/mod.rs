@@ -15,7 +15,7 @@ use super::{Selection, Snapshot, Source};
 use crate::vfs::{Context, TreeFailure};
 use crate::{Access, ErrorKind, FileType, Operation, Result, Sandbox};
 
-/// What [`Sandbox::restore`] has to report.
+/// The result of [`Sandbox::restore`], which lists the entries that could not be restored.
 #[derive(Clone, Debug, Default)]
 pub struct Restored {
     skipped: Vec<PathBuf>,
@@ -107,7 +107,7 @@ pub(super) struct RestoreJob<'a> {
     pub(super) writes: Writes,
 }
 
-/// How a restore gives a name new contents.
+/// How a restore replaces the contents of a file.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Writes {
     /// An existing file keeps its inode, so a process that has the file open sees the change.

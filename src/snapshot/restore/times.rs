@@ -49,7 +49,8 @@ pub(super) struct Dating<'a> {
     source: &'a dyn Source,
     times: Times,
     generated: OnceCell<HashSet<Ino>>,
-    /// The current time, and the snapshot's distinct times in order.
+    /// The time at which the first file was renewed, and the snapshot's distinct modification times
+    /// in ascending order.
     renewal: OnceCell<(SystemTime, Vec<Timestamp>)>,
 }
 

@@ -8,7 +8,8 @@ use super::{Destination, File, LockKind, Node};
 use crate::error::OsError;
 use crate::{FileTimes, Metadata, Permissions};
 
-/// It is open for reading alone, and has no connection to the masked file's data or locks.
+/// A read-only file of length 0 that has the masked file's other metadata. It shares no data and no
+/// locks with the masked file.
 #[derive(Clone, Debug)]
 pub(in crate::vfs) struct EmptyFile(Metadata);
 

@@ -1,7 +1,9 @@
-//! The primitives that a backend must offer. Everything else is written once, above them.
+//! The primitives that a backend must offer. All other operations are built on these primitives,
+//! and are shared by all backends.
 //!
 //! Every primitive acts relative to a directory handle and never follows a symlink. A `name` is one
-//! entry of that directory, or `.` for the directory itself. Errors are Linux's.
+//! entry of that directory, or `.` for the directory itself. Every backend fails with the errno
+//! that Linux would return.
 //!
 //! Backends outside `vfs` implement these traits too. They can pass on a [`DiskDir`] or a
 //! [`DiskFile`], but only `vfs` can take the descriptor out of one.
@@ -33,7 +35,8 @@ pub(crate) enum LookupError {
 }
 
 impl LookupError {
-    /// Converts the error of a call that follows no symlink, for which `ELOOP` means that it met one.
+    /// Converts the error of a call that follows no symlink. From such a call, `ELOOP` means that
+    /// the path contains a symlink.
     #[cold]
     pub(crate) fn from_nofollow(error: io::Error) -> Self {
         if OsError::Loop.is(&error) { Self::ResolveAgain } else { Self::Os(error) }
@@ -83,22 +86,24 @@ pub(crate) trait Dir: Debug + Send + Sync {
 
     fn id(&self) -> io::Result<FileId>;
 
-    /// Opens a directory as `O_PATH` does, with no permission on it. A symlink gives `ResolveAgain`
-    /// or `ENOTDIR`.
+    /// Opens a directory as `O_PATH` does, which needs no permission on the directory itself. Fails
+    /// with `ResolveAgain` or `ENOTDIR` if `name` is a symlink.
     fn open_dir(&self, name: &[u8]) -> Result<DirRef, LookupError>;
 
-    /// Opens a directory with its entries, which come in any order and without `.` and `..`.
-    /// A link gives `ResolveAgain`.
+    /// Opens a directory and also returns its entries, in any order and without `.` and `..`. Fails
+    /// with `ResolveAgain` if `name` is a symlink.
     fn list(&self, name: &[u8]) -> Result<(DirRef, Entries), LookupError>;
 
-    /// Never blocks. A link gives `ResolveAgain`, or `Exists` under [`Create::New`]. A special file may
-    /// open, or fail in any way.
+    /// Opens a file without blocking. If `name` is a symlink, fails with `ResolveAgain`, or with
+    /// `EEXIST` under [`Create::New`]. Opening a FIFO, socket or device may succeed, or fail with
+    /// any error.
     fn open_file(&self, name: &[u8], how: Open) -> Result<Box<dyn File>, LookupError>;
 
-    /// Holds an entry of any type without opening its data. A link gives `ResolveAgain`.
+    /// Returns a reference to an inode of any type without opening its data, as `O_PATH` does.
+    /// Fails with `ResolveAgain` if `name` is a symlink.
     fn pin(&self, name: &[u8]) -> Result<Box<dyn Node>, LookupError>;
 
-    /// Like [`Self::pin`], but a symlink is held too.
+    /// Like [`Self::pin`], but if `name` is a symlink, returns the symlink itself.
     fn pin_entry(&self, name: &[u8]) -> Result<Box<dyn Node>, LookupError>;
 
     /// Like `lstat`: for a symlink, the metadata is that of the symlink itself.
@@ -152,7 +157,7 @@ pub(crate) enum DestinationDir<'a> {
     },
 }
 
-/// One inode, whatever becomes of its name.
+/// A reference to one inode, which stays valid if the inode is renamed or unlinked.
 pub(crate) trait Node: Debug + Send + Sync {
     fn metadata(&self) -> io::Result<Metadata>;
     fn set_permissions(&self, permissions: Permissions) -> io::Result<()>;
@@ -167,7 +172,7 @@ pub(crate) trait Node: Debug + Send + Sync {
     fn list_xattrs(&self) -> io::Result<Vec<Vec<u8>>>;
 }
 
-/// An inode that is open for its data.
+/// An inode that is open for reading or writing its data.
 pub(crate) trait File: Node {
     fn read(&self, buffer: &mut [u8]) -> io::Result<usize>;
     fn write(&self, data: &[u8]) -> io::Result<usize>;
@@ -178,14 +183,17 @@ pub(crate) trait File: Node {
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
 
-    /// As on Linux, a file that was opened for appending is written at its end all the same.
+    /// Writes at `offset`. As with Linux's `pwrite`, a file that was opened for appending is
+    /// written at its end, whatever `offset` is.
     fn write_at(&self, data: &[u8], offset: u64) -> io::Result<usize>;
 
-    /// Reserves space for a range, and extends the file to its end, as `posix_fallocate` does.
+    /// Reserves space for `len` bytes at `offset`, and extends the file if it ends before
+    /// `offset + len`, as `posix_fallocate` does.
     fn allocate(&self, offset: u64, len: u64) -> io::Result<()>;
 
-    /// The first range of data within `range`, which is empty if only holes are left. Returns `None`
-    /// if the filesystem does not report holes. It may move the file's position.
+    /// Returns the first range of data within `range`, or an empty range if `range` holds only
+    /// holes. Returns `None` if the filesystem does not report holes. The call may move the file's
+    /// position.
     fn next_data(&self, range: Range<u64>) -> Option<Range<u64>>;
 
     /// Gives a file from [`Dir::create_unnamed`] its first name.
@@ -194,12 +202,14 @@ pub(crate) trait File: Node {
     /// The clone shares the position and the lock, as after `dup`.
     fn try_clone(&self) -> io::Result<Box<dyn File>>;
 
-    /// As `flock`: the lock belongs to this open file and its clones, and replaces any that they held.
+    /// Locks the file as `flock` does. The lock belongs to this open file and its clones, and
+    /// replaces any lock that they already hold.
     fn lock(&self, kind: LockKind) -> io::Result<()>;
     fn try_lock(&self, kind: LockKind) -> Result<(), TryLockError>;
     fn unlock(&self) -> io::Result<()>;
 
-    /// Whether the open itself has shown this to be a regular file.
+    /// Returns whether the call that opened this file has proved it to be a regular file, as
+    /// `OPENAT2_REGULAR` does, so that no `fstat` is needed.
     fn is_known_regular(&self) -> bool {
         false
     }
@@ -209,7 +219,8 @@ pub(crate) trait File: Node {
         self.metadata().map(|metadata| (metadata.file_type, metadata.len))
     }
 
-    /// The host's file, for copies that the kernel can do by itself.
+    /// Returns the underlying file on disk, if there is one, for system calls that need a real
+    /// descriptor, such as `copy_file_range`.
     fn host(&self) -> Option<&DiskFile> {
         None
     }
@@ -256,7 +267,7 @@ pub(crate) struct Open {
     pub(crate) truncate: bool,
     /// Must be unset unless `write` is set.
     pub(crate) create: Create,
-    /// For a new file, before the umask.
+    /// The mode of a newly created file, before the umask is applied.
     pub(crate) permissions: u32,
 }
 
@@ -270,7 +281,7 @@ impl Open {
         permissions: 0o666,
     };
 
-    /// What `File::create` does.
+    /// The options that `std::fs::File::create` uses.
     pub(crate) const CREATE: Self =
         Self { read: false, write: true, truncate: true, create: Create::IfMissing, ..Self::READ };
 }
@@ -282,7 +293,7 @@ pub(crate) enum Create {
     New,
 }
 
-/// Whether a rename may take the place of an entry.
+/// Whether a rename may replace an existing entry at its destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Replace {
     Yes,

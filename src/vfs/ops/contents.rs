@@ -30,7 +30,10 @@ impl Context<'_> {
         quotas.write_all(&*file, data, 0, &mut budget)
     }
 
-    /// `store` gets the open file and its old length, and must stay within `extent`.
+    /// Opens the file at `at`, sets its mode to `how.permissions`, and calls `store` with the open
+    /// file and its old length. `store` must write no more than `extent`, which is charged to the
+    /// quotas. Returns `false` without calling `store` if `accept` rejects the opened file's
+    /// metadata.
     pub(super) fn replace_contents(
         &self,
         at: At<'_>,
@@ -249,7 +252,7 @@ impl Reader {
         if bytes.len() as u64 > limit { Err(too_large()) } else { Ok(bytes) }
     }
 
-    /// Whether every write to the file moves its time of change.
+    /// Returns whether every write to the file updates its `ctime`.
     pub(crate) fn has_reliable_ctime(&self) -> bool {
         self.0.file.host().is_some_and(backend::disk::has_reliable_ctime)
     }

@@ -391,7 +391,8 @@ impl File {
         }
         let why = "it is in memory, or has faults put on it, and so has no descriptor to give";
         let host = &self.file.host().ok_or(Cause::new(ErrorKind::Unsupported, why))?.file;
-        // That was only to keep a FIFO from blocking the open. io_uring would heed it.
+        // Clear `O_NONBLOCK`, which was set only to keep a FIFO from blocking the open. `read` and
+        // `write` ignore the flag on a regular file, but io_uring does not.
         #[cfg(unix)]
         {
             use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};

@@ -1,7 +1,8 @@
 //! Renaming a directory in a branch.
 //!
-//! An overlayfs that was mounted without privileges fails with `EXDEV` to rename a directory that its
-//! lower layer has. So that directory is first replaced by an equal one in the upper layer.
+//! On an overlayfs that was mounted without privileges, renaming a directory that exists in the
+//! lower layer fails with `EXDEV`. So such a directory is first replaced by an identical directory
+//! that exists only in the upper layer.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -12,11 +13,14 @@ use crate::vfs::backend::{Dir, Replace};
 use crate::vfs::resolve::{Dentry, Descent, MountTable, Visit};
 use crate::{ErrorKind, FileTimes, Permissions, ambient};
 
-/// Each level holds two descriptors. Deeper trees keep the `EXDEV`, on which `mv` copies instead.
+/// The most levels of directories that are copied up, since each level holds descriptors open.
+/// Renaming a deeper tree still fails with `EXDEV`, which makes `mv` copy the tree instead.
 const MAX_DEPTH: usize = 100;
 
-/// Prepares the tree at `top` for [`copy_up`], which would split each file from its other hard links.
-/// Fails with `EBUSY` if a process is working in the tree, since it would be left in a removed directory.
+/// Prepares the tree at `top` for [`copy_up`], by copying up each hard-linked file under all of its
+/// names. Otherwise `copy_up` would separate the file from its other hard links. Fails with
+/// `ResourceBusy` if a process has its working directory in the tree, since that process would be
+/// left in a removed directory.
 pub(super) fn prepare(mounts: &MountTable, top: &Dentry<'_>) -> Result<(), Cause> {
     let working_dirs = ambient::working_dirs();
     let expect_unused = |dir: &Dentry<'_>| match working_dirs.contains(&dir.peek()?.id) {
@@ -41,12 +45,14 @@ pub(super) fn prepare(mounts: &MountTable, top: &Dentry<'_>) -> Result<(), Cause
     Ok(())
 }
 
-/// Replaces the directory `name` in `parent` with an equal one that only the upper layer has.
+/// Replaces the directory `name` in `parent` with an identical directory that exists only in the
+/// upper layer.
 pub(super) fn copy_up(parent: &dyn Dir, name: &[u8]) -> io::Result<()> {
     copy_up_to_depth(parent, name, MAX_DEPTH)
 }
 
-/// Calls `rename`, which moves the entry `name` of `dir`. On `EXDEV`, copies the entry up and tries again.
+/// Calls `rename`, which moves the entry `name` of `dir`. If the entry is a directory and `rename`
+/// fails with `EXDEV`, copies the directory up and calls `rename` again.
 fn retry(
     dir: &dyn Dir,
     name: &[u8],
@@ -63,8 +69,8 @@ fn retry(
     }
 }
 
-/// Moves the entries of the directory `name` into a new directory, which then takes its name. After
-/// a failure, the entries are moved back.
+/// Moves the entries of the directory `name` into a new directory, and renames the new directory to
+/// `name`. After a failure, the entries are moved back.
 fn copy_up_to_depth(parent: &dyn Dir, name: &[u8], depth: usize) -> io::Result<()> {
     let (found, node) = (parent.metadata(name)?, parent.pin(name)?);
     let temp = format!(".beneath-moving-{:016x}", RandomState::new().hash_one(()));

@@ -130,7 +130,9 @@ fn open_unless_shared(
                 return super::usage::creating(&authorized, open);
             }
             authorized.apply(open).or_else(|cause| {
-                // An overlay may lack room for the old contents, which the truncation would discard.
+                // An in-memory overlay copies a file's old contents when the file is opened for
+                // writing, and may fail with `ENOSPC`. The delayed truncation would discard those
+                // contents anyway, so retry with `O_TRUNC`.
                 let can_truncate_now = truncate_later
                     && cause.is(OsError::NoSpace)
                     && dentry.mount().dir.host().is_none()

@@ -22,7 +22,7 @@ const DERIVED: [&[u8]; 2] = [b"security.evm", b"security.ima"];
 /// Extended attributes of every namespace, ACLs included, in the byte order of their names.
 pub(crate) type XattrList = Vec<(Vec<u8>, Vec<u8>)>;
 
-/// What is recorded of an inode besides its type, mode and contents.
+/// The metadata that a snapshot records for an inode, besides its type and mode.
 #[derive(Clone, Debug)]
 pub(crate) struct Attributes {
     pub(crate) modified: Timestamp,
@@ -213,8 +213,8 @@ impl Context<'_> {
         crate::vfs::guard::change(dentry, change, || dentry.restrictions().quotas().create(create))
     }
 
-    /// Syncs the regular file at `dentry`, and not its directory. Does nothing for another type of entry,
-    /// or for a file that this process may not open.
+    /// Syncs the regular file at `dentry`, and not its directory. Does nothing for another type of
+    /// entry, or for a file that this process may not open.
     pub(crate) fn fsync_file(&self, dentry: &Dentry<'_>) -> Result<(), Cause> {
         if !cfg!(unix) || !dentry.peek()?.is_file() {
             return Ok(());

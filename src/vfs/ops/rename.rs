@@ -279,7 +279,8 @@ fn emulate_noreplace(
     let (old, new) = (from.name(), to.name());
     if from.peek()?.is_dir() {
         to_dir.create_dir(new, Permissions::DIR)?;
-        // This can replace only an empty directory.
+        // `rename` replaces a directory only if it is empty, so this cannot destroy an entry that
+        // another process has created in the new directory.
         let renamed = from_dir.rename(old, to_dir.destination(new)?, Replace::Yes);
         return Ok(renamed.inspect_err(|_| drop(to_dir.remove_dir(new)))?);
     }

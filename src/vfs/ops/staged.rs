@@ -43,8 +43,9 @@ impl Context<'_> {
 }
 
 impl StagedFile {
-    /// Returns whether files may be staged through this handle in any order and on any thread. That
-    /// is so if no rule, quota, audit sink or injected fault could observe the difference.
+    /// Returns whether files may be staged through this handle in any order and on any thread. They
+    /// may if the handle has no rule, quota, audit sink or injected fault that could observe the
+    /// order.
     pub(crate) fn is_unobserved(&self) -> bool {
         let restrictions = self.temp.target.get().dentry().restrictions();
         self.temp.file.host().is_some()

@@ -1,4 +1,4 @@
-//! Reading and writing a whole file a piece at a time, without going through its holes.
+//! Reading and writing a whole file a piece at a time, skipping its holes.
 
 use std::io::{self, Read, SeekFrom, Write};
 use std::ops::Range;
@@ -63,18 +63,20 @@ impl Context<'_> {
     }
 }
 
-/// Writes over a file from its start, and no more than the quotas have agreed to.
+/// Overwrites a file in order from its start, and refuses to write more than was reserved in the
+/// quotas.
 pub(crate) struct SparseWriter<'a> {
     file: &'a dyn backend::File,
     position: u64,
-    /// Where the old bytes end.
+    /// The file's length before it was overwritten, or 0 once the old contents have been truncated.
     old_len: u64,
-    /// The length to come, and the data that may still be written.
+    /// `len` is the file's final length, and `data` is how many more bytes may be written.
     left: Extent,
 }
 
 impl SparseWriter<'_> {
-    /// What lies between the last piece and this one becomes a hole.
+    /// Writes `data` at `offset`, which must not be before the end of the previous write. Any gap
+    /// between the two writes becomes a hole.
     pub(crate) fn write_at(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
         let (count, end) = (data.len() as u64, offset.saturating_add(data.len() as u64));
         if offset < self.position || end > self.left.len || count > self.left.data {

@@ -208,7 +208,8 @@ pub(super) fn releasing(
         return Err(Cause::ResolveAgain);
     }
     state.refresh(&found);
-    // After the removal, a new file may take the inode's number and share `tracked`.
+    // Check whether the file is open before removing it. Afterwards, a new file could reuse the
+    // inode number and add its own reference to `tracked`.
     let is_open = Arc::strong_count(&tracked) > 1;
     remove()?;
     quotas.refund_name(&found, if is_open { state.cost() } else { 0 });

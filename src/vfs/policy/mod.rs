@@ -47,7 +47,8 @@ pub struct Policy {
     read_only: bool,
     limits: quota::QuotaLimits,
     pub(crate) modes: Vec<HandleMode>,
-    /// The host paths of the file that this was read from, which it protects.
+    /// The host paths of the policy file that this policy was loaded from. `restrict` protects
+    /// those paths from changes.
     pub(crate) sources: Vec<PathBuf>,
 }
 

@@ -139,9 +139,9 @@ impl<'a> Dentry<'a> {
         Ok(at.is_empty() || id_at(at)? == Some(self.dir.id()?))
     }
 
-    /// Returns whether this process has ever moved a directory beneath the opened root. An unchanged
-    /// move count would not prove that the entry has stayed, because a command's start directory
-    /// gets its path from the kernel before the count is read.
+    /// Returns whether this process has ever moved a directory beneath the opened root. Comparing
+    /// the move count with the one saved in this entry would miss some moves, because the path of a
+    /// command's start directory is read from the kernel before the count is saved.
     pub(in crate::vfs) fn may_have_moved(&self) -> bool {
         self.mount().rename_lock().moves() > 0
     }

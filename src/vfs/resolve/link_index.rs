@@ -37,7 +37,8 @@ pub(in crate::vfs) struct KnownNames {
     /// Set if `paths` is complete, meaning that another walk would find no name that affects
     /// whether the file needs a private copy.
     complete: Option<LinkStamp>,
-    /// A mount that could change every name, the link count then, and until when that is trusted.
+    /// Set if a recent count found every name of the file writable. Holds the mount through which
+    /// the names were counted, the file's link count at that time, and when the result expires.
     all_writable: Option<(Weak<Mount>, u64, Instant)>,
 }
 
@@ -97,9 +98,9 @@ impl LinkIndex {
         self.state().files.get(&file).cloned().unwrap_or_default()
     }
 
-    /// Replaces the index with `files`, the result of a walk that started at `began`. The result
-    /// stays valid for ten times as long as the walk took, so that repeated walks use at most a
-    /// tenth of the time.
+    /// Replaces the index with `files`, the result of a walk that started at `began`. The expiry of
+    /// each complete list of names is postponed by ten times the walk's duration, so that repeated
+    /// walks use at most a tenth of the time.
     pub(in crate::vfs) fn replace(&self, mut files: HashMap<FileId, KnownNames>, began: Instant) {
         for stamp in files.values_mut().filter_map(|names| names.complete.as_mut()) {
             stamp.expires += began.elapsed() * 10;
@@ -158,8 +159,8 @@ impl LinkIndex {
         }
     }
 
-    /// Records that a file has been renamed from the first of two paths to the second. `moved` returns
-    /// those paths and the file's new metadata, and is called only if the index is in use.
+    /// Records that a file has been renamed from the first of two paths to the second. `moved`
+    /// returns those paths and the file's new metadata, and is called only if the index is in use.
     pub(in crate::vfs) fn note_rename(
         &self,
         moved: impl FnOnce() -> Option<([Vec<u8>; 2], Metadata)>,
@@ -173,8 +174,9 @@ impl LinkIndex {
         names.complete.iter_mut().for_each(|stamp| stamp.changed = found.changed);
     }
 
-    /// Forgets that the file which is about to lose a name is a private copy, since its inode number
-    /// may be reused within one tick of the clock. `file` is called only if there are copies.
+    /// Removes the record that a file is a private copy. Call this before the file loses a name: a
+    /// new file could reuse its inode number within one clock tick, and so have the same birth time
+    /// too. `file` returns the file's ID, and is called only if any copies are recorded.
     pub(in crate::vfs) fn forget_copy(&self, file: impl FnOnce() -> Option<FileId>) {
         let has_copies = !self.state().originals.is_empty();
         if let Some(file) = has_copies.then(file).flatten() {

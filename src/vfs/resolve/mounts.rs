@@ -36,7 +36,8 @@ pub(in crate::vfs) struct OpenedRoot {
     /// Held from a guard's review of a change until that change has been made, so that the decision
     /// stays valid.
     pub(in crate::vfs) guard_lock: std::sync::RwLock<()>,
-    /// Values that are dropped, in order, with the last handle. One may remove a temporary root.
+    /// Values that are dropped, in order, when the last handle is dropped. For example, a
+    /// `TempRoot` here removes a temporary root directory.
     #[cfg_attr(not(feature = "exec"), expect(dead_code, reason = "they only need dropping"))]
     pub(in crate::vfs) attachments: Vec<Box<dyn Any + Send + Sync>>,
     /// Whether the root is a branch's overlayfs, which needs `ops::lower_dirs` and
@@ -97,7 +98,8 @@ impl Mount {
         ambient::path_of(self.dir.host()?.dir()).or_else(|| self.opened_path())
     }
 
-    /// Where the directory was on the host when its root was opened. An overlay has the path of its base.
+    /// Returns the host path that the mount's directory had when `opened_root` was opened. For an
+    /// overlay, this is the path of the base directory.
     pub(in crate::vfs) fn opened_path(&self) -> Option<PathBuf> {
         let root = self.opened_root.host_path.as_ref()?;
         Some(root.join(path::to_os(&self.path_in_root)).components().collect())
@@ -108,7 +110,8 @@ impl Mount {
     #[inline]
     pub(in crate::vfs) fn copies_shared_files(&self) -> bool {
         // An in-memory volume that is mounted whole and without rules can have no hard link outside
-        // the mount. A file that is mounted on its own (`MountRole::File`) cannot be replaced by a copy.
+        // the mount. A file that is mounted on its own (`MountRole::File`) cannot be replaced by a
+        // copy.
         let is_whole_volume = || {
             self.opened_root.host_path.is_none()
                 && self.dir.host().is_none()

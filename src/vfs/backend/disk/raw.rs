@@ -1,7 +1,7 @@
 //! Disk operations that only a command's system calls need: opening with the command's own flags,
 //! creating special files, and setting attributes that the file API does not offer.
 //!
-//! As in the rest of this backend, no call follows a link or takes `..`.
+//! As in the rest of this backend, no call follows a symlink or accepts `..`.
 
 use std::ffi::CString;
 use std::io;

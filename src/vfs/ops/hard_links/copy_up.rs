@@ -16,8 +16,8 @@ use crate::{ErrorKind, FileTimes, FileType, Metadata, Permissions};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::vfs) enum OldContents {
     Keep,
-    /// The file's metadata is about to be changed. The caller may do that only as the file's owner, so
-    /// the copy must not make the caller its owner.
+    /// The data is copied, and the copy must have the original's owner. Use this before a change of
+    /// metadata, which only the owner may make: a copy owned by the caller would bypass that check.
     KeepWithOwner,
     /// The file is about to be truncated, so its data is not copied.
     Discard,
@@ -68,7 +68,8 @@ fn times_of(found: &Metadata) -> Result<FileTimes, Cause> {
 fn copy_file(entry: Authorized<'_>, found: &Metadata, contents: OldContents) -> Result<(), Cause> {
     let mut temp = TempFile::new(entry, Permissions::from_mode(0o600))?;
     let owner = temp.file.metadata()?.uid;
-    // Only root may change a file's owner. It takes the file back, to set its other attributes.
+    // Test whether this process may give the copy to the original's owner, which only root can.
+    // Then change the owner back, so that this process can still set the copy's other attributes.
     let set_owner = |uid| temp.file.set_owner(Some(uid), None).is_ok();
     let keeps_owner = owner == found.uid || (set_owner(found.uid) && set_owner(owner));
     if contents == OldContents::KeepWithOwner && !keeps_owner {
@@ -87,7 +88,8 @@ fn copy_file(entry: Authorized<'_>, found: &Metadata, contents: OldContents) -> 
     temp.file.set_times(times_of(found)?)?;
     temp.copy_attributes(found)?;
     if !keeps_owner {
-        // The new owner keeps the access that it had as a member of the group, or as anyone.
+        // This process's user now owns the copy. Add the original's group and other read and write
+        // bits to the owner bits, so that the user keeps the access that it had.
         let mode = temp.file.metadata()?.permissions.mode();
         let granted = (found.permissions.mode() << 3 | found.permissions.mode() << 6) & 0o600;
         temp.file.set_permissions(Permissions::from_mode(mode | granted))?;

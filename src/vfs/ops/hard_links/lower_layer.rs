@@ -1,7 +1,8 @@
-//! Keeping the names of a file together in a branch.
+//! Preserving hard links when a file is changed in a branch's overlayfs.
 //!
-//! overlayfs copies a file to its upper layer under the one name that is in use, and leaves the other
-//! names on the old file. So before any change, those names are made links to the new file.
+//! overlayfs copies a file to its upper layer only under the name that is being changed, and the
+//! file's other names still refer to the lower file. So before any change, the file is copied up
+//! and its other names are replaced with hard links to the upper file.
 
 use super::names::{known_names, with_writable};
 use crate::error::Cause;
@@ -11,7 +12,8 @@ use crate::vfs::resolve::{Authorized, Dentry, MountTable, Writing};
 use crate::vfs::temp_name::TempName;
 use crate::{FileTimes, Metadata};
 
-/// Calls [`copy_up_names`], and fails with [`Cause::ResolveAgain`] if the entry is now another inode.
+/// On an overlayfs, calls [`copy_up_names`]. Fails with [`Cause::ResolveAgain`] if the file was
+/// copied up, since the entry is then a different inode.
 #[inline]
 pub(in crate::vfs) fn expect_in_upper_layer(
     mounts: &MountTable,
@@ -21,8 +23,9 @@ pub(in crate::vfs) fn expect_in_upper_layer(
     if is_copied { Err(Cause::ResolveAgain) } else { Ok(()) }
 }
 
-/// If `dentry` is a hard-linked file of the lower layer, copies it up under all of its names that the
-/// handle may change. Returns whether it did. No name may be locked.
+/// If `dentry` is a hard-linked file of the lower layer, copies it up under all of its names that
+/// the handle may change. Returns whether the file was copied up. The caller must not hold the lock
+/// of any name.
 pub(in crate::vfs) fn copy_up_names(
     mounts: &MountTable,
     dentry: &Dentry<'_>,
@@ -36,14 +39,16 @@ pub(in crate::vfs) fn copy_up_names(
     }
     let (mount, source) = (dentry.mount(), dentry.authorize(Writing, found.file_type)?);
     let _lock = super::lock_names_of(dentry, &found)?;
-    // Any change makes overlayfs copy the file up, and this one alters nothing.
+    // Set the access time to its current value, which makes overlayfs copy the file up without
+    // altering it.
     let same_time = FileTimes::new().set_accessed(found.accessed()?);
     let _ = source.apply(|dir, name| dir.pin_entry(name))?.set_times(same_time);
     if dentry.peek()?.nlink > 1 {
         return Ok(false);
     }
     for other in known_names(mounts, mount, &found)? {
-        // A name in a directory that cannot be written keeps the old file, as a protected name does.
+        // Ignore a failure to relink. A name in an unwritable directory then still refers to the
+        // lower file, as a protected name does.
         with_writable(mount, &other, |target, there| {
             (there.id == found.id && guard::allows_write(mount, &other))
                 .then(|| relink(&source, target, there))

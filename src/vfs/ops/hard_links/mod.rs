@@ -21,9 +21,11 @@ use crate::vfs::resolve::{Components, Dentry, Dir, Last, Mount, MountTable};
 use crate::{ErrorKind, Metadata};
 
 /// Keeps other threads and processes from replacing a name of the file `found` until the result is
-/// dropped. Two that each made a copy would lose the writes to the first.
+/// dropped. If two of them each made a private copy, the second copy would replace the first, and
+/// the writes to the first would be lost.
 fn lock_names_of(dentry: &Dentry<'_>, found: &Metadata) -> Result<Option<LockFile>, Cause> {
-    // The scheduler for race tests may pause the holder, and cannot see a wait in the kernel.
+    // Take no lock in a race test. The test's scheduler may pause the thread that holds the lock,
+    // and cannot detect that another thread is blocked on it in `fcntl`.
     #[cfg(feature = "testing")]
     if crate::vfs::wait_hook().is_some() {
         return Ok(None);

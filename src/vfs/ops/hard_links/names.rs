@@ -163,7 +163,8 @@ pub(super) fn index_tree(
 ) -> Result<Vec<Vec<u8>>, Cause> {
     let began = Instant::now();
     let FoundNames { mut files, is_disturbed } = walk(mounts, mount, wanted)?;
-    // A directory that was moved during the walk may have been missed, and its files show no change.
+    // If a directory changed during the walk, walk again. The first walk may have missed a
+    // subdirectory that was moved, and such a move does not update the `ctime` of the files inside.
     if is_disturbed {
         for (file, names) in walk(mounts, mount, wanted)?.files {
             if files.get(&file).is_none_or(|first| first.paths.len() <= names.paths.len()) {
@@ -202,7 +203,8 @@ fn walk(
         }
         descent => descent?,
     };
-    // An in-memory volume's clock may not advance, so only a directory on disk (volume 0) is dated.
+    // An in-memory volume's clock may not advance, so check the `ctime` only of a directory on disk
+    // (volume 0).
     let has_changed =
         |dir: Result<Dentry<'_>, Cause>| match dir.ok().and_then(|dir| dir.peek().ok()) {
             Some(dir) => dir.id.volume == 0 && dir.changed >= Some(settled_by),

@@ -1,4 +1,5 @@
-//! Copying and rewinding quotas, so that an overlay or a run of a test does not use up the original.
+//! Copying and rewinding quota counters, so that an overlay or a test run does not use up the
+//! quotas of the original handle.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -29,7 +30,8 @@ impl QuotaUsage {
         self.0.iter().position(|(known, ..)| Arc::ptr_eq(known, quota))
     }
 
-    /// Gives back whatever has been used since.
+    /// Resets each quota's counts of bytes written and entries created to the values that they had
+    /// when the quota was added to this set.
     #[cfg(feature = "testing")]
     pub(crate) fn rewind(&self) {
         for (quota, bytes, entries) in &self.0 {
