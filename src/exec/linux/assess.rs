@@ -24,7 +24,8 @@ fn needs_namespaces(tier: Tier, cause: &'static str) -> Availability {
     }
 }
 
-/// Whether a keeper that is not pid 1 can find its children.
+/// Whether `/proc/thread-self/children` is usable. A keeper that is not pid 1 needs that file to
+/// find the processes that it must kill.
 #[allow(clippy::disallowed_methods, reason = "it looks at this process in /proc")]
 fn lists_children() -> bool {
     let own = rustix::fs::readlink("/proc/self", []).ok();
@@ -65,14 +66,15 @@ impl Assessment<'_> {
         self.tier == Tier::Namespaces
     }
 
-    /// Whether the command may write anywhere that outlives it.
+    /// Whether the command may write to the sandbox or to a grant, where files outlive the command.
     pub(super) fn can_leave_files(&self) -> bool {
         let mut granted = self.paths.list.iter().filter(|it| it.origin != GrantOrigin::System);
         granted.any(|allowed| allowed.access == AccessMode::Write)
     }
 
-    /// Whether the command has a pid namespace to itself. A session's commands share one, so that
-    /// they can signal each other, if Landlock and the broker can keep them from their keepers.
+    /// Whether the command has a pid namespace to itself. A session's commands share one pid
+    /// namespace, so that they can signal each other. Sharing requires Landlock's signal scope and
+    /// the broker, which protect the keepers in that namespace from the commands.
     pub(super) fn own_pids(&self) -> bool {
         let can_share = || self.abi.has_scopes() && self.plan.broker.is_ok() && lists_children();
         self.has_namespaces() && !(self.plan.session.is_some() && can_share())
@@ -85,7 +87,7 @@ impl Assessment<'_> {
     /// Whether the command could connect to a Unix socket outside the sandbox, if it were allowed
     /// to create Unix sockets.
     pub(super) fn sockets_leak(&self) -> bool {
-        // A read-only mount does not keep a command from connecting.
+        // A read-only mount does not keep a command from connecting to a socket on that mount.
         let shown_read_only = |allowed: &AllowedPath<'_>| {
             allowed.access == AccessMode::Read
                 && allowed.origin != GrantOrigin::System

@@ -21,17 +21,20 @@ use crate::exec::error::invalid;
 use crate::exec::plan::{AccessMode, GrantOrigin, Plan, User};
 use crate::exec::{Obstacle, Tier};
 
-/// What a keeper starts inside.
+/// The existing namespaces that a keeper starts in, and the values that keep them alive.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Base {
-    /// The holders whose namespaces the keeper enters, in order.
+    /// The namespaces that the keeper enters, in order. Each entry is the pidfd of a holder (a
+    /// process that keeps namespaces alive) and the `CLONE_NEW*` flags of the namespaces to enter.
     pub(super) joined: Vec<(RawFd, c_int)>,
     pub(super) session: Option<Arc<Shared>>,
     disposable: Option<Arc<Overlays>>,
 }
 
 impl Base {
-    /// Sets up what does not exist yet, and points each disposable grant in `paths` at its overlay.
+    /// Collects the namespaces for the command of `plan`, and creates those of its session and its
+    /// disposable grants if they do not exist yet. Replaces the handle of each disposable grant in
+    /// `paths` with a descriptor of the grant's overlay.
     pub(super) fn enter(
         plan: &Plan<'_>,
         tier: Tier,
@@ -128,7 +131,8 @@ fn find_disposable(plan: &Plan<'_>, paths: &AllowedPaths<'_>) -> Result<Vec<usiz
         if lasting.iter().any(|other| other.starts_with(host) || host.starts_with(other)) {
             return Err(refuse("it overlaps the sandbox or a write grant"));
         }
-        // A disposable grant inside another has no entry of its own.
+        // A disposable grant inside another disposable grant has no entry in `paths.list`, so use
+        // the entry of the outer grant.
         let outermost = paths.list.iter().position(|it| {
             it.access == AccessMode::Write
                 && it.origin == GrantOrigin::Caller
@@ -160,7 +164,8 @@ fn mount_disposable(dirs: &[PathBuf], joined: &[(RawFd, c_int)]) -> Result<Overl
         })
     });
     let layers = layers.collect::<Result<Vec<_>, _>>()?;
-    // The holder stays out of a session's pid namespace, where commands could see it.
+    // Join only the user and mount namespaces. In a session's pid namespace, the commands could see
+    // the overlays' holder.
     let for_mounts = |&(pidfd, kinds): &(RawFd, c_int)| {
         (pidfd, kinds & (libc::CLONE_NEWUSER | libc::CLONE_NEWNS))
     };

@@ -55,7 +55,7 @@ impl Test {
 /// including the x32 numbers, fail with `ENOSYS`.
 const FIRST_UNKNOWN: u32 = 470;
 
-/// A call that no rule matches gets `default`.
+/// Compiles `rules` into a seccomp program. A call that no rule matches gets the action `default`.
 pub(super) fn compile(mut rules: Vec<FilterRule>, default: FilterAction) -> Filter {
     rules.sort_by_key(|rule| rule.call);
     let mut compiler =
@@ -86,8 +86,8 @@ impl Compiler {
         self.push(RETURN, operand);
     }
 
-    /// Emits a binary search on the call number. A linear search would slow installation down,
-    /// because the kernel then evaluates the filter once for every call number.
+    /// Emits a binary search on the call number. A linear search would slow down installing the
+    /// filter, because at installation the kernel evaluates the filter once for every call number.
     fn search(&mut self, calls: &[&[FilterRule]]) {
         if calls.len() > 8 {
             let (low, high) = calls.split_at(calls.len() / 2);

@@ -21,7 +21,8 @@ use crate::exec::plan::CommandLimits;
 const REMEDY: &str = "name a delegated cgroup v2 whose cgroup.subtree_control has memory and pids, \
                       or run the host in a subgroup of one, as in a systemd unit with Delegate=yes";
 
-/// Creates a cgroup with `limits`, and opens its `cgroup.procs`, which the child writes to join it.
+/// Creates a cgroup with `limits`, and returns its open `cgroup.procs` file. The keeper's child
+/// joins the cgroup by writing to that file.
 pub(super) fn create(
     limits: &CommandLimits,
     temp_dirs: &mut TempDirs,
@@ -66,7 +67,7 @@ pub(super) fn create(
             limit.map(|limit| set(group, &format!("{name}.max"), limit)).transpose()?;
         }
         match limits.memory.map(|_| set(group, "memory.swap.max", 0)) {
-            // A kernel without swap has no such file.
+            // Ignore `ENOENT`: a kernel without swap has no `memory.swap.max`.
             Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => Err(error),
             _ => open(group, "cgroup.procs"),
         }
@@ -90,7 +91,8 @@ fn default_parents(own: &Path, is_delegated: impl Fn(&Path) -> bool) -> Vec<&Pat
     own.ancestors().take(2).filter(is_ours).collect()
 }
 
-/// systemd sets `user.delegate` from version 251. Only root can read `trusted.delegate`.
+/// Whether systemd has marked the cgroup `unit` as delegated, with an extended attribute. systemd
+/// sets `user.delegate` from version 251. Only root can read `trusted.delegate`.
 fn has_delegate_mark(unit: &Path) -> bool {
     ["user.delegate", "trusted.delegate"].into_iter().any(|name| {
         let mut value = [0];

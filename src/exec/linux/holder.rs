@@ -1,4 +1,4 @@
-//! The host's side of a [holder](super::child::holder).
+//! The host's handle on a [holder](super::child::holder) process, which it starts and kills.
 
 use std::ffi::c_int;
 use std::io;
@@ -18,21 +18,23 @@ use super::spawn::{self, Joined, Stacks};
 use crate::exec::capture;
 use crate::exec::plan::User;
 
-/// A process that keeps the namespaces of a session or an overlay alive. Dropping this value ends the
-/// process, and removes its temporary directories.
+/// A process that keeps the namespaces of a session or an overlay alive. Dropping this value kills
+/// the process, and removes its temporary directories.
 #[derive(Debug)]
 pub(super) struct Holder {
     pub(super) pid: c_int,
     pidfd: OwnedFd,
     control: UnixStream,
-    /// Freed only after the holder has ended, and never in a fork of the host.
+    /// The state and the stacks that the holder uses. They are freed only after the holder has
+    /// ended, and never in a fork of the host.
     memory: ManuallyDrop<(Arc<HolderState>, Stacks)>,
     owner: u32,
 }
 
 impl Holder {
-    /// Starts a holder inside `joined`, with the new namespaces that the `CLONE_NEW*` flags in `new`
-    /// name. With [`IdMaps::ByHost`], `other_user` is mapped too.
+    /// Starts a holder in the existing namespaces `joined`, and in new namespaces for the
+    /// `CLONE_NEW*` flags in `new`. With [`IdMaps::ByHost`], the host maps both its own user and
+    /// `other_user` into the new user namespace.
     pub(super) fn start(
         config: HolderConfig,
         new: c_int,
@@ -78,7 +80,8 @@ impl Holder {
         self.pidfd.as_raw_fd()
     }
 
-    /// Removes the temporary directories. Call this only after the processes that use them have ended.
+    /// Removes the temporary directories. Call this only after the processes that use the
+    /// directories have ended.
     pub(super) fn remove_temp_dirs(&self) {
         self.memory.0.config.temp_dirs.iter().for_each(|dir| _ = dir.remove());
     }

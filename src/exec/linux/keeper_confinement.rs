@@ -22,7 +22,8 @@ pub(super) fn build(abi: Abi, temp_dirs: &[TempDir]) -> io::Result<KeeperConfine
                 ruleset.allow(temp.dir.raw(), AccessFs::EMPTY_DIR)?;
             }
         }
-        // The tracer reads `/proc/TID/stat`. Without `/proc` there is no broker, and no tracer.
+        // To trace the command, the keeper reads `/proc/TID/stat`. If `/proc` cannot be opened,
+        // there is no broker either, and the keeper does not trace.
         if let Ok(proc) = super::broker::open_host_proc() {
             ruleset.allow(proc.as_raw_fd(), AccessFs::READ_FILES)?;
         }

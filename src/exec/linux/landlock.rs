@@ -32,7 +32,8 @@ impl Abi {
         }
     }
 
-    /// Whether any rule can allow a rename between directories.
+    /// Whether this version has `LANDLOCK_ACCESS_FS_REFER`. Without that right, every ruleset
+    /// forbids renames between directories.
     pub(super) fn allows_reparenting(self) -> bool {
         self.0 >= 2
     }
@@ -58,7 +59,7 @@ impl Abi {
         self.0 >= 9
     }
 
-    /// The rights that this version knows. Each is denied wherever no rule grants it.
+    /// The filesystem rights that this version knows. Each is denied wherever no rule grants it.
     fn handled(self) -> u64 {
         let count = match self.0 {
             ..=1 => 13,
@@ -93,8 +94,8 @@ const SIGNALS: u64 = 1 << 1;
 
 impl AccessFs {
     pub(super) const READ: Self = Self(EXECUTE | READ_FILE | READ_DIR);
-    /// The rights on a private directory. `RESOLVE_UNIX` is left out, because the command needs no
-    /// right to connect to its own sockets.
+    /// The command's rights on a private directory, such as its `/tmp`. `RESOLVE_UNIX` is left out,
+    /// because the command needs no right to connect to its own sockets.
     pub(super) const SCRATCH: Self =
         Self(Self::READ.0 | WRITE_FILE | TRUNCATE | CHANGE_ENTRIES | REFER);
     pub(super) const DEVICE: Self = Self(READ_FILE | WRITE_FILE | IOCTL_DEV);
@@ -141,7 +142,8 @@ impl Ruleset {
         Self::with_net(abi, 0)
     }
 
-    /// Like [`new`](Self::new), and denies every TCP and UDP `bind` and `connect` that `abi` can.
+    /// Like [`new`](Self::new), and also denies `bind` and `connect` for TCP and for UDP, as far as
+    /// `abi` supports that.
     pub(super) fn without_ip(abi: Abi) -> sys::Result<Self> {
         const TCP: u64 = 0b11;
         const UDP: u64 = 0b1100;
@@ -149,7 +151,8 @@ impl Ruleset {
         Self::with_net(abi, if abi.governs_tcp() { TCP | udp } else { 0 })
     }
 
-    /// Like [`new`](Self::new), but leaves abstract sockets to a network namespace.
+    /// Like [`new`](Self::new), but does not confine abstract sockets, since the command's network
+    /// namespace already hides the host's.
     pub(super) fn in_network_namespace(abi: Abi) -> sys::Result<Self> {
         Self::with_scopes(abi, 0, if abi.has_scopes() { SIGNALS } else { 0 })
     }
@@ -170,7 +173,8 @@ impl Ruleset {
         ruleset.allow(dir.as_raw_fd(), AccessFs(MAKE_SOCK)).map(|()| ruleset)
     }
 
-    /// A ruleset that denies only `ioctl` on devices, which `abi` must govern.
+    /// Creates a ruleset that denies only `ioctl` on devices. Call this only if
+    /// `Abi::governs_device_ioctls` is true.
     pub(super) fn without_device_ioctls() -> sys::Result<Self> {
         Self::handling(IOCTL_DEV, 0, 0)
     }

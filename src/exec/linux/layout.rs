@@ -24,14 +24,15 @@ use crate::exec::environment::PrivateFile;
 use crate::exec::error::{invalid, invalid_because};
 use crate::exec::plan::{AccessMode, GrantOrigin, User};
 
-/// Masks and helper mounts are created here, and hidden at the end by mounting the real `/proc` on
-/// top.
+/// The directory of the new root that holds the empty entries used as masks, and the mounts that
+/// only later steps need. Mounting procfs on top hides them all from the command.
 const STAGING_DIR: &str = "/proc";
 
 /// Something to put into the new root.
 enum Item<'a> {
     Allowed(usize),
-    /// An empty directory on a tmpfs, even inside an allowed path.
+    /// An empty directory on a tmpfs. If the path lies inside an allowed path, a new tmpfs is
+    /// mounted there.
     Skeleton,
     Scratch,
     Devpts,
@@ -44,7 +45,8 @@ enum Item<'a> {
 enum Region {
     /// A directory on our own tmpfs, in which mount points can be created.
     Tmpfs { mode: u32 },
-    /// The directory `within` the allowed path with this index.
+    /// A directory of the host. `allowed` is an index into the list of allowed paths, and `within`
+    /// is the directory's path relative to that allowed path.
     Host { allowed: usize, within: PathBuf },
     /// An entry beneath which nothing can be added, such as a symlink or a mask.
     Leaf,
@@ -55,9 +57,10 @@ const SKELETON: Region = Region::Tmpfs { mode: 0o755 };
 /// What backs the command's `/tmp` and `/dev/shm`.
 #[derive(Clone, Copy)]
 pub(super) enum Scratch<'a> {
-    /// A new tmpfs each, owned by `owner` if the command runs as another user.
+    /// Each directory is a new tmpfs, owned by `owner` if the command runs as another user.
     Tmpfs { owner: Option<User> },
-    /// The subdirectories of a session's directory, which is open and at this host path.
+    /// Each directory is a subdirectory of the session's private directory. The fields are the
+    /// descriptor and the host path of that private directory.
     Session(BorrowedFd<'a>, &'a Path),
 }
 
@@ -124,7 +127,8 @@ fn items<'a>(
         .chain(generated.iter().map(|(at, text)| (at.as_path(), Item::Text(text))))
         .chain(paths.links.iter().map(|link| (link.at.as_path(), Item::Link(&link.target))))
         .collect();
-    // A link that leads through an allowed path must not replace it, so links come last.
+    // Sort symlinks last, so that a symlink whose path lies in an allowed path cannot replace a
+    // part of that allowed path.
     items.sort_by_key(|(at, item)| (matches!(item, Item::Link(_)), at.as_os_str()));
     items
 }
@@ -139,12 +143,12 @@ struct Planner<'a> {
     /// The region that starts at each path. The keys are `OsString`s, which compare far faster than
     /// `PathBuf`s. That is correct because all the paths are normalized.
     regions: BTreeMap<OsString, Region>,
-    /// Our own mounts that become read-only at the end.
+    /// The paths of the `Filesystem::Skeleton` mounts, which `finish` makes read-only.
     skeletons: Vec<PathBuf>,
     scratch: Vec<PathBuf>,
-    /// For each allowed path, the entries that must keep their names.
+    /// The entries that the command must not rename, by the index of their allowed path.
     no_rename: BTreeMap<usize, BTreeMap<PathBuf, (NodeType, Expected)>>,
-    /// How many mounts are in the staging directory.
+    /// The number that names the next mount in `STAGING_DIR`, or 0 until that directory is set up.
     staged: usize,
 }
 
@@ -318,7 +322,8 @@ impl Planner<'_> {
         Ok(staging_dir)
     }
 
-    /// Mounts `source` where the command cannot see it.
+    /// Mounts `source` in `STAGING_DIR`, where the command cannot see it, and returns the mount's
+    /// path.
     fn stage(&mut self, source: MountSource) -> Result<PathBuf, Cause> {
         let at = self.staging_dir()?.join(self.staged.to_string());
         self.staged += 1;
@@ -349,7 +354,7 @@ impl Planner<'_> {
         }
     }
 
-    /// Ensures that there is something of this type at `at` to mount on.
+    /// Ensures that an entry of type `node_type` exists at `at`, to serve as a mount point.
     fn ensure_mount_point(&mut self, at: &Path, node_type: NodeType) -> Result<(), Cause> {
         let Some((top, region)) = self.region_of(at) else { return Ok(()) };
         let rest = at.strip_prefix(top).unwrap_or(at);

@@ -1,9 +1,9 @@
-//! Linux: the choice between the two tiers.
+//! Launches commands on Linux, and chooses between the `namespaces` and `landlock` tiers.
 //!
 //! ```text
 //! host thread   assess → prepare (layout, landlock, seccomp, cgroup) → process
-//!   broker      a thread, where there are rules or no namespaces: makes the command's path calls
-//!   keeper      enters the namespaces, builds the root, then watches and kills the tree
+//!   broker      threads that make the command's path-based system calls, if it needs them
+//!   keeper      enters the namespaces, builds the root, then supervises and kills the processes
 //!     child     confines itself and becomes the command
 //! ```
 //!
@@ -60,11 +60,11 @@ use super::stdio::Streams;
 use super::{Enforcement, Guarantee, Obstacle, Stdio, Support, Tier};
 use crate::error::Cause;
 
-/// Memory that the host allocates and frees, and that [`child`] only reads. `.ci/no-std` builds
-/// that module against a type that has nothing but `Deref`.
+/// A `Box` that the host allocates and frees, and that [`child`] only reads. `.ci/no-std` builds
+/// `child` with this alias replaced by a type that implements only `Deref`.
 type HostBox<T> = Box<T>;
 
-/// Like [`HostBox`], for memory that the broker uses too.
+/// Like [`HostBox`], for memory that [`child`] shares with the broker.
 type HostArc<T> = std::sync::Arc<T>;
 
 /// Whether the `namespaces` tier works on this host. It is decided once per process, so that a
@@ -141,7 +141,7 @@ fn failed(step: &str, error: &io::Error) -> Cause {
 
 /// Explains a failure to write the id maps, if the cause is that the host is not dumpable. The
 /// `uid_map` and `gid_map` files of such a process belong to root. Processes that share memory
-/// share the dumpable flag, so the keeper cannot set its own without exposing the host to
+/// share the dumpable flag, so the keeper cannot make itself dumpable without exposing the host to
 /// debuggers.
 fn undumpable(step: &str, error: &io::Error) -> Option<Obstacle> {
     use rustix::process::{DumpableBehavior, dumpable_behavior};

@@ -75,7 +75,8 @@ fn holds_mount(dir: &Path) -> io::Result<bool> {
         Vec::new(),
     );
     io::Read::read_to_end(&mut std::fs::File::from(table), &mut mounts)?;
-    // The fifth field is the mount point, in which the kernel writes four characters in octal.
+    // The fifth field of a `mountinfo` line is the mount point. The kernel escapes space, tab,
+    // newline and backslash there in octal, so escape `dir` in the same way.
     let escape = |byte: &u8| {
         if b" \t\n\\".contains(byte) { format!("\\{byte:03o}").into_bytes() } else { vec![*byte] }
     };
@@ -98,8 +99,8 @@ fn holder_config(ids: IdMaps, overlays: Box<[OverlayMount]>, temp_dirs: TempDirs
     }
 }
 
-/// Whether this thread may mount without a user namespace. That is better where it is possible,
-/// because files of every owner can then be copied up.
+/// Whether this thread has `CAP_SYS_ADMIN`, and so may mount without a new user namespace. That is
+/// preferred, because overlayfs can then copy up files of every owner.
 fn is_privileged() -> bool {
     let sets = rustix::thread::capabilities(None);
     sets.is_ok_and(|sets| sets.effective.contains(rustix::thread::CapabilitySet::SYS_ADMIN))
@@ -112,8 +113,8 @@ impl Overlays {
         Self::mount_within(&[dirs], &[], TempDirs::default())
     }
 
-    /// Mounts overlays in a new mount namespace that starts from `joined`. `temp_dirs` last as long
-    /// as the result.
+    /// Mounts overlays in a new mount namespace, which is created inside the namespaces `joined`.
+    /// `temp_dirs` are removed when the returned value is dropped.
     pub(super) fn mount_within(
         all: &[OverlayDirs],
         joined: &Joined,
@@ -132,7 +133,8 @@ impl Overlays {
         })
     }
 
-    /// Shares the namespace of another [`Overlays`], which may belong to another process.
+    /// Shares the mount namespace of another [`Overlays`], which may belong to another process.
+    /// `holder` is the process id of that value's holder.
     #[cfg(feature = "branch")]
     pub(crate) fn join(holder: c_int) -> Result<Self, Cause> {
         use std::os::fd::AsRawFd;
@@ -165,7 +167,8 @@ impl Overlays {
         let root = rustix::fs::openat(open_host_proc()?, root, flags, Mode::empty())?;
         let resolve = rustix::fs::ResolveFlags::IN_ROOT | rustix::fs::ResolveFlags::NO_SYMLINKS;
         let dir = rustix::fs::openat2(root, lower, flags, Mode::empty(), resolve)?;
-        // Without this check, a directory that had replaced the mount point would take the writes.
+        // Check that `dir` is the overlay. If an ordinary directory had replaced the mount point,
+        // writes would go to that directory instead.
         match rustix::fs::fstatfs(&dir)?.f_type == libc::OVERLAYFS_SUPER_MAGIC {
             true => Ok(dir),
             false => Err(rustix::io::Errno::STALE.into()),

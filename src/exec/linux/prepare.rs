@@ -1,4 +1,4 @@
-//! Turns a plan into a keeper's configuration for one tier, and starts it.
+//! Turns a plan into a keeper's configuration for one tier, and starts the keeper.
 
 use std::ffi::OsString;
 use std::io;
@@ -38,7 +38,7 @@ use crate::exec::refusal::Refusals;
 use crate::exec::stdio::Streams;
 use crate::exec::{Enforcement, Guarantee, Obstacle, Tier, lookup};
 
-/// Whether to run the program, or to stop just short of that.
+/// Whether to run the program, or only to test the set-up by stopping just before `execve`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
     Run,
@@ -91,7 +91,8 @@ fn start_with(
         connections.handles.iter().try_for_each(|stream| user.take_pipe(stream))?;
     }
     let session = &base.session;
-    // A command keeps the host's network if it was granted, and may need its own pid namespace.
+    // Choose which namespaces of `base` to enter. Skip the network namespace if the command was
+    // granted the host's network, and the pid namespace if the command gets its own.
     let network = if assessment.own_network() { 0 } else { libc::CLONE_NEWNET };
     let left_out = network | if assessment.own_pids() { libc::CLONE_NEWPID } else { 0 };
     let joined =

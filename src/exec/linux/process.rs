@@ -1,4 +1,4 @@
-//! The host's side of a keeper.
+//! The host's handle on a keeper: starting it, sending it signals, and waiting for it.
 
 use std::ffi::c_int;
 use std::io::{self, PipeReader};
@@ -37,10 +37,11 @@ pub(in crate::exec) struct Process {
     /// a broker that is waiting in `close` on a socket with `SO_LINGER`.
     pub(super) gateway: Option<Gateway>,
     pub(super) broker: Option<Broker>,
-    /// In a session the keeper can outlive the main process, and reports that process's end on
-    /// `control`.
+    /// Whether the command is in a session. The keeper can then outlive the command's main process,
+    /// and reports that process's end on `control`.
     in_session: bool,
-    /// The output pipes that were captured until the main process ended.
+    /// The output pipes, saved by `capture` once the main process has ended. `outlast` drains them
+    /// while other processes of the command remain.
     unread: [Option<PipeReader>; 2],
     /// The holders of the namespaces that the keeper has entered, which must outlive the keeper.
     pub(super) base: Option<Box<dyn std::fmt::Debug + Send + Sync + UnwindSafe + RefUnwindSafe>>,
@@ -51,7 +52,8 @@ pub(in crate::exec) struct Process {
 
 #[derive(Debug)]
 struct Memory {
-    /// An `Arc` because, unlike a `Box`, it may be moved while another process reads through it.
+    /// This is an `Arc` because the keeper holds a reference to the contents. Moving a `Box` would
+    /// invalidate that reference under Rust's aliasing rules.
     keeper: Arc<Keeper>,
     _stacks: Stacks,
 }
@@ -73,7 +75,7 @@ impl<E: Into<Cause>> From<E> for LaunchError {
 }
 
 impl LaunchError {
-    /// Converts the failure to start a holder.
+    /// Converts an error of `Holder::start`. A failed set-up step becomes `SetUp`.
     pub(super) fn of_holder(error: StartError) -> Self {
         match error {
             StartError::Other(cause) => Self::Other(cause),
@@ -86,7 +88,7 @@ impl LaunchError {
 }
 
 impl StartError {
-    /// Converts the failure to start a holder.
+    /// Converts an error of `Holder::start`, for a caller that has no other tier to fall back to.
     pub(super) fn into_cause(self) -> Cause {
         match LaunchError::of_holder(self) {
             LaunchError::Other(cause) => cause,
@@ -178,7 +180,8 @@ impl Process {
                 .map_err(io::Error::from)?;
         }
 
-        // `theirs` stays open meanwhile, so the socket is readable only if the keeper wrote.
+        // Wait until the keeper reports the start or exits. The host keeps `theirs` open, so
+        // `control` becomes readable only if the keeper writes to it, and not through end-of-file.
         let [started_up, _] =
             capture::readable([process.control.as_fd(), process.pidfd.as_fd()], None)?;
         if started_up && keeper.report.failure.get().is_none() {
@@ -249,7 +252,8 @@ impl Process {
         let _ = capture::until(self.pidfd.as_fd(), &mut self.unread, 0);
     }
 
-    /// Never blocks. Clean-up that the keeper did not finish is left to `wait` or the drop.
+    /// Returns how the command ended, or `None` if it is still running. Never blocks: any clean-up
+    /// that the keeper did not finish is left to `wait` or `drop`.
     pub(in crate::exec) fn try_wait(&mut self) -> io::Result<Option<End>> {
         if let Some(end) = self.end_if_lingering().filter(|_| !self.is_in_a_fork()) {
             return Ok(Some(end));
@@ -263,8 +267,8 @@ impl Process {
         self.end.map(Some).ok_or_else(keeper_killed)
     }
 
-    /// Stops the broker and the proxy, and returns what they refused. Call this after the command
-    /// has ended. Both keep running if processes remain in a session.
+    /// Stops the broker and the gateway, and returns what they refused. Call this after the command
+    /// has ended. Both keep running if processes of the command remain in a session.
     pub(in crate::exec) fn take_refusals(&mut self) -> io::Result<Refusals> {
         if self.end_if_lingering().is_some() {
             let of_hosts = self.gateway.as_ref().map(Gateway::take_refusals).unwrap_or_default();

@@ -11,7 +11,7 @@ use super::child::filter::{Filter, Value};
 use super::child::tracer::disposition;
 use super::landlock::Abi;
 
-/// What decides the contents of a command's filter.
+/// The facts about a command that determine the rules of its filter.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct FilterOptions {
     pub(super) abi: Abi,
@@ -24,7 +24,8 @@ pub(super) struct FilterOptions {
     /// Whether the command may create IP sockets. It may if the network is granted, if it has its
     /// own network namespace, or if the broker checks its sockets.
     pub(super) ip_sockets: bool,
-    /// Whether a mode with setuid or setgid is refused, since no broker would drop those bits.
+    /// Whether to refuse a mode with the setuid or setgid bit. This is needed if the broker, which
+    /// would clear those bits, does not make the command's changes.
     pub(super) refuses_setid: bool,
     pub(super) unix_sockets: bool,
     /// Whether the broker checks `truncate`, and the calls that name a process or a System V
@@ -103,7 +104,8 @@ pub(super) fn keeper_filter() -> Filter {
     let rules = (unconditional.into_iter().map(|call| (call, None)))
         .chain(conditional.map(|(call, test)| (call, Some(test))))
         .map(|(call, test)| FilterRule::new(call, FilterAction::Allow, test));
-    // The keeper may control the threads that it traces already, and attach to no other.
+    // Allow `ptrace` on the threads that the keeper already traces, but no request that attaches to
+    // another thread.
     let attaching = [libc::PTRACE_TRACEME, libc::PTRACE_ATTACH, libc::PTRACE_SEIZE];
     let tracing = attaching.map(|request| not(is(0, request as c_int)));
     let rules = rules.chain([FilterRule::new(libc::SYS_ptrace, FilterAction::Allow, tracing)]);
@@ -126,9 +128,9 @@ pub(super) const SCHEDULING_BY_PID: [c_long; 5] = [
     libc::SYS_sched_setscheduler,
 ];
 
-/// The calls that take a kind of id and then the id, each with its `which` values for a process and
-/// for a process group. The third kind, a user, is always refused, because it would include the
-/// host's processes.
+/// The calls whose first argument, `which`, says what kind of id the second argument is. Each is
+/// listed with its `which` values for a process and for a process group. The third kind, a user, is
+/// always refused, because it would include the host's processes.
 pub(super) const SCHEDULING_BY_KIND: [(c_long, [c_int; 2]); 2] =
     [(libc::SYS_setpriority, [0, 1]), (libc::SYS_ioprio_set, [1, 2])];
 
@@ -217,8 +219,9 @@ impl FilterRules {
         }
     }
 
-    /// With `PTRACE_O_TRACEEXIT`, a tracer can keep a killed process from exiting. The keeper would
-    /// then wait forever for a tracer's parent, or for two processes that trace each other.
+    /// Refuses `PTRACE_O_TRACEEXIT`, with which a tracer can keep a killed process from exiting.
+    /// The keeper would wait forever if a process traced its own parent, or if two processes traced
+    /// each other.
     fn exit_tracing(&mut self) {
         let traces_exit = masked(3, libc::PTRACE_O_TRACEEXIT, libc::PTRACE_O_TRACEEXIT);
         for request in [libc::PTRACE_SEIZE, libc::PTRACE_SETOPTIONS] {
@@ -242,7 +245,8 @@ impl FilterRules {
         }
     }
 
-    /// Closes the ways to truncate a file or drive a device that an older Landlock does not see.
+    /// Refuses the calls that could truncate a file, or open a device for `ioctl`, without a check
+    /// by an older version of Landlock.
     fn old_landlock_gaps(&mut self, FilterOptions { abi, has_broker, .. }: FilterOptions) {
         const MODE: c_int = 3;
         if !abi.governs_device_ioctls() {

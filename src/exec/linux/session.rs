@@ -42,7 +42,7 @@ pub(in crate::exec) struct SessionState(Mutex<Members>);
 #[derive(Debug, Default)]
 struct Members {
     shared: Option<Arc<Shared>>,
-    /// Whether a command has started, which fixes the tier.
+    /// Whether a command has started. After that, the session's tier and user cannot change.
     is_used: bool,
     has_ended: bool,
     /// The pidfds of the keepers that may still be running.
@@ -61,7 +61,7 @@ pub(super) struct Shared {
     /// The session's private directory on the host.
     pub(super) dir: PathBuf,
     pub(super) dir_fd: OwnedFd,
-    /// `HOME` and `TMPDIR`, as the first command saw them.
+    /// The directory that the session's first command got as `HOME` and `TMPDIR`.
     pub(super) home: OnceLock<PathBuf>,
     /// The files that were created in `home` for toolchains.
     files: Mutex<BTreeMap<PathBuf, PrivateFile>>,
@@ -70,13 +70,15 @@ pub(super) struct Shared {
     pub(super) network: SessionNetwork,
     pub(super) loopback: Arc<Loopback>,
     pub(super) siblings: Arc<Siblings>,
-    /// Shutting the first socket down makes the second readable, which tells every keeper to kill.
+    /// A socket pair that signals the session's end. Shutting the first socket down makes the
+    /// second readable, which tells every keeper to kill its command's processes.
     ending: (UnixStream, UnixStream),
     holder: Holder,
     owner: u32,
 }
 
-/// The directories in [`Shared::dir`] that a command with its own root sees, and where it sees them.
+/// The subdirectories of [`Shared::dir`] that a command with its own root sees, each with its path
+/// in that root.
 pub(super) const SCRATCH_DIRS: [(&str, &str); 2] = [("tmp", "/tmp"), ("shm", "/dev/shm")];
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -89,8 +91,8 @@ impl SessionState {
         members.shared.as_ref().filter(|_| members.is_used).map(|shared| shared.tier)
     }
 
-    /// Returns the shared resources for a command that is about to start, and sets them up inside
-    /// `joined` if this is the first.
+    /// Returns the shared resources for a command that is about to start. For the session's first
+    /// command, creates them inside the namespaces `joined`.
     pub(super) fn enter(
         &self,
         plan: &Plan<'_>,
@@ -130,12 +132,14 @@ impl SessionState {
         Ok(())
     }
 
-    /// Takes a command whose main process has ended, and serves any processes that remain.
+    /// Takes over a command whose main process has ended. If other processes of the command remain,
+    /// starts a thread that keeps `process`, with its broker and gateway, until they have ended.
     pub(in crate::exec) fn adopt(&self, process: Process) {
         if process.is_in_a_fork() || process.end_if_lingering().is_none() {
             return;
         }
-        // If no thread can start, dropping the closure waits here until the processes have ended.
+        // If the thread cannot start, the closure is dropped here, and dropping `process` blocks
+        // until the remaining processes have ended.
         let waiter =
             std::thread::Builder::new().name("command-waiter".into()).spawn(|| process.outlast());
         let mut members = lock(&self.0);
@@ -150,7 +154,8 @@ impl SessionState {
             std::mem::replace(&mut *lock(&self.0), ended);
         let Some(shared) = shared else { return };
         if shared.owner != std::process::id() {
-            // This process is a fork of the host, in which the threads do not exist.
+            // This process is a fork of the host. The session's threads do not exist in a fork, so
+            // they must not be joined.
             return std::mem::forget((shared, waiters));
         }
         let _ = shared.ending.0.shutdown(Shutdown::Both);
@@ -226,7 +231,8 @@ impl Shared {
         self.ending.1.as_raw_fd()
     }
 
-    /// Creates the files that `environment` wants in `home`, unless an earlier command got the same.
+    /// Creates the files that `environment` needs in `home`. Skips a file that an earlier command
+    /// has already been given with the same contents.
     pub(super) fn make_files(&self, environment: &Environment, home: &Path) -> Result<(), Cause> {
         let (mut wanted, mut made) = (environment.files_in(home), lock(&self.files));
         wanted.retain(|path, file| made.get(path) != Some(file));

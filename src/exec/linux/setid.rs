@@ -1,5 +1,5 @@
-//! Keeps a command from leaving a setuid or setgid file, where the broker does not make its
-//! changes.
+//! Seccomp rules that keep a command from creating a setuid or setgid file. They are used if the
+//! broker does not make the command's changes.
 //!
 //! The broker clears those bits from a file's mode. A seccomp filter can only refuse the call, and
 //! cannot tell a file from a directory, on which setgid is harmless.
@@ -9,7 +9,8 @@ use std::ffi::c_long;
 use super::bpf::{FilterAction, FilterRule};
 use super::seccomp::{OPENS, masked, not};
 
-/// The calls that take a mode, each with the index of that argument. `mkdir` ignores both bits.
+/// The calls that take a mode, each with the index of that argument. `mkdir` is not listed, because
+/// it ignores the setuid and setgid bits.
 const TAKE_A_MODE: &[(c_long, u8)] = &[
     (libc::SYS_fchmod, 1),
     (libc::SYS_fchmodat, 2),

@@ -39,14 +39,16 @@ pub(super) unsafe fn spawn<T>(
         result: Default::default(),
     };
     let blocked = sys::sigprocmask(!0)?;
-    // SAFETY: signals are blocked, only the helper uses stack 3, and the caller vouches for the rest.
+    // SAFETY: signals are blocked, only the `setns` helper uses stack 3, and the caller guarantees
+    // the other requirements of `clone_vm`.
     let started = unsafe { request.spawn(stacks.top(3)) };
     let _ = sys::sigprocmask(blocked);
     // SAFETY: `clone` has just opened `pidfd`, and nothing else owns it.
     started.map(|pid| (pid, unsafe { OwnedFd::from_raw_fd(pidfd) }))
 }
 
-/// Reaps the process of `pidfd`. Returns `false` if `options` has `NOHANG` and the process is running.
+/// Reaps the process of `pidfd`. Returns `false` if `options` has `NOHANG` and the process is still
+/// running.
 pub(super) fn reap(pidfd: impl AsFd, options: WaitIdOptions) -> rustix::io::Result<bool> {
     let options =
         options | WaitIdOptions::EXITED | WaitIdOptions::from_bits_retain(libc::__WALL as u32);
@@ -61,8 +63,8 @@ pub(super) fn host_pidfd() -> io::Result<OwnedFd> {
     )?)
 }
 
-/// The stacks of the child, the keeper, the `vfork` helper and the `setns` helper, each above an inaccessible guard
-/// region.
+/// Four stacks, each above an inaccessible guard region. By index, they belong to the keeper's
+/// child (0), the keeper or holder (1), the `vfork` helper (2) and the `setns` helper (3).
 #[derive(Debug)]
 pub(super) struct Stacks(usize);
 

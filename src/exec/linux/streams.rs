@@ -22,7 +22,7 @@ use crate::exec::{Guarantee, Obstacle, Tier};
 
 const NAMES: [&str; 3] = ["standard input", "standard output", "standard error"];
 
-/// The streams as one tier connects them.
+/// The standard streams that the command gets, after any replacements that its tier needs.
 pub(super) struct Connections<'a> {
     pub(super) handles: [Handle<'a>; 3],
     /// Which streams are replaced by the new root's `/dev/null`.
@@ -85,7 +85,7 @@ impl<'a> Connections<'a> {
     }
 
     /// Reopens an output terminal as write-only. Shells open a terminal for reading and writing, so
-    /// the command could otherwise read what the user types through its output.
+    /// the command could otherwise read the user's keystrokes from its standard output or error.
     fn make_write_only(&mut self, stream: &StandardStream<'_>) {
         match stream.terminal_for_writing() {
             Some(narrower) => self.handles[stream.index] = Handle::Owned(narrower),
@@ -180,7 +180,8 @@ impl<'a> StandardStream<'a> {
         })
     }
 
-    /// Whether the command is meant to read this terminal.
+    /// Whether this stream is the same file as the command's standard input or its controlling
+    /// terminal, which the command is meant to read.
     fn is_input_terminal(&self, streams: &Streams) -> io::Result<bool> {
         for input in [&streams.standard[0]].into_iter().chain(&streams.terminal) {
             let stat = rustix::fs::fstat(input)?;

@@ -1,4 +1,5 @@
-//! The parts of the host that every command may use.
+//! The host's system files and devices that every command may use, and the files generated to
+//! replace some of them.
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -32,7 +33,8 @@ const OF_USR: &[&str] = &[
     "/usr/local/share",
 ];
 
-/// `/etc` is granted file by file, since a command that runs as root owns all of it.
+/// The other system paths that every command may read. `/etc` is granted entry by entry, because a
+/// command that runs as root could otherwise read every secret in it.
 const READABLE: &[&str] = &[
     "/bin",
     "/sbin",
@@ -104,12 +106,12 @@ static VERSIONED: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
 pub(super) type GeneratedFiles = Vec<(PathBuf, String)>;
 
 /// Generates the files that replace the host's: `/etc/passwd` and `/etc/group` with only the
-/// command's user and root, the files for name resolution if the network is not granted, and the toolchains'
-/// settings with their secrets removed.
+/// command's user and root, the files for name resolution if the network is not granted, and the
+/// toolchains' settings with their secrets removed.
 pub(super) fn generated_files(request: &CommandRequest, tier: Tier, home: &Path) -> GeneratedFiles {
     let User { uid, gid } = request.user.unwrap_or_else(User::of_host);
     let home = home.to_str().filter(|home| !home.contains([':', '\n'])).unwrap_or("/");
-    // Programs that build archives look root up, by its name and by its id.
+    // Include root, because programs that build archives look that user up by name and by id.
     let mut files = vec![
         ("/etc/group".into(), format!("sandbox:x:{gid}:\nroot:x:0:\n")),
         (
@@ -152,11 +154,12 @@ pub(in crate::exec) fn system_paths(network: bool) -> Vec<PathBuf> {
     readable(network).chain(own).map(Path::to_owned).collect()
 }
 
-/// Adds those of the system's paths that this host has.
+/// Adds the system paths and devices that exist on this host to `paths`.
 #[allow(clippy::disallowed_methods, reason = "the system's directories are host paths")]
 pub(super) fn add_to(paths: &mut AllowedPaths<'_>, network: bool) {
     let devices = DEVICES.iter().map(|path| (Path::new(path), AccessMode::Write));
-    // Rules are matched against link-free paths, and some systems keep `/usr/local` elsewhere.
+    // On some systems `/usr` or `/usr/local` is a symlink. Resolve the paths beneath such a
+    // symlink, because rules are matched against paths without symlinks.
     let moved = ["/usr", "/usr/local"].into_iter().find(|top| Path::new(top).is_symlink());
     for (path, access) in readable(network).map(|path| (path, AccessMode::Read)).chain(devices) {
         let is_moved = moved.into_iter().chain(["/etc/static"]).any(|top| path.starts_with(top));
@@ -173,7 +176,8 @@ fn add(paths: &mut AllowedPaths<'_>, at: &Path, access: AccessMode, is_moved: bo
             paths.links.push(HostLink { at: at.to_owned(), target: host });
             return Some(());
         }
-        // Such as `/etc/resolv.conf`, a link into `/run`: the target is mounted instead.
+        // The symlink's target is not otherwise visible to the command, as when `/etc/resolv.conf`
+        // leads into `/run`. So mount the target at the symlink's path.
         stat = rustix::fs::stat(&host).ok()?;
     }
     let (at, node_type, origin) = (at.to_owned(), NodeType::of(&stat), GrantOrigin::System);

@@ -1,8 +1,8 @@
 //! Running a command as another user, from a host that is root.
 //!
-//! The child and the broker share the host's memory. Both keep root as their saved user id, so that
-//! the other user's processes cannot attach to them; `execve` then resets the child's saved user
-//! id.
+//! The keeper's child and the broker's threads share the host's memory. Both keep root as their
+//! saved user id, so that the other user's processes cannot attach to them with `ptrace`. `execve`
+//! then resets the child's saved user id.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -82,7 +82,8 @@ impl User {
     /// Makes the calling thread, and no other, access files as this user, while it remains able to
     /// read the command's memory.
     pub(super) fn become_for_broker(self, tier: Tier) -> io::Result<()> {
-        // Take a separate guard, because the launch may have failed by now and dropped its own.
+        // Take a separate `DumpableGuard`, because the launch may have failed by now and dropped
+        // its own.
         let _dumpable = DumpableGuard::new();
         sys::set_groups(self.gid)?;
         // With namespaces, root owns the command's user namespace, which is enough to read the

@@ -66,8 +66,8 @@ pub(super) enum Action {
         socket: i32,
     },
     Inspect(Query),
-    /// `mmap` of the empty file that replaces a masked file. The argument is the masked file's
-    /// path.
+    /// `mmap` of the empty file that the command got in place of a masked file. The argument is the
+    /// masked file's path.
     MapMasked,
     /// An `openat2` that is safe to leave to the kernel. It has no argument.
     Native,
@@ -185,7 +185,7 @@ pub(super) const WRITES: &[c_long] = &[
 
 const SYS_RENAMEAT: c_long = if cfg!(target_arch = "x86_64") { 264 } else { 38 };
 
-/// Whether Landlock checks this call if the kernel is left to make it.
+/// Whether Landlock checks `call` when the broker lets the kernel execute it.
 pub(super) fn is_governed_by_landlock(call: c_long) -> bool {
     // Before Linux 6.2, Landlock does not check `truncate`.
     ![CHANGES, inspect::CALLS, &[libc::SYS_ioctl, libc::SYS_truncate]]

@@ -42,8 +42,9 @@ impl Caller<'_> {
         }
     }
 
-    /// Reads through `/proc/TID/mem`, which checks the filesystem ids. `process_vm_readv` checks
-    /// the real ids, which the host may have changed since the launch. Neither can read a process
+    /// Reads the caller's memory through `/proc/TID/mem`, after `process_vm_readv` has failed with
+    /// `EPERM`. `process_vm_readv` checks the broker's real ids, which the host may have changed
+    /// since the launch, while `/proc` checks the filesystem ids. Neither way can read a process
     /// that runs an execute-only program.
     fn read_through_proc(self, address: u64, buffer: &mut [u8]) -> Result<()> {
         let count = rustix::io::pread(self.open_memory(OFlags::RDONLY)?, &mut *buffer, address);
@@ -185,8 +186,8 @@ impl Caller<'_> {
 
     /// Whether the caller has an unused descriptor number below its `RLIMIT_NOFILE`.
     pub(super) fn has_free_descriptor(self) -> Result<bool> {
-        // `prlimit` fails once the host has changed its real ids. Assume that a number is free: if
-        // none is, adding the descriptor fails later.
+        // `prlimit` fails once the host has changed its real ids. In that case assume that a number
+        // is free. If none is, adding the descriptor to the caller fails later.
         let Ok([limit, _]) = prlimit(self.thread, libc::RLIMIT_NOFILE as _, None) else {
             return Ok(true);
         };
@@ -279,7 +280,8 @@ fn unless_closed(errno: Errno) -> Errno {
     if errno == Errno::NOENT { Errno::BADF } else { errno }
 }
 
-/// A file of `Name: value` lines. The kernel escapes any line break in a process's name.
+/// The contents of a `/proc` file of `Name: value` lines, such as `status` or `fdinfo/N`. A process
+/// cannot forge a line through its name, because the kernel escapes line breaks there.
 pub(super) struct Fields(pub(super) Vec<u8>);
 
 impl Fields {

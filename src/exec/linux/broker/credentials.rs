@@ -1,10 +1,10 @@
-//! The user and groups of the broker's threads, in a host process that may change its own.
+//! Keeps the broker's threads on the command's user and groups, even if the host changes its ids.
 //!
 //! The C library repeats `setuid`, `setgid` and `setgroups` on every thread, and aborts the process
 //! if the results differ. So the broker's threads keep `CAP_SETUID` and `CAP_SETGID` if the host
 //! has them. Neither capability has any effect on file access. After the host makes such a call,
-//! each broker thread resets its filesystem ids to the command's, which does not affect the results
-//! of later calls.
+//! each broker thread resets its filesystem ids to the command's. Whether a later `setuid` or
+//! `setgid` succeeds does not depend on the filesystem ids.
 
 use std::io;
 

@@ -67,13 +67,16 @@ impl Server {
         let status = caller.status()?;
         if request == PTRACE_TRACEME {
             // The keeper can detach only from a stopped thread, and the caller cannot stop while it
-            // waits for this reply. `ERESTARTNOINTR` lets it stop, be detached and repeat the call.
+            // waits for this reply. After the reply `ERESTARTNOINTR`, the caller stops, the keeper
+            // detaches from it, and the caller repeats the call.
             let is_traced = self.tracer.release(status.own_id("NSpid")?)?;
             return if is_traced { Err(ERESTARTNOINTR) } else { Ok(CallReply::Continue) };
         }
-        // With `PTRACE_O_TRACEEXIT`, a killed process does not exit until its tracer resumes it.
-        // Allow the option only on the caller's descendants. An ancestor that cannot exit would
-        // hide its tracer from the keeper, and two such tracers could keep each other from exiting.
+        // With `PTRACE_O_TRACEEXIT`, a killed process does not exit until its tracer resumes it, so
+        // allow the option only on the caller's descendants. The keeper finds a process to kill
+        // only after that process's parent has exited, so it would never find a tracer that holds
+        // up its own ancestor. Two processes that trace each other could also keep each other from
+        // exiting.
         let traces_exit = request != PTRACE_ATTACH && options & PTRACE_O_TRACEEXIT != 0;
         if traces_exit && !self.descends_from(target, status.own_id("NStgid")?) {
             return Err(Errno::PERM);

@@ -1,10 +1,10 @@
 //! Decides whether a command that has `deny` or `mask` rules may use a debugger.
 //!
-//! A process that wins the race described in [`program`](super::program) has a denied program
-//! mapped until the keeper kills it. A debugger could read that memory, and a process that the
-//! keeper no longer traces is not killed. Both risks exist only if a denied file is executable, and
-//! the command cannot make one executable. So the first use of a debugger triggers a search of the
-//! tree for a denied executable.
+//! By swapping the path during `execve`, as [`program`](super::program) describes, a process can
+//! have a denied program mapped until the keeper kills the process. A debugger could read that
+//! memory, and a process that the keeper no longer traces is not killed. Both risks exist only if a
+//! denied file is executable, and the command cannot make one executable. So the first use of a
+//! debugger triggers a search of the tree for a denied executable.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -76,7 +76,8 @@ impl Server {
             }
             let dir = match search.open(&path, OFlags::RDONLY | OFlags::DIRECTORY) {
                 Err(Errno::NOENT) => continue,
-                // The command can run nothing in another user's directory that it may not search.
+                // Skip another user's directory that the command may not search. The command can
+                // neither run a program in it nor change its mode.
                 Err(Errno::ACCESS) if self.cannot_search(&path, found.st_uid)? => continue,
                 dir => dir?,
             };

@@ -39,7 +39,7 @@ impl DirPaths {
         last
     }
 
-    /// The path of `fd`. `own_fds` is this process's `/proc/self/fd`.
+    /// Returns the path of `fd`. `own_fds` is the broker's `/proc/thread-self/fd`.
     pub(super) fn of(&self, fd: &OwnedFd, own_fds: &OwnedFd) -> Result<Vec<u8>> {
         let spell = |fd: &OwnedFd| {
             sys::readlinkat(own_fds, DecInt::from_fd(fd), Vec::new()).map(|it| it.into_bytes())

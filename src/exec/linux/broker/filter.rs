@@ -1,5 +1,5 @@
-//! The seccomp filter that sends a command's calls to the broker. It is stacked on the filter that
-//! every command gets, whose refusals take precedence.
+//! The seccomp filter that sends a command's calls to the broker. It is installed in addition to
+//! the filter from `seccomp::filter`. A call that the latter refuses never reaches the broker.
 
 use std::ffi::{c_int, c_long};
 
@@ -101,8 +101,8 @@ pub(super) fn build(config: &Config) -> Filter {
         // `inotify_add_watch`.
         add(libc::SYS_fanotify_init, FilterAction::Fail(EPERM), &[]);
     }
-    // These rules also match `prlimit64`, so they must come after the rules for `MARKER`: the first
-    // rule that matches decides.
+    // `processes::rules` also match `prlimit64`, so they must come after the rules for `MARKER`:
+    // the first rule that matches decides.
     if !config.own_pids {
         rules.extend(super::processes::rules());
     }

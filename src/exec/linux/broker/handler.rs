@@ -20,8 +20,8 @@ use crate::error::{Cause, OsError};
 use crate::exec::Tier;
 use crate::vfs::{Context, Follow};
 
-/// The most times that a call is attempted. It is retried after each link through `/proc`, and when
-/// an entry changes during the attempt.
+/// The most times that a call is attempted. A call is retried each time its path leads into
+/// `/proc`, and when an entry changes during the attempt.
 const MAX_ATTEMPTS: usize = 40;
 
 impl Server {
@@ -58,7 +58,8 @@ impl Server {
         if let Some(reply) = self.ipc.handle(notification) {
             return reply.into();
         }
-        // With no rules Landlock has all the grants, so the kernel can be left to decide.
+        // If the sandbox has no rules, the command's Landlock ruleset allows exactly what is
+        // granted. The kernel can then execute any call that Landlock checks.
         let can_defer = !self.config.scope.has_rules
             && call::is_governed_by_landlock(notification.call)
             && self.config.sockets.may_continue(notification.call);
@@ -142,8 +143,9 @@ impl Handler<'_> {
                 (result, locations) = self.layers.run(|| server.view.run_for_command(perform));
                 result
             });
-            // If a mount has moved meanwhile, a file may have been opened under the wrong rules, or
-            // a path may only seem to lead outside.
+            // If another process has renamed a mount's directory during the call, a file may have
+            // been opened under the wrong rules, or a path may wrongly have been refused as outside
+            // the sandbox. So check for such a move, and retry if there was one.
             let moves = match &result {
                 Ok(Answer::Reply(CallReply::File { .. })) => Some(Which::Nested),
                 Err(cause) if cause.kind() == ErrorKind::PathEscapesSandbox => Some(Which::All),
@@ -185,9 +187,9 @@ impl Handler<'_> {
         }
     }
 
-    /// Converts `arguments` to `operands`, which includes every read of the caller's state. If
-    /// `operands` is already filled from an earlier attempt, translates those that lead into
-    /// `/proc`.
+    /// Converts `arguments` to `operands`, and then confirms that the caller is still waiting, so
+    /// that what was read through its thread id is valid. If `operands` is already filled from an
+    /// earlier attempt, translates those that lead into `/proc` instead.
     fn prepare(
         &self,
         cx: &Context<'_>,
@@ -214,8 +216,8 @@ impl Handler<'_> {
         self.expect_waiting()
     }
 
-    /// Returns the error from resolving a call's first path, if any. When the second `dirfd` is bad
-    /// too, Linux reports the first path's error instead.
+    /// Returns the error from resolving a call's first path, if any. This is used when the second
+    /// argument is invalid, because Linux reports the first path's error if both are.
     fn earlier_error(&self, cx: &Context<'_>, operands: &[Operand]) -> Option<Cause> {
         let first @ Operand::Path { follow, .. } = operands.first()? else { return None };
         let at = first.at(cx).ok()?;

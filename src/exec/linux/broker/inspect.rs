@@ -1,5 +1,6 @@
-//! The calls that read what a file holds besides its contents: a link's target, extended attributes
-//! and inotify events. Landlock governs none of them, so the `landlock` tier brokers them.
+//! Handles `readlink`, `getxattr`, `listxattr` and `inotify_add_watch`, which reveal something
+//! about a file without opening it. Landlock checks none of them, so the `landlock` tier brokers
+//! them.
 
 use std::ffi::{c_int, c_long};
 use std::os::fd::AsRawFd;

@@ -1,9 +1,9 @@
 //! System V IPC for a command that shares the host's IPC namespace.
 //!
 //! The broker creates each object as `IPC_PRIVATE` and keeps the command's keys in a table of its
-//! own, so no key names one of the host's objects. A call on an id continues only if the id is in
-//! that table. Ids and commands are passed in registers, which the caller cannot change while it
-//! waits.
+//! own, so no key names one of the host's objects. The broker lets the kernel execute a call on an
+//! id only if the id is in that table. Ids and commands are passed in registers, which the caller
+//! cannot change while it waits.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_long};
@@ -46,8 +46,8 @@ struct IpcObject {
     /// The size in bytes of a shared memory segment, or the number of semaphores in a set.
     size: u64,
     /// Whether the command has called `IPC_RMID` on this segment. Linux keeps such a segment usable
-    /// while it is attached. The broker removes it only once it is detached, so that a host process
-    /// cannot get its id while the id is still in the table.
+    /// while it is attached. The broker delays the real `IPC_RMID` until the segment is detached,
+    /// so that the kernel cannot give the id to a host process while the id is still in the table.
     is_doomed: bool,
 }
 
@@ -121,7 +121,8 @@ impl Table {
                 self.remove_detached();
                 Ok(CallReply::Done)
             }
-            // The id may be given to another process next, so it must leave the table now.
+            // After `IPC_RMID` the kernel may reuse the id for a host process's object, so remove
+            // the id from the table first.
             (_, IPC_RMID) => {
                 self.0.remove(&(kind, id));
                 kind.remove(id).map(|()| CallReply::Done)

@@ -141,8 +141,8 @@ impl Listener {
                 (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32)
             }
             // While the broker holds a writable copy of the descriptor, executing the file fails
-            // with `ETXTBSY`. So add a writable descriptor first, close the copy, and only then
-            // reply.
+            // with `ETXTBSY`. So for a writable descriptor, add it to the caller, close the
+            // broker's copy, and only then reply.
             CallReply::File { fd, close_on_exec, is_writable } => {
                 let is_one_step = self.can_add_and_send && !is_writable;
                 let flags = if is_one_step { libc::SECCOMP_ADDFD_FLAG_SEND } else { 0 };

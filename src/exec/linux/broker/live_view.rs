@@ -87,8 +87,8 @@ impl LiveView {
         ViewVersion(self.current())
     }
 
-    /// Updates the view with the current path of each mount. `own_fds` is this process's
-    /// `/proc/self/fd`.
+    /// Updates the view with the current path of each mount that `which` selects. `own_fds` is the
+    /// broker's `/proc/thread-self/fd`.
     ///
     /// Fails with `ESTALE` if a nested mount has moved to a place that the command has no path to.
     pub(super) fn follow_moves(&self, which: Which, own_fds: &OwnedFd) -> Result<(), Cause> {

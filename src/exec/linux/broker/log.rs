@@ -27,7 +27,7 @@ const MAX_RECORDED: usize = 1000;
 /// How many changes are remembered, so that a repeat is not recorded again.
 const MAX_REMEMBERED: usize = 4096;
 
-/// A call, as it is to be reported.
+/// The details of a system call that refusals and audit records report.
 pub(super) struct Event<'a> {
     operation: Operation,
     /// The call's paths as the command wrote them. A descriptor argument has `None`.
@@ -61,8 +61,8 @@ impl<'a> Event<'a> {
 pub(super) struct BrokerLog {
     sinks: Sinks,
     command_id: u64,
-    /// Each path that the command may reach, with the reason, longest path first. The first path
-    /// that contains a location decides its origin.
+    /// Each path that the command may reach, with the origin of its grant, longest path first. A
+    /// location has the origin of the first path that contains it.
     origins: Vec<(PathBuf, GrantOrigin)>,
     state: Mutex<BrokerLogState>,
     /// Whether the kernel refuses every change that the broker does not make.
@@ -167,14 +167,15 @@ impl BrokerLog {
             trace_refusal(error);
             state.refusals.push(self.refusal(event, error, locations));
         } else {
-            // Changes in the temporary directory and to devices do not outlast the command.
+            // Record only changes in the sandbox or in the caller's grants. Other changes, such as
+            // those in the temporary directory and to devices, are left out of the audit log.
             if !origins()
                 .any(|origin| matches!(origin, Some(GrantOrigin::Sandbox | GrantOrigin::Caller)))
             {
                 return;
             }
-            // Repeated writes to a path are recorded once. Any other change resets this, because
-            // the path may now name a different file.
+            // Repeated writes to a path are recorded once. Any other kind of change clears
+            // `changed`, because the path may now name a different file.
             if event.operation != Operation::Write || state.changed.len() == MAX_REMEMBERED {
                 state.changed.clear();
             }

@@ -4,10 +4,11 @@
 //! empty file. `cp` sees a different inode in `fstat`, and skips the file as "replaced while being
 //! copied". git maps as many bytes as `stat` reported, and dies of `SIGBUS`.
 //!
-//! A seccomp filter can tell descriptors apart only by number. So the stand-in gets a number in
-//! [`SLOTS`], and the broker sees `fstat` and `mmap` on those numbers alone. The stand-in is a
-//! memfd whose name identifies the masked file. A command can forge that name, but deceives only
-//! itself.
+//! So the broker answers `fstat` and `mmap` on a stand-in. A seccomp filter can tell descriptors
+//! apart only by number, so the stand-in gets a number in [`SLOTS`], and the filter sends those
+//! calls to the broker only for those numbers. The stand-in is a memfd whose name identifies the
+//! masked file. A command can forge that name, but that changes only the results of its own `fstat`
+//! and `mmap`.
 
 use std::ffi::{c_int, c_long};
 use std::ops::Range;
@@ -45,7 +46,7 @@ pub(super) fn rules() -> impl Iterator<Item = FilterRule> {
         .map(move |(call, index)| FilterRule::new(call, FilterAction::Notify, [is_slot(index)]))
 }
 
-/// The masked file that a descriptor stands for.
+/// The masked file that a stand-in replaces.
 struct Original {
     device: u64,
     inode: u64,

@@ -1,4 +1,5 @@
-//! Remembers the outside paths that a command in a new root did not find, to explain a failure.
+//! Records the paths outside the grants on which a command with its own root got `ENOENT`. They
+//! help to explain why the command failed.
 //!
 //! Nothing is looked up on the host, so the command learns nothing from this.
 
@@ -11,8 +12,8 @@ use crate::exec::Tier;
 use crate::vfs::path;
 use crate::{Access, Operation};
 
-/// Misses in these directories are not recorded. Programs search them for libraries and settings,
-/// and most such lookups fail.
+/// A missing path in these directories is not recorded. Programs search them for libraries and
+/// settings, and most such lookups fail.
 const SEARCHED: [&str; 5] = ["/etc", "/lib", "/proc", "/sys", "/usr"];
 
 impl Handler<'_> {

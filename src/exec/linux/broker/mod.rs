@@ -1,10 +1,11 @@
 //! The broker: threads of the host process that execute a command's path-based system calls on its
-//! behalf, through `vfs`.
+//! behalf, through `vfs`. Paths are resolved in the command's *view*: a `Vfs` whose root is the
+//! command's `/`. A call passes through these modules:
 //!
 //! ```text
 //! filter      seccomp stops the call, and notifies the listener
 //! call        copies its arguments from the caller, once
-//! operand     places the working directory or `dirfd` in the view; `procfs` translates /proc
+//! operand     finds the working directory or `dirfd` in the view; `procfs` translates /proc
 //! perform     vfs resolves and checks; the broker makes the call, or `open` returns a descriptor
 //! log         reports a refusal or a change
 //! ```
@@ -80,13 +81,15 @@ struct Server {
     ipc: ipc::IpcObjects,
     host_proc: OwnedFd,
     command_proc: OwnedFd,
-    /// This thread's descriptors in `/proc`.
+    /// The broker's `/proc/thread-self/fd` directory, through which it finds the path of a
+    /// descriptor.
     own_fds: OwnedFd,
-    /// The host's umask, if this thread could not get a umask and working directory of its own.
+    /// The host's umask, if `unshare(CLONE_FS)` failed and the broker's threads therefore share the
+    /// host's umask and working directory.
     shared_umask: Option<u32>,
-    /// Set when the launch is over.
+    /// Set once the command's program has started, or the launch has failed.
     started: Arc<OnceLock<()>>,
-    /// The device and inode of the host's executable, which the launcher process runs until its
+    /// The device and inode of the host's executable, which the keeper's child runs until its
     /// `execve`.
     host_program: (u64, u64),
     /// The paths that the command may read, in its own root.
@@ -112,7 +115,7 @@ impl From<CallReply> for Answer {
     }
 }
 
-/// One call in progress.
+/// The state for handling one system call of the command.
 struct Handler<'a> {
     server: &'a Server,
     caller: Caller<'a>,

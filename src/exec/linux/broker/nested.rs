@@ -1,8 +1,8 @@
 //! Landlock layers that a command adds to itself, as `beneath` does when it runs inside `beneath`.
 //!
 //! Those layers do not restrict the broker's thread, which could therefore perform calls that the
-//! process has given up the right to make. So the broker starts a thread under each new layer, and
-//! executes that process's calls on it.
+//! process has given up the right to make. So for each new layer the broker starts a thread that
+//! has the same layers as the process, and executes that process's calls on that thread.
 //!
 //! To track which processes are under which layers, the broker marks a process that adds a layer by
 //! lowering an unused resource limit. Children inherit the limit, and the seccomp filter keeps
@@ -19,7 +19,8 @@ use rustix::io::Errno;
 
 use crate::exec::linux::child::sys::{self, Setting, syscall};
 
-/// The resource limit that holds a process's mark. Linux has not enforced it since 2.4.
+/// The resource limit whose value, the process's mark, identifies the layers that the process has
+/// added. Linux has not enforced `RLIMIT_LOCKS` since version 2.4.
 pub(super) const MARKER: c_int = libc::RLIMIT_LOCKS as c_int;
 
 /// The most domain threads for one command. Beyond this, the least recently used domain is dropped,

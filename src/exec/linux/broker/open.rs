@@ -18,7 +18,7 @@ use crate::exec::linux::landlock::Abi;
 use crate::vfs::{Context, Follow, Intent, OpenHow, OpenOutcome, Pinned, path, restore_blocking};
 use crate::{FileType, Metadata};
 
-/// `EFTYPE`, for `OPENAT2_REGULAR`.
+/// `EFTYPE`, which `openat2` with `OPENAT2_REGULAR` returns for a file that is not a regular file.
 const NOT_REGULAR: Errno = Errno::from_raw_os_error(134);
 
 pub(super) fn reply_with(fd: OwnedFd, flags: OFlags) -> CallReply {
@@ -43,7 +43,8 @@ impl Handler<'_> {
         if let Some(outcome) = self.open_substitute(cx, operand, flags, intent)? {
             return Ok(outcome);
         }
-        // `O_TMPFILE` is a bit of its own together with `O_DIRECTORY`, and needs write access.
+        // `O_TMPFILE` consists of two bits: `__O_TMPFILE` and `O_DIRECTORY`. Linux returns `EINVAL`
+        // if the first comes without the second, or without write access.
         if flags.intersects(OFlags::TMPFILE.difference(OFlags::DIRECTORY)) {
             if !flags.contains(OFlags::TMPFILE) || !flags.intersects(OFlags::ACCMODE) {
                 return Err(Errno::INVAL.into());
@@ -90,7 +91,7 @@ impl Handler<'_> {
                 if !(scope.hides_contents
                     || (scope.has_rules && Intent::of_open(flags).writes())) =>
             {
-                // `/dev/null` and the other memory devices, of major number 1, never wait.
+                // Opening `/dev/null` or another memory device, of major number 1, never blocks.
                 let may_wait =
                     !flags.contains(OFlags::NONBLOCK) && sys::major(file.metadata().rdev) != 1;
                 return Ok(
@@ -106,12 +107,13 @@ impl Handler<'_> {
             }
             _ => {}
         }
-        // Refuse procfs mounted anywhere but `/proc`. When the broker opens it, it describes the
-        // host process instead of the caller.
+        // Refuse a file on a procfs that is mounted anywhere but `/proc`. Opened by the broker,
+        // such a file would describe the host process instead of the caller.
         if !matches!(operand, Operand::Procfs { .. }) && file.is_on_procfs()? {
             return Err(Errno::ACCESS.into());
         }
-        // Opening a pipe through `/proc/self/fd` never waits.
+        // A descriptor without an absolute path, such as a pipe, is reopened with `O_NONBLOCK`,
+        // because Linux never blocks when it opens a pipe through `/proc/self/fd`.
         match operand {
             Operand::Descriptor { path, .. } if !path::is_absolute(path) => {
                 Ok(finish_open(file.open(flags | OFlags::NONBLOCK)?, flags)?)
@@ -120,8 +122,8 @@ impl Handler<'_> {
         }
     }
 
-    /// Opens `file` immediately if the open would not block. Otherwise starts a helper that waits
-    /// for it.
+    /// Opens `file` immediately if the open would not block. Otherwise starts a helper process that
+    /// makes the blocking `open`.
     pub(super) fn open_pinned(&self, file: &Pinned, flags: OFlags) -> Result<Answer, Cause> {
         let may_wait = !flags.contains(OFlags::NONBLOCK);
         let is_fifo = file.file_type() == FileType::Fifo;

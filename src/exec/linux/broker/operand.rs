@@ -76,9 +76,9 @@ impl Handler<'_> {
                 starting_at(cx, &start, None, &path, follow)
                     .or_else(|_| self.beneath_descriptor(cx, self.caller.pin(dir)?, path, follow))
             }
-            // Until its `execve`, the launcher shares the host's memory and therefore its dumpable
-            // flag. If that flag makes `/proc` refuse the read, use the directory that the command
-            // starts in.
+            // Until its `execve`, the keeper's child shares the host's memory and therefore the
+            // host's dumpable flag. If the host is not dumpable, reading the child's links in
+            // `/proc` fails with `EACCES`. Use the command's initial working directory then.
             Err(Errno::ACCESS) if self.server.started.get().is_none() => {
                 starting_at(cx, &self.server.config.first_dir, None, &path, follow)
             }
@@ -108,7 +108,8 @@ impl Handler<'_> {
             if !file_type(&stat).is_dir() {
                 return Err(Errno::NOTDIR.into());
             }
-            // Some filesystems give every directory a link count of 0.
+            // A link count of 0 does not prove that `dir` has been removed, because some
+            // filesystems report 0 for every directory. So check its path in `/proc` too.
             let is_linked =
                 stat.st_nlink > 0 || self.path_of(&dir).is_ok_and(|it| !it.ends_with(DELETED));
             // Resolve a leading `..` with `openat` below, because the resolver would walk down
@@ -215,7 +216,8 @@ impl super::Server {
             return Pinned::stream(fd.try_clone()?, intent);
         }
         let named = match cx.pin_open_file(&stat, path, intent) {
-            // The directory's path is too long, or passes through one that cannot be searched.
+            // The directory's path is too long, or passes through a directory that cannot be
+            // searched. Start from the descriptor instead of resolving the path.
             Err(cause)
                 if file_type(&stat).is_dir()
                     && (cause.is(OsError::Access) || cause.kind() == ErrorKind::InvalidPath) =>

@@ -1,4 +1,5 @@
-//! Maps each call to its `vfs` operation, once its operands are known. Opens are in `open`.
+//! Maps each call to its `vfs` operation, once its operands are known. The `open` module handles
+//! the calls that open a file.
 
 use rustix::fs::RenameFlags;
 use rustix::io::Errno;
@@ -102,7 +103,8 @@ impl Handler<'_> {
         }
     }
 
-    /// Fails as the kernel would in the command's user namespace, which the broker is not in.
+    /// Returns the error that the kernel would return for `change` in the command's user namespace.
+    /// The broker runs outside that namespace, so its own call would not get that error.
     fn check_in_namespace(&self, change: &InodeChange) -> Result<(), Cause> {
         let given = |id| (id != u32::MAX).then_some(id);
         match *change {
@@ -125,8 +127,8 @@ impl Handler<'_> {
         }
     }
 
-    /// Whether `user` and `group` are mapped in the command's user namespace. It maps only the
-    /// command's own two ids, not even the host's supplementary groups.
+    /// Whether `user` and `group` are mapped in the command's user namespace. That namespace maps
+    /// only the command's own user and group, and none of the host's supplementary groups.
     fn are_mapped(&self, user: Option<u32>, group: Option<u32>) -> bool {
         let own = self.server.config.other_user.unwrap_or_else(User::of_host);
         self.server.config.tier != Tier::Namespaces

@@ -1,4 +1,5 @@
-//! Which mounts a command's view has, and so which of its calls the broker must see.
+//! Plans the mounts of a command's view (the `Vfs` whose root is the command's `/`). Their rules
+//! determine which system calls the broker must see.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -22,7 +23,8 @@ pub(in crate::exec::linux) struct BrokerScope {
     /// Whether a rule refuses something that Landlock would allow. The command's Landlock ruleset
     /// then allows no change, and the broker makes every change.
     pub(in crate::exec::linux) has_rules: bool,
-    /// Whether a rule refuses reading. Landlock has to allow reading so that `execve` works.
+    /// Whether a rule refuses reading. Landlock cannot enforce such a rule, because the command's
+    /// ruleset has to allow reading so that `execve` works.
     pub(in crate::exec::linux) hides_contents: bool,
     /// A guard checks the contents of some files, whose writes are [staged](super::staged).
     pub(in crate::exec::linux) has_guard: bool,
@@ -39,10 +41,12 @@ struct PlanEntry {
     /// Why the command has this entry. `None` for a private directory, such as its temporary
     /// directory.
     origin: Option<GrantOrigin>,
-    /// The directory, if the command sees it on the host's own mounts.
+    /// An open descriptor for the directory, if the command has no root of its own. Without a
+    /// descriptor, `ViewPlan::open` opens the directory by path.
     handle: Option<OwnedFd>,
-    /// The device and inode that `at` must lead to, if the entry is a directory with rules. Another
-    /// command of a session can rename the directories above a root that lies in `/tmp`.
+    /// The device and inode that `at` must lead to, for a directory with rules in a session. If the
+    /// directory lies in the session's shared `/tmp`, another command can rename its ancestors and
+    /// put a different directory at `at`.
     identity: Option<(u64, u64)>,
 }
 
@@ -130,7 +134,8 @@ impl ViewPlan {
     }
 
     fn add(&mut self, allowed: &AllowedPath<'_>, at: &Path, mount: ViewMount) -> io::Result<()> {
-        // A descriptor on the host's mounts would lead out of the command's root.
+        // Do not use the host's descriptor in the `namespaces` tier. It refers to the host's
+        // mounts, so it would lead out of the command's root.
         let handle = allowed
             .handle
             .as_ref()
@@ -181,8 +186,8 @@ impl ViewPlan {
         Ok(stand_in)
     }
 
-    /// Returns the directories in which Landlock lets the command create sockets, even if it has
-    /// rules.
+    /// Returns the directories in which Landlock lets the command create sockets, even if the
+    /// sandbox has rules: those that are writable and in which no rule applies.
     pub(super) fn socket_dirs(&self) -> Vec<PathBuf> {
         let free = self
             .entries
@@ -219,8 +224,8 @@ impl ViewPlan {
         self.entries.iter().filter(move |entry| entry.has_rules() || is_read_only_part(entry))
     }
 
-    /// Whether an absolute pattern applies inside a grant. The scan at launch does not search
-    /// grants.
+    /// Whether an absolute pattern applies inside a grant. Only the broker can enforce such a
+    /// pattern, because the launch scans only the sandbox's mounts for matching entries.
     pub(in crate::exec::linux) fn has_rules_in_grants(&self) -> bool {
         self.entries.iter().any(|entry| entry.has_rules() && entry.mount.has_absolute_patterns)
     }

@@ -1,4 +1,5 @@
-//! Telling the command's processes from others, where it has no pid namespace to itself.
+//! Tells the command's processes from other processes, for a command that has no pid namespace to
+//! itself.
 //!
 //! Every process of the command descends from the keeper, which is a subreaper.
 
@@ -37,8 +38,8 @@ impl Server {
             true => second,
             false => SCHEDULING_BY_PID.contains(&call).then_some(first)?,
         } as c_int;
-        // A process group lies within one session, so its members are the command's if its leader
-        // is.
+        // If `id` is a process group, checking its leader is enough. A group cannot span sessions
+        // (in the sense of `setsid`), and the command's sessions hold only its own processes.
         Some(match self.is_own_process(id) {
             true => CallReply::Continue,
             false if self.parent_of(id).is_none() => CallReply::Fail(Errno::SRCH),

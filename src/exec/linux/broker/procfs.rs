@@ -168,8 +168,8 @@ impl Handler<'_> {
         if !matches!(self.layers, Layers::None) {
             return Err(Errno::ACCESS.into());
         }
-        // The launcher must not reach the wait below: the launch cannot finish until this call is
-        // answered, so it would deadlock.
+        // The keeper's child must not reach the wait below before its `execve`. The launch cannot
+        // finish until this call is answered, so the wait would deadlock.
         if self.is_launcher() {
             return Err(Errno::NOENT.into());
         }

@@ -1,9 +1,10 @@
 //! Keeping a denied program from running.
 //!
 //! The broker cannot call `execve` for the command. It checks the path, so that a refusal is an
-//! ordinary `EACCES`, and lets the kernel continue. Another thread can swap the path in between. So
-//! the keeper stops each process after `execve`, before its first instruction, and the broker
-//! checks the files that the kernel has mapped: the program and its ELF interpreter.
+//! ordinary `EACCES`, and then lets the kernel execute the call. Another thread can swap the path
+//! between the check and the call. So the keeper stops each process after `execve`, before its
+//! first instruction, and the broker checks the files that the kernel has mapped: the program and
+//! its ELF interpreter.
 
 use std::ffi::c_int;
 use std::os::fd::OwnedFd;
@@ -62,7 +63,7 @@ impl Handler<'_> {
         Ok(interpreter_of(file.map_err(|_| rustix::io::Errno::ACCESS)?))
     }
 
-    /// Whether the caller has yet to run the command's first program.
+    /// Whether the caller is the keeper's child, and has not yet executed the command's program.
     pub(super) fn is_launcher(&self) -> bool {
         let program = self.caller.stat_program().ok().map(|stat| (stat.st_dev, stat.st_ino));
         self.server.started.get().is_none()
@@ -89,8 +90,8 @@ impl Server {
         let is_allowed = |path: &[u8]| {
             ![path].into_iter().chain(path.strip_suffix(DELETED)).any(|path| self.is_hidden(path))
         };
-        // Every program maps at least its own file, so an empty list means that it could not be
-        // read.
+        // Every program maps at least its own file, so an empty list means that `map_files` could
+        // not be read.
         self.credentials.restore()
             && mapped()
                 .is_ok_and(|all| !all.is_empty() && all.iter().all(|it| is_allowed(it.to_bytes())))

@@ -24,14 +24,15 @@ use super::{Answer, Server};
 /// The most opens of one command that may wait at once. Each takes a thread and a process.
 const MAX_BLOCKED: usize = 4096;
 
-/// The most threads for one command, when some of them wait for a debugger's target.
+/// The most threads for one command. This limit applies to threads that are added for a debugger's
+/// calls, which can block while the keeper detaches from the target.
 const MAX_THREADS: usize = 32;
 
 /// The most threads that a command gets for handling overlapping calls in parallel.
 static MAX_BUSY_THREADS: LazyLock<usize> =
     LazyLock::new(|| std::thread::available_parallelism().map_or(1, |count| count.get().min(8)));
 
-/// An extra thread ends after this many calls that have not overlapped.
+/// An extra thread ends after this many consecutive calls, none of which overlapped with another.
 const CALLS_UNTIL_CALM: usize = 128;
 
 struct Pool<'a> {
@@ -125,7 +126,8 @@ impl Pool<'_> {
         }
     }
 
-    /// Waits for something to do, and starts another thread if more is waiting.
+    /// Waits for the next piece of work. If that leaves no thread free, starts another thread when
+    /// a second call is pending, or when this call is a debugger's and may block.
     fn next<'scope>(
         &'scope self,
         scope: &'scope Scope<'scope, '_>,

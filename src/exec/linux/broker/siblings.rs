@@ -1,8 +1,8 @@
 //! Lets a command signal the processes that other commands of its session have started.
 //!
-//! Each command has its own Landlock domain, which keeps its signals from every other process. So
-//! `kill` is brokered, and the broker sends the signal if the target descends from the keeper of
-//! another command in the session.
+//! Each command has its own Landlock domain, which keeps it from signalling any process outside
+//! that domain. So `kill` is brokered, and the broker sends the signal if the target is a sibling:
+//! a process that descends from the keeper of another command in the session.
 
 use std::ffi::c_int;
 use std::os::fd::{AsFd, OwnedFd};
@@ -18,11 +18,12 @@ use super::tracer::TracerLink;
 use crate::exec::linux::bpf::{FilterAction, FilterRule};
 use crate::exec::linux::child::sys::syscall;
 
-/// The files of a sibling's `/proc/PID` that `ps` and `pkill` read. The empty name is the directory.
+/// The files of a sibling's `/proc/PID` that `ps` and `pkill` read. The empty name stands for the
+/// directory itself.
 pub(super) const READABLE: &[&[u8]] = &[b"", b"cmdline", b"comm", b"stat", b"statm", b"status"];
 
-/// The commands of one session whose launch is over. Before that, a keeper's children may share the
-/// host's memory.
+/// The running commands of one session. A command is added only after its launch, because until
+/// then its keeper's children may share the host's memory.
 #[derive(Debug, Default)]
 pub(in crate::exec::linux) struct Siblings(Mutex<Vec<Arc<TracerLink>>>);
 

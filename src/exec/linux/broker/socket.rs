@@ -118,8 +118,8 @@ impl Handler<'_> {
 
 /// Binds `socket` on a new thread that Landlock allows to create sockets only beneath `dir`.
 ///
-/// The kernel resolves `address` again. The command cannot redirect the path meanwhile, since the
-/// broker holds `Sockets::names`, but another process could.
+/// The restriction is needed because the kernel resolves `address` again. The command cannot
+/// redirect the path meanwhile, since the broker holds `Sockets::names`, but another process could.
 fn bind_beneath(socket: &OwnedFd, address: &SocketAddrUnix, dir: BorrowedFd<'_>) -> io::Result<()> {
     let ruleset = Ruleset::for_binding(dir)?;
     let bind = || {
@@ -140,7 +140,7 @@ pub(super) fn twin_of(caller: Caller<'_>, socket: i32) -> Result<(OwnedFd, bool)
     let info = Fields(caller.read_file(&format!("fdinfo/{socket}"))?);
     let [flags, inode] = [("flags", 8), ("ino", 10)]
         .map(|(name, radix)| info.numbers(name, radix).next().unwrap_or(0));
-    // The fifth column is the type, and the seventh the inode.
+    // In `/proc/net/unix`, the fifth column is the socket's type, and the seventh is its inode.
     let table = caller.read_file("net/unix")?;
     let row = String::from_utf8_lossy(&table).lines().find_map(|line| {
         let columns: Vec<_> = line.split_whitespace().collect();

@@ -1,7 +1,8 @@
 //! Writes to a file whose contents a guard must check, such as git's `config`.
 //!
-//! The broker does not see what is written to a descriptor. So the command gets a memfd with the
-//! file's contents. The broker checks them and installs them in the real file at these times:
+//! The broker does not see what is written to a descriptor. So the write is staged: the command
+//! gets a memfd with a copy of the file's contents. The broker checks the memfd's contents and
+//! installs them in the real file at these times:
 //!
 //! - when the descriptor is closed. It has a reserved number, for which `close` is brokered;
 //! - if it has been duplicated, as by a shell, at the first brokered call after the last copy is
@@ -54,10 +55,11 @@ pub(super) fn rules(scope: BrokerScope) -> Vec<FilterRule> {
 pub(super) struct StagedFiles(Mutex<Vec<StagedWrite>>);
 
 struct StagedWrite {
-    /// Where the contents are to go, in the command's view.
+    /// The path of the real file, in the command's view.
     location: PathBuf,
     /// The broker's own open file description of the memfd. The command's description holds a
-    /// shared `flock`, so the broker can tell when its last copy has been closed.
+    /// shared `flock`, so the broker can take an exclusive `flock` only once the command has closed
+    /// every descriptor for the memfd.
     memfd: File,
     /// The id of the process that opened the file. `number` is its descriptor, if it got a reserved
     /// number.

@@ -44,7 +44,7 @@ pub(super) struct Config {
     pub(super) scope: BrokerScope,
     /// Whether the command has a pid namespace to itself, in which its keeper is pid 1.
     pub(super) own_pids: bool,
-    /// The other commands of its session, if it shares a pid namespace with them.
+    /// The commands of the session, if this command shares a pid namespace with them.
     pub(super) siblings: Option<Arc<Siblings>>,
     pub(super) served: Vec<super::syncs::ServedMount>,
     /// The command's initial working directory.
@@ -67,7 +67,8 @@ pub(super) struct Config {
     pub(super) generated_files: GeneratedFiles,
 }
 
-/// What a command has besides its sandbox and grants.
+/// The resources that a command has besides its sandbox and grants: its private directories, its
+/// network, and the state that it shares with its session.
 pub(in crate::exec::linux) struct Surroundings<'a> {
     /// The command's private directories.
     pub(in crate::exec::linux) scratch: &'a [PathBuf],
@@ -108,8 +109,8 @@ impl Config {
                 granted.push(StreamAccess { stat, mode: flags & (OFlags::ACCMODE | OFlags::PATH) });
             }
         }
-        // Keep only an `O_PATH` descriptor, because an open copy would keep the terminal from
-        // hanging up.
+        // Keep only an `O_PATH` descriptor for the terminal, because an ordinary descriptor would
+        // keep the terminal from hanging up.
         let pin = |terminal: &OwnedFd| {
             let flags = OFlags::PATH | OFlags::CLOEXEC;
             io::Result::Ok(rustix::fs::openat(
@@ -228,7 +229,8 @@ pub(in crate::exec::linux) struct Broker {
     socket: UnixStream,
     started: Arc<OnceLock<()>>,
     tracer: Arc<TracerLink>,
-    /// The keeper's ends of `tracer`, until the keeper has its own copies.
+    /// The keeper's ends of the socket and pipe in `tracer`. The host keeps them open until the
+    /// keeper has its own copies.
     keepers_fds: Vec<OwnedFd>,
     thread: Option<JoinHandle<io::Result<Refusals>>>,
     owner: u32,

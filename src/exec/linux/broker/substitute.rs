@@ -1,5 +1,5 @@
-//! Substitutes for host files that are not granted to a command without its own root: a few
-//! generated files of `/etc`, and private pseudo-terminals.
+//! What the broker opens in place of certain host files that are not granted, for a command without
+//! its own root: a few generated files of `/etc`, and private pseudo-terminals.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};

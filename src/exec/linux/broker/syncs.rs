@@ -1,5 +1,5 @@
-//! Records `sync` and `syncfs` for the mounts that are served from memory, since the kernel does not
-//! pass either call to a FUSE server.
+//! Records `sync` and `syncfs` for the mounts that are served from memory, since the kernel does
+//! not pass either call to a FUSE server.
 
 use std::io;
 use std::os::fd::OwnedFd;

@@ -27,12 +27,13 @@ pub(super) const ERESTARTNOINTR: Errno = Errno::from_raw_os_error(513);
 #[derive(Debug)]
 pub(super) struct TracerLink {
     requests: OwnedFd,
-    /// Held from a request until its answer.
+    /// Held from sending a request until its answer arrives, so that each thread gets its own
+    /// answer.
     turn: Mutex<()>,
     /// The reading end of [`TracerConfig::new_programs`].
     pub(super) new_programs: Option<OwnedFd>,
     waits: Arc<Waits>,
-    /// The thread that a debugger is waiting for, or has last waited for.
+    /// The last thread that the broker asked the keeper to detach from, on behalf of a debugger.
     last_released: AtomicI32,
     host_proc: OwnedFd,
     /// The keeper's id in the host's pid namespace, once the keeper exists.
@@ -111,7 +112,7 @@ impl TracerLink {
         self.ask(TraceRequest::Release, thread)
     }
 
-    /// Ends every wait for an answer from the keeper.
+    /// Shuts the socket to the keeper down, which wakes any thread that is waiting for an answer.
     pub(super) fn close(&self) {
         let _ = rustix::net::shutdown(&self.requests, Shutdown::Both);
     }
@@ -138,8 +139,8 @@ impl TracerLink {
         let must_stop = self.last_released.load(Relaxed) == id
             || (!is_alone && self.has_stopped_sibling(notification.thread));
         // Another thread may handle a signal that was sent to the whole process, and `ERESTARTSYS`
-        // would then reach the program as an errno. `TraceRequest::Interrupt` prevents that by making a
-        // ptrace stop pending.
+        // would then reach the program as an errno. `TraceRequest::Interrupt` prevents that by
+        // making a ptrace stop pending.
         let is_interrupted = is_pending("SigPnd")
             || (is_pending("ShdPnd") && is_alone)
             || ((is_pending("ShdPnd") || must_stop)
@@ -153,9 +154,10 @@ impl TracerLink {
     /// Whether a thread in the process of `thread` is stopped, which indicates a group-stop.
     ///
     /// A group-stop does not show as a pending signal, but it stops every thread that is not
-    /// waiting for the broker. `/proc` shows the tracer's brief stops in the same way, so it is
-    /// consulted only for five seconds after a real group-stop. Otherwise each needless restart
-    /// would cause another.
+    /// waiting for the broker. `/proc` also shows a thread as stopped during the tracer's brief
+    /// stops, so this function reads `/proc` only for five seconds after a real group-stop.
+    /// Otherwise a brief stop would interrupt a blocked call, and that interruption would cause
+    /// another brief stop.
     fn has_stopped_sibling(&self, thread: u32) -> bool {
         const SAMPLE: usize = 8;
         const WATCH_NANOSECONDS: u64 = 5_000_000_000;

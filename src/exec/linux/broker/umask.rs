@@ -1,7 +1,8 @@
-//! The umask of a calling process, which is slow to read from `/proc/TID/status`.
+//! Finds the umask of a calling process, if possible without the slow read of `/proc/TID/status`.
 //!
 //! The broker sees each `umask` call, and so knows every value that any of the command's processes
-//! can have. Most often, all those values have the same effect on the mode that is asked for.
+//! can have. Usually all those values have the same effect on the requested mode, and then the
+//! caller's actual umask need not be read.
 
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 

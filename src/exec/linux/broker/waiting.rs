@@ -1,10 +1,10 @@
 //! Handles an open that has to wait for the other end of a FIFO, or for a lease to be released.
 //!
 //! Only a real blocking `open` has the right effect on a FIFO's other users. For example, a reader
-//! with `O_NONBLOCK` must see a waiting writer as a writer. Only a signal with a handler can
-//! interrupt such an `open`, and a library cannot install a handler in its host. So a helper
-//! process makes the call and answers it. The helper shares the host's memory, but has its own
-//! handlers and descriptors.
+//! with `O_NONBLOCK` must get `EAGAIN` rather than end-of-file while a writer waits in `open`. Only
+//! a signal with a handler can interrupt such an `open`, and a library cannot install a handler in
+//! its host. So a helper process makes the `open` and answers the command's call. The helper shares
+//! the host's memory, but has its own signal handlers and descriptors.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
@@ -24,7 +24,8 @@ use crate::error::Cause;
 use crate::exec::linux::child::sys::syscall;
 use crate::vfs::{Pinned, PreparedOpen};
 
-/// Interrupts the helper's `open`. It is ignored until the helper has installed its handler.
+/// The signal that interrupts the helper's `open`. `SIGURG` is ignored by default, so it does no
+/// harm before the helper has installed its handler.
 const INTERRUPT: Signal = Signal::URG;
 
 /// Locked for writing while a new helper has copies of all the host's descriptors.
@@ -122,13 +123,15 @@ impl Drop for Blocked {
         let Some(parent) = self.parent.take() else { return };
         self.job.is_cancelled.store(true, SeqCst);
         let helper = Pid::from_raw(self.job.helper.load(SeqCst));
-        // A signal that arrives just before `open` begins interrupts nothing, so it is repeated.
+        // A signal that arrives just before `open` begins interrupts nothing, so send the signal
+        // until the helper has exited.
         while !parent.is_finished() {
             let _ = helper.map(|helper| rustix::process::kill_process(helper, INTERRUPT));
             std::thread::sleep(Duration::from_micros(50));
         }
         let _ = parent.join();
-        // The helper is reaped only now, so that its id cannot have been reused above.
+        // Reap the helper only now, so that its id cannot be reused while the loop above signals
+        // it.
         if let Some(helper) = helper {
             let any_exit_signal = WaitOptions::from_bits_retain(libc::__WALL as u32);
             let _ = rustix::process::waitpid(Some(helper), any_exit_signal);

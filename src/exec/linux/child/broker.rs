@@ -1,4 +1,5 @@
-//! Hands the child's path system calls over to the host's broker.
+//! Connects the keeper's child to the broker in the host, which then handles the child's path-based
+//! system calls.
 
 use super::filter::Filter;
 use super::report::{AtStage, SetupFailure, Stage};

@@ -25,8 +25,8 @@ pub(crate) struct TempDir {
 pub(crate) enum DirKind {
     /// The command's `TMPDIR`.
     Temp,
-    /// The `TMPDIR` of a command that ran as another user, whose other processes may be changing
-    /// it.
+    /// The `TMPDIR` of a command that ran as another user. That user's other processes may be
+    /// changing the directory during clean-up.
     OthersTemp,
     Cgroup,
     /// A directory created only to be mounted on. Every command that mounts on it holds a shared

@@ -1,7 +1,8 @@
 //! The holder: a process that creates namespaces for later keepers to enter, and keeps them alive.
 //!
-//! A session has one for its user, pid, network and IPC namespaces, and a branch has one for its
-//! overlay mounts. If the host dies, the holder removes the temporary directories.
+//! A session has a holder for its user, pid, network and IPC namespaces. A branch or a set of
+//! disposable grants has a holder for its overlay mounts. If the host dies, the holder removes the
+//! temporary directories.
 
 use core::ffi::{CStr, c_int, c_void};
 use core::time::Duration;
@@ -89,8 +90,8 @@ impl HolderState {
             };
             gateway.take_if(|link| asked && link.answer().is_err());
         }
-        // The keepers have seen the host die too, and are killing the processes that may still write
-        // to the directories. So retry for a few seconds.
+        // The host is gone. The keepers have noticed that too, and are killing the processes that
+        // may still write to the directories. So retry the removal for a few seconds.
         for _ in 0..100 {
             let _ = sys::ppoll([], Some(Duration::from_millis(50)));
             if self.config.temp_dirs.iter().fold(true, |all_gone, dir| dir.remove() & all_gone) {

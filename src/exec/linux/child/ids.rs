@@ -20,7 +20,8 @@ pub(crate) enum IdMaps {
 }
 
 impl IdMaps {
-    /// `control` is the socket to the host, and `host` is the host's pidfd.
+    /// Writes the calling process's id maps, or waits until the host has written them. `control` is
+    /// the socket to the host, and `host` is the host's pidfd.
     pub(super) fn establish(&self, control: RawFd, host: RawFd) -> Result<(), SetupFailure> {
         let write = |file: &CStr, text: &str| {
             sys::write(sys::openat(libc::AT_FDCWD, file, libc::O_WRONLY, 0)?.raw(), text.as_bytes())

@@ -58,7 +58,8 @@ pub(crate) extern "C" fn main(request: *mut c_void) -> c_int {
         // SAFETY: takes no pointer.
         unsafe { syscall!(SYS_setns, pidfd, kinds) }.map(drop)
     });
-    // SAFETY: the caller of `spawn` has vouched for the request.
+    // SAFETY: the caller of `spawn` guarantees that the request meets the requirements of
+    // `clone_vm`.
     request.result.set(joined.and_then(|()| unsafe { request.start(libc::CLONE_PARENT) }));
     0
 }

@@ -30,8 +30,8 @@ const START_PROCESS: &str = "start a process";
 #[derive(Debug)]
 pub(crate) struct KeeperConfig {
     pub(crate) namespaces: Option<Namespaces>,
-    /// The restrictions that a keeper without namespaces puts on itself. It would otherwise have
-    /// all of the host's privileges.
+    /// The restrictions that a keeper without namespaces puts on itself. Without them, such a
+    /// keeper would have all of the host's privileges.
     pub(crate) confinement: Option<KeeperConfinement>,
     /// The sandbox's root.
     pub(crate) root: Option<RawFd>,
@@ -39,7 +39,7 @@ pub(crate) struct KeeperConfig {
     /// descriptor `root` may then belong to a mount that this namespace lacks.
     pub(crate) root_path: Option<HostBox<CStr>>,
     /// In a session, a socket that becomes readable when the session ends. Until then, the keeper
-    /// lets the processes that outlive the main process run.
+    /// does not kill the processes that outlive the command's main process.
     pub(crate) session: Option<RawFd>,
     /// Creates sockets for the host. Present only if the command has its own network namespace.
     pub(crate) gateway: Option<GatewayLink>,
@@ -106,13 +106,14 @@ extern "C" fn child_main(argument: *mut c_void) -> c_int {
     0
 }
 
-/// Closes every descriptor but `kept`, and takes a session and a `name` of the caller's own.
+/// Closes every descriptor but `kept`, calls `setsid`, sets the process name to `name`, and turns
+/// core dumps off.
 pub(super) fn detach_from_host(kept: &[RawFd], name: &CStr) -> Result<(), SetupFailure> {
     // Close the inherited descriptors first, because they hold open the pipes and files of the
     // host's other threads.
     sys::close_all_but(kept).at("close inherited descriptors")?;
-    // With a new session and name, a signal sent to the host by process group or by name misses
-    // this process.
+    // After `setsid` and the change of name, a signal that is sent to the host by process group or
+    // by name, as with `pkill`, does not reach this process.
     sys::setsid().at("start a session")?;
     sys::set_name(name).at("name the keeper")?;
     // A core dump would write the host's memory into the sandbox. The command inherits the limit.
@@ -124,8 +125,8 @@ impl Keeper {
         let [kept, _] = &self.kept;
         detach_from_host(kept, c"command-keeper")?;
         let network = self.config.namespaces.as_ref().and_then(|wanted| wanted.network.as_ref());
-        // SAFETY: a keeper that makes its own network is pid 1, and the child starts using this stack only
-        // after `join`.
+        // SAFETY: a keeper that makes its own network namespace is pid 1, and the child starts
+        // using this stack only after `join`.
         let helper = network.map(|network| unsafe { network.begin(self.child_stack) });
         let helper = helper.transpose().at(MAKE_NETWORK)?;
         sys::reset_signals().at("reset the signal handlers")?;
@@ -152,8 +153,9 @@ impl Keeper {
         } else {
             sys::prctl(Setting::Subreaper).at("become a subreaper")?;
             match list() {
-                // The host has also found this file unavailable, and has checked that the
-                // `tree-kill` guarantee is not required.
+                // Go on without the list of children. The host has also found
+                // `/proc/thread-self/children` unavailable, and has checked that the `tree-kill`
+                // guarantee is not required.
                 Err(RawErrno(libc::ENOENT | libc::EACCES)) if namespaces.is_none() => None,
                 list => Some(list.at("open the list of children")?),
             }
@@ -255,7 +257,8 @@ impl Keeper {
         tree: &ProcessTree,
         mut tracer: Option<&mut Tracer<'_>>,
     ) -> Option<Exit> {
-        // `EPIPE` means that the child has failed already, which the loop finds out.
+        // `EPIPE` means that the child has already exited. The loop below then sees end-of-file on
+        // `sync`.
         if !matches!(sys::send_byte(sync, 0), Ok(()) | Err(RawErrno(libc::EPIPE))) {
             return Some(Exit::Killed);
         }
@@ -328,8 +331,9 @@ impl Keeper {
 
     /// Waits until `child` ends or has to be killed, and forwards the host's signals to it.
     ///
-    /// Without a `child`, serves the processes that remain until the session ends, or until `wait4`
-    /// fails with `ECHILD` because none is left. The timeout and the host's signals no longer apply.
+    /// If `child` is `None`, supervises the processes that have outlived the main process. That
+    /// lasts until the session ends, or until `wait4` fails with `ECHILD` because no process is
+    /// left. The timeout and the host's signals no longer apply.
     fn watch(
         &self,
         child: Option<c_int>,
@@ -389,8 +393,9 @@ impl Keeper {
         }
     }
 
-    /// Removes the command's temporary directories and cgroup. The keeper does this because it can
-    /// take long, and the host may be dead or polling with `try_wait`.
+    /// Removes the command's temporary directories and cgroup. The keeper does this rather than the
+    /// host, because removal can be slow, and the host may be dead or in `try_wait`, which must not
+    /// block.
     fn clean_up(&self) {
         let dirs = |mount_points| {
             let all = self.config.temp_dirs.iter();

@@ -66,8 +66,8 @@ pub(crate) enum Filesystem {
     Scratch,
     Devpts,
     Proc,
-    /// A writable procfs. It is used only if the broker performs all of the command's writes,
-    /// because the broker allows writing to only a few files in `/proc`.
+    /// A writable procfs. It is used only if the broker performs all of the command's writes, which
+    /// is safe because the broker allows writing to only a few files in `/proc`.
     WritableProc,
 }
 
@@ -115,7 +115,8 @@ impl MountStep {
         }))
     }
 
-    /// `cached_parent` is the parent of the previous step's path, if that step opened it.
+    /// Runs this step in the new root `root`. `cached_parent` holds the path and descriptor of the
+    /// previous step's parent directory, if that step opened it.
     fn run<'s>(
         &'s self,
         root: RawFd,
@@ -211,7 +212,8 @@ pub(crate) fn read_only_copy(path: &CStr, identity: (u64, u64)) -> sys::Result<F
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum IfExists {
     Refused,
-    /// A session's earlier commands have left their mount points in its temporary directory.
+    /// The existing entry is used. A session needs this, because its earlier commands have left
+    /// their mount points in the shared temporary directory.
     Kept,
 }
 

@@ -28,7 +28,8 @@ impl NetworkNamespace {
             unsafe { &*network.cast::<NetworkNamespace>() }.0.set(make());
             0
         }
-        // SAFETY: a keeper has all signals blocked, and the caller vouches for the rest.
+        // SAFETY: a keeper has all signals blocked, and the caller guarantees the other
+        // requirements of `clone_vm`.
         unsafe { clone_vm(main, self, stack_top, libc::CLONE_FILES, core::ptr::null_mut()) }
     }
 
@@ -45,8 +46,8 @@ impl NetworkNamespace {
     }
 }
 
-/// Moves the caller into a new network namespace with its loopback up. Returns the descriptor number
-/// of a socket in that namespace.
+/// Moves the caller into a new network namespace, and brings its loopback interface up. Returns the
+/// descriptor number of a socket in that namespace.
 pub(super) fn make() -> sys::Result<usize> {
     /// `struct ifreq`.
     #[repr(C, align(8))]
@@ -87,7 +88,8 @@ impl GatewayLink {
         let (option, on) = (libc::SO_REUSEADDR, &1 as *const c_int);
         // SAFETY: the pointers are to `address` and to an integer, which are only read.
         unsafe {
-            // In a session, an earlier command's connections may still be in `TIME_WAIT`.
+            // Set `SO_REUSEADDR`, because in a session an earlier command's connections to this
+            // port may still be in `TIME_WAIT`.
             syscall!(
                 SYS_setsockopt,
                 listener.raw(),

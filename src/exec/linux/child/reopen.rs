@@ -8,7 +8,7 @@ use crate::exec::linux::HostBox;
 
 #[derive(Debug)]
 pub(crate) struct ReadOnlyStream {
-    /// Which of the three streams it is.
+    /// 0 for standard input, 1 for standard output, or 2 for standard error.
     pub(crate) index: usize,
     pub(crate) fd: RawFd,
     /// The entry for `fd` in `/proc`.

@@ -48,7 +48,7 @@ pub(crate) unsafe fn raw_syscall(number: c_long, arguments: &[usize]) -> Result<
     }
 }
 
-/// Makes the system call `libc::$name`. Unsafe, as [`raw_syscall`] is.
+/// Makes the system call `libc::$name`. The safety requirements of [`raw_syscall`] apply.
 macro_rules! syscall {
     ($name:ident $(, $argument:expr)* $(,)?) => {
         $crate::exec::linux::child::sys::raw_syscall(libc::$name, &[$($argument as usize),*])
@@ -248,7 +248,7 @@ pub(crate) fn set_controlling_terminal(fd: RawFd) -> Result {
     unsafe { syscall!(SYS_ioctl, fd, libc::TIOCSCTTY, 0) }.map(drop)
 }
 
-/// A setting of the process that `prctl` takes as a plain integer.
+/// A process setting whose `prctl` option takes an integer and no pointer.
 #[derive(Clone, Copy)]
 pub(crate) enum Setting {
     NoNewPrivileges,
@@ -337,9 +337,9 @@ pub(crate) fn sigprocmask(set: u64) -> Result<u64> {
     Ok(old)
 }
 
-/// Resets every signal to its default action, except that those which would dump core get a handler
-/// that raises `SIGKILL`, until `execve` resets it. The caller must not share its signal handlers
-/// with the host.
+/// Resets every signal to its default action. A signal that would dump core instead gets a handler
+/// that raises `SIGKILL`, until `execve` resets that handler. The caller must not share its signal
+/// handlers with the host.
 ///
 /// A core dump would contain the host's memory, and `RLIMIT_CORE` does not apply when
 /// `core_pattern` pipes dumps to a crash collector.

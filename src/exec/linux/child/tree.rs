@@ -12,8 +12,8 @@ pub(super) struct ProcessTree {
     /// The open file `/proc/thread-self/children`. A keeper that is pid 1 and has nothing to clean
     /// up does not need it, since the exit of pid 1 kills every process in the namespace.
     pub(super) children: Option<Fd>,
-    /// The reopened streams. Dropping them records their offsets, so they are held until no process
-    /// of the command is left to read from them.
+    /// The reopened streams. Dropping one copies its file offset to the caller's original stream,
+    /// so they are held until no process of the command is left to read from them.
     pub(super) _streams: [Option<Reopened>; 3],
 }
 
@@ -53,7 +53,8 @@ fn kill_listed(list: &Fd) {
                 pid = pid.wrapping_mul(10).wrapping_add((byte & 0xf).into());
                 continue;
             }
-            // A `/proc` from another pid namespace would list unrelated processes.
+            // Kill only the keeper's own children. If `/proc` belongs to another pid namespace, the
+            // listed ids name unrelated processes in this one.
             if sys::is_child(pid) {
                 let _ = sys::kill(KillTarget::Process(pid), libc::SIGKILL);
             }

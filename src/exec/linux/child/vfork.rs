@@ -62,7 +62,8 @@ extern "C" fn main(request: *mut c_void) -> c_int {
     // `CLONE_PARENT_SETTID`, the kernel stores the child's id before the child runs.
     let flags = libc::CLONE_VFORK | libc::CLONE_PARENT | libc::CLONE_PARENT_SETTID;
     let id = request.result.as_ptr();
-    // SAFETY: `id` is writable, and the caller of `spawn` has vouched for the rest.
+    // SAFETY: `id` is writable, and the caller of `spawn` guarantees the other requirements of
+    // `clone_vm`.
     let started = unsafe { clone_vm(request.main, request.argument, request.stack_top, flags, id) };
     if let Err(RawErrno(errno)) = started {
         request.result.store(errno.wrapping_neg(), SeqCst);

@@ -51,8 +51,9 @@ impl Decoder<'_> {
         let (flags, resolve) =
             (OFlags::from_bits_retain(raw_flags as u32), ResolveFlags::from_bits_retain(resolve));
         let creates = flags.contains(OFlags::CREATE) || flags.contains(OFlags::TMPFILE);
-        // The broker cannot pass an `O_PATH` descriptor to the command, and a read-only open needs
-        // no check.
+        // Leave an `O_PATH` open to the kernel, because the broker cannot pass such a descriptor to
+        // the command. Do the same for a read-only open with `RESOLVE_*` flags, since no rule
+        // restricts reading.
         let only_reads = !creates && Intent::of_open(flags) == Intent::Read;
         if flags.contains(OFlags::PATH) || (only_reads && !resolve.is_empty()) {
             return Ok(None);
@@ -119,8 +120,8 @@ impl Decoder<'_> {
 
 fn check_open_how(how: [u64; 3]) -> Result<()> {
     use crate::exec::linux::child::sys::syscall;
-    // SAFETY: the path is a C string, and `how` is laid out as `struct open_how`. No descriptor is
-    // valid as the start, so nothing can be opened.
+    // SAFETY: the path is a C string, and `how` is laid out as `struct open_how`. The path is empty
+    // and `dirfd` is -1, so nothing can be opened.
     match unsafe { syscall!(SYS_openat2, -1_isize, c"".as_ptr(), how.as_ptr(), size_of_val(&how)) }
     {
         Err(errno) if errno.0 == libc::EINVAL => Err(Errno::INVAL),

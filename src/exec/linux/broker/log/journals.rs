@@ -54,7 +54,8 @@ impl BrokerLog {
             Action::Open { .. } | Action::Truncate(_) | Action::Change(InodeChange::Flags(_)) => {
                 self.note(Touch::Opened(last));
             }
-            // Record the source too, because it can now be written through its new name.
+            // Record the source of the link too, because that file can now be written through its
+            // new name.
             Action::Link => [first, last].into_iter().for_each(|at| self.note(Touch::Changed(at))),
             Action::Change(change) if is_reported_as_attrib(change) => {
                 self.note(Touch::Attributes(last));
@@ -63,6 +64,7 @@ impl BrokerLog {
         }
     }
 
+    /// Tells the journals that the command has ended, if the broker has seen all of its changes.
     /// Call this once every process of the command has ended.
     pub(in super::super) fn close_journals(&self) {
         for journal in self.sinks.of_type::<Journal>().filter(|_| self.sees_every_change) {

@@ -38,7 +38,7 @@ impl Address {
         u16::from_ne_bytes([self.0[0], self.0[1]]).into()
     }
 
-    /// An IP address that is too short for the kernel to accept is `Other`.
+    /// Classifies the address. An IP address that is too short for the kernel to accept is `Other`.
     pub(super) fn target(&self) -> SocketTarget<'_> {
         match (self.family(), &self.0[2..]) {
             (libc::AF_INET, &[p0, p1, a, b, c, d, _, _, _, _, _, _, _, _, ..]) => {

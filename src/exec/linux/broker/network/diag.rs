@@ -21,7 +21,8 @@ pub(super) fn bound_sockets(transport: Transport, port: u16) -> Result<Vec<Socke
     for family in [libc::AF_INET, libc::AF_INET6] {
         net::send(&socket, &request(family as u8, transport, port), SendFlags::empty())?;
         'dump: loop {
-            // The kernel queues each part of a dump before `send` or the previous `recv` returns.
+            // `DONTWAIT` loses nothing, because the kernel queues each part of a dump before `send`
+            // or the previous `recv` returns.
             let (len, _) = net::recv(&socket, &mut buffer[..], RecvFlags::DONTWAIT)?;
             let mut rest = &buffer[..len];
             while !rest.is_empty() {

@@ -1,4 +1,4 @@
-//! A command's socket calls.
+//! Handles a command's socket calls.
 //!
 //! ```text
 //! scope     which calls the broker must see, and the filter rules that send them
@@ -75,7 +75,9 @@ pub(super) struct Sockets {
 /// The sockets of a command, or of all the commands in its session.
 #[derive(Debug, Default)]
 pub(in crate::exec::linux) struct Loopback {
-    /// Held while a UDP port is bound or sent to, since the broker then briefly shares a port.
+    /// Held while the broker binds a UDP socket or sends a datagram. To send, the broker briefly
+    /// binds a second socket to the sender's port, which a concurrent call would mistake for a
+    /// socket of the host.
     udp_turn: Mutex<()>,
     state: Mutex<OwnSockets>,
 }
@@ -136,7 +138,8 @@ impl Sockets {
         })
     }
 
-    /// Whether the kernel may be left to make `call`, whatever its arguments turn out to be.
+    /// Whether it is safe to let the kernel execute `call`, even if another thread swaps its
+    /// arguments.
     pub(super) fn may_continue(&self, call: c_long) -> bool {
         let is_tcp_safe = !self.scope.shares_loopback || self.scope.abi.governs_tcp();
         match call {
@@ -160,8 +163,8 @@ impl Sockets {
 }
 
 impl Server {
-    /// Answers a socket call. Returns `None` for any other call, and for an address that is a path
-    /// which the view must resolve.
+    /// Answers a socket call. Returns `None` for any other call, and for a socket call whose
+    /// address is a path that must first be resolved in the command's view.
     pub(super) fn handle_network(
         &self,
         notification: &Notification,

@@ -18,17 +18,18 @@ pub(in crate::exec::linux) struct SocketScope {
     /// The command has no network namespace and was not granted the network. Its IP sockets are on
     /// the host's loopback, and the broker binds and connects them.
     pub(in crate::exec::linux) shares_loopback: bool,
-    /// Whether the command has allowed hosts. The broker redirects connections to them to the
-    /// gateway.
+    /// Whether the command has allowed hosts. The broker redirects each connection to such a host
+    /// through the gateway.
     has_hosts: bool,
     pub(super) has_own_network: bool,
     pub(in crate::exec::linux) unix: UnixCheck,
 }
 
-/// What keeps a command from the Unix sockets that it may not reach.
+/// Which mechanism keeps a command from connecting to the Unix sockets that it may not reach.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::exec::linux) enum UnixCheck {
-    /// Landlock or the namespaces block those sockets. If the guarantee is waived, nothing does.
+    /// Landlock or the namespaces block those sockets. If the `outside-sockets` guarantee is
+    /// waived, the sockets may stay reachable.
     Kernel,
     /// The kernel and the broker share the check, because a rule may deny a socket. In a directory
     /// with rules, Landlock lets the command reach only its own sockets, and the broker connects it
@@ -72,7 +73,7 @@ impl SocketScope {
         self.shares_loopback || self.has_hosts
     }
 
-    /// Whether the command needs a broker for its sockets alone.
+    /// Whether checking the command's sockets needs a broker, even if nothing else does.
     pub(in crate::exec::linux) fn needs_broker(self) -> bool {
         self.checks_tcp() || self.unix == UnixCheck::Broker
     }

@@ -44,12 +44,12 @@ fn read_table(caller: Caller<'_>, transport: Transport, port: u16) -> Result<Vec
     for table in if transport == Transport::Tcp { ["tcp", "tcp6"] } else { ["udp", "udp6"] } {
         let path = format!("{}/net/{table}", caller.thread);
         let file = match rustix::fs::openat(caller.proc, path, OFlags::CLOEXEC, Mode::empty()) {
-            // The kernel has no IPv6.
+            // `tcp6` and `udp6` are missing if the kernel has no IPv6.
             Err(Errno::NOENT) if table.ends_with('6') => continue,
             opened => File::from(opened?),
         };
-        // Listeners come first. A small buffer keeps the kernel from formatting the connections
-        // too.
+        // The TCP table lists listeners before connections, so the loop stops at the first
+        // connection. A small buffer keeps the kernel from formatting the rest of the table.
         for line in BufReader::with_capacity(256, file).lines().skip(1) {
             let line = line.map_err(|_| Errno::IO)?;
             let columns: Vec<_> = line.split_whitespace().collect();

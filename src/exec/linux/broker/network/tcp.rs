@@ -45,7 +45,7 @@ pub(super) struct BoundSocket {
     is_ipv6_only: bool,
 }
 
-/// Where the broker connects a socket.
+/// The destination that the broker chooses for a `connect`.
 pub(super) enum Route {
     /// Connect to one of the command's own listeners.
     Own(SocketAddr),
@@ -66,7 +66,7 @@ impl Sockets {
     /// unchanged in the command's own network namespace.
     pub(super) fn route(&self, caller: Caller<'_>, address: SocketAddr) -> Result<Option<Route>> {
         let (network, port) = (self.network()?, address.port());
-        // Linux takes the unspecified address to mean the loopback.
+        // Linux treats a `connect` to `0.0.0.0` or `::` as a `connect` to the loopback address.
         let ip = match address.ip().to_canonical() {
             IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
             IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
@@ -266,8 +266,8 @@ impl SocketCall<'_> {
     /// Connects the caller's socket along `route`. `wanted` is the address that the caller passed.
     pub(super) fn connect_tcp(&self, wanted: SocketAddr, route: Route) -> Result<CallReply> {
         let Some(socket) = self.socket()? else {
-            // On the host's loopback, the broker keeps a copy of each socket until it is connected.
-            // So a socket with no copy is already connected.
+            // `pidfd_getfd` is blocked. On the host's loopback, the broker then keeps a copy of
+            // each socket until it is connected, so a socket with no copy is already connected.
             return Err(if self.sockets.scope.shares_loopback {
                 Errno::ISCONN
             } else {
@@ -284,7 +284,8 @@ impl SocketCall<'_> {
         // address.
         let closed = in_family(loopback(0));
         let result = match route {
-            // A datagram stays in the command's network namespace.
+            // Connect a UDP socket to the address that the caller passed. Its datagrams cannot
+            // leave the command's network namespace.
             _ if !is_stream && self.sockets.scope.has_own_network => self.connect(&socket, &wanted),
             // On the host's loopback, a UDP socket is shut down for writing, and only the broker's
             // `sendto` can send for it.
@@ -332,7 +333,7 @@ impl SocketCall<'_> {
     }
 
     /// Connects `socket` to the gateway. The gateway identifies a connection by its source address,
-    /// so the socket is bound and that address is announced first.
+    /// so this first binds the socket and tells the gateway to expect that address.
     fn connect_to_gateway(
         &self,
         socket: &OwnedFd,
@@ -342,7 +343,8 @@ impl SocketCall<'_> {
         let network = self.sockets.network()?;
         let gateway = network.proxy_address().ok_or(Errno::ACCESS)?;
         if socket_domain(socket)? == AddressFamily::INET6 {
-            // The gateway listens on IPv4.
+            // The gateway listens on IPv4, so clear `IPV6_V6ONLY` to reach it by an IPv4-mapped
+            // address.
             let _ = set_ipv6_v6only(socket, false);
         }
         if local_address(socket)?.port() == 0 {

@@ -20,7 +20,8 @@ use super::tcp::local_address;
 use super::worker::{SocketCall, set_option};
 use crate::exec::network::shared::lock_to_loopback;
 
-/// The time to live that marks the broker's datagrams. No system has it as its default.
+/// The IP time to live (TTL) by which the socket filter recognizes the broker's datagrams. No
+/// system uses this value as its default TTL.
 const MARK: u8 = 77;
 
 /// Keeps a new socket from sending, and from receiving anything but the broker's datagrams.
@@ -93,7 +94,8 @@ impl SocketCall<'_> {
             self.sockets.note_port(Transport::Udp, &socket)?;
         }
         let sent = match self.count_own_udp(to.port())?.ok_or(Errno::ACCESS)? {
-            // A datagram to a closed port is lost without an error.
+            // No socket is bound to the port. Report success without sending, as Linux reports no
+            // error for a datagram to a closed port.
             0 => data.len(),
             _ => {
                 let sender = sender_for(&socket, to)?;
@@ -122,7 +124,8 @@ fn sender_for(socket: &OwnedFd, mut to: SocketAddr) -> Result<OwnedFd> {
     let bound = net::bind(&sender, &local);
     sockopt::set_socket_reuseaddr(socket, was_shared)?;
     bound?;
-    // A connected socket receives only from its peer, and no socket of the command's has port 1.
+    // Connect `sender` to port 1, so that it receives nothing: a connected socket receives only
+    // from its peer, and no socket of the command has port 1.
     to.set_port(1);
     net::connect(&sender, &to).map(|()| sender)
 }

@@ -38,7 +38,7 @@ pub(super) struct Link {
     host_proc: OwnedFd,
 }
 
-/// One call in progress.
+/// The state of a worker thread for executing one socket call.
 pub(super) struct SocketCall<'a> {
     pub(super) sockets: &'a Sockets,
     pub(super) caller: Caller<'a>,
@@ -90,7 +90,7 @@ impl Server {
                 tracer: &tracer,
                 layers,
             };
-            // An audit sink may panic.
+            // Catch panics, since `work` may call an audit sink, which is user code.
             let result =
                 catch_unwind(AssertUnwindSafe(|| work(&call))).unwrap_or(Err(Errno::ACCESS));
             listener.reply(notification.id, result.unwrap_or_else(CallReply::Fail));

@@ -9,8 +9,8 @@
 //! back. The signal then arrives between two instructions, and the call is made after the handler
 //! returns.
 //!
-//! A call that an ignored signal cuts short cannot be repeated as on x86-64, since its result has
-//! replaced its first argument.
+//! On x86-64 the keeper also repeats a call that an ignored signal has cut short. That is not
+//! possible here, because the call's result has overwritten its first argument in `x0`.
 
 use core::ffi::c_int;
 
@@ -34,7 +34,8 @@ enum Phase {
     /// The call is being skipped. seccomp fails the skipped call and so overwrites `x0`. The value
     /// is the original `x0`.
     Skipping(u64),
-    /// The call has been skipped, and the next signal can be delivered as it is.
+    /// The call has been skipped and `pc` moved back, so the next signal is delivered without being
+    /// postponed.
     Rewound,
 }
 

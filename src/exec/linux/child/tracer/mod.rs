@@ -1,9 +1,10 @@
 //! The tracer: the keeper's use of ptrace(2), which keeps signals from interrupting brokered calls.
 //!
 //! A brokered call waits interruptibly until the broker has received it. A signal in that window
-//! fails the call with `EINTR`, although `open`, `mkdir` and `rename` never do so on a local disk.
-//! So the keeper traces every thread of a brokered command. At each signal-delivery-stop it has the
-//! kernel run the handler and then repeat the call. System calls themselves cause no stop.
+//! fails the call with `EINTR`, although `open`, `mkdir` and `rename` never fail that way on a
+//! local disk. So the keeper traces every thread of a brokered command. At each
+//! signal-delivery-stop, the keeper makes the kernel run the signal handler and then repeat the
+//! call. System calls themselves cause no stop.
 //!
 //! A thread has only one tracer. When the command starts a debugger, the broker sends
 //! [`TraceRequest::Release`], and the keeper detaches from that thread.
@@ -59,9 +60,9 @@ pub(crate) enum TraceRequest {
     Interrupt = 1,
     /// Like `Interrupt`, but the keeper also detaches from the thread at that stop.
     Release = 2,
-    /// Lets a new program run.
+    /// Resumes a process that is stopped after `execve`, because the broker allows its program.
     Approve = 3,
-    /// Kills a new program before its first instruction.
+    /// Kills a process that is stopped after `execve`, before the first instruction of its program.
     Reject = 4,
 }
 
@@ -71,7 +72,8 @@ pub(super) enum Attachment {
     /// `PTRACE_SEIZE` has succeeded.
     Seized = 0,
     /// The host is not dumpable, so `PTRACE_SEIZE` fails for as long as the child shares the host's
-    /// memory. The child calls `PTRACE_TRACEME`, and [`Tracer::seize_after_exec`] does the rest.
+    /// memory. The child calls `PTRACE_TRACEME` instead, and [`Tracer::seize_after_exec`] switches
+    /// to `PTRACE_SEIZE` after `execve`.
     AfterExec = 1,
 }
 
@@ -97,9 +99,10 @@ impl<'a> Tracer<'a> {
         Tracee(child).seize(OPTIONS).map_or(Attachment::AfterExec, |()| Attachment::Seized)
     }
 
-    /// Turns `PTRACE_TRACEME` into `PTRACE_SEIZE`, without which a stopped process could not be
-    /// continued by `SIGCONT`. The child must have called `execve` or exited. It runs no
-    /// instruction of its program until [`start_program`](Self::start_program).
+    /// Detaches from a child that called `PTRACE_TRACEME`, and attaches again with `PTRACE_SEIZE`.
+    /// Only a seized process can be stopped and then continued by `SIGCONT`. The child must have
+    /// called `execve` or exited. It runs no instruction of its program until
+    /// [`start_program`](Self::start_program).
     pub(super) fn seize_after_exec(&self, child: c_int) -> sys::Result {
         let tracee = Tracee(child);
         loop {
@@ -116,7 +119,8 @@ impl<'a> Tracer<'a> {
         sys::kill(KillTarget::Process(child), libc::SIGCONT)
     }
 
-    /// Lets a process that has completed `execve` run, after the broker's check if there is one.
+    /// Resumes a process that has completed `execve`. If the broker checks new programs, sends the
+    /// process id to the broker instead, and leaves the process stopped until the broker answers.
     pub(super) fn start_program(&mut self, process: c_int) {
         match self.config.new_programs {
             None => self.resume(Tracee(process), 0),

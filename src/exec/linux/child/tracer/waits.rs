@@ -38,10 +38,11 @@ struct WaitSlot {
 #[derive(Debug)]
 pub(crate) struct Waits {
     slots: [WaitSlot; SLOTS],
-    /// No slot from this index on has ever been taken.
+    /// The number of leading slots that have ever been used. Searches skip the remaining slots.
     used: AtomicUsize,
-    /// When a thread last entered a group-stop, by `sys::clock_monotonic`, or 0. The other threads
-    /// of its process must then leave their waits and stop too.
+    /// The `sys::clock_monotonic` time at which a thread last entered a group-stop, or 0 if none
+    /// has. After a group-stop, the broker must interrupt the blocked calls of the process's other
+    /// threads, so that those threads stop too.
     pub(crate) last_group_stop: AtomicU64,
 }
 

@@ -5,8 +5,8 @@
 //!
 //! Tracing has a side effect that this file also undoes. The kernel normally discards an ignored
 //! signal, such as `SIGCHLD` by default, but it wakes a traced thread for one. `epoll_wait` would
-//! then fail with `EINTR`, and a blocking `write` would be cut short. Such a call is made again for
-//! what remains, and its thread sees one uninterrupted call.
+//! then fail with `EINTR`, and a blocking `write` would be cut short. The keeper makes the thread
+//! repeat such a call for the remaining time or bytes, so the program sees one uninterrupted call.
 
 use core::ffi::c_int;
 use core::mem::offset_of;
@@ -129,9 +129,10 @@ impl Restarts {
             EINTR => rax,
             transferred => transferred.wrapping_add((rax as i64).max(0)) as u64,
         };
-        // Another thread may take the signal during this stop, and then no signal-delivery-stop
-        // follows. So set the registers to repeat the call now. If a signal with a handler does
-        // arrive, `at_other_stop` restores them.
+        // If a signal has interrupted the repeated call, another thread may take that signal during
+        // this stop, and then no signal-delivery-stop follows. So set the registers now to repeat
+        // the call again. If a signal with a handler does arrive, `at_other_stop` restores the
+        // registers.
         let is_unfinished = matches!(rax as i64, EINTR | ERESTARTSYS | 1..);
         match is_unfinished.then(|| repeat.remainder(tracee)).flatten() {
             Some(next) => {
