@@ -65,7 +65,8 @@ enum PathVersion {
     Dir {
         mode: u32,
     },
-    /// The hash of anything else: its type, its mode, and its contents or target.
+    /// An entry that is not a directory, as a hash of its type, its mode, and its contents or
+    /// target.
     Leaf([u8; 32]),
 }
 
@@ -75,9 +76,9 @@ pub(super) struct History {
     pub(super) storage: Storage,
     /// When the overlay was last mounted, as seconds and nanoseconds of the filesystem's clock.
     pub(super) mounted: (i64, u32),
-    /// For each path, the base's version that the branch started from, and then each version that has been
-    /// applied. The list is empty if the base changed before its version could be noted. A path that is
-    /// not here was absent.
+    /// For each path, the base's version that the branch started from, followed by each version
+    /// that has been applied. The list is empty if the base changed before its version could be
+    /// noted. A path with no list did not exist in the base.
     versions: BTreeMap<Vec<u8>, Vec<PathVersion>>,
     /// The paths whose whole subtrees have been noted in `versions`.
     trees: BTreeSet<Vec<u8>>,
@@ -95,7 +96,8 @@ impl PathVersion {
         if state.file_type().is_dir() {
             return Self::Dir { mode };
         }
-        // Even `git status` rewrites the index, so only what the index stages counts.
+        // Even `git status` rewrites the index, so hash the entries that the index stages instead
+        // of its bytes.
         let is_index = path.ends_with("index") && path.iter().any(|name| name == ".git");
         let staged =
             is_index.then(|| crate::checkpoint::staged(&review::read(sandbox, path)?)).flatten();
@@ -179,14 +181,16 @@ impl History {
             || (*cover == Cover::Entry && self.versions.contains_key(at))
     }
 
-    /// Notes that the base lost the files at `paths` before their versions could be noted.
+    /// Notes that the files at `paths` were deleted from the base before their versions could be
+    /// noted.
     #[cfg(target_os = "linux")]
     pub(super) fn note_deleted(&mut self, paths: &[std::path::PathBuf]) {
         paths.iter().for_each(|at| _ = self.versions.entry(path::to_bytes(at).into()).or_default());
     }
 
-    /// Notes the versions that `tree` has of those `touched` paths that have none yet. `is_original` says
-    /// whether an entry of `tree` is still the one that the branch started from. Returns whether anything
+    /// For each `touched` path that has no version yet, notes its version in `tree` as the one that
+    /// the branch started from. If `is_original` returns false for a path, the path has changed in
+    /// `tree` since then, and its starting version is noted as unknown. Returns whether any path
     /// was new.
     pub(super) fn note_origins(
         &mut self,
@@ -218,8 +222,9 @@ impl History {
         Ok(true)
     }
 
-    /// Stops treating a directory as a whole tree once the base has it too, since the base may then gain
-    /// entries there that the branch can change. Returns whether there was such a directory.
+    /// Replaces a directory in `trees` by its touched children once the directory exists in the
+    /// base too. The base may then gain entries there, whose versions must be noted if the branch
+    /// changes them. Returns whether any directory was replaced.
     #[cfg(target_os = "linux")]
     pub(super) fn split_merged_trees(&mut self, touched: &Touched) -> bool {
         let mut split = BTreeSet::<&[u8]>::new();
@@ -238,8 +243,10 @@ impl History {
     /// Decides which of the differences between the base and the branch, the two `sides`, are the branch's
     /// changes, and which of those the base has changed too.
     ///
-    /// A change that has been applied is not applied again, unless `is_named`, or unless the base has
-    /// kept nothing of the latest apply, which then counts as undone.
+    /// A change that was applied and then reverted in the base is not applied again, with two
+    /// exceptions. If `is_named`, the change is contested, so that `take_only` takes it if the
+    /// caller named its path. If the base has kept nothing of the latest apply, that apply counts
+    /// as undone, and its changes are taken again.
     pub(super) fn judge(
         &self,
         set: &mut ChangeSet,

@@ -3,8 +3,8 @@
 //! ```text
 //! branches/ROOT/NAME/history   the branch's record; without it, the directory is not a branch yet
 //!                   upper/     an overlay's changes
-//!                   work/      overlayfs's own
-//!                   tree/      a copy
+//!                   work/      overlayfs's work directory
+//!                   tree/      the files of a branch that is stored as a copy
 //!                   users/     a locked file for each open handle, named by its holder's process id
 //! branches/ROOT/.NAME.lock     held while the branch is opened, surveyed, applied or removed
 //! ```
@@ -94,14 +94,15 @@ impl BranchDir {
         self.siblings.join(&self.name)
     }
 
-    /// Waits for the branch's turn, which lasts until the file is dropped.
+    /// Waits for the branch's exclusive lock, which is held until the result is dropped.
     pub(super) fn lock(&self) -> io::Result<Turn> {
         state::create_private(&self.siblings)?;
         let file = File::create(self.siblings.join(format!(".{}.lock", self.name)))?;
         file.lock().map(|()| Turn(file, std::process::id()))
     }
 
-    /// Creates the directory, empty. The branch must be locked, and have no history.
+    /// Creates the branch's directory, removing any leftovers. The branch must be locked, and must
+    /// have no history file.
     pub(super) fn create(&self) -> Result<(), Cause> {
         if self.path().exists() {
             state::remove_tree(&self.path()).map_err(io::Error::from)?;
@@ -116,7 +117,8 @@ impl BranchDir {
         file.lock_shared().map(|()| Turn(file, std::process::id()))
     }
 
-    /// Returns the names of the open handles, and forgets those that have been closed. The branch must be locked.
+    /// Returns the names of the locked files in `users/`, which stand for open handles, and removes
+    /// the unlocked ones. The branch must be locked.
     pub(super) fn users(&self) -> io::Result<Vec<String>> {
         let mut open = Vec::new();
         for entry in fs::read_dir(self.path().join(USERS))? {

@@ -61,7 +61,7 @@ pub struct Branch {
     owner: u32,
 }
 
-/// What came of [`Branch::apply`].
+/// The result of [`Branch::apply`].
 #[derive(Clone, Debug)]
 pub struct BranchApplied {
     result: Applied,
@@ -74,7 +74,8 @@ impl BranchApplied {
         &self.result
     }
 
-    /// The run to pass to [`Checkpoints::undo`], or `None` if there was nothing to change.
+    /// The checkpoint to pass to [`Checkpoints::undo`] to undo the apply, or `None` if there was
+    /// nothing to change.
     pub fn saved(&self) -> Option<&Checkpoint> {
         self.saved.as_ref()
     }
@@ -102,7 +103,8 @@ impl Branch {
         Self::open_as(base, name, None)
     }
 
-    /// Like [`open`](Self::open), but a new branch gets this `storage` or is not created.
+    /// Like [`open`](Self::open), but a new branch always uses `storage`. If that storage is not
+    /// available, the call fails. An existing branch keeps the storage that it has.
     ///
     /// # Errors
     /// Those of `open`.
@@ -169,21 +171,22 @@ impl Branch {
         self
     }
 
-    /// What the branch has changed, against the base as it is now. With `paths`, only at and beneath those.
+    /// Returns the branch's changes, compared with the base as it is now. If `paths` is not empty,
+    /// only the changes at and beneath those paths are returned.
     ///
     /// # Errors
-    /// If either tree cannot be read, and [`NotFound`](crate::ErrorKind::NotFound) if no change has one of
-    /// `paths`.
+    /// Fails if either tree cannot be read, and with [`NotFound`](crate::ErrorKind::NotFound) if
+    /// one of `paths` is not found among the branch's changes.
     pub fn diff(&self, paths: &[PathBuf]) -> Result<Diff> {
         let set = self.changes(paths)?;
         Ok(review::grouped(set.diff(), &set, &self.base))
     }
 
-    /// [`diff`](Self::diff), which also writes a patch in git's format to `out`, as
+    /// Like [`diff`](Self::diff), but also writes a patch in git's format to `out`, as
     /// [`Checkpoints::patch`] does.
     ///
     /// # Errors
-    /// Those of `diff`, and those of `out`.
+    /// Those of `diff`, and any error from writing to `out`.
     pub fn patch(&self, paths: &[PathBuf], mut out: impl Write) -> Result<Diff> {
         let set = self.changes(paths)?;
         let diff = review::grouped(set.diff(), &set, &self.base);
@@ -209,10 +212,12 @@ impl Branch {
         Ok(report)
     }
 
-    /// Makes the branch's changes in the base, as [`Sandbox::apply`] does for an overlay. `checkpoints` must
-    /// be the base's: what is replaced is saved there first, so that the apply can be undone.
+    /// Makes the branch's changes in the base, as [`Sandbox::apply`] does for an overlay.
+    /// `checkpoints` must belong to the base. The entries to be replaced are saved there first, so
+    /// that the apply can be undone.
     ///
-    /// After a kill or a power cut, call it again. The branch stays as it is until it is removed.
+    /// If a kill or a power cut interrupts the apply, call `apply` again to finish it. Applying
+    /// does not change or remove the branch.
     ///
     /// # Errors
     /// Those of [`diff`](Self::diff), and of [`Checkpoints::restore`].

@@ -1,8 +1,8 @@
 //! A branch on Linux's overlayfs.
 //!
-//! The lower layer is the base itself, which its user goes on changing. So the version that a path
-//! started from is noted after the fact, and only if the base has not changed that path since the overlay
-//! was mounted.
+//! The lower layer is the base itself, which the user may go on changing. The version that a path
+//! started from is read from the base only after the branch has changed that path. So that version
+//! is trusted only if the path's ctime in the base is earlier than the mount.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ pub(super) fn open(
     let overlays = if users.is_empty() {
         mount(base, dir, history)?
     } else {
-        // The kernel does not define what two mounts of one upper layer do.
+        // Mounting one upper layer twice has undefined results, so join the existing mount.
         let joined = users
             .iter()
             .filter_map(|holder| holder.parse().ok())
@@ -61,7 +61,8 @@ fn mount(base: &Sandbox, dir: &BranchDir, history: &mut History) -> Result<Overl
         Ok::<_, crate::Error>((root.id, next_tick(&own)?))
     };
     let (id, now) = prepare().map_err(io::Error::from)?;
-    // A process that was killed has not noted where its changes started from.
+    // If the last user of the branch was killed, it did not note the base's versions of the paths
+    // that it changed. Note them before the log and the mount time are reset.
     survey(base, dir, history)?;
     Sandbox::new(dir.path())
         .and_then(|own| ReplacementLog::clear(&own))
@@ -99,7 +100,8 @@ fn change_time(found: &crate::Metadata) -> (i64, u32) {
     (time.seconds, time.nanos)
 }
 
-/// Lists the paths that the upper layer covers, and notes in `history` where the new ones started from.
+/// Lists the paths that the upper layer covers. For each path that is new to `history`, notes the
+/// base's version that the branch started from.
 pub(super) fn survey(
     base: &Sandbox,
     dir: &BranchDir,
@@ -118,7 +120,8 @@ pub(super) fn survey(
         base.symlink_metadata(path).is_ok_and(|it| test(&it))
     };
     let is_old = |found: &crate::Metadata| change_time(found) < mounted;
-    // Renaming a directory changes its ctime alone, and that of no entry in it.
+    // Renaming a directory changes its ctime, but not its mtime or the ctime of any entry in it. So
+    // a recent ctime that differs from the mtime means that the directory may have been moved here.
     let has_stayed = |dir: &crate::Metadata| is_old(dir) || dir.changed == Some(dir.modified);
     let is_original = |path: &Path| {
         has(path, &is_old) && path.ancestors().skip(1).all(|dir| dir == "" || has(dir, &has_stayed))
@@ -134,7 +137,8 @@ fn list(upper: &Sandbox, base: &Sandbox) -> crate::Result<Touched> {
     while let Some(dir) = pending.pop() {
         for entry in upper.read_dir(Path::new(".").join(&dir))? {
             let path = dir.join(entry?.file_name());
-            // An opaque directory hides the base's, and so does one that cannot be examined.
+            // overlayfs merges an upper directory with the base's unless it is marked opaque. Treat
+            // a directory that cannot be examined as opaque.
             let is_merged = base.symlink_metadata(&path).is_ok_and(|found| found.is_dir())
                 && upper.read_dir(&path).is_ok()
                 && upper

@@ -1,8 +1,9 @@
-//! Finding the files that the base has lost since an overlay changed them.
+//! Finds the files that an overlay branch changed and the user has since deleted from the base.
 //!
-//! Such a file looks as if the branch had added it, and applying it would undo the user's deletion
-//! without a conflict. overlayfs marks a file that it has copied up with `user.overlay.origin`. A file
-//! that was replaced has no such mark, so a log notes each replacement as it is made.
+//! Such a file looks as if the branch had added it, so applying the branch would undo the user's
+//! deletion without reporting a conflict. If the branch changed the file in place, overlayfs copied
+//! it up and set the `user.overlay.origin` attribute. If the branch replaced the file, there is no
+//! such attribute, so each replacement is recorded in a log.
 //!
 //! The log is a series of entries: a tag byte, a path, and a NUL. It is emptied at each mount.
 
@@ -17,10 +18,11 @@ use crate::{OpenOptions, Operation, Sandbox};
 const LOG: &str = "replacements";
 /// The branch removed or replaced the file at this path while the base had one there.
 const REPLACED: u8 = b'R';
-/// The branch moved or linked an entry to this path, so a mark there is of another path's file.
+/// The branch moved or linked an entry to this path, so a `user.overlay.origin` attribute there
+/// refers to a file that the base had at another path.
 const ARRIVED: u8 = b'A';
 
-/// Writes the log.
+/// An audit sink that appends the branch's replacements to the log.
 pub(super) struct ReplacementLog {
     base: Sandbox,
     file: crate::File,
@@ -60,7 +62,7 @@ impl Sink for ReplacementLog {
     }
 }
 
-/// What the log says.
+/// The paths in the log, by tag.
 #[derive(Default)]
 pub(super) struct Replacements {
     replaced: HashSet<PathBuf>,

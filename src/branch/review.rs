@@ -1,4 +1,4 @@
-//! Ordering a branch's changes for review, as a checkpoint's are.
+//! Sorts a branch's changes for review, in the same order as a checkpoint's changes.
 
 use std::collections::HashMap;
 use std::io;
@@ -14,10 +14,11 @@ use crate::{Metadata, Sandbox};
 
 const IGNORE_FILE: &[u8] = b".gitignore";
 
-/// The most that is read of one file.
+/// The length of the longest file that `read` returns.
 const MAX_READ: u64 = 64 << 20;
 
-/// Reads a file of either side, unless it cannot be read or is too long.
+/// Reads a file from the base or the branch. Returns `None` if the file cannot be read or is too
+/// long.
 pub(super) fn read(tree: &Sandbox, path: &Path) -> Option<Vec<u8>> {
     tree.no_symlinks().with_read_limit(MAX_READ).read(path).ok()
 }
@@ -47,7 +48,7 @@ pub(super) fn grouped(mut diff: Diff, set: &ChangeSet, base: &Sandbox) -> Diff {
     diff
 }
 
-/// The contents of `.gitignore` files, by hash. They can only be read.
+/// The contents of `.gitignore` files, by hash. Of the `Source` methods, only `read` works.
 struct IgnoreFiles(HashMap<[u8; 32], Vec<u8>>);
 
 fn unavailable<T, E: From<io::Error>>() -> Result<T, E> {

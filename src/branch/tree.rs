@@ -35,7 +35,8 @@ pub(super) fn open(
     Ok(created)
 }
 
-/// Returns the paths that the branch may have changed, and notes where each started from.
+/// Returns the paths that the branch may have changed, and notes in `history` the base's version
+/// that each path started from.
 pub(super) fn survey(
     base: &Sandbox,
     dir: &BranchDir,

@@ -7,8 +7,8 @@ use super::store::{Digest, Lookup, damaged};
 use crate::vfs::Reader;
 use crate::vfs::policy::Extent;
 
-/// A page less than a power of two, which is what redb rounds a large value up to. So a chunk that
-/// does not compress still fits.
+/// The size of a chunk, 4 KiB less than 256 KiB. redb rounds the space for a large value up to a
+/// power of two, so this margin lets an incompressible chunk fit in 256 KiB.
 const CHUNK: u64 = 252 << 10;
 
 /// The unit in which zeros are restored as holes.
@@ -67,7 +67,8 @@ impl Splitter<'_> {
 }
 
 impl Blob {
-    /// For a file of one chunk, the chunk's length is only an upper bound.
+    /// Returns the file's chunks. For a file of one chunk, the chunk's `len` is only an upper
+    /// bound, since trailing zeros are not stored.
     pub(super) fn chunks(self, store: &dyn Lookup) -> io::Result<Vec<Chunk>> {
         if self.len <= CHUNK {
             return Ok(vec![Chunk { offset: 0, len: self.len, digest: self.digest }]);
@@ -93,7 +94,8 @@ impl Blob {
         Ok(bytes)
     }
 
-    /// Shows `take` the file's data, in order and by offset. The rest is zeros.
+    /// Calls `take` with the offset and bytes of each stretch of the file's data, in order. The
+    /// ranges that are skipped are all zeros.
     pub(super) fn stream(
         self,
         store: &dyn Lookup,

@@ -57,7 +57,7 @@ impl Checkpoint {
 }
 
 pub(super) struct Catalog {
-    /// With their numbers, the oldest first.
+    /// This tree's checkpoints with their numbers, the oldest first.
     pub(super) own: Vec<(u64, CheckpointRecord)>,
     of_other_roots: Vec<(u64, CheckpointRecord)>,
 }
@@ -69,12 +69,12 @@ impl Catalog {
         Ok(Self { own, of_other_roots })
     }
 
-    /// The newest that holds the whole tree, whose stat cache is the freshest.
+    /// Returns the newest checkpoint of the whole tree, which makes the best stat cache.
     pub(super) fn newest_whole(&self) -> Option<&CheckpointRecord> {
         self.own.iter().map(|(_, record)| record).rfind(|record| record.selection.is_none())
     }
 
-    /// With no name, the newest run.
+    /// Finds the checkpoint `name`, or else the newest run.
     pub(super) fn find_run(
         &self,
         name: Option<&str>,
@@ -89,7 +89,8 @@ impl Catalog {
         }
     }
 
-    /// With no name, the newest that no restore or undo took.
+    /// Finds the checkpoint `name`, or else the newest one that was not saved by a restore or an
+    /// undo.
     pub(super) fn find(&self, name: Option<&str>) -> Result<&(u64, CheckpointRecord), TreeFailure> {
         let is_wanted = |(_, record): &&(u64, CheckpointRecord)| match name {
             Some(name) => record.name == name,
@@ -107,7 +108,7 @@ impl Catalog {
         })
     }
 
-    /// A number and a name that are both free.
+    /// Returns an unused number and name for a new checkpoint. Fails if the `given` name is taken.
     pub(super) fn reserve(
         &self,
         store: &mut Writer<'_>,
@@ -132,7 +133,8 @@ impl Catalog {
     }
 }
 
-/// A name is shown in lists and typed into commands, so it must read as what it is.
+/// Names are shown in lists and typed into commands, so reject any name that looks like an option
+/// or contains characters that cannot be seen.
 pub(super) fn check_name(name: &str) -> Result<(), TreeFailure> {
     let is_hidden = |c: char| !matches!(c, '"' | '\'' | '\\') && c.escape_debug().len() > 1;
     let why = if name.is_empty() || name.len() > MAX_NAME {

@@ -8,7 +8,8 @@ use super::manifest::{entries, parts};
 use super::store::Lookup;
 use crate::Metadata;
 
-/// How far ahead of the last match the next is looked for, past removed entries and directories' ends.
+/// How many entries from `next` onwards are searched before `by_inode` is used. The window lets the
+/// search skip removed entries and `ManifestEntry::End` markers.
 const WINDOW: usize = 8;
 
 #[derive(Default)]
@@ -16,7 +17,8 @@ pub(super) struct KnownInodes {
     entries: Vec<ManifestEntry>,
     /// The rest of the entries. A thread decodes them while the scan waits for the filesystem.
     incoming: Option<Receiver<Vec<ManifestEntry>>>,
-    /// Both walks go by name, so the entry that is wanted is nearly always this one.
+    /// The index after the last match. The manifest and the scan are both in name order, so the
+    /// next entry that the scan asks for is nearly always at this index.
     next: usize,
     /// The indexes of the entries that have a key, sorted by inode. It is made on first use.
     by_inode: Option<Vec<(Id, usize)>>,
@@ -31,7 +33,8 @@ impl KnownInodes {
         let packed = parts(store, manifest)?.into_iter().map(|part| store.get_packed(&part));
         let (packed, layout) = (packed.collect::<io::Result<Vec<_>>>()?, manifest.layout);
         let (sender, incoming) = channel();
-        // If the thread cannot start or a part is damaged, more files are read, and that is all.
+        // Errors are ignored. If the thread cannot start or a part is damaged, the scan only has to
+        // read more files.
         let _ = std::thread::Builder::new().name("manifest".into()).spawn(move || {
             let decoded = packed.into_iter().flat_map(|part| entries(&part, layout));
             decoded.map(|part| sender.send(part)).all(|sent| sent.is_ok())
@@ -39,7 +42,7 @@ impl KnownInodes {
         Ok(Self { incoming: Some(incoming), ..Self::default() })
     }
 
-    /// For a new scan.
+    /// Moves back to the first entry, before a new scan.
     pub(super) fn rewind(&mut self) {
         self.next = 0;
     }

@@ -25,8 +25,9 @@ pub(crate) fn name_for(root: &Path) -> String {
     format!("{name}-{}", &hash[..16])
 }
 
-/// A handle like `sandbox` whose commands cannot reach any [default store](default_store) that
-/// exists now, whatever they are granted. In its own tree, the directory of those stores is denied.
+/// Returns a handle like `sandbox` whose commands cannot reach any [default store](default_store)
+/// that exists now, whatever they are granted. If the directory of those stores is inside the
+/// sandbox's tree, it is denied to file calls too.
 ///
 /// [`Checkpoints::sandbox`](super::Checkpoints::sandbox) has this done already.
 ///
@@ -39,13 +40,15 @@ pub fn hide_default_stores(sandbox: &Sandbox) -> Result<Sandbox> {
     }
 }
 
-/// Opens the store at `path`, and gives it after a handle on the tree that keeps commands out of it.
+/// Opens the store at `path`. Returns a handle on `tree` whose commands cannot reach the store, and
+/// a handle on the store.
 pub(super) fn open(tree: &Sandbox, path: &Path) -> Result<(Sandbox, Sandbox)> {
     let open = || {
         check_apart(tree, path)?;
         make_private(path)?;
         let store = Sandbox::new(path).map_err(io::Error::from)?;
-        // A link that led nowhere a moment ago may have been followed.
+        // Check again with the resolved path. A symlink in `path` that was dangling at the first
+        // check may now lead into the tree.
         check_apart(tree, store.root())?;
         Ok((hide(tree, path)?, store.no_symlinks()))
     };
@@ -90,7 +93,8 @@ fn check_apart(tree: &Sandbox, path: &Path) -> Result<(), Cause> {
 fn make_private(path: &Path) -> Result<(), Cause> {
     let new: Vec<_> = path.ancestors().take_while(|directory| !directory.exists()).collect();
     state::create_private(path)?;
-    // In this order, since another process may be making the store, and starts with the lock.
+    // List the directory before looking for the store's files. Another process may be creating the
+    // store, and its first file is `LOCK`, so the second test then finds that file.
     if fs::read_dir(path)?.next().is_some()
         && ![LOCK, DATABASE].iter().any(|name| path.join(name).exists())
     {
@@ -107,7 +111,7 @@ fn make_private(path: &Path) -> Result<(), Cause> {
             fs::set_permissions(path, fs::Permissions::from_mode(0o700))?;
         }
     }
-    // A power cut must not take the directory, and its checkpoints with it.
+    // Sync the parent of each new directory, so that a power cut cannot lose the store.
     for directory in
         new.into_iter().filter(|directory| cfg!(unix) && directory.file_name().is_some())
     {

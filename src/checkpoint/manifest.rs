@@ -14,8 +14,9 @@ use crate::vfs::policy::Effect;
 use crate::vfs::policy::Gitignore;
 use crate::vfs::{Identity, Vfs, path};
 
-/// A part ends after one name in this many, chosen by its hash. So a change to the tree changes one
-/// part, and the next checkpoint shares the others.
+/// The mean number of entries in a part. A part ends after each name whose CRC-32 is a multiple of
+/// this number. The boundaries thus depend on names and not on positions, so a change to the tree
+/// alters one part, and the next checkpoint shares the other parts.
 const MEAN_PART: u32 = 128;
 const MAX_PART: usize = 512;
 
@@ -62,7 +63,8 @@ impl Manifest {
         Ok(StoredManifest { layout: Layout::Version2, origin, root, parts })
     }
 
-    /// The paths of the root and the other directories, as far as they fit the system's limit.
+    /// Returns the paths of the root and of every other directory, except those too long for a
+    /// system call.
     pub(super) fn dirs(&self) -> Vec<Vec<u8>> {
         let (mut dirs, mut dir) = (vec![Vec::new()], Vec::new());
         for entry in &self.entries {
@@ -78,8 +80,9 @@ impl Manifest {
         dirs
     }
 
-    /// A snapshot whose files have only their lengths and hashes. It leaves out what `vfs` may not
-    /// read and what `excludes` match, since the handle that took the checkpoint may have been wider.
+    /// Converts the manifest to a snapshot whose files have only their lengths and hashes. Entries
+    /// that `vfs` may not read or that `excludes` match are omitted, since the checkpoint may have
+    /// been taken through a handle with fewer restrictions.
     pub(super) fn to_snapshot(&self, vfs: &Vfs, excludes: &Gitignore) -> io::Result<Snapshot> {
         let (mut builder, mut path, mut patterns) = (Builder::new(), Vec::new(), Vec::new());
         let mut entries = self.entries.iter();
@@ -136,7 +139,8 @@ fn pop_name(path: &mut Vec<u8>) {
     path.truncate(path.iter().rposition(|&byte| byte == b'/').unwrap_or(0));
 }
 
-/// A name with a slash or dots would lead past the policy.
+/// Rejects a stored name that is not a single path component, such as `..` or `a/b`, since such a
+/// name could bypass the policy.
 fn check_name(name: &[u8]) -> io::Result<()> {
     let is_reserved = |&byte| byte == b'/' || byte == 0 || (cfg!(windows) && byte == b'\\');
     match matches!(name, b"" | b"." | b"..") || name.iter().any(is_reserved) {
@@ -172,7 +176,8 @@ fn body_of(kind: &InodeKind) -> Body {
 
 /// Every object that a checkpoint in the store needs.
 pub(super) fn live_objects(store: &dyn Lookup) -> io::Result<HashSet<Digest>> {
-    // Kept apart from `live`, since a file may have the same bytes as a part or a list of chunks.
+    // `live` cannot double as the set of visited objects. A file may have the same digest as a part
+    // or a list of chunks, whose own references would then never be followed.
     let (mut seen_parts, mut seen_blobs) = (HashSet::new(), HashSet::new());
     let mut live = HashSet::new();
     for (_, record) in store.records()? {

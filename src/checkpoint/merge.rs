@@ -29,8 +29,9 @@ pub(crate) fn hash_tree(sandbox: &Sandbox, selection: &Selection) -> Result<Snap
 }
 
 impl Checkpoints {
-    /// Makes the selected part of this tree like that of `other`, where `choose` takes the change and no
-    /// change is a conflict. The changes are made through `guarded`, a narrower handle on this tree.
+    /// Applies to this tree the differences from `other`, within `selection`, that `choose` marks
+    /// as taken. If any of them is a conflict, nothing is changed. The changes are made through
+    /// `guarded`, a handle on this tree with the guards added.
     ///
     /// The run is recorded before the first change, so it can be undone even if it is interrupted.
     pub(crate) fn merge(

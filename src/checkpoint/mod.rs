@@ -23,7 +23,7 @@
 //! # Ok::<(), beneath::Error>(())
 //! ```
 //!
-//! A restore takes the whole tree back. To take back only what a command did, see [`Run`].
+//! A restore reverts the whole tree. To revert only what a command did, see [`Run`].
 
 mod blob;
 mod catalog;
@@ -63,9 +63,10 @@ use crate::{Error, Operation, Result, Sandbox};
 
 /// The checkpoints of one sandbox's tree, in one store.
 ///
-/// A checkpoint holds what a [`Snapshot`](crate::snapshot::Snapshot) holds. Every call obeys the sandbox's
-/// policy: what it hides is not recorded, and is neither shown nor restored from a checkpoint that a
-/// wider handle took. Clones are cheap. Threads and processes can share a store, and take turns.
+/// A checkpoint holds what a [`Snapshot`](crate::snapshot::Snapshot) holds. Every call obeys the
+/// sandbox's policy. An entry that the policy hides is not recorded. Nor is it shown or restored,
+/// even if the checkpoint was taken through a handle that could see it. Clones are cheap. Threads
+/// and processes can share a store, and a lock lets one of them use it at a time.
 ///
 /// # Errors
 ///
@@ -74,29 +75,29 @@ use crate::{Error, Operation, Result, Sandbox};
 /// | Kind | When |
 /// |---|---|
 /// | `InvalidData` | the store is damaged |
-/// | `Unsupported` | a later release wrote it |
-/// | `StorageFull` | its disk is full; every finished checkpoint stays |
-/// | `ResourceBusy` | another has held it for 10 minutes |
+/// | `Unsupported` | a later release wrote the store |
+/// | `StorageFull` | the store's disk is full; no finished checkpoint is lost |
+/// | `ResourceBusy` | another thread or process kept the store locked for 10 minutes |
 #[derive(Clone)]
 pub struct Checkpoints {
     sandbox: Sandbox,
     store: Arc<Store>,
-    /// The path under which the store files this tree's checkpoints.
+    /// The root path that identifies this tree's checkpoints in the store.
     root: Vec<u8>,
     excludes: Vec<String>,
     report: Arc<dyn Fn(Progress) + Send + Sync>,
     should_stop: Arc<dyn Fn() -> bool + Send + Sync>,
 }
 
-/// How far the reading of the tree has come.
+/// The progress of a scan of the tree, as passed to [`Checkpoints::on_progress`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress {
-    /// The entries that are done.
+    /// The number of entries scanned so far.
     pub entries: u64,
-    /// How many the last checkpoint had, if there is one.
+    /// The number of entries in the newest checkpoint of the whole tree, if there is one.
     pub expected_entries: Option<u64>,
-    /// The data that had to be read.
+    /// The number of bytes read so far. Files that are known to be unchanged are not read.
     pub bytes: u64,
 }
 
@@ -107,15 +108,16 @@ impl Checkpoints {
     /// Start commands from [`sandbox`](Self::sandbox), which keeps them out of the store.
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the directory is in the sandbox, is reached
-    /// through a symlink in it, holds it, holds other files or belongs to another user.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the directory is inside the sandbox, is
+    /// reached through a symlink in the sandbox, contains the sandbox, holds files that are not a
+    /// store, or belongs to another user.
     pub fn open(sandbox: &Sandbox, store: impl AsRef<Path>) -> Result<Self> {
         let (sandbox, store) = location::open(sandbox, store.as_ref())?;
         Self::with_store(&sandbox, &store)
     }
 
-    /// Uses the root of `store` as the store, which may be in memory or have faults put on it.
-    /// Keeping it private and out of every command's reach is left to the caller.
+    /// Uses the root of `store` as the store. That sandbox may be in memory, or have injected
+    /// faults. The caller must keep the store private and out of every command's reach.
     ///
     /// # Errors
     /// If the root of `store` cannot be examined.
@@ -135,45 +137,47 @@ impl Checkpoints {
         &self.sandbox
     }
 
-    /// Leaves out what matches this [gitignore pattern](crate::Policy), such as a build directory.
-    /// It matches in exact case, as git does. A checkpoint remembers its patterns, so a diff or a
-    /// restore passes over the same.
+    /// Excludes the entries that match this [gitignore pattern](crate::Policy), such as a build
+    /// directory. Matching is case-sensitive, as in git. A checkpoint stores its patterns, so a
+    /// later diff or restore skips the same entries.
     #[must_use]
     pub fn exclude(mut self, pattern: impl Into<String>) -> Self {
         self.excludes.push(pattern.into());
         self
     }
 
-    /// Treats the tree as the directory whose canonical path was `root`, after a move or for a copy.
-    /// By default, a store shows a tree only the checkpoints that were taken at its own path.
+    /// Uses the checkpoints that were taken at the canonical path `root`, for a tree that has been
+    /// moved or copied from there. By default, only the checkpoints taken at the tree's own path
+    /// are visible.
     #[must_use]
     pub fn original_root(self, root: impl AsRef<Path>) -> Self {
         Self { root: path::to_bytes(root.as_ref()).into_owned(), ..self }
     }
 
-    /// Calls `report` for each entry and each chunk of a file, while the tree is read. It must not
-    /// use the store.
+    /// Calls `report` for each entry and each chunk of a file, while the tree is read. `report`
+    /// must not use the store, which is locked at the time.
     #[must_use]
     pub fn on_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         Self { report: Arc::new(report), ..self }
     }
 
-    /// Makes a call fail soon after `should_stop` says so, while it waits for the store or reads the
-    /// tree. A restore that has begun to change the tree goes on to its end.
+    /// Makes a call that is waiting for the store or reading the tree fail soon after `should_stop`
+    /// returns true. A restore that has begun to change the tree is not stopped.
     #[must_use]
     pub fn stop_when(self, should_stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         Self { should_stop: Arc::new(should_stop), ..self }
     }
 
-    /// Records the tree, under `name` or else under a number. Once this returns, no crash loses it.
+    /// Takes a checkpoint of the tree, named `name` or else a number. Once this method returns, the
+    /// checkpoint survives a crash.
     ///
-    /// It is not atomic, so take it while nothing writes to the tree.
+    /// The tree is not read atomically, so take the checkpoint while nothing writes to the tree.
     ///
     /// # Errors
-    /// The [store's](Self#errors). [`AlreadyExists`](crate::ErrorKind::AlreadyExists) if the name is
-    /// taken, and [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is empty, has over 200 bytes,
-    /// starts with `-`, starts or ends with a space or holds a control character. An entry that
-    /// cannot be read fails it, and is the error's path.
+    /// The [store's](Self#errors). [`AlreadyExists`](crate::ErrorKind::AlreadyExists) if the name
+    /// is taken, and [`InvalidInput`](crate::ErrorKind::InvalidInput) if the name is empty, has
+    /// over 200 bytes, starts with `-`, starts or ends with a space or holds a control character.
+    /// If an entry cannot be read, the call fails with an error that has the entry's path.
     pub fn create(&self, name: Option<&str>) -> Result<Checkpoint> {
         self.run(Operation::Checkpoint, || {
             name.map_or(Ok(()), catalog::check_name)?;
@@ -192,7 +196,7 @@ impl Checkpoints {
         })
     }
 
-    /// Removes a checkpoint, and the data that no other needs.
+    /// Removes a checkpoint, and the stored data that no other checkpoint needs.
     ///
     /// # Errors
     /// The [store's](Self#errors), and [`NotFound`](crate::ErrorKind::NotFound).
@@ -202,15 +206,17 @@ impl Checkpoints {
         })
     }
 
-    /// Keeps the newest `count` of the checkpoints that [`create`](Self::create) took of this tree, and
-    /// the newest `count` [automatic](Checkpoint::is_automatic) ones. Gives those that it removed.
+    /// Keeps the newest `count` of this tree's checkpoints from [`create`](Self::create), and the
+    /// newest `count` [automatic](Checkpoint::is_automatic) ones. Removes the others and returns
+    /// them.
     ///
     /// # Errors
     /// The [store's](Self#errors).
     pub fn keep_last(&self, count: usize) -> Result<Vec<Checkpoint>> {
         self.run(Operation::Checkpoint, || {
             self.remove_chosen(|Catalog { own, .. }| {
-                // Counted from the newest: the automatic ones, and the user's.
+                // How many automatic checkpoints, and how many of the user's, have been seen so
+                // far.
                 let mut seen = [0, 0];
                 let is_surplus = |(_, record): &&(u64, format::CheckpointRecord)| {
                     let seen = &mut seen[usize::from(record.purpose == Purpose::User)];
@@ -224,17 +230,19 @@ impl Checkpoints {
         })
     }
 
-    /// What has changed since the checkpoint `name`, or else since the newest that no restore or undo
-    /// took. With `paths`, only at and beneath those. Ignored entries and git's own files come last.
+    /// Returns what has changed since the checkpoint `name`. The default is the newest checkpoint
+    /// that was not saved by a restore or an undo. If `paths` is not empty, only the changes at and
+    /// beneath those paths are returned. Ignored entries and git's own files come last.
     ///
     /// # Errors
     /// The [store's](Self#errors). [`NotFound`](crate::ErrorKind::NotFound) if there is no such
-    /// checkpoint, or a path is in neither it nor the tree.
+    /// checkpoint, or if one of `paths` is in neither the checkpoint nor the tree.
     pub fn diff(&self, name: Option<&str>, paths: &[PathBuf]) -> Result<Diff> {
         self.run(Operation::Checkpoint, || self.compare(name, None, paths, None))
     }
 
-    /// [`diff`](Self::diff) from the checkpoint `from` to the checkpoint `to`. It does not read the tree.
+    /// Like [`diff`](Self::diff), but compares the checkpoint `from` with the checkpoint `to`, and
+    /// does not read the tree.
     ///
     /// # Errors
     /// Those of `diff`.
@@ -242,14 +250,15 @@ impl Checkpoints {
         self.run(Operation::Checkpoint, || self.compare(Some(from), Some(to), paths, None))
     }
 
-    /// [`diff`](Self::diff), which also writes a patch in git's format to `out`.
+    /// Like [`diff`](Self::diff), but also writes a patch in git's format to `out`.
     ///
-    /// What a patch cannot hold, such as a directory, is a line that starts with `#`. A file with a
-    /// NUL or over 8 MiB counts as binary. Lines are written as they are, so escape them for a
-    /// terminal. Others wait for the store while `out` blocks.
+    /// A change that a patch cannot express, such as a new directory, is written as a line that
+    /// starts with `#`. A file that contains a NUL or is over 8 MiB counts as binary. File contents
+    /// are not escaped, so escape the patch before printing it to a terminal. The store stays
+    /// locked while a write to `out` blocks.
     ///
     /// # Errors
-    /// Those of `diff`, and those of `out`.
+    /// Those of `diff`, and any error from writing to `out`.
     pub fn patch(
         &self,
         name: Option<&str>,
@@ -259,7 +268,7 @@ impl Checkpoints {
         self.run(Operation::Checkpoint, || self.compare(name, None, paths, Some(&mut out)))
     }
 
-    /// [`patch`](Self::patch) from the checkpoint `from` to the checkpoint `to`.
+    /// Like [`patch`](Self::patch), but compares the checkpoint `from` with the checkpoint `to`.
     ///
     /// # Errors
     /// Those of `patch`.
@@ -289,7 +298,8 @@ impl Checkpoints {
 
 /// Why an operation ended early.
 enum EarlyEnd {
-    /// An operation on the sandbox failed, and has been named and audited.
+    /// An operation on the sandbox failed. The error already names its operation and path, and has
+    /// been written to the audit log.
     Tree(Error),
     Store(TreeFailure),
 }

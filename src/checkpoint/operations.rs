@@ -22,19 +22,22 @@ use crate::vfs::policy::Gitignore;
 use crate::vfs::{TreeFailure, path};
 use crate::{ErrorKind, Operation, Policy};
 
-/// The most that is read of one live file for a review.
+/// The length of the longest file that `read_live` returns.
 const MAX_REVIEWED: u64 = 64 << 20;
 
-/// What one operation knows before it reads the tree.
+/// The state that one operation needs to scan the tree: the catalog, the exclusions and the stat
+/// cache.
 pub(super) struct Survey<'a> {
     checkpoints: &'a Checkpoints,
     pub(super) catalog: Catalog,
     excludes: Vec<String>,
     patterns: Gitignore,
     boot: Option<String>,
-    /// From the newest whole checkpoint, if it was taken since the machine last started.
+    /// The stat cache. It is filled from the newest checkpoint of the whole tree, if that
+    /// checkpoint was taken since the machine last booted.
     known: RefCell<KnownInodes>,
-    /// Whether an entry that the operating system refuses to read is left out, or is an error.
+    /// If true, an entry that the operating system refuses to read is omitted. If false, it is an
+    /// error.
     omits_unreadable: bool,
 }
 
@@ -53,7 +56,8 @@ pub(super) fn load_selection(store: &dyn Lookup, digest: &Digest) -> io::Result<
 }
 
 impl<'a> Survey<'a> {
-    /// Excludes what `records` were taken without, and what the handle excludes.
+    /// Creates a survey that applies the exclusions of each of `records`, and those of
+    /// `checkpoints`.
     pub(super) fn new(
         checkpoints: &'a Checkpoints,
         store: &dyn Lookup,
@@ -66,7 +70,8 @@ impl<'a> Survey<'a> {
                 excludes.extend_from_slice(more);
             }
         }
-        // A policy has the same syntax, and its error names the pattern and the fault.
+        // Validate the patterns by compiling them as a policy, which has the same syntax and
+        // reports which pattern is wrong and why.
         checkpoints.sandbox.restrict(excludes.iter().fold(Policy::new(), Policy::deny))?;
         let mut patterns = Gitignore::default();
         excludes.iter().try_for_each(|line| patterns.add(line)).map_err(io::Error::other)?;
@@ -74,7 +79,8 @@ impl<'a> Survey<'a> {
         let boot = boot_id();
         let newest = catalog.newest_whole().filter(|it| boot.is_some() && it.boot == boot);
         let known = match newest.map(|record| KnownInodes::load(store, &record.manifest)) {
-            // It only saves work, and its damage must not keep older checkpoints from being used.
+            // The stat cache only saves work, so ignore damage to the newest checkpoint. Failing
+            // here would make the older checkpoints unusable too.
             Some(Err(error)) if error.kind() == io::ErrorKind::InvalidData => None,
             loaded => loaded.transpose()?,
         };
@@ -109,7 +115,8 @@ impl<'a> Survey<'a> {
             },
         };
         let (excludes, omits_unreadable) = (self.patterns.clone(), self.omits_unreadable);
-        // It unlocks, or one `chmod 0` by a command would stand in the way of undoing it.
+        // `unlocks` lets the walk temporarily add permissions to an unreadable entry. Otherwise a
+        // command could prevent its own undo with one `chmod 0`.
         let scope = WalkScope { selection, excludes, unlocks: true, omits_unreadable };
         checkpoints.sandbox.vfs().run_on_tree(Operation::Checkpoint, |cx| scan.run(cx, &scope))
     }
@@ -151,7 +158,8 @@ impl<'a> Survey<'a> {
 }
 
 impl NamedPaths {
-    /// Keeps the changes at the paths, each of which one side of `set` must have.
+    /// Narrows `set` to the changes at and beneath these paths. Fails if a path is hidden, or
+    /// exists on neither side of `set`.
     pub(super) fn narrow(&self, set: &mut ChangeSet) -> Result<(), TreeFailure> {
         for path in &self.0 {
             let found = set.sides.each_ref().map(|side| {
@@ -177,7 +185,7 @@ impl NamedPaths {
     }
 }
 
-/// Keeps the changes at the paths that `record` holds.
+/// If `record` is a checkpoint of only some paths, narrows `set` to those paths.
 pub(super) fn narrow_to_held(
     set: &mut ChangeSet,
     store: &dyn Lookup,
@@ -202,7 +210,7 @@ impl Checkpoints {
         Catalog::load(store, &self.root)
     }
 
-    /// A live file, unless it cannot be read or is too long to review.
+    /// Reads a file from the live tree. Returns `None` if the file cannot be read or is too long.
     pub(super) fn read_live(&self, path: &std::path::Path) -> Option<Vec<u8>> {
         self.sandbox.no_symlinks().with_read_limit(MAX_REVIEWED).read(path).ok()
     }
@@ -283,7 +291,8 @@ impl Checkpoints {
     }
 }
 
-/// [`Locked::write`] for the steps of getting out of a full disk, which may use up the reserve.
+/// Like [`Locked::write`], but if the disk is full, deletes the store's reserve file and retries.
+/// Meant for the operations that a user needs to recover from a full disk, such as undo and remove.
 pub(super) fn write_with_reserve<T>(
     locked: &Locked<'_>,
     work: impl Fn(&mut Writer<'_>) -> Result<T, EarlyEnd>,

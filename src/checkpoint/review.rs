@@ -3,8 +3,9 @@
 use super::git::{self, GitPart};
 use crate::snapshot::{ChangeSet, Diff, Group, Source, generated};
 
-/// Groups and sorts the changes of `diff`, which come from `set`. The ignore rules are those of the
-/// side `stored`, whose files `source` has, so a command cannot fold its changes away by adding one.
+/// Groups and sorts the changes of `diff`, which come from `set`. The ignore rules are read from
+/// side `stored` of `set`, whose files are in `source`. A command therefore cannot hide its changes
+/// among the ignored ones by editing `.gitignore`.
 pub(crate) fn group(diff: &mut Diff, set: &ChangeSet, stored: usize, source: &dyn Source) {
     if diff.is_empty() {
         return;

@@ -1,4 +1,4 @@
-//! Restoring a checkpoint, and undoing a run. Both play a change set backwards.
+//! Restoring a checkpoint, and undoing a run. Both apply a change set in reverse.
 
 use std::io;
 use std::path::PathBuf;
@@ -18,11 +18,12 @@ use crate::snapshot::{
 use crate::vfs::TreeFailure;
 use crate::{ErrorKind, Operation, Result};
 
-/// How a restore or an undo goes about it.
+/// Whether a restore or an undo saves the current state first, and whether it changes the tree.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RollbackMode {
-    /// First saves what it replaces as a new checkpoint, so that it can be undone.
+    /// First saves the entries to be replaced as a new checkpoint, so that the rollback can be
+    /// undone.
     #[default]
     Save,
     /// Saves nothing, and so cannot be undone. It needs no room in the store.
@@ -32,7 +33,7 @@ pub enum RollbackMode {
     DryRun,
 }
 
-/// What came of a restore or an undo.
+/// The result of a restore or an undo.
 #[derive(Clone, Debug)]
 pub struct Rollback {
     name: String,
@@ -49,13 +50,13 @@ impl Rollback {
         &self.name
     }
 
-    /// What it removed, replaced and brought back.
+    /// The entries that were removed, replaced or brought back.
     pub fn changes(&self) -> &Diff {
         self.applied.changes()
     }
 
-    /// The paths that an undo left alone because something else has changed them too. A git
-    /// directory stands for all of git's own files in it.
+    /// The paths that an undo left unchanged because another process has changed them too. If a git
+    /// directory is listed, the conflict covers all of git's own files in that directory.
     pub fn conflicts(&self) -> &[PathBuf] {
         self.applied.conflicts()
     }
@@ -65,7 +66,7 @@ impl Rollback {
         self.applied.skipped()
     }
 
-    /// The git commits that it took out of the reflogs, the oldest first.
+    /// The git commits that the rollback removed from the reflogs, the oldest first.
     #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the CLI uses it"))]
     pub(crate) fn commits(&self) -> &[Commit] {
         &self.commits
@@ -77,14 +78,16 @@ impl Rollback {
         &self.shared_refs
     }
 
-    /// `false` after the undo of a run whose changes [could not be told](super::RunReport::is_attributed)
-    /// from others'. What others changed while it ran has then been taken back too.
+    /// Returns `false` after the undo of a run whose changes [could not be
+    /// distinguished](super::RunReport::is_attributed) from those of other processes. The undo has
+    /// then also reverted what other processes changed during the run.
     pub fn is_attributed(&self) -> bool {
         self.is_attributed
     }
 
-    /// The checkpoint of what it replaced, under [`RollbackMode::Save`]. Restoring that reverses a
-    /// restore, and undoing it reverses an undo. An undo that changes nothing saves nothing.
+    /// The checkpoint of the entries that were replaced, under [`RollbackMode::Save`]. To reverse a
+    /// restore, restore this checkpoint. To reverse an undo, undo this checkpoint. An undo that
+    /// changes nothing saves no checkpoint.
     pub fn saved(&self) -> Option<&Checkpoint> {
         self.saved.as_ref()
     }
@@ -95,7 +98,7 @@ impl Rollback {
     }
 }
 
-/// What [`Checkpoints::restore`] has to report.
+/// The result of [`Checkpoints::restore`].
 #[derive(Clone, Debug)]
 pub struct Restored {
     undo: Checkpoint,
@@ -103,12 +106,13 @@ pub struct Restored {
 }
 
 impl Restored {
-    /// The checkpoint of the tree, or of the restored paths, from just before.
+    /// The checkpoint of the tree, or of the restored paths, taken just before the restore.
+    /// Restoring this checkpoint reverses the restore.
     pub fn undo(&self) -> &Checkpoint {
         &self.undo
     }
 
-    /// What it removed, replaced and brought back.
+    /// The entries that were removed, replaced or brought back.
     pub fn changes(&self) -> &Diff {
         self.applied.changes()
     }
@@ -124,7 +128,7 @@ struct Prepared {
     name: String,
     plan: ApplyPlan,
     saved: Option<Checkpoint>,
-    /// The git directories that are left alone.
+    /// The git directories that are left unchanged because of a conflict.
     git_conflicts: Vec<PathBuf>,
     shared_refs: Vec<SharedRef>,
     is_attributed: bool,
@@ -153,22 +157,24 @@ impl<'t> Transaction<'_, 't> {
 }
 
 impl Checkpoints {
-    /// Makes the tree what the checkpoint `name` holds, as [`Sandbox::restore`](crate::Sandbox::restore)
-    /// does: **whatever is not in it is removed**, unless it is excluded or hidden. With `paths`, only
-    /// at and beneath those. To keep later work, use [`undo`](Self::undo).
+    /// Makes the tree match the checkpoint `name`, as [`Sandbox::restore`](crate::Sandbox::restore)
+    /// does: **whatever is not in the checkpoint is removed**, unless it is excluded or hidden. If
+    /// `paths` is not empty, only the entries at and beneath those paths are restored. To keep
+    /// later work, use [`undo`](Self::undo).
     ///
-    /// First it saves the tree, or those paths, and verifies the stored data of all that will change.
-    /// The result is synced.
+    /// Before changing anything, it saves the tree, or those paths, as a new checkpoint, and
+    /// verifies the stored data of every entry that will change. The changes are synced to disk.
     ///
     /// # Errors
-    /// Those of [`diff`](Self::diff), before the tree is touched. Then those of `Sandbox::restore`,
-    /// after which restoring the newest in the [`list`](Self::list) undoes what was done.
+    /// Those of [`diff`](Self::diff), which leave the tree unchanged, and those of
+    /// `Sandbox::restore`, which can leave it partly restored. To reverse a partial restore,
+    /// restore the newest checkpoint in the [`list`](Self::list).
     pub fn restore(&self, name: &str, paths: &[PathBuf]) -> Result<Restored> {
         let Rollback { saved, applied, .. } = self.restore_with(name, paths, RollbackMode::Save)?;
         Ok(Restored { undo: saved.expect("a restore that saves has a checkpoint"), applied })
     }
 
-    /// [`restore`](Self::restore) in another `mode`, with a fuller report.
+    /// Like [`restore`](Self::restore), but takes a `mode` and returns a fuller report.
     ///
     /// # Errors
     /// Those of `restore`.
@@ -186,20 +192,21 @@ impl Checkpoints {
         })
     }
 
-    /// Takes back what the [`Run`](super::Run) `name` changed, or else the last run. With `paths`, only
-    /// at and beneath those. What others changed, during the run or after it, stays: a path that both
-    /// have changed is a [conflict](Rollback::conflicts).
+    /// Reverts the changes of the [`Run`](super::Run) `name`, or else of the last run. If `paths`
+    /// is not empty, only the changes at and beneath those paths are reverted. Changes that other
+    /// processes made, during the run or after it, are kept. A path that both the run and another
+    /// process changed is a [conflict](Rollback::conflicts).
     ///
     /// Like a restore, it first saves and verifies what will change, and syncs the result.
     ///
     /// # Errors
-    /// Those of [`restore`](Self::restore). [`InvalidInput`](ErrorKind::InvalidInput) if `name` is not
-    /// a run that has finished, or what an undo saved.
+    /// Those of [`restore`](Self::restore). [`InvalidInput`](ErrorKind::InvalidInput) if `name` is
+    /// neither a finished run nor a checkpoint that an undo saved.
     pub fn undo(&self, name: Option<&str>, paths: &[PathBuf]) -> Result<Rollback> {
         self.undo_with(name, paths, RollbackMode::Save)
     }
 
-    /// [`undo`](Self::undo) in another `mode`.
+    /// Like [`undo`](Self::undo), but takes a `mode`.
     ///
     /// # Errors
     /// Those of `undo`.
@@ -254,7 +261,8 @@ impl Checkpoints {
         })?;
         applied.conflicts.extend(git_conflicts);
         if purpose == Purpose::Restore {
-            // A restore has no conflicts but directories that hold entries which it does not cover.
+            // A restore's only conflicts are directories that it could not remove, because they
+            // hold entries that it does not cover. Report those as skipped.
             applied.skipped.append(&mut applied.conflicts);
         } else if let Some(saved) = &saved {
             let claim = |set: &mut ChangeSet| {
@@ -376,13 +384,15 @@ fn not_undoable(record: &CheckpointRecord) -> TreeFailure {
     about(&record.name, Cause::new(ErrorKind::InvalidInput, why))
 }
 
-/// Reads back what the plan will write and, if that has been saved, what it will replace. Either may
-/// have been stored long ago.
+/// Verifies the stored contents of each file that the plan will write and, if the plan has been
+/// saved, of each file that it will replace. Objects are shared between checkpoints, so even a file
+/// that was just saved may rely on an old, damaged object.
 fn verify(store: &dyn Lookup, plan: &ApplyPlan) -> Result<(), TreeFailure> {
     let set = &plan.changes;
     for (index, cover) in set.covers_in(&plan.selection).into_iter().enumerate() {
         let files = [0, 1].map(|side| set.sides[side].file(set.nodes[index].inos[side]));
-        // A file that git has rewritten since the run is saved with other bytes than the run left.
+        // `files[0]` is the version that the run left. If git has rewritten the file since, the
+        // newer contents were saved instead, and the store may not have this version.
         let is_stored = |file| io::Result::Ok(plan.is_saved && store.has(&blob_of(file)?.digest)?);
         let read = || {
             let replaced = files[0].filter(|&file| is_stored(file).unwrap_or(true));

@@ -15,8 +15,9 @@ use crate::{Operation, Result, Sandbox};
 
 /// A run that can be undone, from [`Checkpoints::start_run`].
 ///
-/// What is changed through [`sandbox`](Self::sandbox), by its commands or by library calls, is the
-/// run's. [`Checkpoints::undo`] takes that back, and leaves what others changed meanwhile or later.
+/// Every change made through [`sandbox`](Self::sandbox), by a command or by a library call, belongs
+/// to the run. [`Checkpoints::undo`] reverts those changes, and keeps the changes that others made
+/// during the run or after it.
 ///
 /// ```
 /// use beneath::Sandbox;
@@ -42,7 +43,7 @@ pub struct Run {
     shared_refs: Option<SharedRefs>,
 }
 
-/// What [`Run::finish`] has to report.
+/// The result of [`Run::finish`].
 #[derive(Clone, Debug)]
 pub struct RunReport {
     changes: Diff,
@@ -58,13 +59,14 @@ impl RunReport {
         &self.changes
     }
 
-    /// What other programs changed meanwhile. An undo leaves it.
+    /// What other programs changed during the run. An undo keeps these changes.
     pub fn other_changes(&self) -> &Diff {
         &self.other_changes
     }
 
-    /// Whether the run's changes could be told from others'. That takes a broker that sees every
-    /// change of each command. If not, [`changes`](Self::changes) has all that changed meanwhile.
+    /// Whether the run's changes could be distinguished from those of other programs. That requires
+    /// a broker that sees every change of each command. If `false`, [`changes`](Self::changes) has
+    /// everything that changed during the run.
     pub fn is_attributed(&self) -> bool {
         self.is_attributed
     }
@@ -103,8 +105,9 @@ impl Checkpoints {
         })
     }
 
-    /// Adds to the checkpoint `name` how the tree is now. `claim` chooses the changes that are to be
-    /// undone with it, and returns `false` if it cannot tell.
+    /// Scans the tree, and stores the result as the `Ending` of the checkpoint `name`. `claim`
+    /// marks the changes that an undo of that checkpoint should revert, and returns `false` if it
+    /// cannot tell which they are.
     pub(super) fn record_ending(
         &self,
         store: &mut Writer<'_>,

@@ -16,22 +16,22 @@ use crate::snapshot::{
 use crate::vfs::{Context, Identity, ListingOrder, TreeFailure, path};
 use crate::{ErrorKind, FileType, Metadata};
 
-/// What a scan is given.
 pub(super) struct ScanInputs<'a> {
-    /// A file that is known is not read again, so `put` must have had its objects.
+    /// The stat cache. A file found in it is not read or passed to `put`, so if `put` stores
+    /// objects, the store must already have that file's objects.
     pub(super) known: &'a mut KnownInodes,
     /// Stores an object, or only hashes it.
     pub(super) put: &'a mut dyn FnMut(&[u8]) -> io::Result<Digest>,
     pub(super) store_dir: Option<FileId>,
     pub(super) progress: Progress,
-    /// Its error ends the scan.
+    /// Reports progress. If it returns an error, the scan ends with that error.
     pub(super) report: &'a dyn Fn(Progress) -> io::Result<()>,
 }
 
 struct Scanner<'a> {
     scan: ScanInputs<'a>,
     stat_cache: StatCache,
-    /// The files with several names, so that each is read once.
+    /// The files with several hard links that have been read, so that each is read only once.
     shared: HashMap<FileId, (InodeRecord, Blob)>,
     entries: Vec<ManifestEntry>,
 }
@@ -89,7 +89,8 @@ impl Recorder for Scanner<'_> {
     const ORDER: ListingOrder = ListingOrder::ByName;
 
     fn examine_dir(&mut self, dir: &Visited<'_>) -> Result<InodeRecord, Cause> {
-        // The store's path has been checked, but a bind mount or a move could have brought it here.
+        // The store's path was checked when it was opened, but a bind mount or a rename could still
+        // put the store inside the tree.
         if Some(dir.found.id) == self.scan.store_dir {
             return Err(Cause::new(ErrorKind::InvalidInput, "the checkpoint store is in the tree"));
         }

@@ -8,7 +8,7 @@ use crate::audit::Record;
 use crate::error::Cause;
 use crate::{Error, ErrorKind, Operation, Result, Sandbox};
 
-/// A grant to put to the user. Requires the `network` feature.
+/// A grant that the user can be asked to approve. Requires the `network` feature.
 ///
 /// Build one from the path or the host that a command lacked, as reported by
 /// [`Refusal::missing_grant`](super::Refusal::missing_grant) or

@@ -13,12 +13,13 @@ use crate::state::{self, StateDir};
 use crate::vfs::path;
 use crate::{Error, Operation, Result, Sandbox, ambient};
 
-/// The subdirectory that commands are granted. The file beside it, which names the root, is not.
+/// The subdirectory of a cache that commands are granted. They are not granted the `ROOT` file
+/// beside it, which holds the root's path.
 const FILES: &str = "files";
 const ROOT: &str = "root";
 
-/// Each variable, and the subdirectory that it names. Go, uv, pip, pre-commit, ccache, Deno and
-/// Yarn 1 all derive their caches from `XDG_CACHE_HOME`.
+/// The environment variables that point tools at the cache, each with its subdirectory. Go, uv,
+/// pip, pre-commit, ccache, Deno and Yarn 1 all derive their caches from `XDG_CACHE_HOME`.
 const VARIABLES: &[(&str, &str)] = &[
     ("XDG_CACHE_HOME", "xdg"),
     ("BUN_INSTALL_CACHE_DIR", "bun"),
@@ -94,8 +95,9 @@ fn open(all: &Path, root: &Path) -> io::Result<PathBuf> {
     Ok(dir.join(FILES))
 }
 
-/// Keeps a command out of the branches, and from changing the caches. Then gives it its own cache,
-/// if `wants_cache`. A command whose writable paths hold all the caches gets none.
+/// Adjusts a command's request and sandbox for the state directory. The directory of branches is
+/// hidden if the command could read it, and the directory of caches if the command could write it.
+/// If `wants_cache`, the command is then granted its root's cache, unless the caches were hidden.
 pub(super) fn with_state<'a>(
     mut request: Cow<'a, CommandRequest>,
     sandbox: &Sandbox,
@@ -127,7 +129,8 @@ pub(super) fn with_state<'a>(
     {
         let request = request.to_mut();
         let variables = &mut request.environment.extra;
-        // The user's own package caches are read-only, so a command that may reach a registry uses this one.
+        // A toolchain points these variables at the user's own package caches, which are read-only.
+        // If the command may reach the registry, use the writable private cache instead.
         let allows = |domain| request.network_grants.hosts.iter().any(|host| host.contains(domain));
         if allows("golang.org") {
             variables.remove(OsStr::new("GOMODCACHE"));
@@ -140,7 +143,8 @@ pub(super) fn with_state<'a>(
         for (name, within) in VARIABLES {
             variables.entry(name.into()).or_insert_with(|| dir.join(within).into());
         }
-        // uv warns each time that it cannot hard-link from its cache into the root.
+        // Tell uv to copy. Otherwise it warns on each run that it cannot hard-link from its cache
+        // into the root.
         variables.insert("UV_LINK_MODE".into(), "copy".into());
         request.grants.push(Grant {
             path: dir,
@@ -151,7 +155,8 @@ pub(super) fn with_state<'a>(
     Ok((request, hiding))
 }
 
-/// Lets cargo in the cache at `dir` find the user's settings, such as a registry's mirror.
+/// Links the user's cargo settings, such as a registry's mirror, into the `CARGO_HOME` of the cache
+/// at `dir`.
 fn link_cargo_config(dir: &Path, cargo_home: &Path) {
     let Ok(cache) = Sandbox::new(dir) else { return };
     _ = cache.create_dir("cargo");

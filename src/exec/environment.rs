@@ -43,7 +43,7 @@ pub(super) struct Environment {
     cleared: bool,
     /// The variables that the caller set, or removed (`None`).
     changes: BTreeMap<OsString, Option<OsString>>,
-    /// What toolchains add to the defaults.
+    /// The variables that toolchains, the cache and the certificate grants add to the defaults.
     pub(super) extra: Variables,
     pub(super) extra_path: Vec<PathBuf>,
     /// Options for the JVM, such as `-Dname=value`, unquoted. They go into `JAVA_TOOL_OPTIONS`

@@ -1,10 +1,10 @@
-//! Why a launch fails.
+//! Constructors for the errors with which a launch fails.
 
 use std::{fmt, io};
 
 use crate::error::{Cause, ErrorKind};
 
-/// A refusal of unusable input.
+/// An `InvalidInput` error that counts as a refusal by the sandbox.
 pub(super) fn invalid(message: String) -> Cause {
     Cause::new(ErrorKind::InvalidInput, message)
 }

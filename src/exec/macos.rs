@@ -156,12 +156,12 @@ fn isolate(command: &mut std::process::Command, limits: &CommandLimits) {
         (Resource::Fsize, limits.file_size),
         (Resource::Nofile, limits.open_files),
     ];
-    // SAFETY: takes no argument.
+    // SAFETY: `getdtablesize` takes no arguments and has no preconditions.
     let descriptors = unsafe { libc::getdtablesize() };
     let prepare = move || {
         rustix::process::setsid()?;
         for fd in 3..descriptors {
-            // SAFETY: takes no pointer, and a number that is not open only returns an error.
+            // SAFETY: `F_SETFD` takes no pointer, and only fails with `EBADF` if `fd` is not open.
             unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) };
         }
         for (resource, limit) in limits.into_iter().filter(|(_, limit)| limit.is_some()) {
@@ -173,8 +173,8 @@ fn isolate(command: &mut std::process::Command, limits: &CommandLimits) {
     unsafe { command.pre_exec(prepare) };
 }
 
-/// Tests once whether `sandbox-exec` works. It reports its own failure only as an exit code, which
-/// could not be told apart from a command's.
+/// Tests once whether `sandbox-exec` works. `sandbox-exec` reports its own failure only as an exit
+/// code, which in a real launch could not be told apart from the command's.
 fn dry_run() -> Availability {
     static AVAILABILITY: std::sync::OnceLock<Availability> = std::sync::OnceLock::new();
     let attempt = || {

@@ -20,12 +20,12 @@
 //! required guarantees cannot hold does not run, and every result carries an [`Enforcement`] that
 //! says which held. [`Support::probe`] reports what the host can enforce without running a command.
 //!
-//! Do not change this process's user or groups while a command runs. The C library repeats such a
-//! call on the thread that checks the command's system calls, and aborts if it fails there.
+//! Do not change this process's user or groups while a command runs. The C library repeats a call
+//! such as `setuid` on every thread, including those that check the command's system calls, and
+//! aborts the process if the call fails on one of them.
 //!
-//! Linux on x86-64 is tested. On AArch64 only the handling of signals is, in an emulator. macOS is
-//! only type-checked. Any other platform
-//! refuses every command.
+//! Linux on x86-64 is tested. On AArch64, only signal handling is tested, in an emulator. macOS is
+//! only type-checked. Any other platform refuses every command.
 
 // On platforms that refuse every command, a command's configuration is built but never read.
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]

@@ -159,7 +159,8 @@ impl Plan<'_> {
         guarantees
     }
 
-    /// The command's own limit, or that of a policy if it is lower.
+    /// Returns the limit on file size: the lowest of the command's own limit and the quotas of the
+    /// writable mounts.
     pub(super) fn max_file_size(&self) -> Option<u64> {
         let writable = self.mount_plan.mounts.iter().filter(|mount| !mount.read_only);
         let of_policies =

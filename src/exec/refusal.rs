@@ -1,4 +1,4 @@
-//! What a command was refused.
+//! The system calls and connections of a command that were refused.
 
 use std::collections::VecDeque;
 use std::fmt;

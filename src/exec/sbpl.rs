@@ -173,7 +173,7 @@ mod tests {
 
     use super::*;
 
-    /// Splits a profile as its reader would: the code, and the decoded string literals.
+    /// Splits a profile as Seatbelt's parser would, into the code and the decoded string literals.
     fn read(profile: &str) -> (String, Vec<String>) {
         let (mut code, mut strings) = (String::new(), Vec::new());
         let mut rest = profile.chars();

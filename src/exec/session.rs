@@ -9,10 +9,10 @@ use crate::Sandbox;
 
 /// A run of commands that share one private `HOME`, temporary directory and loopback.
 ///
-/// Each command keeps its own timeout, output and exit status. A process that it leaves in the
-/// background runs on, and a later command can connect to it or `kill` it. Dropping the session
-/// kills every process, waits until all are gone, and removes the private directory. Nothing
-/// outlives this process either, and two sessions cannot reach each other.
+/// Each command has its own timeout, output and exit status. A process that a command leaves in the
+/// background keeps running, and a later command can connect to it or `kill` it. Dropping the
+/// session kills every process, waits until all are gone, and removes the private directory. The
+/// session's processes also die if this process dies. Two sessions cannot reach each other.
 ///
 /// ```
 /// # if cfg!(not(target_os = "linux")) { return Ok(()); }
@@ -25,8 +25,8 @@ use crate::Sandbox;
 /// ```
 ///
 /// The first command sets the session up, and fixes its tier, its user and its published ports.
-/// Commands can influence each other through what they share, so give a secret only to a session
-/// whose every command may have it. On macOS, commands share only the directory.
+/// Commands can influence each other through what they share, so give a secret to one command only
+/// if every command of the session may have it. On macOS, commands share only the directory.
 #[derive(Debug)]
 pub struct Session {
     defaults: Command,

@@ -185,7 +185,8 @@ impl fuser::Filesystem for Filesystem {
         _: Option<LockOwner>, reply: ReplyData,
     ) {
         self.data(reply, |server| {
-            // The kernel takes a short reply for the end of the file.
+            // The kernel treats a short reply as the end of the file, so read until the buffer is
+            // full.
             let (file, mut data, mut filled) = (server.file(node, handle)?, vec![0; size as usize], 0);
             while filled < data.len() {
                 match file.read_at(&mut data[filled..], offset + filled as u64)? {

@@ -32,8 +32,8 @@ impl Sandbox {
     /// confine the code that uses the path; [`command`](Self::command) does. FIFOs, sockets and devices
     /// cannot be made there, and `sync` and `syncfs` are recorded only if a `command` calls them.
     ///
-    /// Two directories that show one tree share no locks, so opening a file for writing in one fails with
-    /// `EBUSY` while it is open for writing in the other.
+    /// Two served directories of one tree share no file locks. So opening a file for writing in one
+    /// fails with `EBUSY` while the file is open for writing in the other.
     ///
     /// # Errors
     /// [`Unsupported`](ErrorKind::Unsupported), with the remedy, if this user cannot mount FUSE.
@@ -51,11 +51,12 @@ impl Sandbox {
     }
 
     /// Returns this sandbox with each mount that is in memory, or has faults, replaced by a served
-    /// directory. The result is kept, because commands share locks and mappings only on one mount.
+    /// directory. The result is cached, because commands share file locks and memory mappings only
+    /// if they use the same FUSE mount.
     #[cfg(feature = "exec")]
     pub(crate) fn for_commands(&self) -> Result<Self, Cause> {
         let mut kept = self.served.lock().unwrap_or_else(PoisonError::into_inner);
-        // After `fork`, the mounts show the parent's copy of the tree.
+        // After `fork`, the cached mounts show the parent's copy of the tree, so serve new ones.
         if kept.as_ref().is_none_or(|(creator, _)| *creator != std::process::id()) {
             let served = self.vfs().with_served_mounts(self.volumes.is_intercepted, |alone| {
                 let served = Served::start(&self.with_vfs(alone))?;

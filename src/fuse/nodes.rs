@@ -20,7 +20,8 @@ struct KnownInode {
     names: Vec<Name>,
 }
 
-/// A file keeps its number for as long as it has a link, since programs compare `st_ino`.
+/// The table of known inodes. A file keeps its inode number for as long as it has a link, since
+/// programs compare `st_ino`.
 pub(super) struct Nodes {
     nodes: HashMap<INodeNo, KnownInode>,
     by_id: HashMap<FileId, INodeNo>,
@@ -79,7 +80,7 @@ impl Nodes {
         Some(node.id)
     }
 
-    /// Forgets a file that has lost its last link, whose id a filesystem on disk may use again.
+    /// Forgets a file that has lost its last link, since a filesystem on disk may reuse its id.
     pub(super) fn retire(&mut self, id: FileId) {
         let node = self.by_id.remove(&id).and_then(|number| self.nodes.remove(&number));
         node.iter().flat_map(|node| &node.names).for_each(|name| _ = self.by_name.remove(name));

@@ -94,7 +94,8 @@ pub(super) struct Server {
     /// What each open directory held when it was last read from the start.
     listings: HashMap<FileHandle, Vec<Listed>>,
     last_handle: u64,
-    /// The user who owns the files in memory, and this process's user, who is shown in that place.
+    /// The owner of the files in memory, and this process's user. The server reports the second
+    /// wherever a file has the first.
     owners: [Owner; 2],
 }
 
@@ -102,7 +103,8 @@ impl Server {
     pub(super) fn new(sandbox: &Sandbox) -> Self {
         let process = Owner { uid: geteuid().as_raw(), gid: getegid().as_raw() };
         Self {
-            // The kernel follows symlinks itself, so one in a path here means that a name has changed.
+            // The kernel resolves symlinks before it sends a request, so a symlink in a path here
+            // means that another handle has replaced an entry.
             sandbox: sandbox.no_symlinks(),
             clock: sandbox.volumes.clock(),
             nodes: Nodes::new(),
@@ -136,7 +138,8 @@ impl Server {
         Ok(&self.files.get(&(node.0, handle.0)).ok_or(Errno::EBADF)?.file)
     }
 
-    /// Writes at the file's real end. The kernel's offset misses what other handles have appended.
+    /// Writes at the file's real end. The offset that the kernel sends may be stale, since other
+    /// handles can append to the file.
     pub(super) fn append(&self, node: INodeNo, handle: FileHandle, data: &[u8]) -> Result<usize> {
         let OpenFile { file, appends, .. } =
             self.files.get(&(node.0, handle.0)).ok_or(Errno::EBADF)?;
@@ -147,7 +150,7 @@ impl Server {
         }?)
     }
 
-    /// Any open file of `node`, which still works after the last name has been removed.
+    /// Returns any open file of `node`. Unlike a path, it still works after the file is unlinked.
     fn any_file(&self, node: INodeNo) -> Option<&File> {
         self.files.range((node.0, 0)..=(node.0, u64::MAX)).next().map(|(_, open)| &open.file)
     }
@@ -263,7 +266,8 @@ impl Server {
         options.read(mode != libc::O_WRONLY).write(mode != libc::O_RDONLY).append(appends(flags));
         match (self.path(node), self.any_file(node)) {
             (Ok(path), _) => self.keep(node, self.sandbox.open_with(path, &options)?, flags),
-            // A file that has no name is reopened through `/dev/fd`, with no more rights than it has.
+            // An unlinked file is being reopened through `/dev/fd`. Duplicate an open file, which
+            // keeps that file's access mode whatever `flags` asks for.
             (Err(_), Some(file)) => self.keep(node, file.try_clone()?, flags & !libc::O_APPEND),
             (Err(failure), None) => Err(failure),
         }
@@ -282,7 +286,8 @@ impl Server {
         let path = self.child(parent, name)?;
         let file = without_umask(|| self.sandbox.open_with(path, &options))?;
         let mut found = file.metadata()?;
-        // On disk this process's umask has been applied too, which the caller does not have.
+        // On disk, the server's own umask has been applied too. Undo that, since only the caller's
+        // umask should count.
         if found.permissions.mode() != mode & 0o777 {
             file.set_permissions(Permissions::from_mode(mode & 0o777))?;
             found = file.metadata()?;
@@ -305,7 +310,8 @@ impl Server {
         self.lookup(parent, name)
     }
 
-    /// Calls `remove`, which takes away the name at its path, and updates the nodes.
+    /// Calls `remove`, which must remove or replace the entry at the path that it is given, and
+    /// updates the nodes.
     pub(super) fn remove(
         &mut self,
         parent: INodeNo,

@@ -9,8 +9,9 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 
 /// Waits for `SIGTERM` or for the end of its input, and then removes the mount at `$1`.
 ///
-/// A dying process that has mapped one of its own served files waits for the dead server, and closes
-/// no descriptor. So the signal is needed besides the pipe, and the connection is aborted first.
+/// The pipe alone is not enough. A dying process that has mapped one of its own served files waits
+/// for the dead server before it closes its descriptors, so the pipe stays open. The script aborts
+/// the FUSE connection before it unmounts, which ends that wait.
 const SCRIPT: &str = r#"
 trap : TERM
 echo

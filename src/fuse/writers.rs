@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use crate::metadata::FileId;
 
-/// The kernel reports a `close` only afterwards, so a claim waits this long for the last one to end.
+/// How long a claim waits for the file's writers on another mount to go away. The kernel sends
+/// `FUSE_RELEASE` after `close` has returned, so a closed file may still be in the table.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
 
 /// For each file, the thread that serves its writers' mount, and the number of writers.
@@ -23,7 +24,7 @@ fn table() -> MutexGuard<'static, Table> {
     WRITERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// One open file's claim.
+/// Marks a file as open for writing through the current thread's mount, until it is dropped.
 pub(super) struct Writer(FileId);
 
 impl Writer {

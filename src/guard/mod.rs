@@ -1,5 +1,5 @@
-//! What commands and tools may not leave behind by default: files that make the user's own programs
-//! run something outside the sandbox.
+//! The default guards, which stop commands and tools from writing files that make the user's own
+//! programs run something outside the sandbox.
 
 pub(crate) mod git;
 mod settings;
@@ -22,17 +22,19 @@ impl Default for Guards {
     }
 }
 
-/// The places outside the sandbox that a command may use, and so may tell git about.
+/// The paths outside the sandbox that a command may access. The git guard lets the command name
+/// these paths in git's files.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Outside {
-    /// Where a repository may borrow objects.
+    /// Directories that `objects/info/alternates` may point into.
     pub(crate) readable: Vec<PathBuf>,
-    /// Where a repository may have a linked worktree.
+    /// Directories in which a repository may have a linked worktree.
     pub(crate) writable: Vec<PathBuf>,
 }
 
 impl Guards {
-    /// `sandbox` with the guards, for changes that are checked as they are made.
+    /// Returns `sandbox` with the guards added, for a tool or a brokered command, whose changes are
+    /// checked one at a time.
     pub(crate) fn apply(self, sandbox: &Sandbox, outside: Outside) -> Result<Sandbox, Cause> {
         let guarded = self.protect_settings(sandbox)?;
         if !self.git || sandbox.is_read_only() {
@@ -41,7 +43,8 @@ impl Guards {
         Ok(guarded.with_vfs(git::guard(guarded.vfs(), outside)))
     }
 
-    /// `sandbox` with patterns that protect what exists now, for a command that has no broker.
+    /// Returns `sandbox` with the guards added as patterns, for a command that has no broker. Only
+    /// the files that exist at launch are then protected.
     #[cfg(feature = "exec")]
     pub(crate) fn apply_as_patterns(self, sandbox: &Sandbox) -> Result<Sandbox, Cause> {
         let guarded = self.protect_settings(sandbox)?;

@@ -1,4 +1,5 @@
-//! The settings of agents and editors that run a program, or lift a permission, without being asked.
+//! The settings guard. It protects the settings files that can make an agent or an editor run a
+//! program, or grant a permission, without asking the user.
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -8,8 +9,8 @@ use crate::vfs::Vfs;
 use crate::vfs::policy::PolicyLayer;
 use crate::{Policy, ambient};
 
-/// From the top of the root. A checkout that changes one of these fails, so the list is short, and
-/// `profiles/agent.toml` has the rest.
+/// The protected files, relative to the root. A git checkout that changes one of them fails, so the
+/// list is kept short. `profiles/agent.toml` protects more files.
 const FILES: &[&str] = &[
     ".claude/settings.json",
     ".claude/settings.local.json",
@@ -26,14 +27,15 @@ const FILES: &[&str] = &[
     "opencode.json",
 ];
 
-/// Compiled once, since each launch and each change by a tool needs them.
+/// The patterns for `FILES`. They are compiled once, since every launch and every change by a tool
+/// needs them.
 static PATTERNS: LazyLock<PolicyLayer> = LazyLock::new(|| {
     let policy = FILES.iter().fold(Policy::new(), |all, file| all.protect(format!("/{file}")));
     PolicyLayer::new(&policy, b"").expect("the patterns are constant and well formed")
 });
 
-/// Protects the files at the top of `vfs`. Where the user has made one a symlink, or its directory,
-/// the file that it leads to is protected too.
+/// Returns `vfs` with `FILES` protected. If one of the files or its directory is a symlink, the
+/// symlink's target is protected too.
 pub(super) fn protect(vfs: &Vfs) -> Result<Vfs, Cause> {
     let mut targets = Policy::new();
     targets.sources.extend(vfs.writable_host_paths().iter().flat_map(|root| link_targets(root)));

@@ -1,4 +1,5 @@
-//! Deciding which of the differences between the two ends of a run are the run's own.
+//! Decides which of the differences between the snapshots before and after a run were made by the
+//! run.
 
 use std::collections::HashSet;
 
@@ -11,28 +12,31 @@ use crate::vfs::path;
 /// What is known about one path of the change set.
 #[derive(Clone, Copy)]
 struct Trace {
-    /// Its nodes in the journal and in the watcher's counts.
+    /// The path's node in the journal. `observed` is its node in the watcher's counts.
     noted: Option<usize>,
     observed: Option<usize>,
     is_displaced: bool,
-    /// If the run moved it or a directory above it, what its old path held when the run began.
+    /// `Some` if the run moved the entry, or one of its ancestors, to this path. The inner value is
+    /// the inode that the entry's old path had in the snapshot before the run.
     origin: Option<Option<Ino>>,
     has_other_writer: bool,
-    /// Whether the watcher could not see if there was another writer.
+    /// Whether the watcher did not cover this path, so that another writer would go unnoticed.
     is_unwatched: bool,
 }
 
 impl Journal {
-    /// Takes the changes that are the run's, leaves those that are not, and contests each entry that
-    /// both the run and someone else have changed. Returns how many more files it contests because the
-    /// watcher could not see them.
+    /// Sets the choice for each entry of `set`: `Take` if the run changed it, `Leave` if the run
+    /// did not, and `Contest` if both the run and another process did. A file that the run changed
+    /// is also contested if the watcher did not cover it. Returns the number of such files.
     pub(crate) fn claim(&self, set: &mut ChangeSet, observed: &Observed) -> usize {
         let (noted, [before, after]) = (self.noted(), &set.sides);
         let (paths, unmarked, mut traces) = (&noted.paths, Marks::default(), Vec::<Trace>::new());
         let at_start = |path: &[u8]| {
             path::names(path).try_fold(Ino::ROOT, |dir, name| before.child(Some(dir), name))
         };
-        // On each side, the files that the run wrote, and those that it changed a name of.
+        // Both sets hold `(side, inode)` pairs, where side 0 is the snapshot before the run and
+        // side 1 the one after. `written` has the files that the run wrote, and `renamed` has those
+        // for which the run added or removed a name.
         let mut written = HashSet::<_>::from_iter(
             noted.unlinked.iter().filter_map(|path| Some((0, at_start(path)?))),
         );
@@ -61,7 +65,8 @@ impl Journal {
             trace.origin = marks.origin.as_deref().map(at_start).or(trace.origin);
             let seen = trace.observed.map(|node| observed.0[node]).unwrap_or_default();
             trace.is_unwatched |= seen.is_unwatched;
-            // `IN_ATTRIB` is also reported for `touch`, so it counts only beside a lasting change.
+            // `touch` also causes `IN_ATTRIB`, so count that event as another writer's change only
+            // if the mode or the attributes really differ.
             let has_new_attributes = || {
                 let inos = [trace.origin.flatten().or(node.inos[0]), node.inos[1]];
                 let [old, new] = [0, 1].map(|side| {
@@ -73,7 +78,9 @@ impl Journal {
             };
             let mut has_other_writer = seen.writes.exceed(marks.writes)
                 || (seen.writes.exceed_in_attributes(marks.writes) && has_new_attributes());
-            // A ref that someone else made and the run then packed is in neither snapshot as a file.
+            // If another process created a ref and the run then moved it into `packed-refs`, the
+            // ref's own file is in neither snapshot. So a write to `refs` counts as one to
+            // `packed-refs`.
             if *node.name == *b"packed-refs"
                 && let Some(dir) = traces.get(node.parent)
                 && let Some(refs) = dir.observed.and_then(|dir| observed.0.child(dir, b"refs"))
@@ -109,7 +116,7 @@ impl Journal {
             }
         }
         let mut unwatched = 0;
-        // A write through one name of a file changes every name.
+        // A write through one hard link changes the file under all its names, so claim those too.
         for ((node, choice), trace) in set.nodes.iter().zip(&mut set.choices).zip(traces) {
             let inos = [trace.origin.unwrap_or(node.inos[0]), node.inos[1]];
             let mut files = (0..2).filter_map(|side| Some((side, inos[side]?)));

@@ -23,7 +23,8 @@ use crate::vfs::{is_own_temp_name, path};
 /// The watcher's thread reads events in batches, so that a busy command does not wake it for each.
 const BATCH_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
-/// Watches until it is stopped or dropped. It holds `None` if no inotify instance could be had.
+/// Counts the inotify events in a tree until it is stopped or dropped. It holds `None` if inotify
+/// or the thread could not be started, and then reports the whole tree as unwatched.
 pub(crate) struct Watcher(Option<WatcherThread>);
 
 struct WatcherThread {
@@ -34,11 +35,11 @@ struct WatcherThread {
     thread: JoinHandle<io::Result<()>>,
 }
 
-/// Lets the journal count the pending events before a change of the run returns.
+/// Lets the journal read the pending inotify events before the run's call that caused them returns.
 ///
-/// The kernel merges equal events that are next to each other in the queue, so two writes of the run
-/// would count as one, and hide a write by someone else. A new directory must also be watched before
-/// the run writes in it.
+/// The kernel merges identical events that are adjacent in the queue. If the queue were not
+/// drained, two writes by the run could count as one, and the shortfall would hide a write by
+/// another process. Draining also adds the watch on a new directory before the run writes in it.
 pub(crate) struct EventQueue(Weak<Inotify>);
 
 struct Inotify {
@@ -49,13 +50,13 @@ struct Inotify {
 struct EventCounter {
     root: PathBuf,
     paths: PathTree<Seen>,
-    /// The node of each watch descriptor.
+    /// Maps each watch descriptor to its directory's node in `paths`.
     watches: HashMap<i32, usize>,
     max_watches: usize,
     moving: Option<MovedFrom>,
 }
 
-/// The last `IN_MOVED_FROM`.
+/// The latest `IN_MOVED_FROM`, kept to be paired with the `IN_MOVED_TO` that has the same cookie.
 struct MovedFrom {
     cookie: u32,
     node: usize,
@@ -63,7 +64,8 @@ struct MovedFrom {
 }
 
 impl Watcher {
-    /// Watches the directories `dirs`, which are relative to the host path `root`, and new ones.
+    /// Starts watching the directories `dirs`, which are relative to the host path `root`.
+    /// Directories that are later created in them are watched too.
     pub(crate) fn start(root: &Path, dirs: Vec<Vec<u8>>) -> Self {
         Self(WatcherThread::start(root, dirs).ok())
     }
@@ -87,7 +89,8 @@ impl EventQueue {
     }
 }
 
-/// Half of the user's limit on watches, which their editor needs too.
+/// Returns half of the user's limit on inotify watches. The rest is left for other programs, such
+/// as the user's editor.
 fn max_watches() -> usize {
     let limit = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches");
     limit.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(8192) / 2
@@ -114,8 +117,9 @@ impl WatcherThread {
     fn stop(mut self) -> Option<PathTree<Seen>> {
         self.stop.write_all(&[0]).ok()?;
         self.thread.join().ok()?.ok()?;
-        // A writer that still has its file open has caused no `IN_CLOSE_WRITE` yet. The last events
-        // are read afterwards, so that a writer that closes meanwhile is not missed.
+        // A writer that still has its file open has caused no `IN_CLOSE_WRITE` yet, so look for
+        // such writers in `/proc`. Drain the queue after that search, so that a writer that closes
+        // its file during the search is still counted.
         let root = self.inotify.counter().root.clone();
         let still_open = open_files::written_beneath(&root, self.began);
         self.inotify.drain();
@@ -149,7 +153,8 @@ impl Inotify {
         let (mut counter, mut buffer) = (self.counter(), [MaybeUninit::uninit(); 8192]);
         let mut events = inotify::Reader::new(&self.fd, &mut buffer);
         while let Ok(event) = events.next() {
-            // After lost events, the counts may be at the wrong paths.
+            // A lost event may be a rename, after which the counts would be at the wrong paths. So
+            // stop counting, and report the whole tree as unwatched.
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) || counter.paths.len() > MAX_PATHS
             {
                 counter.paths[0].is_unwatched = true;
@@ -160,16 +165,18 @@ impl Inotify {
     }
 }
 
-/// Whether this rename is this process's own, and gives events that no call of the command explains.
+/// Returns whether a rename from the name `from` to `to` installs one of this library's temporary
+/// files, and so causes events that the journal has not noted.
 fn is_unexplained(from: &[u8], to: &[u8]) -> bool {
-    // Git replaces `index` and `config` by a rename. The guard's checked copy gives the same events as
-    // git's own file would have given.
+    // Git itself replaces `index` and `config` by a rename, which the journal notes. The guard's
+    // checked copy causes the same events as that rename, so the counts still match.
     is_own_temp_name(from)
         || (from.starts_with(b".beneath-checked-") && !matches!(to, b"index" | b"config"))
 }
 
 impl EventCounter {
-    /// Watches a new directory, and those that were made in it before the watch began.
+    /// Watches the new directory `top`, and any subdirectories that were created before the watch
+    /// was added.
     fn watch_tree(&mut self, inotify: &OwnedFd, top: usize) {
         let mut pending = vec![top];
         while let Some(dir) = pending.pop() {
@@ -182,10 +189,11 @@ impl EventCounter {
         }
     }
 
-    /// Returns the directory's host path if it was not being watched, and now is.
+    /// Adds a watch on `dir`. Returns the directory's host path, or `None` if no new watch was
+    /// added.
     fn watch(&mut self, inotify: &OwnedFd, dir: usize) -> Option<PathBuf> {
         let names = Vec::from_iter(self.paths.ancestors(dir).map(|(_, name)| name));
-        // Git never rewrites an object.
+        // Do not spend watches on `.git/objects`, since git never rewrites an object.
         if names.windows(2).any(|pair| pair == [&b"objects"[..], &b".git"[..]]) {
             return None;
         }
@@ -199,7 +207,8 @@ impl EventCounter {
             false => Err(Errno::NOSPC),
         };
         self.paths[dir].is_unwatched |= matches!(added, Err(Errno::NOSPC | Errno::NOMEM));
-        // The kernel returns the same descriptor each time for one directory.
+        // For a directory that is already watched, `inotify_add_watch` returns the existing
+        // descriptor.
         let descriptor = added.ok().filter(|descriptor| !self.watches.contains_key(descriptor))?;
         self.watches.insert(descriptor, dir);
         Some(host)
@@ -222,7 +231,8 @@ impl EventCounter {
         } else if has(ReadFlags::CREATE | ReadFlags::ISDIR) {
             self.watch_tree(inotify, node);
         } else if has(ReadFlags::MOVED_FROM) {
-            // The entry leaves a new node behind, whether or not its destination is watched.
+            // Park the entry's node under a name that no file can have, and leave an empty node at
+            // the old path. An `IN_MOVED_TO` follows only if the destination is watched.
             let limbo = self.paths.add(0, b"\0moving");
             self.paths.clear(limbo);
             self.paths.swap(node, limbo);

@@ -1,10 +1,12 @@
-//! Which paths a run changed, so that an undo can tell its changes from everyone else's.
+//! Records which paths a run changed, so that an undo can tell the run's changes from those of
+//! other processes.
 //!
 //! ```text
 //! mod        notes each change that the broker or a library call makes for the run
-//! watcher    counts everyone's writes, to find a file that both sides wrote. On Linux, `inotify`
-//!            counts the writes that have ended, and `open_files` those that have not
-//! claims     decides whose each difference between the two ends of the run is
+//! watcher    counts the writes of all processes, to find files that the run and another process
+//!            both wrote. On Linux, `inotify` counts the writers that have closed their file, and
+//!            `open_files` counts those that still have it open
+//! claims     decides who made each difference between the snapshots before and after the run
 //! ```
 
 mod claims;
@@ -28,28 +30,31 @@ use crate::audit::{Outcome, Record, Sink};
 use crate::error::MAX_RECORDED_PATH;
 use crate::vfs::path;
 
-/// Past this many paths the journal gives up, at about 150 MB.
+/// The most paths that the journal records, which take about 150 MB. Beyond this number, the
+/// journal is marked incomplete.
 const MAX_PATHS: usize = 1 << 20;
 const MAX_OUTSIDE: usize = 10_000;
 
-/// One change, at absolute, link-free paths.
+/// One change that the run made. The paths are absolute and contain no symlinks.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(all(feature = "exec", target_os = "linux")), expect(dead_code))]
 pub(crate) enum Touch<'a> {
     /// An entry was made, or changed in a way that inotify does not report as `IN_ATTRIB`.
     Changed(&'a Path),
-    /// An entry's mode, owner, extended attributes or both its times were set, once.
+    /// An entry's mode, owner, extended attributes or both its times were set, which causes one
+    /// `IN_ATTRIB`.
     Attributes(&'a Path),
-    /// A file was opened for writing, once.
+    /// A file was opened for writing, which causes one `IN_CLOSE_WRITE`.
     Opened(&'a Path),
-    /// A file can be written any number of times.
+    /// A file was changed in a way that causes an unknown number of events, so the journal cannot
+    /// detect another writer of it.
     Held(&'a Path),
     Removed(&'a Path),
     Renamed(&'a Path, &'a Path),
     Exchanged(&'a Path, &'a Path),
 }
 
-/// The events that inotify reports for a file. They move with it in a rename.
+/// Counts of the inotify events for one file. When the file is renamed, the counts move with it.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Writes {
     /// `IN_CLOSE_WRITE`.
@@ -58,8 +63,9 @@ pub(crate) struct Writes {
     arrivals: u32,
     /// `IN_ATTRIB`.
     attributes: u32,
-    /// This process has renamed a temporary file over it, as the broker does to install a checked
-    /// file or a private copy. The counts then include events that no call of the command explains.
+    /// Set if this process has renamed a temporary file over the file, as the broker does to
+    /// install a checked file or a private copy. The counts then include events that the journal
+    /// has not noted, so they say nothing about other writers.
     is_uncountable: bool,
 }
 
@@ -67,17 +73,19 @@ impl Writes {
     const ANY: Self =
         Self { closes: u32::MAX, arrivals: u32::MAX, attributes: u32::MAX, is_uncountable: true };
 
-    /// Whether these observed counts show a writer that the `noted` ones do not.
+    /// Returns whether these observed counts include a write or rename that the journal's `noted`
+    /// counts do not, which means that another process wrote the file.
     fn exceed(self, noted: Self) -> bool {
         !self.is_uncountable && (self.closes > noted.closes || self.arrivals > noted.arrivals)
     }
 
-    /// Whether these observed counts show a change of metadata that the `noted` ones do not.
+    /// Like `exceed`, for changes of metadata.
     fn exceed_in_attributes(self, noted: Self) -> bool {
         !self.is_uncountable && self.attributes > noted.attributes
     }
 
-    /// For a file that has just been renamed over one with the `replaced` counts.
+    /// Counts the `IN_MOVED_TO` of a file that has just been renamed, and adds the counts of the
+    /// file that it `replaced`.
     fn arrive(&mut self, replaced: Self) {
         self.is_uncountable |= replaced.is_uncountable;
         self.closes = self.closes.saturating_add(replaced.closes);
@@ -89,11 +97,11 @@ impl Writes {
 /// What the run has done at one path.
 #[derive(Default)]
 struct Marks {
-    /// It made or changed the entry.
+    /// The run created or changed the entry.
     is_written: bool,
-    /// Its last action here left no entry.
+    /// The run's last action at this path removed the entry or renamed it away.
     is_gone: bool,
-    /// What was at and beneath the path when the run began has been moved away or replaced.
+    /// The run has removed, moved or replaced whatever was at and beneath this path when it began.
     is_displaced: bool,
     /// Where the entry was when the run began, if the run has moved it here.
     origin: Option<Vec<u8>>,
@@ -105,10 +113,11 @@ struct Noted {
     paths: PathTree<Marks>,
     /// Changes in other mounts of the sandbox and in write grants.
     outside: BTreeSet<PathBuf>,
-    /// The first paths of files that were written and then lost that name. They may have others.
+    /// The original paths of files that the run wrote and then removed or replaced. Such a file may
+    /// survive, with the run's changes, under another hard link.
     unlinked: HashSet<Vec<u8>>,
     started: HashSet<u64>,
-    /// The commands of which every change has been noted.
+    /// The ids of the commands that have ended, and whose every change has been noted.
     followed: HashSet<u64>,
     has_gaps: bool,
 }
@@ -142,8 +151,9 @@ impl Journal {
         !is_complete || changed.len() == MAX_OUTSIDE || changed.contains(outside)
     }
 
-    /// Notes that every change of a command that has ended was noted. `tops` are where the command saw
-    /// the sandbox's mounts; its paths mean nothing here unless one of them is in the root.
+    /// Records that the command `id` has ended and that the broker noted all its changes. `tops`
+    /// are the paths at which the command saw the sandbox's mounts. Unless one of them is in the
+    /// journal's root, the noted paths do not describe the root, so the journal stays incomplete.
     #[cfg(all(feature = "exec", target_os = "linux"))]
     pub(crate) fn end_command<'a>(&self, id: u64, mut tops: impl Iterator<Item = &'a Path>) {
         if tops.any(|top| top.starts_with(&self.root)) {
@@ -151,7 +161,8 @@ impl Journal {
         }
     }
 
-    /// To be called once the change has been made, and before its caller learns of that.
+    /// Records one change. Call this after making the change and before returning to whoever
+    /// requested it, so that the change's inotify events are read before the next change.
     pub(crate) fn note(&self, touch: Touch<'_>) {
         self.events.drain();
         let noted = &mut *self.noted();
@@ -187,9 +198,10 @@ impl Journal {
         }
     }
 
-    /// `None` for a path outside the root.
+    /// Returns the node for `location`, adding it if needed. A path outside the root is recorded in
+    /// `outside` instead, and gives `None`.
     fn node(&self, noted: &mut Noted, location: &Path) -> Option<usize> {
-        // A location of this length has been cut short.
+        // A location this long was truncated when it was recorded, so the real path is unknown.
         noted.has_gaps |= location.as_os_str().len() >= MAX_RECORDED_PATH;
         let Ok(within) = location.strip_prefix(&self.root) else {
             if noted.outside.len() < MAX_OUTSIDE {
@@ -202,10 +214,12 @@ impl Journal {
 }
 
 impl Noted {
+    /// Records a rename or exchange between the nodes `ends`, the source and the destination.
     /// `None` stands for a path outside the root.
     fn rename(&mut self, ends: [Option<usize>; 2], is_exchange: bool) {
         let [Some(from), Some(to)] = ends else {
-            // What comes from outside may be a whole tree, of which no entry has been noted.
+            // An entry moved in from outside may be a whole tree, whose entries have not been
+            // noted.
             self.has_gaps |= ends[1].is_some() || (is_exchange && ends[0].is_some());
             if let Some(from) = ends[0] {
                 self.paths.clear(from);
@@ -234,7 +248,8 @@ impl Noted {
         }
     }
 
-    /// To be called before the entry at `node` is removed or replaced.
+    /// Adds the entry at `node` to `unlinked` if the run has written it and it may predate the run.
+    /// Call this before the entry is removed or replaced.
     fn unlink(&mut self, node: usize) {
         let marks = &self.paths[node];
         if marks.is_written && (marks.origin.is_some() || !marks.is_displaced) {
@@ -257,7 +272,8 @@ impl Noted {
     }
 }
 
-/// Notes the library's calls. The broker notes those of a command itself, with more detail.
+/// Notes the changes made by library calls. A command's changes are skipped here, since the broker
+/// notes them directly, in more detail.
 impl Sink for Journal {
     fn record(&self, record: &Record) -> io::Result<()> {
         use Operation::*;
@@ -269,7 +285,7 @@ impl Sink for Journal {
             }
             (Some(_), ..) => {}
             _ if outcome == Outcome::Refused => {}
-            // It may have removed a part of the tree before it failed.
+            // Even a failed `remove_dir_all` may have removed part of the tree.
             (_, RemoveDirAll, (Some(at), _)) => self.note(Touch::Removed(at)),
             (_, RemoveFile | RemoveDir | Rename | RenameNoreplace, _)
                 if outcome != Outcome::Done => {}

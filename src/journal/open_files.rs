@@ -9,10 +9,11 @@ use std::time::{Duration, SystemTime};
 
 use crate::vfs::path;
 
-/// Returns a path from `root` for each descriptor that is open for writing on a file beneath `root`,
-/// if that file was modified after `since`. Processes that this one may not inspect are left out.
+/// Returns a path relative to `root` for each descriptor that is open for writing on a file beneath
+/// `root`, if that file was modified after `since`. Processes whose `/proc/PID/fd` cannot be read
+/// are skipped.
 pub(super) fn written_beneath(root: &Path, since: SystemTime) -> Vec<Vec<u8>> {
-    // The kernel dates files by a coarse clock, which can be one tick behind.
+    // File timestamps come from a coarse kernel clock, which can be one tick behind `since`.
     let since = since - Duration::from_millis(20);
     let list = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
     let is_process =

@@ -23,7 +23,7 @@ impl<T: Default> Default for PathTree<T> {
 }
 
 impl<T: Default> PathTree<T> {
-    /// Counts the nodes that a rename has replaced too.
+    /// Returns the number of nodes, including those that `clear` has detached.
     pub(super) fn len(&self) -> usize {
         self.0.len()
     }
@@ -48,7 +48,7 @@ impl<T: Default> PathTree<T> {
         })
     }
 
-    /// Gives each of two nodes the other's path, with all that is beneath it.
+    /// Exchanges the positions of the nodes `a` and `b`. Each keeps its value and its children.
     pub(super) fn swap(&mut self, a: usize, b: usize) {
         let [at_a, at_b] = [a, b].map(|node| (self.0[node].parent, self.0[node].name.clone()));
         for (node, (parent, name)) in [(a, at_b), (b, at_a)] {
@@ -57,14 +57,14 @@ impl<T: Default> PathTree<T> {
         }
     }
 
-    /// Forgets all that is beneath a node, and takes its value.
+    /// Detaches the children of `node`, resets its value and returns the old value.
     pub(super) fn clear(&mut self, node: usize) -> T {
         self.0[node].children.clear();
         std::mem::take(&mut self.0[node].value)
     }
 
-    /// A node, then each node above it but the root, with their names. It ends early on a path that
-    /// is longer than the system's limit.
+    /// Yields `node` and then its ancestors, except the root, each with its name. Stops after
+    /// `path::MAX_LEN` nodes, since no valid path has more components.
     pub(super) fn ancestors(&self, node: usize) -> impl Iterator<Item = (usize, &[u8])> {
         let nodes = std::iter::successors(Some(node), |&node| Some(self.0[node].parent));
         let nodes = nodes.take_while(|&node| node != 0).take(path::MAX_LEN);

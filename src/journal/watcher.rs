@@ -1,4 +1,4 @@
-//! Counting everyone's writes to the tree during a run.
+//! Counts the writes that all processes make to the tree during a run.
 //!
 //! inotify does not say who wrote. But each open for writing ends in one `IN_CLOSE_WRITE`, each rename
 //! gives one `IN_MOVED_TO`, and each change of a mode, an owner or an attribute gives one `IN_ATTRIB`.
@@ -19,7 +19,8 @@ pub(crate) struct Seen {
 pub(crate) struct Observed(pub(super) PathTree<Seen>);
 
 impl Observed {
-    /// Whether someone else wrote a file at or beneath the node `top`, whose node in `paths` is `noted`.
+    /// Returns whether a process outside the run wrote a file at or beneath the watcher's node
+    /// `top`. `noted` is the node for the same path in the journal's `paths`, if there is one.
     pub(super) fn has_other_writer_in(
         &self,
         top: usize,

@@ -22,7 +22,7 @@ pub(super) type Digest = [u8; 32];
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct CheckpointRecord {
     pub(super) name: String,
-    /// The path of the directory that it was taken of.
+    /// The path of the directory that the checkpoint was taken of.
     pub(super) root: Vec<u8>,
     /// In seconds since 1970.
     pub(super) created: u64,
@@ -30,8 +30,8 @@ pub(super) struct CheckpointRecord {
     pub(super) excludes: Vec<String>,
     pub(super) entries: u64,
     pub(super) bytes: u64,
-    /// The kernel's boot id. A power cut can lose a file's data and keep its ctime, so the manifest's
-    /// keys are trusted only until the next boot.
+    /// The kernel's boot id. A power cut can lose a file's data and keep its ctime, so the
+    /// manifest's `Stat::key` values are trusted only until the next boot.
     pub(super) boot: Option<String>,
     pub(super) manifest: StoredManifest,
     /// An object with the [`Selected`] paths, if the checkpoint holds only those.
@@ -67,7 +67,8 @@ pub(super) enum Layout {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Ending {
-    /// Its files have been hashed, and not stored.
+    /// The tree at the end. The manifest has each file's hash, but the contents need not be in the
+    /// store.
     pub(super) manifest: StoredManifest,
     /// Two objects with [`Selected`] paths: those that only the run changed, and those that someone
     /// else changed too. `None` if nothing tells the run's changes from others'.
@@ -85,16 +86,16 @@ pub(super) struct MovedRef {
     pub(super) values: [Option<String>; 2],
 }
 
-/// A set of paths. For the root and then for each name that is listed, in order: 0 if it only leads
-/// to selected entries, 1 if it is selected, or 2 if all beneath it is too; and the names in it, each
-/// with its index.
+/// A set of paths, as a tree of nodes with the root first. Each node has a code, and a list of its
+/// children's names and node indexes. The code is 0 if the node is only an ancestor of selected
+/// entries, 1 if the entry is selected, and 2 if everything beneath it is selected too.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Selected(Vec<(u8, Vec<NameAndIndex>)>);
 
 type NameAndIndex = (Vec<u8>, u64);
 type UserAndGroup = (u32, u32);
 
-/// One step of a walk in the order of names.
+/// One step of a depth-first walk that visits each directory's entries in name order.
 #[derive(Serialize, Deserialize)]
 pub(super) enum ManifestEntry {
     /// The entries that follow are in this directory, up to its `End`.
@@ -123,11 +124,12 @@ pub(super) struct Stat {
     pub(super) shared: Option<Id>,
     /// The time of modification, the user and group, and the extended attributes.
     pub(super) attributes: Option<(Time, Option<UserAndGroup>, XattrList)>,
-    /// The inode and its ctime when it was read, if every later change moves that time.
+    /// The stat cache's key: the inode and its ctime when it was read. `None` unless any later
+    /// change to the inode is certain to give it a different ctime.
     pub(super) key: Option<(Id, Time)>,
 }
 
-/// As [`Omission`].
+/// The stored form of [`Omission`].
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Omitted {
     Hidden,
@@ -144,7 +146,8 @@ pub(super) enum InodeKind {
     Device,
 }
 
-/// A file's contents. Up to the size of a chunk, the object is that chunk; past it, a list of them.
+/// A file's contents. If the file fits in one chunk, `digest` names that chunk. Otherwise it names
+/// an object that holds a list of `Chunk`s.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Blob {
     pub(super) len: u64,
@@ -159,7 +162,7 @@ pub(super) struct Chunk {
     pub(super) digest: Digest,
 }
 
-/// The volume in memory or zero, the device and the inode number.
+/// A stored `FileId`: the memory volume (zero on disk), the device and the inode number.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Id(u64, u64, u64);
 
@@ -167,7 +170,7 @@ pub(super) struct Id(u64, u64, u64);
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(super) struct Time(i64, u32);
 
-/// With its time of creation.
+/// A stored `Identity`: an inode's id and its time of creation.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Inode(Id, Option<Time>);
 
@@ -215,7 +218,7 @@ impl From<InodeRecord> for Stat {
     }
 }
 
-/// Without the key, which only a scan uses.
+/// The conversion drops `key`, which only a scan uses.
 impl From<Stat> for InodeRecord {
     fn from(stat: Stat) -> Self {
         Self {

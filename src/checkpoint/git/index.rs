@@ -1,4 +1,4 @@
-//! Telling a git index that stages other contents from one that `git status` has only refreshed.
+//! Hashes what a git index stages, to tell a real change from a refresh by `git status`.
 //!
 //! See <https://git-scm.com/docs/index-format>.
 

@@ -37,7 +37,8 @@ pub(super) enum GitPart {
     Other,
 }
 
-/// For each node of `set` that is in a git directory, that directory's node and the part.
+/// For each node of `set`, returns the node of the git directory that contains it and its
+/// `GitPart`, or `None` if the node is not in a git directory.
 pub(super) fn classify(set: &ChangeSet) -> Vec<Option<(usize, GitPart)>> {
     let mut parts = Vec::with_capacity(set.nodes.len());
     for (index, node) in set.nodes.iter().enumerate() {
@@ -81,7 +82,7 @@ fn differing(set: &ChangeSet) -> Vec<(usize, usize, GitPart)> {
     nodes.filter_map(|(index, in_git)| in_git.map(|(dir, part)| (index, dir, part))).collect()
 }
 
-/// For each index that differs in `set`, its path and what the live file stages.
+/// For each git index that differs in `set`, returns its path and the hash of what it stages now.
 pub(super) fn staged_now(checkpoints: &Checkpoints, set: &ChangeSet) -> Vec<(Vec<u8>, Digest)> {
     let indexes = differing(set).into_iter().filter(|(.., part)| *part == GitPart::Index);
     let staged = |path: PathBuf| {
@@ -90,8 +91,9 @@ pub(super) fn staged_now(checkpoints: &Checkpoints, set: &ChangeSet) -> Vec<(Vec
     indexes.filter_map(|(node, ..)| staged(set.path(node))).collect()
 }
 
-/// Adjusts `undo`, which leads from the end of a run back to its start, so that it harms no git work
-/// that others have done. Gives the git directories whose changes have to stay, as conflicts.
+/// Adjusts `undo`, the change set from the end of a run back to its start, so that it does not
+/// damage git work that others have done. Returns the git directories whose changes cannot be
+/// undone, which the caller reports as conflicts.
 pub(super) fn protect_later_work(
     checkpoints: &Checkpoints,
     undo: &mut ChangeSet,
@@ -100,7 +102,8 @@ pub(super) fn protect_later_work(
     source: &dyn Source,
 ) -> Vec<PathBuf> {
     let (changes, later) = (differing(undo), ChangeSet::new(&undo.sides[0], live));
-    // By git directory, the parts that others changed during the run, and at any time.
+    // For each git directory, `meanwhile` has the parts that others changed during the run, and
+    // `by_others` has the parts that they changed during the run or after it.
     let [mut meanwhile, mut by_others] =
         [(); 2].map(|()| HashMap::<PathBuf, HashSet<GitPart>>::new());
     for &(_, dir, part) in changes.iter().filter(|(node, ..)| undo.choices[*node] != Choice::Take) {
@@ -153,7 +156,8 @@ pub(super) fn protect_later_work(
         all.get(&undo.path(dir)).is_some_and(|parts| parts.contains(&part))
     };
     let conflicts = changes.iter().filter(|&&(node, dir, part)| {
-        // What someone did with git during the run may be in the files that the run wrote afterwards.
+        // If another process used git here during the run, the files that the run wrote afterwards
+        // may include that process's work.
         let worked_meanwhile =
             [GitPart::Objects, GitPart::Refs, GitPart::RefContext, GitPart::Reflogs]
                 .into_iter()
@@ -167,7 +171,8 @@ pub(super) fn protect_later_work(
     });
     let conflicts = BTreeSet::from_iter(conflicts.map(|&(_, dir, _)| dir));
     for (node, dir, part) in changes.into_iter().filter(|(_, dir, _)| conflicts.contains(dir)) {
-        // A repository that the run made needs its settings.
+        // Hooks and settings are undone despite the conflict, unless the run created the
+        // repository. Such a repository is being kept, and would not work without its `config`.
         if part != GitPart::Control || undo.nodes[dir].inos[1].is_none() {
             undo.choices[node] = Choice::Leave;
         }
@@ -175,16 +180,18 @@ pub(super) fn protect_later_work(
     conflicts.into_iter().map(|dir| undo.path(dir)).collect()
 }
 
-/// A git commit that a restore or an undo takes away. As text it is one line, escaped.
+/// A git commit that a restore or an undo removes. It displays as one line, with special characters
+/// escaped.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Commit {
     id: String,
-    /// What the reflog says of it, which is usually the first line of its message.
+    /// The reflog's message, which is usually the first line of the commit message.
     subject: String,
 }
 
 impl Commit {
-    /// From a line of a reflog: the old id, the new id and the author, then a tab, the action and `: `.
+    /// Parses a reflog line, of the form `OLD NEW AUTHOR<tab>ACTION: SUBJECT`. Returns `None`
+    /// unless the action created a commit.
     fn parse(line: &str) -> Option<Self> {
         let (id, message) = (line.split(' ').nth(1)?, line.split_once('\t')?.1);
         let (action, subject) = message.split_once(": ")?;

@@ -11,10 +11,11 @@ use crate::journal::Journal;
 use crate::vfs::path;
 
 const PACKED: &str = "packed-refs";
-/// In a repository with the reftable format, this file changes with every ref.
+/// In a repository with the reftable format, this file changes whenever any ref changes.
 const REFTABLES: &str = "reftable/tables.list";
 
-/// A ref that a run moved in the repository of a linked worktree. As text it is one line, escaped.
+/// A ref that a run moved in the repository of a linked worktree. It displays as one line, with
+/// special characters escaped.
 #[derive(Clone, Debug)]
 pub struct SharedRef(pub(in crate::checkpoint) MovedRef);
 
@@ -34,9 +35,11 @@ pub(in crate::checkpoint) struct SharedRefs {
 }
 
 impl SharedRefs {
-    /// `None` unless the root is a linked worktree, and its repository says so too.
+    /// Reads the refs of the root's repository. Returns `None` unless the root is a linked worktree
+    /// whose `gitdir` file, in the repository, points back to the root.
     pub(in crate::checkpoint) fn of_worktree(checkpoints: &Checkpoints) -> Option<Self> {
-        // Not through the sandbox, which would record a refusal that nobody asked for.
+        // Use a new handle with no rules. The user's sandbox might refuse to read `.git`, and would
+        // then audit a refusal that no call of the user's caused.
         let root = Sandbox::new(checkpoints.sandbox.root()).ok()?;
         let own = Sandbox::new(root.root().join(line_of(&root, ".git")?.strip_prefix("gitdir: ")?))
             .ok()?;
@@ -85,7 +88,8 @@ fn line_of(dir: &Sandbox, file: impl AsRef<Path>) -> Option<String> {
     Some(dir.no_symlinks().with_read_limit(8192).read_to_string(file).ok()?.trim_end().into())
 }
 
-/// Those of `moved`, which are of one repository, that do not have their old values again.
+/// Returns the refs in `moved` that are not back at their old values. All of `moved` must belong to
+/// one repository.
 pub(in crate::checkpoint) fn still_moved<'a>(
     moved: impl Iterator<Item = &'a MovedRef>,
 ) -> Vec<SharedRef> {

@@ -23,7 +23,8 @@ use crate::{ErrorKind, File, OpenOptions, Permissions, Sandbox};
 pub(super) const DATABASE: &str = "checkpoints.db";
 pub(super) const LOCK: &str = "checkpoints.lock";
 
-/// Holds disk space, which is given up when a command has filled the disk and an undo needs a little.
+/// A file that reserves disk space. It is deleted when a command has filled the disk and an undo
+/// needs room to write.
 const RESERVE: &str = "checkpoints.reserve";
 const RESERVE_SIZE: u64 = 1 << 20;
 
@@ -50,7 +51,8 @@ impl Store {
         Ok(Self { dir_id: dir.metadata(".")?.id, dir })
     }
 
-    /// Waits for the lock unless `may_wait` fails, and makes the database if there is none.
+    /// Waits for the lock, and creates the database if there is none. `may_wait` is called between
+    /// attempts, and an error from it ends the wait.
     pub(super) fn lock(&self, may_wait: impl Fn() -> io::Result<()>) -> io::Result<Locked<'_>> {
         let deadline = Instant::now() + LOCK_TIMEOUT;
         let file =
@@ -80,7 +82,8 @@ impl Store {
     }
 }
 
-/// Made in memory, so that the store never holds a part of one.
+/// Returns the bytes of an empty database. It is built in memory and then written atomically, so
+/// that a crash cannot leave a partly initialized database in the store.
 fn empty_database() -> io::Result<Vec<u8>> {
     let scratch = Sandbox::memory();
     let file =
@@ -102,7 +105,8 @@ fn commit<T, E: From<io::Error>>(
     work: impl FnOnce(&mut Writer<'_>) -> Result<T, E>,
 ) -> Result<T, E> {
     let mut transaction = database.begin_write().map_err(failure)?;
-    // With it, recovery reads no page that a crash may have torn, nor the rest of the file.
+    // With quick repair, recovery after a crash does not scan the whole file, and reads no page
+    // that the crash may have torn.
     transaction.set_quick_repair(true);
     let result = work(&mut Writer::new(&transaction)?)?;
     transaction.commit().map_err(failure)?;
@@ -114,7 +118,8 @@ impl Locked<'_> {
         let file = self.dir.open_with(DATABASE, OpenOptions::new().read(true).write(write));
         let file = file.map_err(failure_of_file)?;
         if write && cfg!(unix) {
-            // Whoever made the file may have died before these steps.
+            // The process that created the database may have died before it set the mode and synced
+            // the directory, so do both here.
             if file.metadata()?.permissions().mode() != PRIVATE {
                 file.set_permissions(Permissions::from_mode(PRIVATE)).map_err(failure)?;
             }
@@ -132,7 +137,8 @@ impl Locked<'_> {
         if !is_in_repair.load(Relaxed) {
             return Ok(database);
         }
-        // Its cache may hold pages that were read as zeros.
+        // Reopen the database after a repair, since redb's cache may hold torn pages that `Pages`
+        // returned as zeros.
         database.close().map_err(failure)?;
         builder().create_with_backend(self.pages(true)?).map_err(failure)
     }
@@ -142,7 +148,8 @@ impl Locked<'_> {
         self.open()?.close().map_err(failure)
     }
 
-    /// Writes nothing, unless the last writer did not finish.
+    /// Runs `work` in a read transaction. The store is written only if it first needs recovery from
+    /// an unfinished write.
     pub(super) fn read<T, E: From<io::Error>>(
         &self,
         work: impl FnOnce(&Reader) -> Result<T, E>,
@@ -165,14 +172,15 @@ impl Locked<'_> {
     ) -> Result<T, E> {
         let database = self.open()?;
         let result = commit(&database, work);
-        // Closing only tidies up. If this fails too, the next to open the store tries again.
+        // The outcome of the commit does not depend on `close`. If recovery fails too, the next
+        // process to open the store repeats it.
         if database.close().is_err() {
             let _ = self.recover();
         }
         result
     }
 
-    /// Sets disk space aside, if there is any. A store in memory needs none.
+    /// Allocates the reserve file, if the disk has room. A store in memory needs no reserve.
     pub(super) fn fill_reserve(&self) {
         let is_full = self.dir.metadata(RESERVE).is_ok_and(|found| found.len() == RESERVE_SIZE);
         if !is_full && self.is_on_disk {
@@ -182,12 +190,13 @@ impl Locked<'_> {
         }
     }
 
-    /// Gives the reserved space back, and says whether there was any.
+    /// Deletes the reserve file, and returns whether there was one.
     pub(super) fn release_reserve(&self) -> bool {
         self.is_on_disk && self.dir.remove_file(RESERVE).is_ok()
     }
 
-    /// Shrinks the file, if the `freed` bytes are worth going through all of it.
+    /// Shrinks the database file if `freed` is at least a sixteenth of its size. Compaction goes
+    /// through the whole file, so it is not worth doing for less.
     pub(super) fn compact(&self, freed: u64) -> io::Result<()> {
         if freed < self.dir.metadata(DATABASE).map_err(failure_of_file)?.len() / 16 {
             return Ok(());
@@ -198,7 +207,8 @@ impl Locked<'_> {
     }
 }
 
-/// Says that the store failed and not the tree, whose entry is the error's path.
+/// Converts a redb error to one whose message names the checkpoint store. The final error carries a
+/// path in the tree, and would otherwise seem to be about that path.
 fn failure(error: impl Into<redb::Error>) -> io::Error {
     match error.into() {
         redb::Error::Io(error) => match error.kind() {

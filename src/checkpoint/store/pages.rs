@@ -1,7 +1,8 @@
 //! The file under the database: a line with the format's version, then pages with checksums.
 //!
 //! redb trusts the pages that it reads, and may panic on a damaged one, unless it has first checked
-//! the whole file. A CRC-32 after each page has it verified when it is read instead.
+//! the whole file. To avoid both, each page is followed by a CRC-32, which is verified whenever the
+//! page is read.
 
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -15,7 +16,8 @@ const MAGIC: &str = "beneath checkpoint store, version ";
 const VERSION: &str = "2";
 const OLD_VERSION: &str = "1";
 
-/// The room for that line. The database's header follows within the same disk sector.
+/// The number of bytes reserved for the version line. The database's header follows within the same
+/// disk sector.
 const PREFIX: u64 = 64;
 const PAGE: usize = 4096;
 const PAGE_AND_SUM: usize = PAGE + size_of::<u32>();
@@ -23,8 +25,9 @@ const PAGE_AND_SUM: usize = PAGE + size_of::<u32>();
 #[derive(Debug)]
 pub(super) struct Pages {
     file: Mutex<File>,
-    /// Set while redb checks every page to find its last whole commit. A page that a crash has torn
-    /// must then fail that check, and not the read, so it reads as zeros.
+    /// Set while redb checks every page to find its last complete commit. A page that a crash has
+    /// torn then reads as zeros, so that it fails redb's check. A read error would abort the
+    /// repair.
     pub(super) is_in_repair: Arc<AtomicBool>,
 }
 
@@ -33,14 +36,15 @@ impl Pages {
         Self { file: file.into(), is_in_repair: Arc::default() }
     }
 
-    /// `file` is empty.
+    /// Writes the version line to `file`, which must be empty.
     pub(super) fn create(mut file: File) -> io::Result<Self> {
         file.write_all(format!("{MAGIC}{VERSION}\n").as_bytes())?;
         Ok(Self::new(file))
     }
 
-    /// With `for_writing`, a store of version 1 is first marked as version 2, so that no older release
-    /// opens what this one writes. That changes one byte, and either version can have the old tables.
+    /// With `for_writing`, a store of version 1 is first marked as version 2, so that no older
+    /// release opens what this one writes. The mark is a one-byte write. A crash just after it is
+    /// harmless, since a version 2 store may still have version 1's tables.
     pub(super) fn open(file: File, for_writing: bool) -> io::Result<Self> {
         let mut prefix = Vec::new();
         (&file).take(PREFIX).read_to_end(&mut prefix)?;
@@ -80,7 +84,7 @@ fn position(page: u64) -> u64 {
     page.saturating_mul(PAGE_AND_SUM as u64).saturating_add(PREFIX)
 }
 
-/// The page's number is part of it, so that a page in the wrong place fails too.
+/// The checksum covers the page's number, so that a page in the wrong place fails too.
 fn checksum(number: u64, page: &[u8]) -> [u8; 4] {
     let mut crc = flate2::Crc::new();
     crc.update(&number.to_le_bytes());
@@ -88,8 +92,9 @@ fn checksum(number: u64, page: &[u8]) -> [u8; 4] {
     crc.sum().to_le_bytes()
 }
 
-/// The first of the whole pages that an access covers. `None` for the header, which is the one part
-/// that is overwritten in place, and which redb both verifies and recovers from a torn write.
+/// Returns the number of the first page of an access, which must cover whole pages. Returns `None`
+/// for an access to the header. The header has no CRC-32, since it is overwritten in place, and
+/// redb itself verifies it and recovers from a torn write.
 fn first_page(offset: u64, len: usize) -> io::Result<Option<u64>> {
     let page = PAGE as u64;
     match offset / page {
@@ -117,7 +122,8 @@ impl StorageBackend for Pages {
                 let pairs = out.chunks_mut(PAGE).zip(stored.chunks(PAGE_AND_SUM));
                 pairs.for_each(|(out, page)| out.copy_from_slice(&page[..PAGE]));
             }
-            // All of them: redb's own checksum leaves out the padding at the end of a large node.
+            // Zero every page of the read. If only the torn page were zeroed and it held just the
+            // padding at the end of a large node, redb's own checksum would still pass.
             Some(_) if self.is_in_repair.load(Relaxed) => out.fill(0),
             Some((number, _)) => {
                 return Err(invalid(format!("page {number} fails its checksum")).into());
@@ -156,7 +162,8 @@ mod tests {
     use super::*;
     use crate::{OpenOptions, Sandbox};
 
-    /// The crash explorer takes a long run to tear a node in its padding.
+    /// Tested directly, because the crash tests would need a long run to tear a node in its
+    /// padding.
     #[test]
     fn in_a_repair_a_node_with_one_torn_page_reads_as_zeros_throughout() {
         let ws = Sandbox::memory();

@@ -13,15 +13,17 @@ use super::{damaged, failure};
 use crate::checkpoint::format::v1::RecordV1;
 use crate::checkpoint::format::{self, CheckpointRecord, Digest};
 
-/// Records, by a number that rises with time.
+/// The checkpoint records, keyed by a number that increases with each checkpoint.
 const CHECKPOINTS: TableDefinition<u64, &[u8]> = TableDefinition::new("checkpoints-2");
-/// The same in version 1. The first transaction that writes to such a store moves them.
+/// The checkpoint records of a version 1 store. The first write transaction moves them to
+/// `CHECKPOINTS`.
 const CHECKPOINTS_V1: TableDefinition<u64, &[u8]> = TableDefinition::new("checkpoints");
 /// How many checkpoints there have ever been, so that no number is used twice.
 const COUNT: TableDefinition<(), u64> = TableDefinition::new("count");
 /// Each object's key in `OBJECTS`.
 const INDEX: TableDefinition<&Digest, u64> = TableDefinition::new("index");
-/// Raw DEFLATE streams, in the order of their coming. By hash, each would land on a random page.
+/// The objects, as raw DEFLATE streams, keyed in insertion order. If they were keyed by hash, each
+/// insertion would touch a random page.
 const OBJECTS: TableDefinition<u64, &[u8]> = TableDefinition::new("objects");
 
 /// Enough for the list of chunks of a file with 4 TiB of data.
@@ -45,7 +47,7 @@ pub(in crate::checkpoint) type Reader =
 
 /// What can be read in either kind of transaction.
 pub(in crate::checkpoint) trait Lookup {
-    /// With their numbers, the oldest first.
+    /// Returns every checkpoint record with its number, the oldest first.
     fn records(&self) -> io::Result<Vec<(u64, CheckpointRecord)>>;
 
     fn has(&self, digest: &Digest) -> io::Result<bool>;
@@ -200,7 +202,7 @@ impl<'t> Writer<'t> {
         Ok(())
     }
 
-    /// Deletes every other object, and gives how many bytes those took.
+    /// Deletes every object that is not in `live`, and returns the number of bytes freed.
     pub(in crate::checkpoint) fn retain(&mut self, live: &HashSet<Digest>) -> io::Result<u64> {
         let dead = self.tables.index.extract_if(.., |digest, _| !live.contains(digest));
         let keys = dead.map_err(failure)?.map(|row| Ok(row.map_err(failure)?.1.value()));
@@ -213,7 +215,8 @@ impl<'t> Writer<'t> {
     }
 }
 
-/// The compressor is reused, since it takes longer to make than a source file takes to compress.
+/// The compressor is reused, since creating one takes longer than compressing a typical source
+/// file.
 fn deflate(compressor: &mut Compress, object: &[u8]) -> io::Result<Vec<u8>> {
     let mut stored = Vec::new();
     compressor.reset();

@@ -125,7 +125,7 @@ impl Command {
         &self.request.network_grants.ports
     }
 
-    /// Makes the arguments those that have a POSIX shell run `script`.
+    /// Adds the arguments that make a POSIX shell run `script`, with `$0` set to `sh`.
     pub(super) fn with_script(mut self, script: &OsStr) -> Self {
         self.args(["-c", "--"]).arg(script).arg("sh");
         self
@@ -275,11 +275,11 @@ impl Command {
     /// are skipped.
     ///
     /// With a language's toolchain, the command also gets its root's private cache, which is kept
-    /// under `$XDG_STATE_HOME/beneath/caches`. It is passed as `XDG_CACHE_HOME`, and in the variables
-    /// of the tools that ignore that. Only that root's confined commands use it, so they cannot
-    /// poison a cache that you or another project trust. A cache follows its root when that is
-    /// renamed, and a new directory at the same path gets a new cache. `beneath cache` lists and
-    /// removes caches.
+    /// under `$XDG_STATE_HOME/beneath/caches`. The cache is passed as `XDG_CACHE_HOME`, and in
+    /// variables such as `CARGO_HOME` for the tools that ignore `XDG_CACHE_HOME`. Only that root's
+    /// confined commands use the cache, so they cannot poison one that you or another project
+    /// trust. A renamed root keeps its cache, and a new directory at the same path gets a new
+    /// cache. `beneath cache` lists and removes caches.
     pub fn toolchain(&mut self, toolchain: Toolchain) -> &mut Self {
         if !matches!(toolchain, Toolchain::Git | Toolchain::VirtualEnv) {
             self.cache = self.cache.max(CacheUse::Wanted);
@@ -296,8 +296,8 @@ impl Command {
     }
 
     /// Whether the host's `path` exists and lies outside all that the command may read: the
-    /// sandbox, its grants and the system's files. This explains why a command failed. The
-    /// sandbox's rules are not consulted.
+    /// sandbox, its grants and the system's files. The CLI uses this to explain why a command
+    /// failed. The sandbox's rules are not consulted.
     #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the CLI uses it"))]
     pub(crate) fn lacks_grant_for(&self, path: impl AsRef<Path>) -> bool {
         super::reach::lacks_grant(&self.request, &self.sandbox, path.as_ref())

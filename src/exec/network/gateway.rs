@@ -49,7 +49,8 @@ impl SessionNetwork {
         Ok(Self { gateway: Mutex::new(gateway.transpose()?), proxies: Mutex::default() })
     }
 
-    /// In the `namespaces` tier, returns the holder's end of its socket to the network thread.
+    /// In the `namespaces` tier, returns the socket over which the holder, the process that keeps
+    /// the session's namespaces alive, talks to the network thread.
     pub(in crate::exec) fn for_holder(&self) -> Option<RawFd> {
         lock(&self.gateway).as_ref()?.for_keeper().map(|(socket, _)| socket)
     }
@@ -77,7 +78,7 @@ impl SessionNetwork {
 /// ports.
 pub(in crate::exec) struct Gateway {
     network: Arc<Network>,
-    /// The published ports that this gateway opened, and not its session.
+    /// The published ports that this gateway opened itself. The session's ports are not included.
     own_ports: BTreeSet<u16>,
     _proxy_lease: Arc<()>,
     keepers_end: Option<OwnedFd>,
@@ -193,8 +194,9 @@ impl Gateway {
     pub(in crate::exec) fn variables(&self) -> Variables {
         let Some(port) = self.network.proxy_port else { return Variables::new() };
         let url = format!("http://{}", loopback(port));
-        // Loopback names go in `no_proxy`, so that they reach the command's own loopback. A name
-        // that is an allowed host means the host's loopback, and must go through the proxy.
+        // Loopback names go in `no_proxy`, so that they reach the command's own loopback. But if
+        // the caller allowed such a name as a host, it means the host's loopback, and must go
+        // through the proxy.
         let is_own =
             |name: &&str| Host::parse(name).is_some_and(|host| !self.network.hosts.names(&host));
         let direct: Vec<_> =

@@ -4,11 +4,11 @@
 //! hosts          which destinations are allowed
 //! names          the addresses that stand for allowed names inside the command
 //! certificates   the user's own certificate authorities
-//! shared         what the thread, the broker and the host's handle all refer to
-//! gateway        the host's handle: the listeners, the command's variables, and the thread
-//! server         that thread: it accepts connections, and relays those to a published port
+//! shared         the state that the network thread, the broker and `Gateway` share
+//! gateway        `Gateway`, the host's handle: the listeners, the proxy variables and the thread
+//! server         the network thread: it accepts connections, and relays those to a published port
 //!   proxy        answers the command's HTTP and CONNECT requests
-//!   resolver     answers its DNS queries
+//!   resolver     answers the command's DNS queries
 //!   tunnel       serves a connection that the broker has redirected
 //!   dial         connects to an allowed host; `upstream` reads the host's own proxy variables
 //!   relay        copies bytes between the command and the outside

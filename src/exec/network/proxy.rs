@@ -164,7 +164,8 @@ async fn forward(
 
 /// Removes the hop-by-hop fields of a message that was received in `version`, and adds `Via`.
 ///
-/// `Transfer-Encoding` stays: hyper decodes the chunks, and by that header encodes them again.
+/// `Transfer-Encoding` is kept, because hyper decodes the chunks on receipt and needs that header
+/// to encode them again.
 fn prepare_to_forward(headers: &mut HeaderMap, version: Version) {
     const ALWAYS: [&str; 7] = [
         "connection",

@@ -73,7 +73,8 @@ fn start(network: &Arc<Network>, dialer: Arc<Dialer>, side: SocketLocation) -> i
     let deliveries = dialer.deliveries.clone();
     let _ = network.tunnel_opener.set(tunnel::opener(&dialer));
     match side {
-        // The command accepts on the published listeners itself.
+        // No host is allowed, and the broker gives the command the published listeners to accept
+        // on, so there is nothing to serve.
         SocketLocation::Host(None) => {}
         SocketLocation::Host(Some(listener)) => {
             let listener = TcpListener::from_std(listener)?;

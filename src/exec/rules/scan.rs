@@ -105,11 +105,12 @@ struct ScanWalk<'a> {
     /// The effect to apply to a directory that cannot be searched: the strongest that any pattern
     /// could have inside it.
     strongest: Effect,
-    /// Whether each shared file has been replaced with a private copy. That was not possible in a
-    /// directory that cannot be searched, so all such directories must be found.
+    /// Whether the launch has replaced shared files, which have a hard link outside the root or a
+    /// protected one, with private copies. It cannot have done so in a directory that cannot be
+    /// searched, so the scan must find and protect all such directories.
     has_unshared_files: bool,
     launch: Timestamp,
-    /// The location of the entry that is being examined.
+    /// The path in the sandbox of the entry that is being examined.
     location: Vec<u8>,
     /// The maximum length of a directory's location at which the paths of its entries still fit in
     /// `PATH_MAX`.
@@ -201,8 +202,8 @@ impl ScanWalk<'_> {
     ) -> Result<ScannedEntry, ScanStop> {
         let found = dir.metadata(name)?;
         let state = self.advance(above, name, found.is_dir());
-        // A birth time in the future comes from another clock, and does not prove that the entry is
-        // new.
+        // A birth time in the future was set by another machine's clock, or before this one was
+        // changed, so it does not prove that the entry is new.
         let is_new = found
             .created
             .is_some_and(|created| created > self.launch && created <= SystemTime::now().into());
@@ -254,7 +255,8 @@ fn effect(state: &MatchState) -> Option<Effect> {
     state.matched().map(|(effect, _)| if effect == Effect::Mask { Effect::Deny } else { effect })
 }
 
-/// The effect on an entry, if it is more than that on its directory.
+/// Returns the effect of the patterns on `entry`, if it is stronger than their effect on the parent
+/// `directory`.
 fn added(entry: &MatchState, directory: &MatchState) -> Option<Effect> {
     effect(entry).filter(|_| effect(entry) > effect(directory))
 }

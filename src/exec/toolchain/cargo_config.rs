@@ -38,7 +38,7 @@ const SECTIONS: &[&str] = &[
 /// The only keys of `[registry]` and `[registries.NAME]` that are not about credentials.
 const OF_REGISTRY: &[&str] = &["default", "index", "protocol"];
 
-/// The most files that are followed through `include`.
+/// The most settings files that are read, counting those that `include` names.
 const MAX_FILES: usize = 64;
 
 /// Adds the files outside the sandbox that cargo would read: those in its home, those in the
@@ -87,7 +87,8 @@ struct Settings {
 }
 
 impl Settings {
-    /// `None` if `source` is not valid TOML.
+    /// Parses `source`, and keeps only the harmless settings. Returns `None` if it is not valid
+    /// TOML.
     fn redact(source: &str) -> Option<Self> {
         // Check comments too, because people keep old tokens in them.
         let mut comments = source.lines().filter_map(|line| Some(line.split_once('#')?.1));

@@ -1,4 +1,5 @@
-//! What the guard remembers between changes.
+//! The state that the git guard keeps between changes: cached referents, and the paths that checked
+//! files point to.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,7 +13,8 @@ use crate::error::Cause;
 use crate::vfs::policy::fold_case;
 use crate::vfs::{GuardedDir, path};
 
-/// How long a running command can go without seeing that the user has changed git's settings.
+/// How long cached referents are used. A running command's guard notices within this time that the
+/// user has changed git's settings.
 const MAX_AGE: Duration = Duration::from_secs(1);
 const MAX_ROUTE_BYTES: usize = 16 << 20;
 
@@ -45,18 +47,18 @@ impl ProtectedPath {
     }
 }
 
-/// For each directory that a change has passed through, the referents of the repository there.
-/// Without it, every change would look for a repository in every directory above it.
+/// Caches the referents of the repository, if any, in each ancestor directory of a changed entry.
+/// Without the cache, every change would look for a repository in every directory above it.
 #[derive(Debug, Default)]
 pub(super) struct ReferentCache(Mutex<Option<(Instant, Generation, Vec<CachedDir>)>>);
 
-/// The value of [`GENERATION`], and that of the other processes.
+/// The values of [`GENERATION`] and of `Peers::generation` when the cache was filled.
 type Generation = (u64, [u8; 8]);
 
 #[derive(Debug)]
 struct CachedDir {
     protected: Vec<ProtectedPath>,
-    /// Positions in the cache's list.
+    /// Maps the name of each cached subdirectory to its index in the cache's list.
     children: HashMap<Vec<u8>, usize>,
 }
 
@@ -66,8 +68,8 @@ impl ReferentCache {
         GENERATION.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// Calls `check` with the referents of each directory from the root down to `dir`. `find` gives
-    /// those of a directory that is not in the cache.
+    /// Calls `check` with the referents of each directory from the root down to `dir`. `find`
+    /// computes the referents of a directory that is not in the cache.
     pub(super) fn along(
         &self,
         (root, peers): (&GuardedDir, &Peers),
@@ -108,8 +110,8 @@ impl ReferentCache {
     }
 }
 
-/// The host paths that checked files point to, each after its case-folded form, and their
-/// total length.
+/// The *routes*: the host paths that checked files point to, on which no symlink may be placed.
+/// Each is stored as `[case-folded path, path]`. The `usize` is the total length of the paths.
 #[derive(Debug, Default)]
 pub(super) struct Routes(Mutex<(BTreeSet<[Vec<u8>; 2]>, usize)>);
 
@@ -123,7 +125,7 @@ impl Routes {
         Ok(())
     }
 
-    /// What is left of each route that leads to `at`, or through it.
+    /// For each route that ends at `at` or passes through it, returns the part after `at`.
     pub(super) fn through(&self, at: &[u8]) -> Vec<Vec<u8>> {
         let ((routes, _), folded) = (&*lock(&self.0), fold_case(at));
         let near = routes.range([folded.clone(), Vec::new()]..);

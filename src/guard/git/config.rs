@@ -7,7 +7,7 @@ use gix_config::parse::{EventRef, Events};
 /// One `key = value` of a configuration file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Setting {
-    /// In lower case, as is `name`.
+    /// The section name. Both `section` and `name` are in lower case.
     pub(crate) section: String,
     pub(crate) subsection: Option<Vec<u8>>,
     pub(crate) name: String,
@@ -64,7 +64,7 @@ const URLS: &str = "
     remote.*.pushurl remote.*.url submodule.*.url
 ";
 
-/// Keys that are harmless with these values alone.
+/// Keys that are harmless only with the listed values.
 const HARMLESS_VALUES: &[(&str, &[&str])] = &[
     ("core.fsmonitor", &["false", ""]),
     ("core.hookspath", &["/dev/null"]),
@@ -74,10 +74,11 @@ const HARMLESS_VALUES: &[(&str, &[&str])] = &[
     ("submodule.*.update", &["checkout", "merge", "none", "rebase"]),
 ];
 
-/// For any other scheme, git runs the program `git-remote-SCHEME`.
+/// The URL schemes that git supports itself. For any other scheme, git runs the program
+/// `git-remote-SCHEME`.
 const SCHEMES: &[&str] = &["file", "ftp", "ftps", "git", "git+ssh", "http", "https", "ssh"];
 
-/// The settings in a configuration file, or why it is malformed.
+/// Parses a configuration file into its settings. The error says why the file is malformed.
 pub(crate) fn parse(text: &[u8]) -> Result<Vec<Setting>, String> {
     // Git ends a subsection or a value at a NUL, and the parser does not.
     if text.contains(&0) {
@@ -107,7 +108,8 @@ pub(crate) fn parse(text: &[u8]) -> Result<Vec<Setting>, String> {
             }
             _ => {}
         }
-        // Each setting has its own copy of these, so long ones would multiply the file's size.
+        // Each `Setting` holds a copy of the section and subsection names, so long names could take
+        // far more memory than the file's size.
         if next.section.len() + next.subsection.as_ref().map_or(0, Vec::len) > 1024 {
             return Err("a section's name is over 1,024 bytes".into());
         }
@@ -145,8 +147,9 @@ impl Setting {
             || HARMLESS_VALUES.iter().any(has_harmless_value)
     }
 
-    /// The form in which two versions of a file are compared. `git branch -m` and `git remote rename`
-    /// carry the user's keys to another subsection.
+    /// Returns the value by which settings in the old and new versions of a file are compared. It
+    /// omits the name of a branch or remote, because `git branch -m` and `git remote rename` move
+    /// the user's keys to another subsection.
     pub(super) fn identity(&self) -> (&str, Option<&[u8]>, &str, &[u8]) {
         let may_move =
             matches!(&*self.section, "branch" | "remote") && !self.has_harmful_remote_name();
@@ -165,7 +168,8 @@ impl fmt::Display for Setting {
     }
 }
 
-/// Whether git reaches `url` by itself or through ssh, with no remote helper and no option.
+/// Returns whether git can use `url` without running a third-party remote helper, and without
+/// mistaking the URL for a command-line option.
 fn is_harmless_url(url: &[u8]) -> bool {
     let is_in_scheme = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
     let (scheme, rest) = url.split_at(url.iter().take_while(is_in_scheme).count());

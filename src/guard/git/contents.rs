@@ -1,4 +1,4 @@
-//! Whether the new contents of a file that git reads are harmless.
+//! Checks that the new contents of a file that git reads are harmless.
 
 use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
@@ -20,9 +20,9 @@ const APPLY_OPTIONS: &str = "-C -p -q -v --directory= --exclude= --ignore- --inc
 #[derive(Clone, Copy)]
 pub(super) struct GitFile<'a> {
     pub(super) format: Format,
-    /// Where it will be, from the root.
+    /// The file's path from the root, after the change.
     pub(super) at: &'a [u8],
-    /// Where its git directory will be, and where that is now.
+    /// The path of the file's git directory after the change, and its path now.
     pub(super) git_dir: (&'a [u8], &'a [u8]),
 }
 
@@ -40,7 +40,8 @@ fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty())
 }
 
-/// Git drops the line ending from a file that holds one path, and nothing else.
+/// Strips trailing `\n` and `\r`, but no other whitespace, as git does when it reads a file that
+/// holds one path.
 pub(super) fn without_line_end(mut text: &[u8]) -> &[u8] {
     while let [rest @ .., b'\n' | b'\r'] = text {
         text = rest;
@@ -48,13 +49,14 @@ pub(super) fn without_line_end(mut text: &[u8]) -> &[u8] {
     text
 }
 
-/// Text from a file, fit for a one-line message.
+/// Quotes and shortens text from a file, for use in a one-line message.
 fn quoted(text: &[u8]) -> String {
     format!("{:?}", String::from_utf8_lossy(&text[..text.len().min(200)]))
 }
 
 impl Review<'_> {
-    /// Checks the `new` contents of `file`. What was in its `old` contents is the user's, and may stay.
+    /// Checks the `new` contents of `file`. Settings and lines that are also in the `old` contents
+    /// are allowed, since the user wrote them or an earlier check passed them.
     pub(super) fn check_contents(
         &self,
         file: GitFile<'_>,
@@ -101,7 +103,9 @@ impl Review<'_> {
                 return Err(refusal(format!("the key {setting} is not known to be harmless")));
             }
         }
-        // An index that is there already has been checked with the other length of object id.
+        // Refuse a switch to SHA-256 if an index may exist, in the git directory or in a linked
+        // worktree. That index was checked with SHA-1's entry layout, and would now parse
+        // differently.
         if hash_kind(&new) == HashKind::Sha256 && hash_kind(&old) == HashKind::Sha1 {
             for name in [&b"index"[..], b"worktrees"] {
                 let exists = self.root.metadata(&path::append(file.git_dir.1, name))?.is_some();
@@ -119,7 +123,8 @@ impl Review<'_> {
             common = path::split_last(path::split_last(file.git_dir.0).0).0;
         }
         let settings = self.settings_of(common)?;
-        // Removing the settings would leave a repository with SHA-1, so that reading always counts.
+        // Always check the index as SHA-1 too, since a command could remove the setting and git
+        // would then fall back to SHA-1.
         let declared = Some(hash_kind(&settings)).filter(|hash| *hash != HashKind::Sha1);
         let mut readings = declared.into_iter().chain([HashKind::Sha1]);
         refuse_path(readings.find_map(|hash| index::forged_path(new, hash)).as_deref())
@@ -134,9 +139,11 @@ impl Review<'_> {
         Ok(settings)
     }
 
-    /// A `.git` file may name a git directory in the root, which has been checked like any other.
+    /// Checks a `.git` file. It may name only a git directory in a guarded mount, since the guard
+    /// has checked those.
     pub(super) fn check_git_file(&self, at: &[u8], new: &[u8]) -> Result<(), Cause> {
-        // Git refuses any other contents.
+        // Git rejects a `.git` file that does not start with `gitdir: `, so such a file is
+        // harmless.
         let Some(target) = without_line_end(new).strip_prefix(b"gitdir: ") else { return Ok(()) };
         let work_tree = path::split_last(at).0;
         if work_tree.is_empty() {
@@ -147,7 +154,8 @@ impl Review<'_> {
         self.expect_no_referents(&self.guard.host_path(work_tree), &git_dir)
     }
 
-    /// A submodule's git directory names its work tree, in which the user's git then writes files.
+    /// Checks a value of `core.worktree`, which names the directory that the user's git checks
+    /// files out into. It may name the parent of a `.git` directory, or a submodule's work tree.
     fn check_work_tree(&self, (git_dir, now): (&[u8], &[u8]), value: &[u8]) -> Result<(), Cause> {
         let unsafe_key = || refusal("the key \"core.worktree\" may only name a submodule's files");
         let work_tree = self.follow_pointer(git_dir, value).map_err(|_| unsafe_key())?;
@@ -169,7 +177,8 @@ impl Review<'_> {
         self.expect_no_referents(&work_tree, &self.guard.host_path(now))
     }
 
-    /// `git worktree repair` writes a `.git` file wherever this one says.
+    /// Checks a linked worktree's `gitdir` file. `git worktree repair` writes a `.git` file at the
+    /// path `target` that the `gitdir` file contains.
     fn check_back_link(&self, at: &[u8], target: &[u8]) -> Result<(), Cause> {
         let (work_tree, name) = path::split_last(target);
         if !target.is_empty() && name != DOT_GIT {
@@ -180,7 +189,8 @@ impl Review<'_> {
         self.follow_pointer(path::split_last(at).0, work_tree).map(drop)
     }
 
-    /// The user's `git push` would publish objects from any directory that is listed here.
+    /// Checks a line of `objects/info/alternates`. The user's `git push` could publish objects from
+    /// any directory listed there.
     fn check_alternate(&self, line: &[u8]) -> Result<(), Cause> {
         if line.starts_with(b"#") || is_beneath(line, &self.guard.shared.outside.readable) {
             Ok(())
@@ -191,13 +201,14 @@ impl Review<'_> {
         }
     }
 
-    /// The host path that `target` leads to from the directory `base`, if that is in a guarded mount,
-    /// by a route with no symlink. For as long as this guard lasts, the route gets none.
+    /// Returns the host path that `target` names, resolved from the directory `base`. Fails unless
+    /// the path is in a guarded mount and has no symlink in it. The path is added to `Routes`, so
+    /// this guard refuses to put a symlink on it later.
     pub(super) fn follow_pointer(&self, base: &[u8], target: &[u8]) -> Result<PathBuf, Cause> {
         let reached = match self.locate(base, target) {
             Some(at) if self.has_symlink(b"", &at)? => None,
             Some(at) => Some(self.guard.host_path(&at)),
-            // The repository of a linked worktree is a mount of its own.
+            // `target` may be in another guarded mount, as the repository of a linked worktree is.
             None => {
                 let (real, links) =
                     ambient::resolve(&self.guard.host_path(base).join(path::to_os(target)));
@@ -213,7 +224,8 @@ impl Review<'_> {
         Ok(reached)
     }
 
-    /// The path from the root that `target` spells from the directory `base`.
+    /// Resolves `target` from the directory `base` to a path from the root, without accessing the
+    /// filesystem. Returns `None` if `target` leaves the root or fails `is_plain`.
     pub(super) fn locate(&self, base: &[u8], target: &[u8]) -> Option<Vec<u8>> {
         let (mut base, mut rest) = (base, target);
         if path::to_os(target).has_root() {
@@ -228,16 +240,17 @@ impl Review<'_> {
     }
 }
 
-/// Whether a path has its `..` all at the start. After a name, where one leads depends on what that
-/// name is. A control character could end the path early for git.
+/// Returns whether `target` has `..` only at the start of a relative path, and has no control
+/// character. Where `name/..` leads depends on whether `name` is a symlink, and git could take a
+/// control character for the end of the path.
 fn is_plain(target: &[u8]) -> bool {
     let is_climb = |name: &&[u8]| !path::is_absolute(target) && matches!(*name, b"." | b"..");
     path::names(target).skip_while(is_climb).all(|name| name != b"..")
         && !target.iter().any(u8::is_ascii_control)
 }
 
-/// A checkout writes anywhere in its work tree except in a `.git`, so it could write such a directory's
-/// hooks.
+/// Fails if `git_dir` is inside `work_tree` but not inside a `.git`. A checkout can write anywhere
+/// in the work tree except in a `.git`, so it could write hooks into such a git directory.
 pub(super) fn expect_out_of_work_tree(work_tree: &Path, git_dir: &Path) -> Result<(), Cause> {
     match git_dir.strip_prefix(work_tree).map(path::to_bytes) {
         Ok(rest) if !path::names(&rest).any(layout::is_dot_git) => {
@@ -266,7 +279,8 @@ fn is_beneath(target: &[u8], tops: &[PathBuf]) -> bool {
         && tops.iter().any(|top| target.starts_with(top))
 }
 
-/// Git writes `../..`, in a directory of `worktrees`. [`layout::has_git_shape`] depends on that.
+/// Allows only the `commondir` that git itself writes: `../..`, in a subdirectory of `worktrees`.
+/// [`layout::has_git_shape`] relies on this to recognize the directory that `commondir` names.
 fn check_common_dir(git_dir: &[u8], new: &[u8]) -> Result<(), Cause> {
     let holder = path::split_last(path::split_last(git_dir).0).1;
     match without_line_end(new) {
@@ -284,7 +298,8 @@ fn check_todo_line(line: &[u8]) -> Result<(), Cause> {
     }
 }
 
-/// Git runs `git-merge-STRATEGY`, which with a slash in it is a path in the work tree.
+/// Allows only git's built-in merge strategies. For any other name, git runs `git-merge-NAME`,
+/// which is a path in the work tree if the name contains a slash.
 fn check_strategy(name: &[u8]) -> Result<(), Cause> {
     match name.trim_ascii_end() {
         b"" | b"octopus" | b"ort" | b"ours" | b"recursive" | b"resolve" | b"subtree" => Ok(()),

@@ -1,29 +1,32 @@
-//! The paths in git's index, whose format is in gitformat-index(5).
+//! Checks the paths in git's index. The file format is described in gitformat-index(5).
 //!
 //! Git checks a path when it adds it to the index, and never again. With a forged entry for
 //! `.git/hooks/post-checkout`, the user's `git checkout .` would write that hook and run it.
 
 use super::layout::leaves_work_tree;
 
-/// The length of an object id.
+/// A repository's hash algorithm. The discriminant is the length of an object id in bytes.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum HashKind {
     Sha1 = 20,
     Sha256 = 32,
 }
 
-/// The times, device, inode, mode, owner, group and size that come before an entry's object id.
+/// The total length of the times, device, inode, mode, owner, group and size that come before an
+/// entry's object id.
 const STAT_LEN: usize = 40;
 const HEADER_LEN: usize = 12;
 const EXTENDED: u16 = 0x4000;
 const KNOWN_EXTENDED_FLAGS: u16 = 0x6000;
 const NAME_LEN_MASK: u16 = 0xfff;
-/// Git maps the file, so past its end git reads the zeros that fill the page.
+/// The largest page size. Git reads the index with `mmap`, so it sees zeros from the end of the
+/// file to the end of the page.
 const MAX_PAGE: usize = 1 << 16;
-/// No filesystem takes a longer path.
+/// No filesystem accepts a longer path, so a longer one counts as forged.
 const MAX_PATH: usize = 1 << 16;
 
-/// The first path in `index` that git would not have added. An index that git cannot read has none.
+/// Returns the first path in `index` that git would have refused to add. Returns `None` if there is
+/// no such path, or if git could not parse the index.
 pub(super) fn forged_path(index: &[u8], hash: HashKind) -> Option<Vec<u8>> {
     let version = number(index, 4).filter(|_| index.starts_with(b"DIRC"))?;
     let reader = IndexReader { index, version, hash: hash as usize };
@@ -60,8 +63,8 @@ impl IndexReader<'_> {
         Some(u16::from_be_bytes([self.byte(at)?, self.byte(at + 1)?]))
     }
 
-    /// Reads `count` entries from the offset `at`, and gives the first forged path. `None` if git
-    /// would give up on them.
+    /// Reads `count` entries from the offset `at`. Returns `None` if git would reject the entries
+    /// as malformed, and otherwise `Some` of the first forged path, if any.
     fn search(&self, mut at: usize, count: usize) -> Option<Option<Vec<u8>>> {
         let (mut name, mut forged) = (Vec::new(), None);
         for entry in 0..count {
@@ -74,7 +77,7 @@ impl IndexReader<'_> {
             }
             let mut kept = 0;
             if self.version == 4 {
-                // The path starts with all but the last `dropped` bytes of the one before it.
+                // The path starts with the previous entry's path, less its last `dropped` bytes.
                 let dropped = self.varint(&mut at)?;
                 kept = if entry == 0 { 0 } else { name.len().checked_sub(dropped)? };
             }
@@ -84,7 +87,7 @@ impl IndexReader<'_> {
                 len => usize::from(len).checked_sub(kept)?,
             };
             name.truncate(kept);
-            // Git copies one byte more, which it takes to be the NUL.
+            // Git copies `len + 1` bytes and assumes that the last is NUL, so include that byte.
             name.extend((at..=at + len).map(|at| self.byte(at).unwrap_or(0)));
             let as_c_string = name.split(|&byte| byte == 0).next().unwrap_or_default();
             if name.len() > MAX_PATH {
@@ -113,12 +116,14 @@ impl IndexReader<'_> {
         }
     }
 
-    /// The offset and number of the entries that each of git's threads reads. They are in the `IEOT`
-    /// extension, which git finds through the `EOIE` extension at the end of the file.
+    /// Returns the offset and entry count of each block that git reads when it loads the index with
+    /// several threads. The blocks are listed in the `IEOT` extension, which git finds through the
+    /// `EOIE` extension at the end of the file.
     fn blocks(&self) -> impl Iterator<Item = (usize, usize)> {
         let index = self.index;
         let end = |trailer: usize| index.len().checked_sub(trailer + self.hash);
-        // Git has given the hash in `EOIE` the length of SHA-1's, whatever the repository's.
+        // Some versions of git assume that the hash in `EOIE` has SHA-1's length even in a SHA-256
+        // repository, so look for the extension at both positions.
         let shorter =
             end(12 + HashKind::Sha1 as usize).filter(|_| self.hash != HashKind::Sha1 as usize);
         let ends = end(12 + self.hash).into_iter().chain(shorter);

@@ -34,11 +34,13 @@ const INTERNAL: &[&str] = &[
 /// What git does with an entry of a git directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Purpose {
-    /// Git runs it, or takes a URL from it unchecked.
+    /// A hook, which git runs, or a file in `branches` or `remotes`, from which git takes a URL.
+    /// The guard refuses these whatever their contents.
     Hook,
-    /// Its contents decide whether it is harmless.
+    /// A file that is allowed only if its contents pass the check for this format.
     Checked(Format),
-    /// Git only keeps data there. It follows a symlink to do so, so there may be none.
+    /// An entry in which git only stores data. It may not be a symlink, since git would write
+    /// through the symlink.
     Data,
 }
 
@@ -61,7 +63,7 @@ pub(super) enum Format {
     Conflicts,
 }
 
-/// The names of a path, each in the form that all its spellings share.
+/// The components of a path, each case-folded.
 pub(super) struct FoldedPath<'a>(Vec<Cow<'a, [u8]>>);
 
 impl<'a> FoldedPath<'a> {
@@ -84,7 +86,8 @@ impl<'a> std::ops::Deref for FoldedPath<'a> {
 }
 
 impl Purpose {
-    /// Of the entry at the case-folded path `inside` a git directory. `None` if git never goes there.
+    /// Returns the purpose of the entry at the case-folded path `inside`, relative to a git
+    /// directory, or `None` if git never uses that path.
     pub(super) fn of(inside: &[Cow<'_, [u8]>]) -> Option<Self> {
         let names = [0, 1, 2, 3].map(|index| inside.get(index).map_or(&[][..], |name| name));
         let format = match names[..inside.len().min(names.len())] {
@@ -107,7 +110,8 @@ impl Purpose {
     }
 }
 
-/// Whether `git init` could have chosen this path in a git directory to try out a symlink.
+/// Returns whether `inside` looks like the temporary name (`tXXXXXX`) at which `git init` creates a
+/// symlink to test for symlink support.
 pub(super) fn is_symlink_probe(inside: &[Cow<'_, [u8]>]) -> bool {
     let in_git_dir = inside.len() == 1 || inside.iter().any(|name| **name == *b"modules");
     in_git_dir && inside.last().is_some_and(|name| name.len() == 7 && name.starts_with(b"t"))
@@ -126,8 +130,8 @@ pub(super) fn is_dot_git(at: &[u8]) -> bool {
     name.eq_ignore_ascii_case(DOT_GIT) || (!name.is_ascii() && fold_case(name) == DOT_GIT)
 }
 
-/// Whether git, started in `dir` or sent there, could take it for a git directory once it also has
-/// the case-folded name `added`.
+/// Returns whether git could treat `dir` as a git directory. If `added` is given, `dir` is judged
+/// as if it also had an entry with that case-folded name.
 ///
 /// Any type of entry counts, since a dangling symlink can be made to lead somewhere later. The
 /// directory that a linked worktree's `commondir` names needs no `HEAD`, but holds `worktrees`.
@@ -142,7 +146,8 @@ pub(super) fn has_git_shape(dir: &GuardedDir, added: Option<&[u8]>) -> io::Resul
     })
 }
 
-/// Whether the directory at `at` is a git directory. One named `.git` is, even while it is empty.
+/// Returns whether the directory at `at` is a git directory. A directory named `.git` always counts
+/// as one, even while it is empty.
 pub(super) fn is_git_dir(root: &GuardedDir, at: &[u8]) -> io::Result<bool> {
     match root.open_dir(at)? {
         Some(dir) => Ok(is_dot_git(at) || has_git_shape(&dir, None)?),
@@ -150,7 +155,8 @@ pub(super) fn is_git_dir(root: &GuardedDir, at: &[u8]) -> io::Result<bool> {
     }
 }
 
-/// Whether a path that git takes from the top of a work tree leads out of it, or into a `.git`.
+/// Returns whether `at`, a path relative to the top of a work tree, leads out of the work tree or
+/// into a `.git`.
 pub(super) fn leaves_work_tree(at: &[u8]) -> bool {
     at.starts_with(b"/") || path::names(at).any(|name| name == b".." || is_dot_git(name))
 }

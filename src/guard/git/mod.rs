@@ -1,14 +1,18 @@
-//! Keeps commands and tools from turning git against its user, while git goes on working for them.
+//! The git guard. It lets commands and tools use git, but refuses changes that would make the
+//! user's own git run a program or access files outside the sandbox.
 //!
-//! Git runs what it finds in a *git directory*, and takes any directory of the right shape for one.
-//! The guard keeps every such directory in the root harmless, apart from what the user put there:
+//! Git obeys the hooks and settings in a *git directory*, and treats any directory with the right
+//! entries (such as `HEAD`, `objects` and `refs`) as one. The guard keeps every git directory in
+//! the root harmless, apart from what the user put there:
 //!
 //! - `layout` recognizes a git directory, and says what git does with each entry in it.
-//! - A hook cannot be made or changed. A file such as `config` gets only contents that `contents` has
-//!   checked, and always as a new inode, on which nobody has a descriptor or a hard link.
+//! - A hook cannot be created or changed. A *checked file*, such as `config`, is written only after
+//!   `contents` has checked the new contents. It is always written as a new inode, so that no
+//!   existing descriptor or hard link can alter it after the check.
 //! - `trees` applies the same checks to a directory that is about to become a git directory, or to be
 //!   moved into one.
-//! - `referents` finds the files in a work tree that the user's own settings name. Those cannot change.
+//! - `referents` finds the *referents*: the scripts, hook directories and included files that the
+//!   user's own settings name. The guard refuses changes to them.
 //! - `peers` keeps the guards of two processes from racing.
 
 mod cache;
@@ -38,7 +42,7 @@ use crate::error::Cause;
 use crate::vfs::policy::fold_case;
 use crate::vfs::{Guard, GuardVerdict, GuardedChange, GuardedDir, LockKind, Vfs, path};
 
-/// What the guards of one handle's mounts have in common.
+/// The state shared by the guards of all the mounts of one handle.
 #[derive(Debug)]
 struct SharedState {
     /// Where each guarded mount is on the host.
@@ -55,15 +59,17 @@ struct GitGuard {
     root: PathBuf,
     root_location: Vec<u8>,
     shared: Arc<SharedState>,
-    /// The referents of the global settings, and of the repositories at and above the root.
+    /// The referents of the global settings, and of the repositories at and above the root, as they
+    /// were when the guard was created.
     known: Vec<ProtectedPath>,
-    /// Whether `known` has those of the repository at the root.
+    /// Whether `known` includes the referents of the repository at the root. False if that
+    /// repository's settings could not be read.
     knows_root: bool,
     cache: ReferentCache,
     peers: Peers,
 }
 
-/// `vfs` with a guard on each mount that can be changed.
+/// Returns `vfs` with a git guard on each writable mount.
 pub(super) fn guard(vfs: &Vfs, outside: Outside) -> Vfs {
     let (global, routes) = (References::global(), Routes::default());
     let shared =
@@ -72,8 +78,8 @@ pub(super) fn guard(vfs: &Vfs, outside: Outside) -> Vfs {
 }
 
 impl GitGuard {
-    /// Reads the settings at and above `root` now, since the thread that reviews a command's changes
-    /// has only that command's rights.
+    /// Creates the guard for the mount at `root`. Git's settings at and above `root` are read now,
+    /// because the thread that later reviews a command's changes has only the command's rights.
     fn new(root: PathBuf, shared: Arc<SharedState>) -> Self {
         let (known, knows_root) = referents_from_above(&shared.global, &root);
         Self {
@@ -87,7 +93,8 @@ impl GitGuard {
         }
     }
 
-    /// Empties the cache of every guard, since another command may be at work in the same tree.
+    /// Invalidates the referent cache of every guard, in this process and in others, since another
+    /// command may be changing the same tree.
     fn clear_caches(&self) {
         self.cache.clear();
         self.peers.announce();
@@ -98,8 +105,8 @@ impl GitGuard {
     }
 }
 
-/// The referents in `root` of the global settings and of each repository whose work tree holds `root`.
-/// Also says whether the settings of the repository at `root` itself could be read.
+/// Returns the referents in `root` of the global settings and of each repository whose work tree
+/// contains `root`. The flag is false if `root` has a repository whose settings could not be read.
 fn referents_from_above(global: &References, root: &Path) -> (Vec<Referent>, bool) {
     let mut repositories = root.ancestors().map(|dir| global.in_work_tree(root, dir)).peekable();
     let knows_root = repositories.peek().is_some_and(Result::is_ok);
@@ -141,7 +148,8 @@ fn refusal(why: impl AsRef<str>) -> Cause {
     Cause::new(ErrorKind::PolicyDenied, format!("{} (git guard)", why.as_ref()))
 }
 
-/// Each directory above the entry at `at`, from the root down, and how many names lead to it.
+/// Yields the path and depth of each ancestor of `at`, from the root down. For `a/b/c`, these are
+/// `("", 0)`, `("a", 1)` and `("a/b", 2)`.
 fn splits(at: &[u8]) -> impl Iterator<Item = (&[u8], usize)> {
     let slashes = (0..at.len()).filter(|&index| at[index] == b'/');
     let ends = (!at.is_empty()).then_some(0).into_iter().chain(slashes);

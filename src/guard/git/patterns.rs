@@ -1,4 +1,5 @@
-//! The guard for a command that has no broker: patterns, which mounts enforce for what exists at launch.
+//! The git guard for a command that has no broker. It consists of patterns, which are enforced by
+//! mounts and so cover only what exists at launch.
 
 use super::referents::References;
 use super::{layout, referents_from_above};
@@ -6,8 +7,8 @@ use crate::Policy;
 use crate::error::Cause;
 use crate::vfs::{GuardedDir, Vfs};
 
-/// In each git directory that can be told by its name. Nothing checks new contents, so the files are
-/// read-only.
+/// The git directories that can be recognized by their paths. `ENTRIES` are read-only in each of
+/// them, since without a broker nothing can check new contents.
 const GIT_DIRS: &[&str] = &["**/*.git", "**/*.git/worktrees/*", "**/*.git/**/modules/**"];
 const ENTRIES: &[&str] = &["commondir", "config", "config.worktree", "gitdir", "hooks"];
 

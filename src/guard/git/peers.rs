@@ -1,7 +1,8 @@
-//! Keeping the guards of one directory in step, when they belong to different processes.
+//! Synchronizes a guard with its *peers*: the other guards of the same root, in any process.
 //!
-//! Otherwise one command could create `config` while another completes the git directory around it,
-//! and each guard would find its own command's change harmless.
+//! Without a common lock, one command could create `config` in a directory while another command
+//! turns that directory into a git directory. Each guard would find its own command's change
+//! harmless, and `config` would never be checked.
 
 use std::io;
 use std::path::Path;
@@ -13,7 +14,8 @@ use crate::vfs::{LockFile, LockKind};
 #[derive(Debug)]
 pub(super) struct Peers {
     lock: LockFile,
-    /// How many threads hold `lock`. The opened root's `guard_lock` ensures that all want one kind.
+    /// The number of threads that hold or are waiting for `lock`. Each of them already holds the
+    /// opened root's `guard_lock` in the same mode, so they all ask for the same `LockKind`.
     holders: Mutex<usize>,
     /// Whether the change in progress makes the peers' caches stale.
     has_news: AtomicBool,
@@ -24,7 +26,8 @@ pub(super) struct Peers {
 pub(super) struct PeerLock<'a>(&'a Peers);
 
 impl Peers {
-    /// Opens the lock now, since the thread that reviews a command's changes has only its rights.
+    /// Opens the lock file for `root`. This cannot wait until the first change, because the thread
+    /// that reviews a command's changes has only the command's rights.
     pub(super) fn of(root: &Path) -> Self {
         Self { lock: LockFile::open(root), holders: Mutex::new(0), has_news: false.into() }
     }
@@ -39,12 +42,14 @@ impl Peers {
         self.lock.lock(kind).map(|()| held)
     }
 
-    /// Makes [`Self::generation`] change for every peer, once the change in progress has been made.
+    /// Arranges for [`Self::generation`] to change for every peer when the `PeerLock` is dropped,
+    /// which is after the change in progress has been made.
     pub(super) fn announce(&self) {
         self.has_news.store(true, SeqCst);
     }
 
-    /// A random number that is replaced whenever a repository may have been made or moved.
+    /// Returns the random number at the start of the lock file, which is replaced whenever a
+    /// repository may have been created or moved. Returns zeros if there is no lock file.
     pub(super) fn generation(&self) -> [u8; 8] {
         #[cfg_attr(not(unix), expect(unused_mut))]
         let mut number = [0; 8];

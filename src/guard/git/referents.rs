@@ -1,7 +1,7 @@
 //! Referents: the files outside a git directory that the user's settings make git run or read.
 //!
-//! They are found as git finds them, by host paths, since settings can lie outside the root and name
-//! a file inside it. Nothing that is read here reaches a command or a tool.
+//! Referents are looked up by host path, as git looks them up, since a settings file outside the
+//! root can name a file inside it. No contents read here are passed to a command or a tool.
 #![allow(clippy::disallowed_methods, reason = "git reads the user's settings by host paths")]
 
 use std::fs::Metadata;
@@ -21,27 +21,29 @@ const COMMANDS: &str = "core.askpass core.editor core.fsmonitor core.pager core.
     core.gitproxy gpg.*.defaultkeycommand remote.*.uploadpack remote.*.receivepack \
     submodule.*.update trailer.*.cmd trailer.*.command";
 
-/// From githooks(5), those that a repository with a work tree runs.
+/// The hooks in githooks(5) that git runs in a repository with a work tree.
 pub(super) const HOOKS: &str = "applypatch-msg commit-msg post-applypatch post-checkout post-commit \
     post-index-change post-merge post-receive post-rewrite post-update pre-applypatch pre-auto-gc \
     pre-commit pre-merge-commit pre-push pre-rebase pre-receive prepare-commit-msg proc-receive \
     push-to-checkout reference-transaction sendemail-validate update";
 
-/// Git follows includes ten deep. The bound on their number is for a file that includes itself twice.
+/// The most included files that are read. Git limits only the depth of includes, to ten, but a file
+/// that includes itself twice doubles the number at each level.
 const MAX_FILES: usize = 200;
 const MAX_FILE_LEN: u64 = 16 << 20;
 
 /// A file or a directory that git will run or read, or a symlink on the way to one.
 #[derive(Clone, Debug)]
 pub(super) struct Referent {
-    /// On the host, with no symlink before its last name.
+    /// The host path. Only its last component can be a symlink.
     pub(super) location: PathBuf,
-    /// What refers to it, as the subject of a sentence.
+    /// The setting or link that refers to the file, worded as the subject of a refusal message.
     pub(super) referrer: String,
-    /// If set, what is protected is each other hard link to this device and inode.
+    /// A device and inode number. If set, this entry protects the file's other hard links instead
+    /// of `location`.
     pub(super) inode: Option<(u64, u64)>,
-    /// For a referent in a linked worktree, the same referent in the main one. Checking out a copy of
-    /// that runs nothing new.
+    /// For a referent in a linked worktree, the path of the same referent in the main worktree. A
+    /// command may check out a copy of the original, since git already runs those contents.
     pub(super) original: Option<PathBuf>,
 }
 
@@ -53,7 +55,7 @@ pub(super) struct References {
 }
 
 impl References {
-    /// Those of the system's and the user's own settings, which hold in every repository.
+    /// Reads the system's and the user's configuration files, which apply to every repository.
     pub(super) fn global() -> Self {
         let variable = |name| std::env::var_os(name).map(PathBuf::from);
         let in_home = |name| Some(std::env::home_dir()?.join(name));
@@ -66,14 +68,16 @@ impl References {
         let mut all = Self::default();
         for file in files.into_iter().flatten().filter(|file| file.is_absolute()) {
             all.included.push(file.clone());
-            // With no root, every failure is of a file outside it, and is passed over.
+            // `read` fails only for a file inside the root that it is given, so it cannot fail
+            // here.
             let _ = all.read(&file, None);
         }
         all
     }
 
-    /// Adds `file` and all that it includes, under any condition. A command could have made a file in
-    /// `root` unreadable, so that is an error.
+    /// Adds the settings of `file` and of every file that it includes, whatever the `includeIf`
+    /// condition. A file that cannot be read or parsed is skipped, unless it is in `root`. There it
+    /// is an error, since a command could have made the file unreadable to hide its referents.
     fn read(&mut self, file: &Path, root: Option<&Path>) -> io::Result<()> {
         let mut unread = vec![file.to_owned()];
         while let Some(file) = unread.pop().filter(|_| self.included.len() < MAX_FILES) {
@@ -97,15 +101,16 @@ impl References {
         Ok(())
     }
 
-    /// The referents in `root` of these global settings alone, outside any repository.
+    /// Returns the global configuration files that lie in `root`, as referents. They are protected
+    /// even if there is no repository.
     pub(super) fn outside_repositories(&self, root: &Path) -> Vec<Referent> {
         let mut found = ReferentList { root, list: Vec::new() };
         self.included.iter().for_each(|file| found.add(file, "your git configuration"));
         found.list
     }
 
-    /// The referents in `root` of the repository with this work tree and git directory, given that
-    /// `self` holds the global settings.
+    /// Returns the referents in `root` of the repository with this work tree and git directory.
+    /// `self` must hold the global settings.
     pub(super) fn in_repository(
         &self,
         root: &Path,
@@ -125,7 +130,8 @@ impl References {
         for setting in &own.programs {
             let referrer = format!("git's {setting}");
             if setting.is("core.hookspath") {
-                // A push runs hooks in the git directory, and all else runs them in the work tree.
+                // A relative `core.hooksPath` starts from the git directory for the hooks that
+                // receive a push, and from the work tree for all other hooks.
                 for base in [work_tree, git_dir] {
                     found.add_hooks(&expand(base, &setting.value), base, &referrer)?;
                 }
@@ -144,7 +150,8 @@ impl References {
         Ok(found.list)
     }
 
-    /// [`Self::in_repository`] for the `.git` in `dir`, whatever type of entry that is.
+    /// Like [`Self::in_repository`], for the work tree `dir`. Its `.git` may be a directory, a
+    /// `.git` file or a symlink to either.
     pub(super) fn in_work_tree(&self, root: &Path, dir: &Path) -> io::Result<Vec<Referent>> {
         let dot_git = dir.join(".git");
         let git_dir = match dot_git.metadata() {
@@ -160,7 +167,8 @@ impl References {
             && !referents.is_empty()
         {
             let originals = self.in_repository(root, main, &common)?;
-            // Husky's hooks in `_` run files beside that directory, which nothing protects until then.
+            // Do not allow a copy of husky's `.husky/_`. Its hooks run scripts in `.husky`, which
+            // are protected only once `_` exists, so a command could write the scripts first.
             for referent in referents.iter_mut().filter(|it| !it.location.ends_with("_")) {
                 let original = referent.location.strip_prefix(dir).ok().map(|rest| main.join(rest));
                 referent.original =
@@ -208,7 +216,8 @@ impl ReferentList<'_> {
     #[cfg(not(unix))]
     fn add_hard_links(&mut self, _: &Path, _: &Metadata) {}
 
-    /// A file in its usual place is guarded there. The user may have linked it to another place.
+    /// Adds the target of `file` if it is a symlink, or its inode if it has other hard links. The
+    /// path `file` is already guarded, but the user may have linked it to a path that is not.
     fn add_if_linked(&mut self, file: &Path, referrer: &str) {
         match file.symlink_metadata() {
             Ok(found) if found.is_symlink() => self.add(file, referrer),
@@ -233,12 +242,13 @@ impl ReferentList<'_> {
 
     fn add_hooks(&mut self, dir: &Path, base: &Path, referrer: &str) -> io::Result<()> {
         if base.starts_with(ambient::resolve(dir).0) {
-            // The directory holds the whole project.
+            // The hooks directory contains `base`. Protecting all of it would make the whole
+            // project read-only, so protect only the names of hooks.
             HOOKS.split(' ').for_each(|hook| self.add(&dir.join(hook), referrer));
             return Ok(());
         }
         self.add(dir, referrer);
-        // Each of husky's hooks, in `.husky/_`, runs the file of its name in `.husky`.
+        // Each of husky's hooks, in `.husky/_`, runs the script of the same name in `.husky`.
         if dir.ends_with("_") && dir.is_dir() {
             HOOKS.split(' ').for_each(|hook| self.add(&dir.with_file_name(hook), referrer));
         }
@@ -251,7 +261,7 @@ fn is_absent(error: &io::Error) -> bool {
     matches!(error.kind(), NotFound | NotADirectory)
 }
 
-/// The contents of a regular file. Anything else counts as empty.
+/// Reads a regular file. A missing file, or any other type of entry, counts as empty.
 fn read(file: &Path) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     match file.metadata() {
@@ -264,14 +274,16 @@ fn read(file: &Path) -> io::Result<Vec<u8>> {
     Ok(text)
 }
 
-/// Where the path in `file` leads. It follows `label`, and may be relative to the file's directory.
+/// Resolves the path that `file` contains after the prefix `label`. A relative path starts from the
+/// directory of `file`.
 fn pointer(file: &Path, label: &[u8]) -> io::Result<Option<PathBuf>> {
     let text = read(file)?;
     let target = without_line_end(&text).strip_prefix(label).filter(|target| !target.is_empty());
     Ok(target.map(|target| ambient::resolve(&file.with_file_name("").join(path::to_os(target))).0))
 }
 
-/// A path in a setting, which starts from `~` or from `base`.
+/// Expands the path in a setting: `~/` is the home directory, and a relative path starts from
+/// `base`.
 fn expand(base: &Path, value: &[u8]) -> PathBuf {
     match (value.strip_prefix(b"~/"), std::env::home_dir()) {
         (Some(rest), Some(home)) => home.join(path::to_os(rest)),

@@ -1,4 +1,4 @@
-//! The decision on one change.
+//! Decides whether the git guard allows one change to the tree.
 
 use std::path::Path;
 
@@ -34,7 +34,7 @@ pub(super) fn not_regular_refusal() -> Cause {
 
 impl Review<'_> {
     pub(super) fn of(&self, at: &[u8], change: GuardedChange<'_>) -> Result<GuardVerdict, Cause> {
-        // The type of the entry that the change puts there, if it puts one.
+        // The type of the entry that the change creates at `at`, if it creates one.
         let arriving = match change {
             GuardedChange::Attributes
             | GuardedChange::Write
@@ -46,7 +46,8 @@ impl Review<'_> {
             GuardedChange::Rename(from) => Some(self.file_type(from)?.ok_or(OsError::NoEntry)?),
         };
         if let Err(cause) = self.check_referents(at, change) {
-            // A directory whose mode hides git's settings can be given its mode back.
+            // Always allow `chmod` on a directory. Its current mode may be the reason that git's
+            // settings cannot be read, and the command must be able to restore the mode.
             let is_chmod_of_dir = matches!(change, GuardedChange::Attributes)
                 && self.file_type(at)? == Some(FileType::Dir);
             return if is_chmod_of_dir { Ok(GuardVerdict::Proceed) } else { Err(cause) };
@@ -106,7 +107,7 @@ impl Review<'_> {
         checked.map_or(Ok(GuardVerdict::Proceed), |file| self.of_checked(file, change, arriving))
     }
 
-    /// The decision for a file whose contents must be checked.
+    /// Reviews a change to a checked file, such as `config` or `index`.
     fn of_checked(
         &self,
         file: GitFile<'_>,
@@ -123,18 +124,20 @@ impl Review<'_> {
                 Ok(GuardVerdict::Proceed)
             }
             GuardedChange::Write | GuardedChange::CreateFile => Err(Cause::UncheckedWrite),
-            // A filesystem without hard links gives this error too, so programs rename or copy instead.
+            // Return `EPERM`, as a filesystem without hard links does, so that programs fall back
+            // to renaming or copying.
             GuardedChange::LinkFrom | GuardedChange::LinkTo(_) => Err(OsError::NotPermitted.into()),
             GuardedChange::Contents(new) => {
                 self.check_contents(file, &read(file.at)?, new).map(|()| GuardVerdict::Proceed)
             }
-            // Both spellings are guarded alike, and may be one file.
+            // On a case-insensitive filesystem, `from` may be another spelling of the same name.
+            // The guard ignores case, so the file's contents need no new check.
             GuardedChange::Rename(from) if self.is_same_file(from, file.at)? => {
                 Ok(GuardVerdict::Proceed)
             }
             GuardedChange::Rename(from) => {
                 let new = read(from)?;
-                // An index is checked whole, so the old one need not be read.
+                // Every path in a new index is checked, so the old index need not be read.
                 let old = if file.format == Format::Index { Vec::new() } else { read(file.at)? };
                 self.check_contents(file, &old, &new).map(|()| GuardVerdict::Install(new))
             }
@@ -145,7 +148,8 @@ impl Review<'_> {
         }
     }
 
-    /// If a new entry at `at` makes its directory a git directory, checks all that is there already.
+    /// If creating `at` would turn its parent into a git directory, checks the parent's existing
+    /// entries and returns the parent's path.
     fn vet_if_completed<'p>(
         &self,
         at: &'p [u8],
@@ -165,7 +169,8 @@ impl Review<'_> {
         Ok(Some(parent))
     }
 
-    /// Keeps symlinks off the routes that checked files point along.
+    /// Refuses to create or move a symlink onto a path in `Routes`, since the symlink would
+    /// redirect a path that a checked file names.
     fn check_routes(
         &self,
         at: &[u8],
@@ -185,8 +190,9 @@ impl Review<'_> {
         Ok(())
     }
 
-    /// Refuses a change to a referent, and one that would put something else on the way to it. In a
-    /// linked worktree, a referent may be removed, or become a copy of the main worktree's.
+    /// Refuses a change to a referent, and a rename or link that replaces one of its ancestors. As
+    /// an exception, a referent in a linked worktree may be removed, or be written with the same
+    /// contents as in the main worktree.
     fn check_referents(&self, at: &[u8], change: GuardedChange<'_>) -> Result<(), Cause> {
         let redirects = matches!(
             change,
@@ -232,7 +238,11 @@ impl Review<'_> {
         if needs_contents { Err(Cause::UncheckedWrite) } else { Ok(()) }
     }
 
-    /// Whether `change`, to `at` in a linked worktree's `referent`, can be a step in copying the original.
+    /// Returns whether `change` may be part of checking out a copy of `referent.original`, the main
+    /// worktree's version of a referent in a linked worktree. `at` is the entry being changed.
+    ///
+    /// Opening a file for writing counts, but the caller then returns `Cause::UncheckedWrite`, so
+    /// that the write is reviewed again as `GuardedChange::Contents`.
     fn copies_original(
         &self,
         referent: &ProtectedPath,
@@ -244,7 +254,8 @@ impl Review<'_> {
         let rest = path::names(at).skip(path::names(&referent.at).count());
         let original = rest.fold(top.clone(), |dir, name| path::join(&dir, name));
         let found = self.root.metadata(&original)?;
-        // The user has turned off a hook that is not executable, and its copy could be made executable.
+        // Git ignores a hook that is not executable. Refuse to copy such a hook, since the copy
+        // could be created executable.
         let is_hook = HOOKS.split(' ').any(|hook| hook.as_bytes() == path::split_last(at).1);
         let found = found.filter(|found| !is_hook || found.permissions.mode() & 0o100 != 0);
         Ok(match (change, found.map(|found| found.file_type)) {
@@ -260,7 +271,8 @@ impl Review<'_> {
         })
     }
 
-    /// The referents of the repository whose work tree, or whose git directory if it is bare, is `dir`.
+    /// Returns the referents of the repository whose work tree is `dir`, and of `dir` itself if it
+    /// is a bare repository. `at` is the path of `dir` from the root.
     fn referents_of(&self, dir: &GuardedDir, at: &[u8]) -> Result<Vec<ProtectedPath>, Cause> {
         let (root, global) = (&self.guard.root, &self.guard.shared.global);
         let mut found = Ok(Vec::new());
@@ -279,8 +291,8 @@ impl Review<'_> {
         }
     }
 
-    /// Refuses to give the git directory `git_dir` a work tree that already holds one of its referents,
-    /// which was made while nothing protected it.
+    /// Fails if `work_tree` already contains a file that would be a referent of `git_dir`. The
+    /// guard has not protected that file so far, so a command may have written it.
     pub(super) fn expect_no_referents(
         &self,
         work_tree: &Path,
@@ -298,7 +310,7 @@ impl Review<'_> {
         Ok(())
     }
 
-    /// [`Self::expect_no_referents`] for paths from the root.
+    /// Like [`Self::expect_no_referents`], but takes paths relative to the root.
     pub(super) fn expect_no_referents_at(
         &self,
         work_tree: &[u8],
@@ -320,7 +332,8 @@ impl Review<'_> {
         Ok(id(a)? == id(b)?)
     }
 
-    /// Whether `route` from the directory `start` meets a symlink before it meets a missing name.
+    /// Returns whether any existing component of the path `route`, taken from the directory
+    /// `start`, is a symlink.
     pub(super) fn has_symlink(&self, start: &[u8], route: &[u8]) -> Result<bool, Cause> {
         let mut dir = self.root.open_dir(start)?;
         for name in path::names(route) {

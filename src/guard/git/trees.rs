@@ -9,7 +9,7 @@ use crate::error::{Cause, OsError};
 use crate::vfs::policy::fold_case;
 use crate::vfs::{Replace, path};
 
-/// Says which entry of a directory a refusal is for.
+/// If `cause` is a refusal, adds the path `at` of the offending entry to its message.
 fn within(at: &[u8], cause: Cause) -> Cause {
     match cause.is_refusal() {
         true => Cause::new(cause.kind(), format!("because of {:?}: {cause}", path::to_os(at))),
@@ -22,8 +22,8 @@ fn include_refusal() -> Cause {
 }
 
 impl Review<'_> {
-    /// Calls `visit` on each entry beneath `top`, with its path from there. It enters a directory if
-    /// `visit` returns true.
+    /// Calls `visit` on each entry beneath `top`, with the entry's path relative to `top`. The walk
+    /// enters a directory only if `visit` returns true for it.
     fn walk(
         &self,
         top: &[u8],
@@ -45,12 +45,14 @@ impl Review<'_> {
         Ok(())
     }
 
-    /// Checks the directory at `now` as the git directory that it is about to be at `git_dir`.
+    /// Checks the directory that is currently at `now` and is about to become a git directory at
+    /// the path `git_dir`.
     pub(super) fn vet_git_dir(&self, now: &[u8], git_dir: &[u8]) -> Result<(), Cause> {
         self.vet((git_dir, now), now, b"")
     }
 
-    /// Checks the directory at `from` as what it is about to be at `to`, inside `git_dir`.
+    /// Checks the directory at `from`, which is about to be moved to `to`, inside the git directory
+    /// `git_dir`.
     pub(super) fn vet_moved_inside(
         &self,
         git_dir: &[u8],
@@ -60,8 +62,9 @@ impl Review<'_> {
         self.vet((git_dir, git_dir), from, path::skip_slashes(&to[git_dir.len()..]))
     }
 
-    /// Checks each entry beneath `source` as if `source` were at `prefix` in the git directory. Each
-    /// checked file is replaced by a copy, since a command may have it open or linked.
+    /// Checks each entry beneath `source` as if `source` were at `prefix` in a git directory.
+    /// `git_dir` holds the git directory's future and current paths. Each checked file is replaced
+    /// by a copy, since a command may have a descriptor or a hard link to it.
     fn vet(&self, git_dir: (&[u8], &[u8]), source: &[u8], prefix: &[u8]) -> Result<(), Cause> {
         self.walk(source, |rest, file_type| {
             let inside = path::append(prefix, rest);
@@ -124,7 +127,8 @@ impl Review<'_> {
         })
     }
 
-    /// Whether `target`, from the directory `dir` in the moved tree, names the same thing afterwards.
+    /// Returns whether the path `target`, resolved from the directory `dir` in the moved tree,
+    /// still names the same entry after the move.
     fn keeps_target(&self, moved: DirMove<'_>, dir: &[u8], target: &[u8]) -> bool {
         let before = self.locate(&path::append(moved.from, dir), target);
         let after = self.locate(&moved.new_place(dir), target);
@@ -152,7 +156,7 @@ impl Review<'_> {
         Ok(())
     }
 
-    /// The files that the user's settings in `git_dir` include by a path from that directory.
+    /// Returns the relative paths that the settings in `git_dir` include.
     fn relative_includes(&self, git_dir: &[u8]) -> Result<Vec<Vec<u8>>, Cause> {
         let settings = self.settings_of(git_dir)?.into_iter();
         let paths = settings.filter(|it| it.is("include.path includeif.*.path")).map(|it| it.value);
@@ -177,8 +181,9 @@ impl Review<'_> {
             self.follow_pointer(b"", &git_dir)?;
             return self.expect_no_referents_at(path::split_last(&now).0, &git_dir);
         }
-        // `git mv` moves a submodule towards the root before it mends this path, which meanwhile leads
-        // to a `.git` above the root. That is harmless if there is none.
+        // When `git mv` moves a submodule closer to the root, it corrects the relative path in the
+        // `.git` file only after the move. Until then, the path leads to a `.git/modules` above the
+        // root. Allow that if no directory above the root has a `.git/modules`.
         let mut names = path::names(target).skip_while(|name| *name == b"..");
         #[allow(clippy::disallowed_methods, reason = "git looks above the root by host paths")]
         let has_dot_git = |dir: &std::path::Path| dir.join(".git").join("modules").exists();
