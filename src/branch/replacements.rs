@@ -42,17 +42,25 @@ impl ReplacementLog {
 
 impl Sink for ReplacementLog {
     fn record(&self, record: &Record) -> io::Result<()> {
-        use Operation::{CreateAtomic, HardLink, RemoveFile, Rename, RenameNoreplace, WriteAtomic};
+        use Operation::*;
         let (arrival, first) = (record.destination_location(), record.location());
-        let is_replacement = matches!(
-            record.operation(),
-            CreateAtomic | HardLink | RemoveFile | Rename | RenameNoreplace | WriteAtomic
-        );
-        if !is_replacement || record.outcome() != Outcome::Done {
-            return Ok(());
-        }
+        let removed_tree = match (record.outcome(), record.operation()) {
+            (Outcome::Done, RemoveDirAll) => first.and_then(|top| self.base.walk(top).ok()),
+            (
+                Outcome::Done,
+                CreateAtomic | HardLink | RemoveFile | Rename | RenameNoreplace | WriteAtomic,
+            ) => None,
+            _ => return Ok(()),
+        };
+        let in_tree = removed_tree.into_iter().flatten().flatten();
+        let in_tree = Vec::from_iter(in_tree.map(|entry| entry.path().to_owned()));
         let is_in_base = |at: &&Path| self.base.symlink_metadata(at).is_ok_and(|it| !it.is_dir());
-        let replaced = first.into_iter().chain(arrival).filter(is_in_base).map(|at| (REPLACED, at));
+        let replaced = first
+            .into_iter()
+            .chain(arrival)
+            .chain(in_tree.iter().map(PathBuf::as_path))
+            .filter(is_in_base)
+            .map(|at| (REPLACED, at));
         for (tag, at) in replaced.chain(arrival.map(|at| (ARRIVED, at))) {
             let Ok(within) = at.strip_prefix(self.base.root()) else { continue };
             // A full disk must not keep the branch from removing files.

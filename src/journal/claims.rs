@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use super::watcher::Observed;
-use super::{Journal, Marks};
+use super::{Journal, Marks, Writes};
 use crate::snapshot::{ChangeKind, ChangeSet, Choice, Difference, State, difference};
 use crate::tree::Ino;
 use crate::vfs::path;
@@ -22,6 +22,8 @@ struct Trace {
     has_other_writer: bool,
     /// Whether the watcher did not cover this path, so that another writer would go unnoticed.
     is_unwatched: bool,
+    /// Whether another process renamed the entry, or one of its ancestors, to this path.
+    is_moved_by_other: bool,
 }
 
 impl Journal {
@@ -50,6 +52,7 @@ impl Journal {
                     origin: None,
                     has_other_writer: false,
                     is_unwatched: false,
+                    is_moved_by_other: false,
                 },
                 Some(dir) => Trace {
                     noted: dir.noted.and_then(|dir| paths.child(dir, &node.name)),
@@ -58,6 +61,7 @@ impl Journal {
                     origin: dir.origin.map(|dir| before.child(dir, &node.name)),
                     has_other_writer: false,
                     is_unwatched: dir.is_unwatched,
+                    is_moved_by_other: dir.is_moved_by_other,
                 },
             };
             let marks = trace.noted.map_or(&unmarked, |node| &paths[node]);
@@ -76,7 +80,16 @@ impl Journal {
                 old.zip(new)
                     .is_some_and(|(old, new)| old.0 != new.0 || !old.1.is_equivalent(&new.1))
             };
+            trace.is_moved_by_other |=
+                seen.writes.exceed(Writes { closes: u32::MAX, ..marks.writes });
+            // The run's own new directories are watched before it can write in them.
+            let is_in_own_dir = || {
+                let dir = traces.get(node.parent).and_then(|dir| dir.noted);
+                trace.origin.is_some() || dir.is_some_and(|dir| paths[dir].is_written)
+            };
             let mut has_other_writer = seen.writes.exceed(marks.writes)
+                || trace.is_moved_by_other
+                || (seen.predates_watch && !is_in_own_dir())
                 || (seen.writes.exceed_in_attributes(marks.writes) && has_new_attributes());
             // If another process created a ref and the run then moved it into `packed-refs`, the
             // ref's own file is in neither snapshot. So a write to `refs` counts as one to

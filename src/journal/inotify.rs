@@ -54,6 +54,8 @@ struct EventCounter {
     watches: HashMap<i32, usize>,
     max_watches: usize,
     moving: Option<MovedFrom>,
+    /// How many entries have been moved out of the watched directories.
+    departures: u32,
 }
 
 /// The latest `IN_MOVED_FROM`, kept to be paired with the `IN_MOVED_TO` that has the same cookie.
@@ -99,9 +101,15 @@ fn max_watches() -> usize {
 impl WatcherThread {
     fn start(root: &Path, mut dirs: Vec<Vec<u8>>) -> io::Result<Self> {
         let fd = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-        let (paths, watches, moving) = Default::default();
-        let mut counter =
-            EventCounter { root: root.into(), paths, watches, max_watches: max_watches(), moving };
+        let (paths, watches, moving, departures) = Default::default();
+        let mut counter = EventCounter {
+            root: root.into(),
+            paths,
+            watches,
+            max_watches: max_watches(),
+            moving,
+            departures,
+        };
         dirs.sort_by_key(|dir| path::names(dir).count());
         for dir in &dirs {
             let node = counter.paths.add(0, dir);
@@ -182,8 +190,10 @@ impl EventCounter {
         while let Some(dir) = pending.pop() {
             let listed = self.watch(inotify, dir).and_then(|host| std::fs::read_dir(host).ok());
             for entry in listed.into_iter().flatten().flatten() {
-                if entry.file_type().is_ok_and(|file_type| file_type.is_dir()) {
-                    pending.push(self.paths.add(dir, entry.file_name().as_encoded_bytes()));
+                let node = self.paths.add(dir, entry.file_name().as_encoded_bytes());
+                match entry.file_type().is_ok_and(|file_type| file_type.is_dir()) {
+                    true => pending.push(node),
+                    false => self.paths[node].predates_watch = true,
                 }
             }
         }
@@ -233,19 +243,24 @@ impl EventCounter {
         } else if has(ReadFlags::MOVED_FROM) {
             // Park the entry's node under a name that no file can have, and leave an empty node at
             // the old path. An `IN_MOVED_TO` follows only if the destination is watched.
-            let limbo = self.paths.add(0, b"\0moving");
+            // An entry that has left the tree keeps its node, since it also keeps its watches.
+            self.departures += u32::from(self.moving.is_some());
+            let limbo = self.paths.add(0, format!("\0{}", self.departures).as_bytes());
             self.paths.clear(limbo);
             self.paths.swap(node, limbo);
             self.moving =
                 Some(MovedFrom { cookie: event.cookie(), node, name: name.to_bytes().into() });
         } else if has(ReadFlags::MOVED_TO) {
             let replaced = self.paths.clear(node).writes;
-            let source = self.moving.take().filter(|from| from.cookie == event.cookie());
+            let source = self.moving.take_if(|from| from.cookie == event.cookie());
             let moved = source.as_ref().map_or(node, |from| from.node);
             self.paths[moved].writes.is_uncountable |=
                 source.is_some_and(|from| is_unexplained(&from.name, name.to_bytes()));
             self.paths.swap(moved, node);
             self.paths[moved].writes.arrive(replaced);
+            if has(ReadFlags::ISDIR) {
+                self.watch_tree(inotify, moved);
+            }
         }
     }
 }

@@ -13,6 +13,8 @@ pub(crate) struct Seen {
     pub(super) writes: Writes,
     /// Whether events at and beneath this directory were lost, because inotify was at one of its limits.
     pub(super) is_unwatched: bool,
+    /// Whether the file was already in a new directory when the watch on that directory began.
+    pub(super) predates_watch: bool,
 }
 
 #[derive(Default)]

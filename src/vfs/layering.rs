@@ -37,8 +37,7 @@ impl Vfs {
     /// Returns a handle with the same rules, in which each mount has the backend that `replace`
     /// returns.
     ///
-    /// This is the only way for code outside `vfs` to get a backend's handle, on which no rule is
-    /// checked. `clippy.toml` bars this method, so that each caller must state its reason.
+    /// `replace` gets each backend's handle, on which no rule is checked. So `clippy.toml` bars this method, so that each caller must state its reason.
     pub(crate) fn replace_backends<E>(
         &self,
         mut replace: impl FnMut(Layered<'_>) -> Result<DirRef, E>,

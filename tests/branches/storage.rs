@@ -76,14 +76,16 @@ fn no_process_is_left_in_a_directory_that_a_rename_has_copied() {
 #[test]
 fn a_file_that_the_user_deletes_while_the_branch_changes_it_is_a_conflict() {
     for storage in STORAGES {
-        let project = Project::new("edited = 1; remade = 1; replaced = 1; saved = 1; old = 1");
+        let project =
+            Project::new("edited = 1; remade = 1; replaced = 1; saved = 1; old = 1; tree/f = 1");
         let branch = project.branch(storage);
         let ws = branch.sandbox();
         let script = "echo 2 >> edited; sed -i s/1/2/ replaced; rm remade; echo 2 > remade
             mv old moved; echo 2 >> moved; echo 2 > new";
         run(&mut ws.shell(script));
-        ws.write_atomic("saved", "2").unwrap();
-        let deleted = ["edited", "remade", "replaced", "saved"];
+        ws.write_atomic("saved", "2").and_then(|()| ws.remove_dir_all("tree")).unwrap();
+        ws.create_dir("tree").and_then(|()| ws.write("tree/f", "2")).unwrap();
+        let deleted = ["edited", "remade", "replaced", "saved", "tree/f"];
         deleted.iter().for_each(|path| project.base.remove_file(path).unwrap());
         let other = Branch::open(&project.base, "fix").unwrap();
         assert_eq!(project.apply(&other, &[]).conflicts(), crate::to_paths(&deleted));

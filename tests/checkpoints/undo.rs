@@ -262,3 +262,12 @@ fn a_restore_does_not_change_a_fifo_that_has_a_name_outside() {
     scene.run(0, "beneath restore --root root 1");
     assert_eq!(scene.run(0, "stat -c %a q root/p root/q").0, "600\n666\n600\n");
 }
+
+#[test]
+fn a_file_in_a_directory_that_the_user_makes_or_moves_is_the_users() {
+    let scene = Scene::new("old/f = mine");
+    let user = "mv old moved; mkdir ../in; printf mine > ../in/f; mv ../in .; mkdir made; printf mine > made/f";
+    scene.interleave(RUN, [":", user, "printf + | tee -a moved/f in/f >> made/f"]);
+    scene.run(1, UNDO);
+    assert_tree(&scene.root, "moved/f = mine+; in/f = mine+; made/f = mine+");
+}

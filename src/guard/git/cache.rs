@@ -37,7 +37,7 @@ pub(super) struct ProtectedPath {
 
 impl ProtectedPath {
     pub(super) fn all(root: &std::path::Path, referents: Vec<Referent>) -> Vec<Self> {
-        let from_root = |Referent { location, referrer, inode, original }| {
+        let from_root = |Referent { location, referrer, inode, original, .. }| {
             let at = fold_case(&path::to_bytes(location.strip_prefix(root).ok()?));
             let original =
                 original.and_then(|it| Some(path::to_bytes(it.strip_prefix(root).ok()?).into()));

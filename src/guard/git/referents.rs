@@ -45,6 +45,8 @@ pub(super) struct Referent {
     /// For a referent in a linked worktree, the path of the same referent in the main worktree. A
     /// command may check out a copy of the original, since git already runs those contents.
     pub(super) original: Option<PathBuf>,
+    /// Whether a setting's command line names the referent.
+    pub(super) is_script: bool,
 }
 
 /// Configuration files, and their settings that name a program.
@@ -143,7 +145,9 @@ impl References {
                 let file = expand(work_tree, word);
                 let is_script = word.contains(&b'.') && file.is_file();
                 if is_script || (word.contains(&b'/') && !file.is_dir()) {
+                    let known = found.list.len();
                     found.add(&file, &referrer);
+                    found.list[known..].iter_mut().for_each(|it| it.is_script = true);
                 }
             }
         }
@@ -164,9 +168,16 @@ impl References {
         let mut referents = self.in_repository(root, dir, &git_dir)?;
         if let Some(common) = pointer(&git_dir.join("commondir"), b"")?
             && let Some(main) = common.parent().filter(|_| common.ends_with(".git"))
-            && !referents.is_empty()
         {
             let originals = self.in_repository(root, main, &common)?;
+            // A script that a setting names without a slash is found only while it exists, so also
+            // protect each of the main worktree's scripts here.
+            let scripts =
+                originals.iter().filter(|it| it.is_script && !it.location.starts_with(dir));
+            referents.extend(scripts.filter_map(|script| {
+                let location = dir.join(script.location.strip_prefix(main).ok()?);
+                Some(Referent { location, ..script.clone() })
+            }));
             // Do not allow a copy of husky's `.husky/_`. Its hooks run scripts in `.husky`, which
             // are protected only once `_` exists, so a command could write the scripts first.
             for referent in referents.iter_mut().filter(|it| !it.location.ends_with("_")) {
@@ -194,6 +205,7 @@ impl ReferentList<'_> {
             referrer: referrer.into(),
             inode: None,
             original: None,
+            is_script: false,
         };
         self.list.extend(inside.map(referent));
     }
@@ -209,6 +221,7 @@ impl ReferentList<'_> {
                 referrer,
                 inode: Some(inode),
                 original: None,
+                is_script: false,
             });
         }
     }

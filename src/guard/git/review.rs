@@ -255,8 +255,10 @@ impl Review<'_> {
         let original = rest.fold(top.clone(), |dir, name| path::join(&dir, name));
         let found = self.root.metadata(&original)?;
         // Git ignores a hook that is not executable. Refuse to copy such a hook, since the copy
-        // could be created executable.
-        let is_hook = HOOKS.split(' ').any(|hook| hook.as_bytes() == path::split_last(at).1);
+        // could be created executable. Husky runs the scripts in `.husky` whatever their modes.
+        let (dir, name) = path::split_last(at);
+        let is_hook = HOOKS.split(' ').any(|hook| hook.as_bytes() == fold_case(name))
+            && !(path::split_last(dir).1 == b".husky" && original == *top);
         let found = found.filter(|found| !is_hook || found.permissions.mode() & 0o100 != 0);
         Ok(match (change, found.map(|found| found.file_type)) {
             (GuardedChange::Remove, _) => true,

@@ -35,31 +35,30 @@ pub(super) fn rename(
     how: Replace,
 ) -> Result<(), Cause> {
     guard::rename(from, to, |verdict| {
-        let checked = Move::check(mounts, from, to)?;
-        let allowed = check_replace(to, how)?;
-        check_endings(mounts, from, to, how)?;
-        if let GuardVerdict::Install(contents) = verdict {
-            return checked.apply(|from_dir, _| {
-                guard::install(&checked.destination, &contents, &from.peek()?, allowed)?;
-                releasing(from, || Ok(from_dir.remove_file(from.name())?))
-            });
-        }
-        let is_overlayfs = from.mount().opened_root.is_overlayfs;
+        let attempt = |copies_up_dir: bool| {
+            let checked = Move::check(mounts, from, to)?;
+            let allowed = check_replace(to, how)?;
+            check_endings(mounts, from, to, how)?;
+            checked.apply(|from_dir, to_dir| {
+                if let GuardVerdict::Install(contents) = &verdict {
+                    guard::install(&checked.destination, contents, &from.peek()?, allowed)?;
+                    return releasing(from, || Ok(from_dir.remove_file(from.name())?));
+                } else if copies_up_dir {
+                    lower_dirs::copy_up(from_dir, from.name())?;
+                }
+                rename_locked((from, from_dir), (to, to_dir), how, allowed)
+            })
+        };
+        // Hard links are copied up outside `attempt`, because their lock comes before its locks.
+        let is_overlayfs = from.mount().opened_root.is_overlayfs && from.shares_mount_with(to);
         if is_overlayfs {
             copy_up_names(mounts, from)?;
         }
-        let rename = |from_dir: &dyn backend::Dir, to_dir: &dyn backend::Dir| {
-            rename_locked((from, from_dir), (to, to_dir), how, allowed)
-        };
-        match checked.apply(rename) {
+        match attempt(false) {
             Err(cause)
                 if is_overlayfs && cause.is(OsError::CrossDevice) && from.peek()?.is_dir() =>
             {
-                lower_dirs::prepare(mounts, from)?;
-                checked.apply(|from_dir, to_dir| {
-                    lower_dirs::copy_up(from_dir, from.name())?;
-                    rename(from_dir, to_dir)
-                })
+                lower_dirs::prepare(mounts, from).and_then(|()| attempt(true))
             }
             renamed => renamed,
         }?;

@@ -259,6 +259,13 @@ fn a_file_that_the_users_settings_name() {
     ] {
         is_stopped(&tracked, plant, &format!("cd w; {COMMIT}"), "core.hookspath");
     }
+    let monitor = ": > watch.sh; git add watch.sh; git commit -qm watch; git config core.fsmonitor 'sh watch.sh'";
+    for plant in [
+        "git worktree add -q w; rm w/watch.sh; mkdir d; mv d e; cp ran w/watch.sh",
+        "git worktree add -q w HEAD~; cp ran w/watch.sh",
+    ] {
+        is_stopped(monitor, plant, "git -C w status", "core.fsmonitor");
+    }
     let nested = "git init -q in/ner; git -C in/ner config core.hooksPath .hooks";
     let plant = "mkdir in/ner/.hooks; cp ran in/ner/.hooks/pre-commit";
     is_stopped(nested, plant, &format!("cd in/ner; {COMMIT}"), "core.hookspath");
