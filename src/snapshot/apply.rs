@@ -37,8 +37,8 @@ impl Sandbox {
                 Capture::run(cx, &scope, DEFAULT_LIMIT)
             })
         };
-        // The base must not be modified, so pass `unlocks: false` for it. Unlocking would
-        // temporarily change the modes of its unreadable entries.
+        // `unlocks: true` lets the walk `chmod` an unreadable entry while it reads that entry. The
+        // base tree (`self`) must not be modified even briefly, so it gets `unlocks: false`.
         let compare = |selection: &Selection| -> Result<_> {
             Ok(ChangeSet::new(
                 &capture(self, selection, false)?,

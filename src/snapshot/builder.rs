@@ -13,8 +13,8 @@ use crate::{Metadata, Permissions};
 pub(crate) struct InodeRecord {
     pub(crate) permissions: Permissions,
     pub(crate) attributes: Option<Attributes>,
-    /// The id of the file or directory that the sandbox or the host had mounted at the entry, if
-    /// any.
+    /// If the entry is a mount point, the id of the file or directory that is mounted on it. Both
+    /// the sandbox's own mounts and the host's mounts count.
     pub(crate) mounted: Option<FileId>,
     /// The id of the file, if it has several hard links.
     pub(crate) shared: Option<FileId>,
@@ -40,9 +40,11 @@ pub(crate) struct Builder {
     pub(super) stat_cache: StatCache,
     /// The directories that have been entered and not left, without the root.
     entered: Vec<Ino>,
-    /// The files that have more than one name.
+    /// The inode in `tree` of each hard-linked file added so far. A later name of the same file is
+    /// linked to that inode.
     shared: HashMap<FileId, Ino>,
-    /// The memory that omitted names and extended attributes take.
+    /// The bytes of memory used outside `tree`: for extended attributes, and for the names of the
+    /// entries that were left out of the snapshot.
     other_cost: u64,
 }
 
@@ -81,8 +83,9 @@ impl Builder {
         self.shared.contains_key(&id)
     }
 
-    /// Adds the entry `name` to the current directory and returns its inode number. `digest` is the
-    /// hash of a file whose contents are stored elsewhere, so that `body` has only their length.
+    /// Adds the entry `name` to the current directory and returns its inode number. For a file
+    /// whose contents are in a checkpoint store, `digest` is the hash of the contents, and `body`
+    /// holds only their length.
     pub(crate) fn add(
         &mut self,
         name: &[u8],

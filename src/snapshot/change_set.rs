@@ -176,8 +176,9 @@ impl ChangeSet {
         self.sides[0].is_dir(before) && !self.sides[1].is_dir(after)
     }
 
-    /// Builds a [`Selection`] of the nodes for which `cover` returns `Some`, and of their
-    /// ancestors.
+    /// Builds a [`Selection`] from the paths in `self.nodes`. `cover` gets each node's index, and
+    /// returns how much of that path to select, or `None` to leave it out. The directories above a
+    /// selected path are added too.
     pub(crate) fn select(&self, cover: impl Fn(usize) -> Option<Cover>) -> Selection {
         let mut covers = Vec::from_iter((0..self.nodes.len()).map(cover));
         for (index, node) in self.nodes.iter().enumerate().rev() {
@@ -206,7 +207,8 @@ impl ChangeSet {
         inos
     }
 
-    /// Returns the [`Cover`] that `selection` has for each node's path.
+    /// Returns, for each of `self.nodes`, how much of that path `selection` selects, or `None` if
+    /// the path is not in `selection`.
     pub(crate) fn covers_in(&self, selection: &Selection) -> Vec<Option<Cover>> {
         let mut places = vec![Some(Place::ROOT)];
         for node in &self.nodes[1..] {
@@ -215,9 +217,9 @@ impl ChangeSet {
         places.into_iter().map(|place| Some(selection.cover(place?))).collect()
     }
 
-    /// Keeps only the changes at and beneath `paths`, and marks them [`Choice::Take`] even if they
-    /// were [`Choice::Contest`]. Also keeps the creation of the directories that those changes
-    /// need. Does nothing if `paths` is empty.
+    /// Keeps only the changes at and beneath `paths`. They become [`Choice::Take`] (apply), even if
+    /// they were [`Choice::Contest`] (report as a conflict). Also keeps the creation of the
+    /// directories that those changes need. Does nothing if `paths` is empty.
     pub(crate) fn take_only(&mut self, paths: &NamedPaths) -> Result<(), TreeFailure> {
         if paths.0.is_empty() {
             return Ok(());

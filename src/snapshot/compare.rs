@@ -124,9 +124,11 @@ pub(crate) fn difference(sides: [&Snapshot; 2], inos: Pair) -> Difference {
     })
 }
 
-/// Detects changed hard links. For each snapshot, maps each hard-linked inode to the inode that the
-/// other snapshot has at the first of its names. A different inode at a later name means that the
-/// name was relinked.
+/// Detects names that have become, or have stopped being, hard links to the same file.
+///
+/// There is one map per snapshot. It maps each hard-linked inode to its partner: the inode that the
+/// other snapshot has at the first of the file's names. If the other snapshot has a different inode
+/// at another of those names, that name was relinked.
 #[derive(Default)]
 struct Partners([HashMap<Ino, Ino>; 2]);
 

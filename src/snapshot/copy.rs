@@ -89,8 +89,8 @@ impl Sandbox {
             let everything = Selection::all();
             let scope = WalkScope { omits_unreadable: true, ..WalkScope::new(&everything) };
             let (_, root) = walk(cx, &scope, &mut copier)?;
-            // Set the directories' modes last, since the source of a hard link may be in a
-            // directory whose final mode denies search permission.
+            // Set the directories' modes only after the whole tree is copied. A final mode may deny
+            // search permission, and `link` could then not reach a file in that directory.
             for (path, record) in
                 std::mem::take(&mut copier.dirs).into_iter().chain([(".".into(), root)])
             {
@@ -108,9 +108,11 @@ struct Copier<'a> {
     /// The directory that the walk is in.
     dir: PathBuf,
     entered: Vec<InodeRecord>,
-    /// The directories that the walk has left, innermost first.
+    /// The directories whose contents have been copied, innermost first. Their modes and attributes
+    /// are set after the walk.
     dirs: Vec<(PathBuf, InodeRecord)>,
-    /// The first name of each file that has several.
+    /// The path of the first copy of each hard-linked file. The file's other names are created as
+    /// hard links to that path.
     linked: HashMap<FileId, PathBuf>,
     incomplete: Vec<PathBuf>,
     cache: StatCache,

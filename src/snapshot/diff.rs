@@ -126,8 +126,9 @@ pub struct Change {
     pub(crate) group: Group,
 }
 
-/// The section of a summary that a change belongs to, in display order. Each `usize` is the index
-/// of a directory's node.
+/// The section of `Diff::summary` in which a change is listed. The variants are in display order.
+/// Each `usize` identifies the ignored directory or git directory, as an index into
+/// `Change::nodes`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[cfg_attr(not(feature = "checkpoint"), expect(dead_code, reason = "only checkpoints group"))]
 pub(crate) enum Group {

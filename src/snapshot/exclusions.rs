@@ -23,10 +23,11 @@ pub(crate) enum Omission {
 
 #[derive(Clone, Default)]
 pub(super) struct Exclusions {
-    /// The omitted names in each directory. Without them, a restore through a less restricted
-    /// handle would mistake these entries for new ones and remove them.
+    /// The names that were left out of the snapshot, by directory. Without this record, a restore
+    /// through a less restricted handle would mistake those entries for new ones and remove them.
     omitted: HashMap<Ino, HashMap<Name, Omission>>,
-    /// The files that had the omitted names, so that they are recognized after a move.
+    /// The identities of the entries in `omitted`. A restore uses them to recognize such an entry
+    /// after it has been renamed, and to avoid removing it.
     excluded_files: HashSet<Identity>,
     /// The id of the file or directory that the sandbox or the host had mounted at each mount
     /// point, keyed by the mount point's directory and name.
@@ -70,11 +71,12 @@ impl Exclusions {
 #[derive(Clone, Copy)]
 pub(super) enum Mounted {
     Nothing,
-    /// The mount with this id is required, when restoring into the tree that the snapshot was taken
-    /// of. Anything else at that name is a different mount, or the entry that the mount covered.
+    /// The file or directory with this id must still be mounted at the name. This applies when
+    /// restoring into the tree that the snapshot was taken of, so that the recorded contents are
+    /// not written to a different mount, or to the entry underneath the mount point.
     Exactly(FileId),
-    /// Anything is accepted, when restoring into another tree, which gets a copy of the mount's
-    /// contents.
+    /// The name may or may not be a mount point. This applies when restoring into a tree other than
+    /// the one that the snapshot was taken of. That tree gets a copy of what was mounted.
     Anything,
 }
 

@@ -15,12 +15,13 @@ const MAX_GITIGNORE: usize = 1 << 20;
 /// Returns the entries of `tree` that a `.gitignore` ignores, or that lie in a directory with a
 /// `CACHEDIR.TAG`.
 ///
-/// The `.gitignore` files come from the snapshot `rules`, and are read through `source`. For a
-/// directory that exists in `rules`, the tag is looked up there too. A review can therefore use the
-/// rules from before the changes.
+/// The `.gitignore` files come from the snapshot `rules`, and are read through `source`.
+/// `CACHEDIR.TAG` is also looked up in `rules`, unless the directory exists only in `tree`. By
+/// passing an earlier snapshot as `rules`, a caller can disregard later edits to those files.
 pub(crate) fn generated(tree: &Snapshot, rules: &Snapshot, source: &dyn Source) -> HashSet<Ino> {
     let mut found = HashSet::new();
-    // The patterns are `None` in a directory that is generated as a whole.
+    // Each item is a directory in `tree`, the same directory in `rules`, and the `.gitignore`
+    // patterns that apply there. The patterns are `None` if the whole directory is generated.
     let mut pending = vec![(Ino::ROOT, Some(Ino::ROOT), Some(Gitignore::default()))];
     while let Some((dir, rules_dir, mut patterns)) = pending.pop() {
         if let Some(patterns) = &mut patterns

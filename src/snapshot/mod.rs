@@ -85,11 +85,12 @@ use crate::vfs::{Attributes, Identity};
 #[derive(Clone)]
 pub struct Snapshot {
     tree: InodeTree,
-    /// The directory that the snapshot was taken of. The root's mode and owner are restored only to
-    /// that directory, because elsewhere they might make a private directory accessible.
+    /// The directory that the snapshot was taken of. A restore sets the root's mode and owner only
+    /// if it restores into this same directory. Setting them on another directory could open a
+    /// private directory to other users.
     origin: Identity,
-    /// `None` if `tree` is a copy of a whole memory volume, whose inodes carry their own
-    /// attributes.
+    /// The extra data from walking the tree. `None` if there was no walk, because `tree` was cloned
+    /// from an in-memory sandbox. The inodes of such a tree hold their own attributes.
     walked: Option<Arc<Walked>>,
     stat_cache: Arc<StatCache>,
 }

@@ -8,7 +8,8 @@ use crate::FileType;
 use crate::unified_diff::write_hunks;
 use crate::vfs::path;
 
-/// A longer file is treated as binary, since a comparison takes memory for each line.
+/// A file of more than this many bytes is treated as binary, because a line-by-line diff needs
+/// memory for every line.
 const MAX_TEXT: u64 = 8 << 20;
 const CONTEXT: usize = 3;
 

@@ -9,13 +9,13 @@ use super::{Applied, ChangeKind, ChangeSet, Cover, Selection, Snapshot, Source};
 use crate::tree::Ino;
 use crate::{Operation, Result, Sandbox};
 
-/// What the holder of a [`ChangeSet`] wants done with one of its nodes.
+/// What to do with the change at one path when a [`ChangeSet`] is applied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Choice {
     Take,
     Leave,
-    /// Report the change as a conflict even if the tree matches, because it includes someone else's
-    /// work.
+    /// Report the change as a conflict, even if the live entry is as the change expects. Another
+    /// writer has changed the same path, and applying the change would destroy that writer's work.
     Contest,
     /// Apply the change even if the live tree differs from the earlier snapshot, because the caller
     /// knows that the difference does not matter.
@@ -53,8 +53,9 @@ impl ApplyPlan {
             let (parent, live_dir) = (&set.nodes[node.parent], live_inos[node.parent]);
             let is_omitted = live_dir.is_some_and(|dir| live.omission(dir, &node.name).is_some());
             let is_beneath_skipped = index > 0 && verdicts[node.parent] == PathVerdict::Skip;
-            // A directory that is about to be replaced still holds the entries that are to be
-            // removed.
+            // Whether the entry has a parent directory: either the live tree has one, or this plan
+            // creates one. A live directory counts even if the plan replaces it, because its
+            // entries must be removed first.
             let has_dir = index == 0
                 || live.is_dir(live_dir)
                 || (verdicts[node.parent] == PathVerdict::Apply
@@ -89,13 +90,15 @@ impl ApplyPlan {
         }
     }
 
-    /// Plans to apply an overlay or a branch. The earlier side of `set` is the live tree. If any
-    /// change is a conflict, the plan changes nothing.
+    /// Builds the plan for applying an overlay's or a branch's changes to its base. `set.sides[0]`
+    /// must be a snapshot of the base as it is now. If any change is a conflict, the plan changes
+    /// nothing, unless `set.is_forced`.
     pub(crate) fn all_or_nothing(set: &ChangeSet) -> Self {
         let mut plan = Self { writes: Writes::ByRename, ..Self::new(set, &set.sides[0]) };
         if set.is_forced {
-            // Forcing resolves every conflict but one: the removal of a directory that holds entries
-            // which the change set does not remove. Skip that, so the directory and its entries stay.
+            // In a forced set, only one kind of conflict remains: the removal of a directory that
+            // holds entries which the set does not remove. Report that directory as skipped. It
+            // stays, and so do those entries.
             plan.verdicts
                 .iter_mut()
                 .filter(|it| **it == PathVerdict::Conflict)
@@ -119,10 +122,12 @@ impl ApplyPlan {
         Ok(self.report_on(sandbox, skipped))
     }
 
-    /// Like [`Self::run`], but applies the plan through `guarded`, a handle with guards. If a file
-    /// was moved and its new path is refused, removing the old path would lose the file. So the
-    /// file is restored at its old path through `base`, a handle on the same tree without the
-    /// guards.
+    /// Like [`Self::run`], but applies the plan through `guarded`, a handle that refuses changes to
+    /// protected files such as git's hooks. `base` is a handle on the same tree without that
+    /// protection.
+    ///
+    /// A moved file is applied as a removal and a creation. If `guarded` refuses the creation, the
+    /// file would be lost, so it is put back at its old path through `base`.
     pub(crate) fn run_guarded(
         self,
         (base, guarded): (&Sandbox, &Sandbox),
@@ -142,9 +147,10 @@ impl ApplyPlan {
         Ok(self.report_on(guarded, skipped))
     }
 
-    /// Returns, for each node, whether it is the old path of a file whose new path was `skipped`,
-    /// or a removed directory above such a path. An old path is recognized as a removed, non-empty
-    /// file with the same contents as a skipped file.
+    /// Finds the moved files that would be lost because their new path is in `skipped`. The result
+    /// has one flag per node. The flag is set for the old path of such a file, and for each removed
+    /// directory above that path. A removed file counts as moved if it is not empty and has the
+    /// same contents as a skipped file.
     fn sources_of(&self, skipped: &[PathBuf]) -> Vec<bool> {
         let ChangeSet { nodes, sides, choices, .. } = &self.changes;
         let taken = || {
@@ -189,8 +195,8 @@ impl ApplyPlan {
     fn report_on(self, sandbox: &Sandbox, skipped: Vec<PathBuf>) -> Applied {
         let mut applied = self.into_report(skipped);
         if !applied.skipped.is_empty() {
-            // The restore may not have entered a directory that it skipped. Report a change beneath
-            // such a directory only if the entry's presence or absence confirms it.
+            // A change beneath a skipped directory may or may not have been made. Report it as made
+            // only if the entry now exists or, for a removal, is now gone.
             let skipped = HashSet::<_>::from_iter(applied.skipped.iter().map(PathBuf::as_path));
             applied.changes.0.retain(|change| {
                 let path = change.path();
@@ -268,8 +274,8 @@ fn keep_occupied_dirs(
     }
 }
 
-/// Selects the paths that change, plus the other hard links to their files that are already
-/// correct. The restore needs those links to tell which names must share an inode.
+/// Selects the paths that change. If the file at such a path has other hard links that need no
+/// change, selects those too, so that the restore can tell which names must share an inode.
 fn select_with_links(changes: &ChangeSet, live: &Snapshot, live_inos: &[Option<Ino>]) -> Selection {
     let (nodes, wanted) = (&changes.nodes, &changes.sides[1]);
     let taken = || (0..nodes.len()).filter(|&index| changes.choices[index] == Choice::Take);

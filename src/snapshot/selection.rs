@@ -61,7 +61,7 @@ impl Selection {
         place
     }
 
-    /// Selects `path`, a path of ordinary names from the root.
+    /// Selects `path`, which is relative to the root and has no `.` or `..` components.
     pub(crate) fn add_path(&mut self, path: &[u8], cover: Cover) {
         let place = path::names(path).fold(Place::ROOT, |dir, name| self.add(dir, name));
         self.widen(place, cover);

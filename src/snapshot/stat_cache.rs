@@ -86,8 +86,8 @@ fn is_settled(changed: Timestamp, now: SystemTime) -> bool {
 mod tests {
     use super::*;
 
-    /// A recent kernel never gives two writes the same ctime, so a test with real files could not
-    /// exercise the margin.
+    /// Uses made-up times. A recent kernel never gives two writes the same ctime, so a test with
+    /// real files would pass even without `FINE_MARGIN` and `COARSE_MARGIN`.
     #[test]
     fn a_time_within_a_tick_or_in_the_future_is_not_trusted() {
         let at = |millis| SystemTime::UNIX_EPOCH + Duration::from_millis(millis);

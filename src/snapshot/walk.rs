@@ -22,8 +22,8 @@ pub(crate) trait Recorder {
         Ok(())
     }
 
-    /// Reads a directory's metadata. Called before the walk enters the directory, which may still
-    /// fail.
+    /// Reads a directory's metadata, before the walk tries to enter the directory. Entering can
+    /// fail, so a call to `enter` does not always follow.
     fn examine_dir(&mut self, dir: &Visited<'_>) -> Result<InodeRecord, Cause>;
 
     fn enter(&mut self, name: &[u8], record: InodeRecord) -> Result<(), Cause>;
@@ -32,8 +32,9 @@ pub(crate) trait Recorder {
 
     fn omit(&mut self, name: &[u8], why: Omission, found: Option<Identity>);
 
-    /// Records a non-directory. If this returns a refusal, the walk omits the entry, so it must
-    /// fail before recording anything.
+    /// Records a non-directory. If this fails because access is denied, the walk goes on and calls
+    /// `omit` for the entry. So an implementation must record nothing before it returns such an
+    /// error.
     fn leaf(&mut self, name: &[u8], leaf: &Visited<'_>) -> Result<(), Cause>;
 }
 
@@ -41,7 +42,7 @@ pub(crate) trait Recorder {
 pub(crate) struct WalkScope<'a> {
     pub(crate) selection: &'a Selection,
     pub(crate) excludes: Gitignore,
-    /// Whether an entry whose mode denies its owner access is made readable while it is read.
+    /// Whether the walk may temporarily `chmod` an entry that its owner has no permission to read.
     pub(crate) unlocks: bool,
     /// If true, an entry that the operating system refuses to read is omitted. Otherwise it fails
     /// the walk.
@@ -106,8 +107,8 @@ impl Visited<'_> {
         let (at, permissions) = (self.dentry.into(), self.found.permissions);
         let is_same = |found: &Metadata| found.id == self.found.id && found.nlink == 1;
         let set = |mode| self.cx.set_attr_if(at, Attribute::Permissions(mode), is_same);
-        // Leave a setuid or setgid file alone, because those bits could not be set again
-        // afterwards.
+        // Do not `chmod` a setuid or setgid file. `set_attr_if` always drops those bits, so the
+        // original mode could not be restored.
         (permissions.safe_for(FileType::File) == permissions).then_some(())?;
         set(Permissions::from_mode(permissions.mode() | 0o400)).ok()?;
         let opened = self.open_with_xattrs();

@@ -34,10 +34,12 @@ enum Task<'a> {
 
 /// A directory that has been entered and not left.
 struct Frame<'a> {
-    /// `None` if the snapshot has no directory here.
+    /// The snapshot's inode for this directory, or `None` if the snapshot has no directory at this
+    /// path.
     wanted: Option<Ino>,
-    /// The directory's position in the selection. If its cover is `Ancestor`, only entries beneath
-    /// the directory are restored, not the directory itself.
+    /// The directory's position in `RestoreJob::selection`. If that position is marked
+    /// `Cover::Ancestor`, only entries beneath the directory are restored, not the directory
+    /// itself.
     place: Place,
     found: Metadata,
     mode: DirMode,
@@ -50,13 +52,14 @@ struct Frame<'a> {
 pub(super) struct Restorer<'a, 'r> {
     cx: &'a Context<'a>,
     job: &'a RestoreJob<'a>,
-    /// Whether this is the tree that the snapshot was taken of.
+    /// Whether the tree being restored is the one that the snapshot was taken of.
     is_origin: bool,
     pass: Pass,
     report: &'a mut RestoreReport<'r>,
     files: Files<'a>,
-    /// Directory modes without search permission, innermost first. They are set only after every
-    /// hard link has been created, since a link's source may lie in such a directory.
+    /// The directories whose final mode denies search permission, each with that mode, innermost
+    /// first. The modes are set at the very end, because `link` may still need to reach a file in
+    /// such a directory.
     late: Vec<(Bookmark, Permissions)>,
 }
 
@@ -158,7 +161,8 @@ impl<'a, 'r> Restorer<'a, 'r> {
         Ok(tasks)
     }
 
-    /// Whether the entry at `dentry` is one that the snapshot left out under another name.
+    /// Whether the inode at `dentry` was left out of the snapshot. It is recognized by its
+    /// identity, so it is found even if it has been renamed since.
     fn was_omitted(&self, dentry: &Dentry<'_>) -> bool {
         let exclusions = self.job.snapshot.exclusions();
         exclusions.is_some_and(|all| all.excludes_file(|| self.cx.identify(dentry)))
@@ -262,8 +266,9 @@ impl<'a, 'r> Restorer<'a, 'r> {
         Ok(Some(frame))
     }
 
-    /// Returns `wanted` if the live directory should get its mode, attributes and time. The root
-    /// gets them only in the tree that the snapshot was taken of.
+    /// Returns the snapshot's inode from which a live directory takes its mode, attributes and
+    /// time. That is `wanted`, except that the result is `None` for the root when restoring into a
+    /// tree other than the one that the snapshot was taken of.
     fn model(&self, wanted: Option<Ino>) -> Option<Ino> {
         wanted.filter(|&ino| ino != Ino::ROOT || self.is_origin)
     }

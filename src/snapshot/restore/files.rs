@@ -33,14 +33,15 @@ pub(super) struct Files<'a> {
     pub(super) dating: Dating<'a>,
     /// For each hard-linked file in the snapshot, where the first of its names was restored.
     link_targets: HashMap<Ino, LinkTarget>,
-    /// The live hard-linked files that have already been matched to a file in the snapshot.
+    /// The live hard-linked files that have already been matched to a file in the snapshot. None of
+    /// them may be matched again, or two separate files of the snapshot would share an inode.
     claimed: HashSet<FileId>,
 }
 
 struct LinkTarget {
     id: FileId,
-    /// The path to link from. `None` if the handle may not write the file, and so may not link to
-    /// it.
+    /// The restored name, which is the source for creating the file's other hard links. `None` if
+    /// the handle may not write the file, since creating a hard link requires write access.
     source: Option<Bookmark>,
 }
 
@@ -81,8 +82,8 @@ impl<'a> Files<'a> {
         Self { writes, cx, snapshot, source, dating, link_targets, claimed }
     }
 
-    /// Whether creating a later hard link may need to search a directory that the walk has already
-    /// left.
+    /// Whether a hard-linked file has been restored. If so, creating its other names may need
+    /// search permission on a directory that the walk has already left.
     pub(super) fn may_link_back(&self) -> bool {
         !self.link_targets.is_empty()
     }
@@ -229,7 +230,8 @@ impl<'a> Files<'a> {
             }
             let time = self.dating.of_rewritten(ino, Some(live.modified), live);
             set_time(self.cx, dentry, live.id, time)?;
-            // The kernel removes a file's capabilities when it is written.
+            // Check the attributes again, because writing to a file makes the kernel remove its
+            // `security.capability` attribute.
             let is_complete = safe == recorded && self.has_attributes(dentry, live, ino)?;
             return Ok(Some(Put { is_changed: true, is_complete }));
         }

@@ -83,7 +83,8 @@ impl Sandbox {
         })
     }
 
-    /// Fails, with an audit record, if the handle is read-only throughout.
+    /// Fails, and writes an audit record, if no part of the sandbox is writable through this
+    /// handle.
     pub(crate) fn check_may_restore(&self) -> Result<()> {
         let refuse = |cx: &Context<'_>| Ok(cx.root().check(Access::Write, FileType::Dir)?);
         if self.is_read_only() {
@@ -100,8 +101,9 @@ pub(super) struct RestoreJob<'a> {
     pub(super) source: &'a dyn Source,
     pub(super) selection: &'a Selection,
     pub(super) times: Times,
-    /// Whether every entry that will be replaced has been backed up elsewhere. If not, an entry
-    /// that the snapshot omitted is kept even if it has been moved to a recorded name.
+    /// Whether every entry that will be replaced has been backed up elsewhere. If not, the restore
+    /// never overwrites a file that was left out of the snapshot, even if that file has since been
+    /// renamed to a path that the snapshot does contain.
     pub(super) is_saved: bool,
     pub(super) syncs: bool,
     pub(super) writes: Writes,
@@ -112,8 +114,8 @@ pub(super) struct RestoreJob<'a> {
 pub(crate) enum Writes {
     /// An existing file keeps its inode, so a process that has the file open sees the change.
     InPlace,
-    /// The new entry is made under another name, synced and renamed. A crash then leaves no partial
-    /// file, and a guard can check the contents.
+    /// The new entry is created under a temporary name, synced and renamed into place. A crash then
+    /// leaves no partial file, and the mount's `Guard` can check the contents before the rename.
     ByRename,
 }
 

@@ -24,18 +24,20 @@ pub(crate) enum Times {
     /// Every entry gets its recorded time, since the whole tree goes back to one moment.
     #[cfg(feature = "checkpoint")]
     Recorded,
-    /// Products get their recorded times, and sources whose contents change get the current time.
+    /// Build outputs get their recorded times. Source files whose contents change are "renewed":
+    /// they get the current time.
     Renewed,
 }
 
 #[cfg(feature = "checkpoint")]
 impl Times {
-    /// Chooses the times for rolling back the whole live tree, which `snapshot` describes. Sources
-    /// are renewed if any entry is excluded, since that entry is not rolled back and may be a
-    /// product.
+    /// Chooses the times for rolling back the whole live tree, of which `snapshot` is a snapshot.
     ///
-    /// In a git work tree, sources are always renewed, as `git checkout` does. This also makes a
-    /// build directory outside the root stale, and `.gitignore` identifies the products there.
+    /// Returns `Renewed` if a build output could survive the rollback, because the restored sources
+    /// must then look newer than that output. An entry that is excluded from the snapshot may be
+    /// such an output. So may a build directory outside the root. To cover that case, a git work
+    /// tree always gets `Renewed`, which is what `git checkout` does. Its `.gitignore` tells build
+    /// outputs from sources.
     pub(crate) fn for_whole(snapshot: &Snapshot) -> Self {
         let may_keep_products = snapshot.exclusions().is_some_and(|all| all.has_excluded());
         let is_work_tree = snapshot.child(Some(Ino::ROOT), b".git").is_some()
@@ -49,8 +51,8 @@ pub(super) struct Dating<'a> {
     source: &'a dyn Source,
     times: Times,
     generated: OnceCell<HashSet<Ino>>,
-    /// The time at which the first file was renewed, and the snapshot's distinct modification times
-    /// in ascending order.
+    /// Set when the first file is given the current time. Holds that time, and the snapshot's
+    /// distinct modification times in ascending order. `renewed` computes each new time from these.
     renewal: OnceCell<(SystemTime, Vec<Timestamp>)>,
 }
 
@@ -75,7 +77,7 @@ impl<'a> Dating<'a> {
         written: &Metadata,
     ) -> Option<Timestamp> {
         // If the replaced file also had the recorded time, setting that time would hide the change
-        // from build tools, so renew it instead.
+        // from build tools. `of_unchanged` returns `None` then, so the current time is used.
         self.of_unchanged(ino, replaced).or_else(|| self.renewed(ino, written))
     }
 
@@ -90,10 +92,11 @@ impl<'a> Dating<'a> {
             || is_compiled()
     }
 
-    /// Returns the current time, plus a few nanoseconds that keep the renewed files in their
-    /// recorded order.
+    /// Returns the current time plus a few nanoseconds. A file with a later recorded time gets more
+    /// nanoseconds, so that the restored files keep their order by modification time.
     fn renewed(&self, ino: Ino, written: &Metadata) -> Option<Timestamp> {
-        // Renew times only on disk (volume 0), because a memory volume has its own clock.
+        // Return `None` unless the file is on disk (`volume == 0`), because an in-memory filesystem
+        // does not use the system clock.
         let recorded = self.snapshot.attributes(ino).filter(|_| written.id.volume == 0)?.modified;
         let (now, order) = self.renewal.get_or_init(|| {
             let all = self.snapshot.tree.inos().filter_map(|ino| self.snapshot.attributes(ino));

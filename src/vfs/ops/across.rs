@@ -93,9 +93,10 @@ fn rename_across(
 
 /// Checks that a directory may move from one handle to another.
 ///
-/// A handle that is already open on the directory keeps its old restrictions after the move, and
-/// would bypass any new ones. So the directory may not move under new restrictions. It also may not
-/// leave restrictions that keep some of its contents out of reach.
+/// The destination must add no restriction. A handle that is already open on the directory keeps
+/// its old restrictions after the move, and so would bypass the added one. The move must also not
+/// lift `no_hard_link_writes` or `no_xdev`, which would expose hard-linked files or mounts inside
+/// the directory.
 fn check_dir_may_cross(
     from: &Dentry<'_>,
     to: &Dentry<'_>,
@@ -157,8 +158,8 @@ impl QuotaDifference {
         {
             return Err(crosses("a file cannot have names under different byte quotas"));
         }
-        // Refuse to move an open file, whose writes would still be charged to the quota that it has
-        // left.
+        // Refuse to move an open file out of a `max_usage` quota. Writes through the open
+        // descriptor would still be charged to that quota after the move.
         let tracked = self.lost.limits_usage().then(|| Tracked::get(found.id));
         let _state = tracked.as_ref().map(|tracked| tracked.lock());
         if tracked.as_ref().is_some_and(|tracked| Arc::strong_count(tracked) > 1) {

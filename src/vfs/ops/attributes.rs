@@ -71,8 +71,9 @@ impl Context<'_> {
         })
     }
 
-    /// Like [`Self::set_attr`], but if `is_expected` rejects the entry's metadata, treats the entry
-    /// as replaced and changes nothing.
+    /// Like [`Self::set_attr`], but first passes the entry's metadata to `is_expected`. If that
+    /// returns `false`, nothing is changed, and the path is resolved again as if another process
+    /// had replaced the entry.
     pub(crate) fn set_attr_if(
         &self,
         at: At<'_>,

@@ -67,8 +67,8 @@ impl Context<'_> {
     pub(super) fn open_source(&self, at: At<'_>) -> Result<CopySource, Cause> {
         self.resolve(at, Last::Follow, Components::Many, |dentry| {
             if dentry.is_masked() {
-                // Refuse to copy a masked file. The empty copy could be mistaken for a backup, or
-                // replace real data.
+                // A masked file reads as empty, and this check refuses to copy it. The empty copy
+                // could be mistaken for a backup, or replace real data.
                 dentry.check(Access::Read, FileType::File)?;
             }
             let source = open_for_reading(dentry)?;
@@ -128,7 +128,8 @@ impl Context<'_> {
     }
 }
 
-/// Copies `range`, or as much of it as `source` has. Both files must be positioned at its start.
+/// Copies the bytes in `range` from `source` to `target`, stopping early at the end of `source`.
+/// Both files must be positioned at `range.start`.
 fn copy_range(
     source: &dyn backend::File,
     mut target: &dyn backend::File,

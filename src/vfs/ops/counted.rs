@@ -20,8 +20,8 @@ pub(super) struct FileQuotas {
     pub(super) tracked: Option<Arc<Tracked>>,
 }
 
-/// The quota reserved for one change: `bytes` for `max_bytes_written`, and `room` for `max_usage`.
-/// The change reserves more as it needs.
+/// The amounts reserved for one operation on a file: `bytes` from the `max_bytes_written` quota,
+/// and `room` from the `max_usage` quota. The operation adds to them as needed, with `top_up`.
 pub(super) struct Budget {
     pub(super) bytes: Reservation,
     pub(super) room: Reservation,

@@ -27,12 +27,14 @@ pub(crate) struct File {
     /// The restrictions that the file was opened under, or `None` if there is nothing to check,
     /// count or audit. Clones of the file share this value.
     origin: Option<Arc<FileOrigin>>,
-    /// The handle that opened the file, if the file was opened read-only and so has not had a
-    /// private copy made. It may then still have hard links outside the sandbox.
+    /// The handle that opened the file, set only if the file was opened read-only. Such a file may
+    /// still have hard links outside the sandbox, so a change to its metadata needs this handle to
+    /// replace the file with a private copy first.
     reader_of: Option<Arc<Vfs>>,
 }
 
-// A panic in a sink or a closure leaves no state half updated. See the same impls on `Vfs`.
+// A panic in an audit sink or a rule's closure leaves no state half updated. The same impls on
+// `Vfs` explain why.
 impl RefUnwindSafe for File {}
 impl UnwindSafe for File {}
 
@@ -42,8 +44,9 @@ struct FileOrigin {
     /// The file's real path, or `None` for a temporary file, which no rule can match.
     path: Option<OwnedRealPath>,
     how: Open,
-    /// The file's metadata when it was opened, if `no_hard_link_writes` is set. The current link
-    /// count is not enough, since the file may lose its name in the sandbox and keep one outside.
+    /// The file's metadata when it was opened, if `no_hard_link_writes` is set. Its link count is
+    /// checked as well as the current one: once the name in the sandbox is unlinked, the current
+    /// count can be 1 although the remaining name is outside the sandbox.
     opened: Option<Metadata>,
     quotas: FileQuotas,
     /// The file position, kept here instead of in the kernel if a quota must know the offset of
@@ -108,8 +111,8 @@ impl FileOrigin {
         let quotas = match quotas {
             Some(quotas) => quotas,
             None => {
-                // Track a file that is open for reading too, since it also keeps a removed file's
-                // space in use.
+                // Under `max_usage`, track even a file that is opened read-only. If the file is
+                // unlinked, its space stays in use until this descriptor is closed.
                 let is_tracked = restrictions.quotas().limits_usage() && !dentry.is_masked();
                 match is_tracked.then(|| file.metadata()).transpose()?.filter(Metadata::is_file) {
                     Some(found) => FileQuotas::open(restrictions.quotas(), file, found.id)?,

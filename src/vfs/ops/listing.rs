@@ -18,7 +18,8 @@ pub(crate) struct Listing {
     descent: Descent,
 }
 
-// A panic in a sink or a closure leaves no state half updated. See the same impls on `Vfs`.
+// A panic in an audit sink or a rule's closure leaves no state half updated. The same impls on
+// `Vfs` explain why.
 impl RefUnwindSafe for Listing {}
 impl UnwindSafe for Listing {}
 

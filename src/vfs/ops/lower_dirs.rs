@@ -1,4 +1,4 @@
-//! Renaming a directory in a branch.
+//! Renaming a directory in a branch, which is an overlayfs mounted over the original tree.
 //!
 //! On an overlayfs that was mounted without privileges, renaming a directory that exists in the
 //! lower layer fails with `EXDEV`. So such a directory is first replaced by an identical directory

@@ -17,8 +17,9 @@ impl Context<'_> {
                 return Err(OsError::NotDir.into());
             }
             let (location, within) = (dentry.location(), dentry.path_in_mount());
-            // Derive the restrictions before opening the directory. `beneath` registers the new
-            // root with each rule's closure, which keeps the directory from being moved.
+            // Call `beneath` before opening the directory. If a rule is a closure, `beneath`
+            // records this directory as the root of a handle, and renaming it is refused from then
+            // on. A rename would leave the new handle passing outdated paths to the closure.
             let restrictions = dentry.restrictions().beneath(&within);
             let authorized = dentry.authorize(Inspecting, FileType::Dir)?;
             Ok(Mount {
@@ -59,21 +60,21 @@ impl Context<'_> {
     }
 }
 
-/// Returns `location` rewritten to start with the alias of its top-level mount, which is the path
-/// that the caller opened that mount by.
+/// A top-level mount can have an alias: the path that the caller opened it by, as opposed to its
+/// canonical path. Returns `location` rewritten to start with that alias, if there is one.
 fn alias_of(mounts: &MountTable, location: &[u8]) -> Option<Vec<u8>> {
     let (top, rest) = mounts.top_of(location)?;
     let MountRole::Top { alias: Some(alias) } = &top.role else { return None };
     Some(path::join(alias, rest))
 }
 
-/// Returns the mounts of `mounts` with its root, and everything beneath that root, moved to
-/// `location`. Later mounts in the result take precedence.
+/// Returns copies of all the mounts in `mounts`, in which the root mount and the mounts beneath it
+/// are moved to `location`. If two mounts in the result have the same location, the later one wins.
 fn relocate(mounts: &MountTable, location: &[u8], role: &MountRole) -> Vec<Mount> {
     let root = &mounts.root().location;
-    // If the root lies inside another mount of the same table, it hides part of that mount. Keep it
-    // at its old location too, or the handle's user could expose the hidden part by mounting the
-    // handle elsewhere.
+    // The root mount may cover part of another mount, as a root at `/a/b` covers part of a mount at
+    // `/a`. In that case, keep the root at its old location too. Otherwise anyone who holds the
+    // handle could uncover that part by mounting the handle elsewhere.
     let hides = mounts.iter().skip(1).any(|outer| path::is_within(root, &outer.location));
     let staying = mounts.iter().filter(|mount| hides || !path::is_within(&mount.location, root));
     let moved = mounts.iter().filter_map(|mount| {

@@ -91,9 +91,9 @@ impl Reader {
         read_xattrs(&*self.0.file)
     }
 
-    /// Starts writing the file's dirty pages to disk, which write-protects them in every shared
-    /// mapping. A store to a page that is already dirty does not update the `ctime`, but after this
-    /// call the next store does. Returns whether the call succeeded.
+    /// Makes the next write to the file through `mmap` update the file's `ctime`. Such a write
+    /// updates the `ctime` only if the page is clean, so this starts writeback of the dirty pages
+    /// with `sync_file_range`. Returns whether that call succeeded.
     #[cfg(target_os = "linux")]
     #[expect(unsafe_code, reason = "rustix has no sync_file_range")]
     pub(crate) fn write_protect_mappings(&self) -> bool {
@@ -315,8 +315,9 @@ impl Preserving<'_> {
                 _ if name.starts_with(b"user.") => {
                     is_granted(Xattr::Set(name, value).apply(self.node, quotas))?
                 }
-                // An in-memory volume would store an ACL or capability without enforcing it, so set
-                // nothing. Only a label may be left out without making the result incomplete.
+                // In memory (`volume != 0`), set no attribute outside `user.*`, because an ACL or a
+                // capability would be stored but not enforced. Leaving one out makes the result
+                // incomplete, unless it is a security label.
                 _ if self.found.id.volume != 0 => is_label(name),
                 CAPABILITY => false,
                 _ => is_granted(self.node.set_xattr(name, value))?,

@@ -49,7 +49,8 @@ pub(super) fn rename(
                 rename_locked((from, from_dir), (to, to_dir), how, allowed)
             })
         };
-        // Hard links are copied up outside `attempt`, because their lock comes before its locks.
+        // Call `copy_up_names` before `attempt`, not inside it. To avoid a deadlock, the lock that
+        // `copy_up_names` takes must be taken before the locks that `attempt` takes.
         let is_overlayfs = from.mount().opened_root.is_overlayfs && from.shares_mount_with(to);
         if is_overlayfs {
             copy_up_names(mounts, from)?;
@@ -106,8 +107,8 @@ pub(super) fn rename_locked(
     if !to.restrictions().quotas().limits_usage() {
         return rename(allowed);
     }
-    // Mark a change as in progress, because a concurrent usage scan could miss the moving entry or
-    // count it twice.
+    // While `_change` lives, a recount of `max_usage` fails. A recount that ran during the rename
+    // could miss the moving entry or count it twice.
     let _change = to.restrictions().quotas().begin(Meter::Usage);
     match to.peek() {
         // Forbid replacing, or a file created at `to` in the meantime would be removed without a
@@ -174,7 +175,7 @@ impl<'a> Move<'a> {
         self.found.iter().try_for_each(|found| expect_same_type(self.source.dentry(), found))
     }
 
-    /// Calls `rename` on the two directories, with both names locked.
+    /// Locks the source and destination names, and calls `rename` with their parent directories.
     pub(super) fn apply(
         &self,
         rename: impl FnOnce(&dyn backend::Dir, &dyn backend::Dir) -> Result<(), Cause>,
@@ -191,15 +192,16 @@ impl<'a> Move<'a> {
 }
 
 /// Locks the directory `from` for a move, and checks the move. Every entry in the directory must be
-/// allowed to move, and the same patterns must apply at the destination.
+/// allowed to move, and the rules' path patterns must match the same entries beneath `to` as
+/// beneath `from`.
 fn lock_and_check_tree<'a>(
     mounts: &MountTable,
     from: &Dentry<'a>,
     to: &Dentry<'_>,
 ) -> Result<RenameGuard<'a>, Cause> {
-    // Checking the current contents is not enough. A handle from `subdir` could create entries in
-    // the directory after the move, and they would be checked against the patterns of its old
-    // location.
+    // Compare the patterns, because checking the current contents is not enough. A handle that
+    // `subdir` has opened on this directory keeps the patterns of the old location, so after the
+    // move it could create entries that the patterns of the new location forbid.
     let restrictions = from.restrictions();
     let (before, after) = (from.state_as(FileType::Dir), to.state_as(FileType::Dir));
     if let Some(name) = restrictions.patterns().difference(&before, &after) {
@@ -291,7 +293,8 @@ fn emulate_noreplace(
         }
         linked => linked?,
     }
-    // If another process has replaced or removed the old name since, the move is complete.
+    // Another process may have replaced the old name since the `link`. If so, the move is complete,
+    // and the new entry at the old name must not be unlinked.
     if matches!((from.peek(), to.peek()), (Ok(old), Ok(new)) if old.id != new.id) {
         return Ok(());
     }

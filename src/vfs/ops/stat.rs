@@ -67,8 +67,9 @@ impl Context<'_> {
         }
     }
 
-    /// Returns the entry's identity, even if the entry is denied, so that a restore can avoid
-    /// removing it. The result is useful only for comparison.
+    /// Returns the entry's identity, even if the policy denies access to the entry, so that a
+    /// restore can recognize the entry and avoid removing it. The result is useful only for
+    /// comparison.
     pub(crate) fn identify(&self, dentry: &Dentry<'_>) -> Option<Identity> {
         dentry.peek().ok().as_ref().map(Identity::of)
     }

@@ -13,8 +13,9 @@ use crate::vfs::{At, Context};
 const CHUNK: u64 = 64 << 10;
 
 impl Reader {
-    /// Passes the data in the first `len` bytes to `take`, in order and with its offset. Holes are
-    /// skipped. Returns the offset at which the file ended.
+    /// Reads the first `len` bytes of the file in order, skipping holes, and calls `take` with the
+    /// offset and the data of each piece. Returns `len`, or the file's length if the file ends
+    /// sooner.
     pub(crate) fn stream<E: From<io::Error>>(
         &self,
         len: u64,

@@ -1,10 +1,11 @@
 //! Enforces `no_escaping_symlinks`: a symlink that the handle creates or moves must lead inside the
 //! sandbox, whichever program follows it.
 //!
-//! The target must be relative. It may have `..` only at the start, and no more of them than the
-//! link's depth. Those `..` components go up through real directories, and each later name is a
-//! directory or another such link. A `..` after a name is refused, because where it leads depends
-//! on whether that name is a symlink, which can change.
+//! The symlink's target must be relative. It may have `..` only at the start, and no more of them
+//! than there are directories between the root and the symlink. Such a target stays inside: the
+//! `..` components go up through real directories, and any symlink among the later components obeys
+//! the same rule. A target such as `a/..` is refused, because where it leads depends on whether `a`
+//! is a symlink, which can change.
 
 use std::path::Path;
 

@@ -57,8 +57,9 @@ impl TempTarget {
     fn remove_temp_name(&mut self) -> Result<(), Cause> {
         let Some(name) = self.temp_name.take() else { return Ok(()) };
         match remove_file(self.get().temporary_to_remove(&name)) {
-            // The directory has moved. That matters only to a rule's closure, and no rule applies
-            // to a temporary name, so remove the name directly.
+            // `ResolveAgain` means that the parent directory has moved, so a rule's closure would
+            // be given an outdated path. No rule applies to a temporary name, so remove the name
+            // through the open directory.
             Err(Cause::ResolveAgain) => Ok(self.get().parent_dir().remove_file(name.as_bytes())?),
             removed => removed,
         }
@@ -216,7 +217,8 @@ fn copy_xattrs(from: &dyn Node, to: &dyn Node) -> io::Result<()> {
     const LABELS: [&[u8]; 4] =
         [b"security.selinux", b"security.SMACK64", b"com.apple.quarantine", b"com.apple.metadata:"];
     let names = match from.list_xattrs() {
-        // `ENOENT` means that `from` is an `O_PATH` descriptor and `/proc` is not mounted.
+        // There is nothing to copy if the filesystem has no extended attributes, or if they cannot
+        // be read. `ENOENT` means that `from` is an `O_PATH` descriptor and `/proc` is not mounted.
         Err(error)
             if matches!(error.kind(), io::ErrorKind::Unsupported | io::ErrorKind::NotFound) =>
         {

@@ -72,7 +72,8 @@ impl Tracked {
         Ok(tracked)
     }
 
-    /// Starts tracking an unnamed file that has just been created and charged as an entry.
+    /// Starts tracking an unnamed file that has just been created. The caller has already charged
+    /// `quotas` the fixed cost of one entry.
     pub(super) fn unnamed(quotas: &Quotas, id: FileId) -> Arc<Self> {
         let tracked = Self::get(id);
         let mut state = tracked.lock();
@@ -152,8 +153,8 @@ impl TrackedState {
     }
 }
 
-/// Calls `make` to create `entry`, and records the new name in the ledger of each usage quota. The
-/// caller must already have reserved the entry.
+/// Calls `make` to create `entry`, and records the new name in each `max_usage` quota. The caller
+/// must already have reserved quota for the entry.
 #[inline]
 pub(super) fn creating<T, E: Into<Cause>>(
     entry: &Authorized<'_>,
@@ -163,15 +164,17 @@ pub(super) fn creating<T, E: Into<Cause>>(
     if !dentry.restrictions().quotas().limits_usage() {
         return entry.apply(make);
     } else if dentry.name().contains(&b'/') {
-        // The resolver's fast path has not opened the parent directory, which is needed to lock the
-        // name. Fall back to the full walk.
+        // A `/` in the name means that the resolver took its fast path and did not open the parent
+        // directory, which is needed to lock the name. `ResolveAgain` makes the resolver walk the
+        // path one component at a time.
         return Err(Cause::ResolveAgain);
     }
     entry.apply_locked(|dir, name| make(dir, name).inspect(|_| record_name(dentry)))
 }
 
-/// Records the name of `dentry`, which has just been created and is still locked. If it cannot be
-/// examined, the name stays charged until the next recount.
+/// Records the new entry at `dentry` in each `max_usage` quota. The entry's name must still be
+/// locked. If `stat` fails, nothing is recorded, and the entry stays charged until the next
+/// `recount_usage`.
 pub(super) fn record_name(dentry: &Dentry<'_>) {
     let quotas = dentry.restrictions().quotas();
     let Some(Ok(seen)) = quotas.limits_usage().then(|| dentry.peek()) else { return };

@@ -97,8 +97,8 @@ fn set(node: &dyn Node, name: &[u8], value: &[u8], quotas: &Quotas) -> Result<()
     let mut bytes = quotas.reserve(Meter::Bytes, size)?;
     let id = quotas.limits_usage().then(|| node.metadata()).transpose()?.map(|found| found.id);
     let lock = id.map(|id| Key::Size(id).lock());
-    // A usage scan does not read attributes, so together they must fit in the `ENTRY_COST` that is
-    // charged for the entry.
+    // `max_usage` does not measure extended attributes. It charges a fixed `ENTRY_COST` for each
+    // entry, so all of a file's attributes together must fit in that amount.
     if lock.is_some() && size + size_of_others(node, name)? > ENTRY_COST {
         let why = "under max_usage, a file's extended attributes hold at most 4,096 bytes in all";
         return Err(Cause::new(ErrorKind::FileTooLarge, why));

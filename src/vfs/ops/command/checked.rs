@@ -32,7 +32,9 @@ impl Context<'_> {
         })
     }
 
-    /// Replaces the file at `at` with one that has `contents`, and the mode and time of `like`.
+    /// Replaces the file at `at` with a new file that holds `contents`, if the mount's guard
+    /// accepts those contents. The new file takes its mode and modification time from the metadata
+    /// `like`.
     pub(crate) fn install_checked_file(
         &self,
         at: At<'_>,

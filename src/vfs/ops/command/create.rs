@@ -16,12 +16,13 @@ use crate::vfs::resolve::{Components, Dentry, Ending, Last};
 use crate::vfs::{At, Context, path};
 use crate::{Access, FileType, Permissions};
 
-/// The umask of the command's process for which an entry is created.
+/// The umask to apply when creating an entry for a sandboxed process. `caller` is the umask of that
+/// process.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Umask {
     pub(crate) caller: u32,
-    /// The host process's umask, if this thread shares it with other threads and so must not change
-    /// it.
+    /// The host process's umask, if this thread shares it with other threads and so must not call
+    /// `umask`. `None` if this thread has a umask of its own.
     pub(crate) shared: Option<u32>,
 }
 
@@ -30,8 +31,8 @@ impl Umask {
     /// clear from that mode.
     fn prepare(self, permissions: Permissions) -> (Mode, u32) {
         let Some(shared) = self.shared else {
-            // Set this thread's umask and let the kernel apply it, because the umask must be
-            // ignored in a directory with a default ACL.
+            // Set this thread's umask and let the kernel apply it. Masking the mode here would be
+            // wrong in a directory with a default ACL, where the kernel ignores the umask.
             rustix::process::umask(Mode::from_raw_mode(self.caller));
             return (Mode::from_raw_mode(permissions.mode()), 0);
         };
@@ -118,10 +119,11 @@ impl Context<'_> {
             let (file, mount) = (source.metadata(), dentry.mount());
             let other_mount =
                 source.name.as_ref().map(|(from, _)| from).filter(|from| !Arc::ptr_eq(from, mount));
-            // Refuse a link out of a mount that copies shared files. Writes through the new name
-            // could reach a file that also has names outside the sandbox. The link would also make
-            // the file shared, so that the next change would replace it with a copy, which
-            // processes that have it open would not see.
+            // Refuse with `EXDEV` if the link would cross out of a mount that protects hard-linked
+            // files by copying them before a write. A write through the new name would skip that
+            // copy, and could change a file that also has names outside the sandbox. Also, the file
+            // would now have a name outside its mount, so the next write to the old name would go
+            // to a copy, which processes that have the file open would not see.
             let would_expose = other_mount.is_some_and(|from| from.copies_shared_files());
             create_entry(dentry, NewEntry::Link(file.file_type), |dir, name| match would_expose {
                 true => Err(OsError::CrossDevice.into()),

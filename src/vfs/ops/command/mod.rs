@@ -44,12 +44,13 @@ impl Context<'_> {
         self.mounts().dir_at(path, |_| None)
     }
 
-    /// Like [`Self::start_dir`], for the command's own descriptor `dir`. `path` is the path that
-    /// the kernel has just reported for it.
+    /// Like [`Self::start_dir`], for a directory descriptor `dir` that the command holds. `path` is
+    /// the path that the kernel has just reported for `dir`.
     ///
-    /// If `dir` is on the same kernel mount as the view's mount at `path`, it is used directly.
-    /// That needs no search permission on its ancestors and no lookup of them. Any other descriptor
-    /// may come from outside the view, so `path` is opened instead.
+    /// `dir` is used directly if it is on the same kernel mount as the directory that the sandbox
+    /// has mounted at or above `path`. This avoids looking up the ancestors of `dir`, which would
+    /// need search permission on them. Otherwise `dir` may come from outside the sandbox, so `path`
+    /// is opened instead.
     pub(crate) fn start_dir_of(&self, dir: OwnedFd, path: &[u8]) -> Result<OwnedDir, Cause> {
         self.mounts().dir_at(path, |mount| {
             raw::is_in_place(&dir, &*mount.dir, &mount.location).ok()?.then(|| {
@@ -74,8 +75,9 @@ impl Context<'_> {
         self.entry(at).map(drop)
     }
 
-    /// Checks `intent` against the text of `spelling`, an absolute path without symlinks. This is
-    /// for a path that cannot be resolved, because it has been removed or lies in `/proc`.
+    /// Checks that the policy allows `intent` at `spelling`, an absolute path without symlinks.
+    /// Only the text of the path is used. This is for a path that cannot be resolved, because it
+    /// has been removed or lies in `/proc`.
     pub(crate) fn check_spelling(
         &self,
         spelling: &[u8],
@@ -97,7 +99,8 @@ impl Context<'_> {
             let (a, b) = both(self.entry(a), self.entry(b))?;
             let (a, b, mounts) = (a.as_dentry(), b.as_dentry(), self.mounts());
             if a.restrictions().no_escaping_symlinks {
-                // Return `EINVAL`, as a filesystem without `RENAME_EXCHANGE` does.
+                // An exchange is not supported under `no_escaping_symlinks`. Return `EINVAL`, as a
+                // filesystem without `RENAME_EXCHANGE` does.
                 return Err(OsError::Invalid.into());
             }
             guard::exchange(&a, &b, || {

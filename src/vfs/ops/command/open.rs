@@ -121,8 +121,8 @@ impl Context<'_> {
     }
 }
 
-/// Opens a regular file or a directory for reading, without pinning it first. Returns `None` if the
-/// caller must pin the entry instead.
+/// Opens a regular file or a directory for reading in one step, without first pinning it with an
+/// `O_PATH` descriptor. Returns `None` if the caller must pin the entry instead.
 fn open_directly(dentry: &Dentry<'_>, flags: OFlags) -> Option<Result<OwnedFd, Cause>> {
     let expected = if flags.contains(OFlags::DIRECTORY) { FileType::Dir } else { FileType::File };
     // A rule's closure is asked only about entries that exist and whose type is known, which

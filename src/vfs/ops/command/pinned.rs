@@ -78,9 +78,11 @@ pub(crate) enum InodeChange {
     Flags(InodeFlags),
 }
 
-/// An `O_PATH` descriptor for an inode on which an [`Intent`] has been allowed. Each method refuses
-/// what that intent does not cover. The descriptor could be reopened with any access, so only
-/// `proc_link` and `prepare_open` reveal it, each for one call.
+/// An `O_PATH` descriptor for an inode, with the [`Intent`] that the policy has allowed for it.
+/// Each method refuses any operation that the intent does not cover.
+///
+/// The descriptor is private, because it could be reopened through `/proc` with any access mode.
+/// Only `proc_link` and `prepare_open` expose it, each for use in a single system call.
 #[derive(Debug)]
 pub(crate) struct Pinned {
     inode: PathFd,
@@ -150,8 +152,9 @@ impl Context<'_> {
         })
     }
 
-    /// Returns `pinned`, unless it is a shared file that is about to be changed. In that case,
-    /// replaces `dentry` with a private copy and returns the pinned copy.
+    /// Returns `pinned`, unless its intent is to change a file with a hard link that the sandbox
+    /// may not change. In that case, replaces `dentry` with a private copy and returns the pinned
+    /// copy.
     fn unshared(
         &self,
         dentry: &Dentry<'_>,
@@ -184,8 +187,9 @@ impl Context<'_> {
         if is_shared { Err(Cause::ResolveAgain) } else { Ok(copy) }
     }
 
-    /// Pins `fd`, an inode that has been unlinked. Its old path was one of `spellings`, so `intent`
-    /// must be allowed at both.
+    /// Pins `fd`, an inode that has been unlinked. `spellings` holds the path that the kernel
+    /// reports for `fd`, without and with the suffix ` (deleted)`. That suffix could be part of the
+    /// real name, so `intent` must be allowed at both paths.
     pub(crate) fn pin_removed(
         &self,
         fd: OwnedFd,
@@ -228,8 +232,9 @@ fn guarded<T>(
         Intent::Link => GuardedChange::LinkFrom,
     };
     match guard::change(dentry, change, pin) {
-        // The guard judges only the name. If the entry is missing, return `ENOENT` instead of the
-        // refusal. If it is a symlink to be followed, let the resolver follow it.
+        // The guard refuses by name, without looking at the entry. If the entry is missing, return
+        // `ENOENT` instead of the refusal. If it is a symlink to be followed, return `ResolveAgain`
+        // so that the resolver follows it.
         Err(cause) if dentry.restrictions().guard.is_some() && cause.is_refusal() => {
             let is_followed =
                 dentry.peek()?.is_symlink() && follow == Follow::Yes && !dentry.is_masked();

@@ -88,8 +88,9 @@ fn copy_file(entry: Authorized<'_>, found: &Metadata, contents: OldContents) -> 
     temp.file.set_times(times_of(found)?)?;
     temp.copy_attributes(found)?;
     if !keeps_owner {
-        // This process's user now owns the copy. Add the original's group and other read and write
-        // bits to the owner bits, so that the user keeps the access that it had.
+        // The copy belongs to this process's user, who may have had access to the original only
+        // through its group or "other" bits. Copy those read and write bits to the owner's, so that
+        // the user keeps that access.
         let mode = temp.file.metadata()?.permissions.mode();
         let granted = (found.permissions.mode() << 3 | found.permissions.mode() << 6) & 0o600;
         temp.file.set_permissions(Permissions::from_mode(mode | granted))?;

@@ -34,7 +34,8 @@ pub(in crate::vfs) fn copy_up_names(
         return Ok(false);
     };
     if dentry.name().contains(&b'/') {
-        // The resolver's fast path has not opened the parent directory. Fall back to the full walk.
+        // A `/` in the name means that the resolver took its fast path and did not open the parent
+        // directory. `ResolveAgain` makes it walk the path one component at a time.
         return Err(Cause::ResolveAgain);
     }
     let (mount, source) = (dentry.mount(), dentry.authorize(Writing, found.file_type)?);
@@ -47,8 +48,8 @@ pub(in crate::vfs) fn copy_up_names(
         return Ok(false);
     }
     for other in known_names(mounts, mount, &found)? {
-        // Ignore a failure to relink. A name in an unwritable directory then still refers to the
-        // lower file, as a protected name does.
+        // Ignore a failure of `relink`, as in an unwritable directory. That name then keeps
+        // referring to the lower file, like any name that the handle may not change.
         with_writable(mount, &other, |target, there| {
             (there.id == found.id && guard::allows_write(mount, &other))
                 .then(|| relink(&source, target, there))

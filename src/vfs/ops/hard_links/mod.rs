@@ -52,8 +52,9 @@ pub(super) fn needs_copy(
         return Ok(false);
     }
     if dentry.name().contains(&b'/') {
-        // The resolver's fast path has not opened the parent directory, which is needed to create
-        // the copy. Fall back to the full walk.
+        // A `/` in the name means that the resolver took its fast path and did not open the parent
+        // directory, which is needed to create the copy. `ResolveAgain` makes the resolver walk the
+        // path one component at a time.
         return Err(Cause::ResolveAgain);
     }
     is_shared(mounts, dentry.mount(), found, Some(dentry))
@@ -107,7 +108,8 @@ pub(super) fn pin_behind_reader(
     let pinned = mounts.resolve(root, path, Last::Follow, Components::One, |dentry| {
         let is_it = |there: &Metadata| dentry.mount().links.stands_for(there, found.id);
         match dentry.peek() {
-            // The file had one link, and is found at this name afterwards, so it is not shared.
+            // The file had only one link, and `path` still names it. So it has no other name, and
+            // needs no private copy.
             Ok(there) if there.id == found.id && found.nlink == 1 => Ok(Some(Ok(None))),
             Ok(there) if is_it(&there) => {
                 Ok(Some(pin_unshared(mounts, dentry, is_it).map(|(node, _)| Some(node))))
@@ -151,8 +153,8 @@ impl crate::vfs::Vfs {
                     unshare(&self.mounts, dentry, found, OldContents::Keep)
                 });
                 match unshared {
-                    // `None` and `ResolveAgain` mean that another process or launch has removed or
-                    // replaced the file since the walk.
+                    // `None` and `ResolveAgain` mean that the file has been removed or replaced
+                    // since `index_tree` listed it, for example by a concurrent `unshare_all`.
                     None | Some(Ok(_) | Err(Cause::ResolveAgain)) => {}
                     Some(Err(cause)) => {
                         let path = crate::vfs::path::to_os(&path);

@@ -43,10 +43,11 @@ pub(super) fn is_shared(
         if known.are_all_writable_in(mount, &found) {
             return Ok(false);
         }
-        // A walk can miss a name that is created or moved while it runs, so its result is complete
-        // only if the file did not change during the walk (`held_still`). A cached result is
-        // trusted only on disk (volume 0): an in-memory volume is quick to walk, and its clock may
-        // not advance.
+        // `is_complete` says whether `known` lists every name that the file has in `mount`. A walk
+        // can miss a name that is created or moved while it runs, so the list is complete only if
+        // the file kept its names during the walk (`held_still`). A list from an earlier call is
+        // trusted only on disk (`volume == 0`). In memory, the `ctime` may not advance when the
+        // file changes, and a new walk is cheap.
         let is_complete = held_still || (found.id.volume == 0 && known.is_complete_for(&found));
         known.paths.extend(own.map(|own| own.path_in_mount()));
         known.paths.sort_unstable();
@@ -117,8 +118,9 @@ fn count(mount: &Arc<Mount>, file: &Metadata, paths: &[Vec<u8>]) -> Result<Tally
         let key = entry.as_dentry().name_lock().ok()?;
         (found.id == file.id && !found.is_mounted).then_some((key, found))
     };
-    // The map is keyed by each name's lock key, so that a name counts once even if a bind mount
-    // shows it twice, or if the filesystem ignores case and it has two spellings.
+    // The writable names, keyed by `name_lock`. Two paths to the same directory entry have the same
+    // key, so the entry counts once even if a bind mount shows it twice, or if the filesystem
+    // ignores case.
     let mut writable = BTreeMap::new();
     let mut tally = Tally::TooFew;
     for path in paths {
@@ -144,9 +146,10 @@ fn count(mount: &Arc<Mount>, file: &Metadata, paths: &[Vec<u8>]) -> Result<Tally
         if seen.iter().any(|found| found.nlink > seen.len() as u64) {
             return Ok(tally);
         }
-        // Another process does not take our locks, but a rename during the count would change the
-        // `ctime`. If the `mtime` changed too, the cause was a write by someone who may change the
-        // file, so accept the count.
+        // Another process could have renamed the file during the count, since it does not take
+        // `_locks`. That would change the `ctime`, so count again if the `ctime` changed. But if
+        // the `mtime` changed too, the cause was a write by someone who may change the file, so
+        // accept the count.
         if first.changed == last.changed || first.modified != last.modified {
             return Ok(Tally::AllWritable);
         }
@@ -154,8 +157,8 @@ fn count(mount: &Arc<Mount>, file: &Metadata, paths: &[Vec<u8>]) -> Result<Tally
     Err(Cause::ResolveAgain)
 }
 
-/// Walks `mount`, and stores in its link index the names of `wanted` and of each file with several
-/// hard links. Returns all those names if `wanted` is `None`, and otherwise an empty list.
+/// Walks `mount`, and caches in `mount.links` the names of the file `wanted` and of each file with
+/// several hard links. Returns all those names if `wanted` is `None`, and otherwise an empty list.
 pub(super) fn index_tree(
     mounts: &MountTable,
     mount: &Arc<Mount>,
@@ -192,11 +195,11 @@ fn walk(
 ) -> Result<FoundNames, Cause> {
     let (began, FoundNames { mut files, mut is_disturbed }) =
         (Instant::now(), FoundNames::default());
-    // The kernel sets the `ctime` from a coarse clock that can be one tick behind, so allow a
-    // margin.
+    // A `ctime` at or after `settled_by` counts as a change during the walk. The 20 ms margin is
+    // needed because the kernel takes the `ctime` from a coarse clock that can be one tick behind.
     let settled_by = Timestamp::from(SystemTime::now() - Duration::from_millis(20));
-    // Entries that cannot be listed or examined are skipped, so a name among them counts as outside
-    // the mount.
+    // Entries that cannot be listed or examined are skipped. A hard link among them is not found,
+    // so its file is treated as having a name outside the mount.
     let mut descent = match Descent::new(mounts, &Dentry::root_of(mount)) {
         Err(cause) if cause.kind() == crate::ErrorKind::PermissionDenied => {
             return Ok(FoundNames::default());
