@@ -1,4 +1,5 @@
-//! Joins a sandbox's mounts with a command's grants, so that no grant undoes a rule.
+//! Builds the list of paths that a command can reach, from the sandbox's mounts and the command's
+//! grants. The sandbox's rules still apply inside a granted path.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -28,8 +29,8 @@ pub(super) struct AllowedPath<'a> {
     pub(super) node_type: NodeType,
     pub(super) access: AccessMode,
     pub(super) origin: GrantOrigin,
-    /// The rules for entries inside this path. Their paths are relative to it, and parents come
-    /// before their children.
+    /// The rules for entries inside this file or tree. Each rule's path is relative to `at`, and a
+    /// directory's rule comes before the rules for its entries.
     pub(super) subpath_rules: Vec<SubpathRule>,
 }
 
@@ -61,7 +62,7 @@ impl NodeType {
     }
 }
 
-/// A part of an allowed path to which there is less access than to the rest.
+/// An entry inside an `AllowedPath` that is masked, read-only or may not be renamed.
 #[derive(Clone, Debug)]
 pub(super) struct SubpathRule {
     pub(super) path: PathBuf,
@@ -84,12 +85,13 @@ pub(super) struct AllowedPaths<'a> {
     /// The allowed paths. If there is a sandbox, its root is the first.
     pub(super) list: Vec<AllowedPath<'a>>,
     pub(super) links: Vec<HostLink>,
-    /// What the sandbox denies or protects, by host path.
+    /// The entries that the sandbox denies or protects, each with its absolute host path. They stay
+    /// restricted inside any grant that contains them.
     matches: Vec<SubpathRule>,
     /// The host path and the patterns of each of the sandbox's mounts.
     patterns: Vec<(PathBuf, &'a Restrictions)>,
-    /// The caller's own grants, each as the absolute path that the caller spelled and its
-    /// symlink-free form.
+    /// The paths that the caller granted, as with `allow_read` or `allow_write`. Each pair is the
+    /// path as the caller wrote it, made absolute, and the same path with its symlinks resolved.
     pub(super) explicit: Vec<(PathBuf, PathBuf)>,
 }
 
@@ -103,7 +105,8 @@ impl<'a> AllowedPaths<'a> {
             let protection = match FileType::from_raw_mode(stat.st_mode) {
                 FileType::Symlink => Protection::NoRename,
                 FileType::RegularFile => Protection::ReadOnly,
-                // A log that is a terminal or a pipe stores nothing that a command could alter.
+                // An audit log may be a terminal or a pipe. Neither stores data that a command
+                // could alter, so neither needs a rule.
                 _ => continue,
             };
             paths.matches.push(SubpathRule {
@@ -125,8 +128,8 @@ impl<'a> AllowedPaths<'a> {
                 expected_inode: None,
             }));
         }
-        // Open the grants, then add them with ancestors and write access first, so that `add` can
-        // drop redundant ones.
+        // Open the grants, then add them in order: a directory before the paths inside it, and
+        // write access before read access. `add` can then drop a grant that an earlier one covers.
         let mut granted = Vec::new();
         let writable = grants.iter().filter(|grant| grant.access == AccessMode::Write);
         let writable: Vec<_> =
@@ -163,7 +166,7 @@ impl<'a> AllowedPaths<'a> {
         self.list.iter().filter(|allowed| allowed.origin == GrantOrigin::Sandbox)
     }
 
-    /// The strongest of the sandbox's patterns that matches a host path.
+    /// Returns the strongest effect of any sandbox pattern that matches the host path `host`.
     pub(super) fn effect_at(&self, host: &Path, node_type: NodeType) -> Option<Effect> {
         let in_mount = |(top, restrictions): &(PathBuf, &Restrictions)| {
             let within = path::to_location(host.strip_prefix(top).ok()?);
@@ -302,7 +305,7 @@ pub(super) fn join(base: &Path, path: &Path) -> PathBuf {
     if path.as_os_str().is_empty() { base.to_owned() } else { base.join(path) }
 }
 
-/// The link-free form of a host path, and the symlinks on the way to it.
+/// Returns the host path `path` with its symlinks resolved, and the symlinks that were followed.
 pub(super) fn follow(path: &Path) -> io::Result<(PathBuf, Vec<HostLink>)> {
     let (links, real) = crate::ambient::follow_links(&std::path::absolute(path)?);
     Ok((real?, links))

@@ -1,4 +1,5 @@
-//! A grant that a command lacked, which its user may approve for later commands.
+//! `GrantRequest`: access that a command was refused, and that the user may grant to later
+//! commands.
 
 use std::fmt;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! The cache directory that the commands of one root keep between runs.
+//! The cache directory that commands keep between runs. Each sandbox root has its own.
 
 #![allow(clippy::disallowed_methods, reason = "a cache is a host path")]
 
@@ -77,7 +77,8 @@ impl Cache {
     }
 }
 
-/// Names a cache by its root's inode number and creation time, which no other directory has.
+/// Returns the directory name for the cache of `root`. The name is made of the inode number and
+/// creation time of `root`, so it survives a rename and no other directory shares it.
 fn name_for(root: &Path) -> io::Result<String> {
     let found = Sandbox::new(root)?.metadata(".")?;
     let (seconds, nanos) =
@@ -85,7 +86,8 @@ fn name_for(root: &Path) -> io::Result<String> {
     Ok(format!("{:x}-{seconds:x}-{nanos:x}", found.id.ino))
 }
 
-/// Returns the granted directory of the cache of `root`, and creates it if it is missing.
+/// Returns the `FILES` subdirectory of the cache of `root`, creating it if it is missing. `all` is
+/// the directory that holds every cache.
 fn open(all: &Path, root: &Path) -> io::Result<PathBuf> {
     let (dir, name) = (all.join(name_for(root)?), path::to_bytes(root));
     if fs::read(dir.join(ROOT)).ok().as_deref() != Some(&name) {
@@ -95,9 +97,12 @@ fn open(all: &Path, root: &Path) -> io::Result<PathBuf> {
     Ok(dir.join(FILES))
 }
 
-/// Adjusts a command's request and sandbox for the state directory. The directory of branches is
-/// hidden if the command could read it, and the directory of caches if the command could write it.
-/// If `wants_cache`, the command is then granted its root's cache, unless the caches were hidden.
+/// Keeps a command away from other sandboxes' data in `$XDG_STATE_HOME/beneath`, and grants the
+/// command its own cache.
+///
+/// The directory that stores all branches is hidden if the command could read it, and the directory
+/// that stores all caches is hidden if the command could write it. If `wants_cache` is set and the
+/// caches were not hidden, the command is granted the cache of its sandbox's root.
 pub(super) fn with_state<'a>(
     mut request: Cow<'a, CommandRequest>,
     sandbox: &Sandbox,
@@ -122,15 +127,17 @@ pub(super) fn with_state<'a>(
     for dir in exposed.into_iter().flatten().filter(|dir| dir.is_dir()) {
         hiding = state::hide(&hiding, &dir)?;
     }
-    // A temporary root would leave its cache behind, and another user could not enter the cache.
+    // Give no cache to a temporary root, because the cache would remain after the root is removed.
+    // Give none to a command that runs as another user, who could not enter the cache directory.
     let is_usable = wants_cache && request.user.is_none() && !sandbox.vfs().is_temporary();
     // A cache only saves time, so a command runs without one if it cannot be made.
     if let Some(dir) = caches.filter(|_| is_usable).and_then(|all| open(&all, sandbox.root()).ok())
     {
         let request = request.to_mut();
         let variables = &mut request.environment.extra;
-        // A toolchain points these variables at the user's own package caches, which are read-only.
-        // If the command may reach the registry, use the writable private cache instead.
+        // A toolchain points `GOMODCACHE` and `CARGO_HOME` at the user's own package caches, which
+        // the command cannot write. If the command may download from the package registry, remove
+        // the variable, so that the loop below points it at the writable private cache.
         let allows = |domain| request.network_grants.hosts.iter().any(|host| host.contains(domain));
         if allows("golang.org") {
             variables.remove(OsStr::new("GOMODCACHE"));

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{ioctl_fionread, retry_on_intr};
 
-/// The bytes that were kept, and whether there were more.
+/// The output that was kept from one stream, and whether any more was discarded at the limit.
 pub(super) type Captured = (Vec<u8>, bool);
 
 struct CapturedPipe<'a> {
@@ -46,7 +46,8 @@ impl CapturedPipe<'_> {
     }
 }
 
-/// Reads both pipes until `ended` is readable. A pipe that reaches end-of-file is closed.
+/// Reads the stdout and stderr `pipes` until `ended` becomes readable, which means that the command
+/// has ended. Keeps at most `limit` bytes of each. A pipe that reaches end-of-file is closed.
 ///
 /// End-of-file on a pipe cannot be used to detect the command's end, because a process outside the
 /// command's tree may hold the pipe open.

@@ -51,7 +51,7 @@ pub struct Child {
 pub(super) struct RunningCommand {
     process: Supervised,
     enforcement: Enforcement,
-    /// The refusals that were already known at launch.
+    /// The refusals known at launch: the directories that the scan had to restrict entirely.
     refusals: Refusals,
     program: PathBuf,
     id: u64,
@@ -62,7 +62,8 @@ pub(super) struct RunningCommand {
     sandbox: Sandbox,
 }
 
-/// A command's processes. When it is dropped, those that remain pass to the command's session.
+/// A command's processes. If the command runs in a session, dropping this value hands any processes
+/// that are still running over to the session.
 #[derive(Debug)]
 struct Supervised {
     /// `None` only during the drop.
@@ -350,8 +351,8 @@ impl ExitStatus {
 
     /// In the `namespaces` tier, the last 100 paths outside the sandbox and its grants that the
     /// command did not find, oldest first. If such a path exists on the host, the command lacked a
-    /// grant for it. Only brokered calls are seen: changes, and reads under a `deny` or `mask`
-    /// rule.
+    /// grant for it. A path is listed only if the broker intercepted the system call. The broker
+    /// intercepts changes, and also reads if the sandbox has a `deny` or `mask` rule.
     #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the CLI uses it"))]
     pub(crate) fn missing_paths(&self) -> impl DoubleEndedIterator<Item = (Access, &Path)> {
         self.refusals.missing.iter().map(|(access, path)| (*access, &**path))

@@ -1,4 +1,5 @@
-//! The variables that a command sees, and the files that are created for it.
+//! A command's environment variables, and the files that are created in its private directory. The
+//! private directory serves as the command's `HOME` and temporary directory.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -20,14 +21,15 @@ pub(super) const GIT_SETTINGS_VARIABLE: &str = "GIT_CONFIG_SYSTEM";
 
 pub(super) type Variables = BTreeMap<OsString, OsString>;
 
-/// An entry that the command's private directory starts out with.
+/// A file or symlink that is created in the command's private directory before the command starts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum PrivateFile {
     Bytes(Vec<u8>),
     Link(PathBuf),
 }
 
-/// A host file that the command reads with its secrets left out, unless the file itself is granted.
+/// A settings file on the host, in place of which the command sees `text`, a copy without secrets.
+/// If the file itself is granted, the command sees the original.
 #[derive(Clone)]
 pub(super) struct RedactedFile {
     /// The path as the tool will open it.
@@ -39,7 +41,7 @@ pub(super) struct RedactedFile {
 
 #[derive(Clone, Default)]
 pub(super) struct Environment {
-    /// Whether the defaults are left out.
+    /// Whether `env_clear` was called, so that the command gets none of the default variables.
     cleared: bool,
     /// The variables that the caller set, or removed (`None`).
     changes: BTreeMap<OsString, Option<OsString>>,
@@ -51,7 +53,8 @@ pub(super) struct Environment {
     pub(super) java_options: Vec<OsString>,
     /// The entries to create, keyed by their paths relative to the private directory.
     pub(super) private_files: BTreeMap<PathBuf, PrivateFile>,
-    /// Variables that each name a path in the private directory.
+    /// Environment variables that point into the private directory, such as `GRADLE_USER_HOME`.
+    /// Each pair is the variable's name and a path relative to that directory.
     pub(super) private_variables: Vec<(&'static str, &'static str)>,
     pub(super) redacted_files: Vec<RedactedFile>,
     pub(super) git: Option<GitSettings>,
@@ -109,8 +112,8 @@ impl Environment {
         variables
     }
 
-    /// Whether the command has none of the user's git settings, and the caller has not ruled them
-    /// out.
+    /// Whether the user's git settings still need to be added. They do not if a toolchain has added
+    /// them, or if the caller has called `env_clear`, or has set or removed `GIT_CONFIG_SYSTEM`.
     pub(super) fn lacks_git_settings(&self) -> bool {
         let is_chosen =
             self.cleared || self.changes.contains_key(OsStr::new(GIT_SETTINGS_VARIABLE));
@@ -135,8 +138,8 @@ impl Environment {
         options.iter().map(|option| quote_for_java(option)).collect()
     }
 
-    /// Returns the search path for the program. There is one even if the command itself gets no
-    /// `PATH`.
+    /// Returns the directories in which to look for the command's program, in the format of `PATH`.
+    /// If the caller has removed `PATH`, the default directories are still searched.
     pub(super) fn search_path(&self) -> OsString {
         match self.changes.get(OsStr::new("PATH")) {
             Some(Some(path)) => path.clone(),
@@ -175,7 +178,7 @@ pub(super) fn make_files(temp: &Path, files: &BTreeMap<PathBuf, PrivateFile>) ->
             temp.create_dir_all(parent)?;
             temp.set_permissions(parent, Permissions::from_mode(0o777))?;
         }
-        // In a session, an earlier command may have had another version of the file.
+        // In a session, the file may remain from an earlier command, so remove it first.
         let _ = temp.remove_file(path);
         match file {
             PrivateFile::Link(target) => temp.symlink(target, path)?,

@@ -4,7 +4,8 @@ use std::{fmt, io};
 
 use crate::error::{Cause, ErrorKind};
 
-/// An `InvalidInput` error that counts as a refusal by the sandbox.
+/// Returns an `InvalidInput` error that is audited as a refusal by the sandbox, and not as a
+/// failure of the system.
 pub(super) fn invalid(message: String) -> Cause {
     Cause::new(ErrorKind::InvalidInput, message)
 }
@@ -15,8 +16,8 @@ pub(super) fn system_failure(kind: io::ErrorKind, message: impl Into<String>) ->
     Cause::Os(io::Error::new(kind, message.into()))
 }
 
-/// An `InvalidInput` error for input that is unusable because of `cause`. It counts as a refusal
-/// only if `cause` does.
+/// Returns an `InvalidInput` error with the message `context: cause`. The error is audited as a
+/// refusal if `cause` is a refusal, and otherwise as `failed`.
 pub(super) fn invalid_because(context: fmt::Arguments<'_>, cause: &Cause) -> Cause {
     let message = format!("{context}: {cause}");
     if cause.is_refusal() {

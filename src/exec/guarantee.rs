@@ -6,7 +6,8 @@ use std::fmt;
 use crate::ErrorKind;
 use crate::error::Cause;
 
-/// Declares an enum whose variants are spelled alike in flags, messages and audit records.
+/// Declares an enum in which each variant has one textual name, used in command-line flags,
+/// messages and audit records.
 macro_rules! named {
     (
         $(#[$meta:meta])*
@@ -80,15 +81,16 @@ named! {
         /// other processes cannot be signalled, limited or slowed, and their command lines and
         /// System V objects are out of reach.
         OutsideProcesses => "outside-processes",
-        /// every descendant dies when the command exits, times out or is dropped, or the host dies.
+        /// every descendant is killed when the command exits, times out or is dropped, or when the
+        /// process that started the command dies.
         TreeKill => "tree-kill",
         /// `deny`, `mask` and `protect` patterns hold for the paths that exist at launch, and no
         /// grant makes a read-only directory, an audit log or a policy file writable.
         PathRules => "path-rules",
         /// each mounted sandbox appears at the same path as in the file API.
         Mounts => "mounts",
-        /// closures, `no_symlinks`, `no_hard_link_writes` and `no_mount_crossing` hold. This needs
-        /// the broker.
+        /// the closures given to `Policy::rule` hold, and so do `no_symlinks`,
+        /// `no_hard_link_writes` and `no_mount_crossing`. This needs the broker.
         CustomRules => "custom-rules",
         /// a policy's quotas hold. `max_entries_created` needs the broker. A quota on bytes cannot
         /// count a command's writes, so a command under such a quota must waive this guarantee.
@@ -98,8 +100,8 @@ named! {
         /// the rules are checked at each system call, so they hold for names that appear after
         /// launch too. This needs the broker, and requiring this guarantee turns the broker on.
         LiveRules => "live-rules",
-        /// a denied program cannot be run, nor a denied socket connected to, even by winning a
-        /// race.
+        /// the command cannot run a denied program or connect to a denied socket, even by changing
+        /// the path between the check and the system call.
         ExecRules => "exec-rules",
     }
 }
@@ -112,7 +114,8 @@ named! {
         Namespaces => "namespaces",
         /// Landlock and seccomp alone, for hosts that block user namespaces. Linux.
         Landlock => "landlock",
-        /// a generated `sandbox-exec` profile. macOS; type-checked, never run.
+        /// a generated `sandbox-exec` profile, for macOS. This tier compiles, but has never been
+        /// run.
         Seatbelt => "seatbelt",
     }
 }
@@ -158,7 +161,8 @@ impl Obstacle {
 
 #[cfg(target_os = "linux")]
 impl Obstacle {
-    /// Returns the error that tells a launch to go on without the broker.
+    /// Converts this obstacle to `Cause::NoBroker`, which makes the launch try again without the
+    /// broker.
     pub(super) fn of_broker(self) -> Cause {
         Cause::NoBroker(Box::new((self.cause.into_owned(), self.remedy)))
     }
@@ -170,7 +174,7 @@ impl fmt::Display for Obstacle {
     }
 }
 
-/// `Ok` if a guarantee holds.
+/// `Ok` if a guarantee, a tier or the broker is available, and otherwise the reason why not.
 pub(super) type Availability = Result<(), Obstacle>;
 
 /// Which guarantees held for one command, and which did not.
@@ -220,7 +224,8 @@ impl Enforcement {
     }
 }
 
-/// The caller's departures from the default requirements. The last one for a guarantee wins.
+/// The guarantees that the caller has explicitly required or waived. Only the latest choice for
+/// each guarantee is kept.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Requirements(Vec<(Guarantee, Requirement)>);
 

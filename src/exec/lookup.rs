@@ -31,8 +31,8 @@ pub(super) fn explain(
     }
     let own = candidates(&request.program, &request.environment.search_path());
     let hosts = candidates(&request.program, &std::env::var_os("PATH").unwrap_or_default());
-    // Skip paths in the sandbox: a command could plant a symlink there to learn whether any host
-    // path exists.
+    // Skip candidates inside the sandbox. A command could plant a symlink to any host path there,
+    // and the error message would then reveal whether that host path exists.
     let found = own.iter().chain(&hosts).find(|path| {
         path.is_absolute()
             && !paths.mounts().any(|mount| path.starts_with(&mount.at))

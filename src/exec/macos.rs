@@ -1,4 +1,4 @@
-//! macOS: commands run under `sandbox-exec`. Type-checked, and never run.
+//! Runs commands under `sandbox-exec` on macOS. This module compiles, but has never been run.
 
 #![allow(unsafe_code, reason = "limits are set, and descriptors closed, between fork and exec")]
 
@@ -149,7 +149,8 @@ fn profile(paths: &AllowedPaths<'_>, temp: &Path, network: bool) -> String {
     profile.into_text()
 }
 
-/// Gives the command a session of its own, its limits, and no descriptor but the standard three.
+/// Makes the child call `setsid`, apply `limits` with `setrlimit`, and mark every descriptor above
+/// 2 as close-on-exec.
 fn isolate(command: &mut std::process::Command, limits: &CommandLimits) {
     let limits = [
         (Resource::Cpu, limits.cpu_seconds),
@@ -212,7 +213,7 @@ pub(crate) fn confine_std(_: &mut std::process::Command, _: Allowance<'_>) -> Re
     Err(Cause::new(ErrorKind::NotEnforceable, "Landlock is a part of Linux"))
 }
 
-/// A session's commands share only their private directory.
+/// The private directory of a session. On macOS, a session's commands share nothing else.
 #[derive(Debug, Default)]
 pub(super) struct SessionState(std::sync::OnceLock<Sandbox>);
 

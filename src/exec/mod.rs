@@ -111,7 +111,8 @@ impl Sandbox {
 
     /// Prepares to run `script` in `/bin/sh`, confined as by [`command`](Self::command).
     ///
-    /// Further arguments become `$1`, `$2` and so on, which is the safe way to pass it text.
+    /// Further arguments become `$1`, `$2` and so on. Pass untrusted text as such an argument, so
+    /// that the shell does not parse it as part of `script`.
     pub fn shell(&self, script: impl AsRef<OsStr>) -> Command {
         self.command("/bin/sh").with_script(script.as_ref())
     }

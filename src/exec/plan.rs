@@ -59,10 +59,10 @@ pub(super) struct Plan<'a> {
     /// Where the command starts: relative to the root, or absolute in a tree outside it.
     pub(super) start: PathBuf,
     pub(super) deadline: Option<Instant>,
-    /// Whether a broker may be used. If so, the sandbox's tree has not been scanned for rule
-    /// matches.
+    /// `Ok` if the launch may use the broker. In that case the sandbox's tree was not scanned, so
+    /// `mount_plan` does not list the entries that patterns match.
     pub(super) broker: Availability,
-    /// Ties the command's audit records together.
+    /// A random ID that appears in each of the command's audit records.
     pub(super) id: u64,
     pub(super) session: Option<&'a Membership>,
 }
@@ -93,7 +93,8 @@ pub(super) enum AccessMode {
 pub(super) enum GrantOrigin {
     Sandbox,
     Caller,
-    /// A grant, such as a toolchain's, that is skipped if it is absent or denied.
+    /// A grant that the library adds, for example for a toolchain. It is skipped without an error
+    /// if its path does not exist or the sandbox denies it.
     Optional,
     System,
 }

@@ -99,7 +99,8 @@ impl fmt::Display for Refusal {
 pub(super) struct Refusals {
     pub(super) listed: Vec<Refusal>,
     pub(super) omitted: u64,
-    /// The latest outside paths that the command did not find, oldest first.
+    /// The most recent paths outside the sandbox that the command looked up and did not find,
+    /// oldest first.
     pub(super) missing: VecDeque<(Access, PathBuf)>,
 }
 

@@ -69,9 +69,10 @@ pub(super) fn system_paths() -> impl Iterator<Item = PathBuf> {
     SYSTEM_PATHS.iter().map(PathBuf::from).chain(PREFIXES.iter().flat_map(parts))
 }
 
-/// `(deny default)` covers neither other processes' information, which includes their environment,
-/// nor `F_MAKECOMPRESSED` (80) and `F_TRANSFEREXTENTS` (110), which change a file through a
-/// descriptor that is open for reading.
+/// The start of every profile. It has two explicit denials for what `(deny default)` does not
+/// cover: reading other processes' information, including their environment variables, and the
+/// `fcntl` commands `F_MAKECOMPRESSED` (80) and `F_TRANSFEREXTENTS` (110), which change a file
+/// through a descriptor that is open only for reading.
 const BASE: &str = r#"(version 1)
 (deny default)
 (deny process-info*)
@@ -101,8 +102,8 @@ pub(crate) struct SeatbeltProfile(String);
 
 impl SeatbeltProfile {
     /// Creates a profile that denies everything except `allowance` and the system's own
-    /// directories. The paths are used as given, and the kernel compares them with symlink-free
-    /// paths.
+    /// directories. The paths in `allowance` must contain no symlinks: the kernel compares each
+    /// rule with a file's resolved path, so a rule with a symlink in it matches nothing.
     pub(crate) fn new(allowance: Allowance<'_>) -> Self {
         let mut profile = Self(BASE.to_owned());
         match allowance.read {

@@ -31,8 +31,8 @@ enum StdioKind {
 #[cfg_attr(not(unix), allow(dead_code, reason = "no command runs there"))]
 struct Given {
     handle: Handle,
-    /// The sandbox file that `handle` came from. It is kept open because the sandbox counts a
-    /// file's space only while the `File` is open.
+    /// The sandbox file that `handle` came from. It is kept open because, if the file is unlinked,
+    /// the `max_usage` quota counts its space only until the `File` is dropped.
     _source: Option<crate::File>,
 }
 

@@ -177,17 +177,17 @@ impl<'v> Context<'v> {
         let mut last_attempt = None;
         let result = self.mounts().resolve(start, path, last, components, |dentry| {
             let result = act(dentry);
-            // A name with a slash comes from the resolver's fast path, which checks the path as
-            // written. If that path was refused, it may not be the real location, so it is not
-            // recorded.
+            // A name that contains a slash is the caller's whole path, which the resolver's fast
+            // path checks before it knows whether the path contains a symlink. If that check
+            // refused the path, the path may not be the entry's real location, so do not record it.
             let is_spelling =
                 dentry.name().contains(&b'/') && result.as_ref().is_err_and(Cause::is_refusal);
             last_attempt = (!is_spelling).then(|| (dentry.to_record_path(), kind(&result)));
             result
         });
-        // If the result differs from that of the last call of `act`, the resolver went on to follow
-        // a symlink and failed. The location of that call is then not where the path leads, so
-        // discard it.
+        // Keep the location from the last call of `act` only if the resolver ended with that call's
+        // result. Otherwise the entry was a symlink that the resolver then failed to follow, so the
+        // location is that of the symlink and not where the path leads.
         let ended = kind(&result);
         let last_attempt =
             last_attempt.filter(|(_, at)| *at == ended && ended != Some(ErrorKind::SymlinkLoop));

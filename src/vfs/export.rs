@@ -20,7 +20,8 @@ use crate::{ErrorKind, Metadata};
 pub(crate) struct LauncherKey(());
 
 impl LauncherKey {
-    /// `clippy.toml` bars this function, so that each caller must state its reason.
+    /// Creates the token. `clippy.toml` lists this function under `disallowed-methods`, so each
+    /// caller needs a lint exception that states its reason.
     pub(crate) fn new() -> Self {
         Self(())
     }
@@ -41,17 +42,17 @@ impl Vfs {
         self.mounts.names_in(location)
     }
 
-    /// Returns a copy of this handle whose restrictions are replaced by those that `other` has in
-    /// its directory `within`. This handle must be newly opened, since its own restrictions are
-    /// lost.
+    /// Returns a copy of this handle with the restrictions that `other` applies to its subdirectory
+    /// `within`. The copy loses any restrictions of its own, so call this only on a newly opened
+    /// handle.
     pub(crate) fn restricted_like(&self, other: &Self, within: &[u8]) -> Self {
         let restrictions = &other.mounts.root().restrictions;
         self.with_mounts(|mount| mount.restrictions = restrictions.beneath(within))
     }
 
-    /// Returns a copy of this handle with the root of `other` mounted at that root's own absolute
-    /// path. This works even in the rooted and strict modes, where a caller could not name that
-    /// path.
+    /// Returns a copy of this handle with the root directory of `other` added as a mount, at the
+    /// absolute path that it has in `other`. This works even after `Sandbox::rooted` or
+    /// `Sandbox::strict`, which keep a caller from naming that path.
     pub(crate) fn with_host_tree(&self, other: &Self) -> Result<Self, Cause> {
         let (mut joined, mut mount) = (self.clone(), Mount::clone(other.mounts.root()));
         if self.mounts.top_of(&mount.location).is_some() {
@@ -62,8 +63,9 @@ impl Vfs {
         Ok(joined)
     }
 
-    /// Returns the path at which a command should see `mount`. If the sandbox's root is the
-    /// placeholder `NO_HOST_PATH`, the directory's current path on the host is used instead.
+    /// Returns the path at which a command should see `mount`. That is normally the mount's path in
+    /// the sandbox. If that path starts with the placeholder `NO_HOST_PATH`, the placeholder is
+    /// replaced by the root directory's current path on the host.
     pub(crate) fn command_path(&self, mount: &Mount) -> Result<PathBuf, Cause> {
         let location = path::from_location(mount.location.clone());
         match self.mounts.top_of(&mount.location).filter(|_| location.starts_with(NO_HOST_PATH)) {
@@ -91,7 +93,8 @@ impl Mount {
         self.host_path().ok_or(Cause::new(ErrorKind::Unsupported, why))
     }
 
-    /// Returns the value of this type that was attached when the mount's root was opened.
+    /// Returns the value of type `T` in the `attachments` of the mount's `OpenedRoot`, if there is
+    /// one.
     pub(crate) fn attachment<T: 'static>(&self) -> Option<&T> {
         self.opened_root.attachments.iter().find_map(|attached| attached.downcast_ref())
     }

@@ -19,9 +19,9 @@ use super::{Vfs, path};
 use crate::error::{Cause, ErrorKind, OsError};
 use crate::{Access, FileTimes, FileType, Metadata};
 
-/// The prefix of the temporary name that a file with checked contents has until it is renamed into
-/// place. No handle with a guard may change a file with such a name, so not even a command run by
-/// another process can alter the contents after the check.
+/// The prefix of a temporary file's name. Contents that a guard has checked are written to such a
+/// file, which is then renamed into place. No handle with a guard may write to a file with this
+/// prefix, so not even another process's command can alter the contents after the check.
 const COPY_PREFIX: &str = ".beneath-checked-";
 
 /// A change that is about to be made to an entry. Paths are relative to the mount's root.
@@ -88,7 +88,8 @@ impl Vfs {
     }
 
     /// Returns a copy of this handle with the patterns of `layer` added to each writable mount. As
-    /// in `restrict`, the patterns are relative to each top-level mount that contains the mount.
+    /// in `restrict`, the patterns start from a top-level mount. A mount that lies inside several
+    /// top-level mounts gets the patterns once for each.
     pub(crate) fn with_patterns_from_tops(&self, layer: &super::policy::PolicyLayer) -> Self {
         self.with_mounts(|mount| {
             for (_, within) in self.mounts.tops_of(&mount.location) {
@@ -100,7 +101,8 @@ impl Vfs {
     }
 
     /// Returns a copy of this handle with the patterns of `policy` added to each writable mount.
-    /// The patterns match as if the mount's root were at the path that `mounted_at` returns for it.
+    /// `mounted_at` returns a path for each mount's root, and the patterns are matched as if that
+    /// path were a prefix of every path in the mount.
     #[cfg(feature = "exec")]
     pub(crate) fn with_patterns_in_each_mount(
         &self,
@@ -163,8 +165,8 @@ pub(super) fn rename<T>(
     reviewed(&[(to, GuardedChange::Rename(&from.path_in_mount()))], act)
 }
 
-/// Fails unless the handle may read `source`. A guard reads the source of a rename, and its error
-/// message may quote the contents.
+/// Fails unless the handle may read `source`, the source of a rename. A guard reads that file and
+/// may quote it in an error message, which must not reveal a file that the caller cannot read.
 fn expect_readable(source: &Dentry<'_>) -> Result<(), Cause> {
     source.check(Access::Read, source.stat(Access::Remove)?.file_type)
 }
@@ -207,16 +209,16 @@ pub(super) fn exchange(
     })
 }
 
-/// Returns whether the mount's guard would let the file at `path` be written in place. This takes
-/// no lock, because it is called for a file's other hard links while a change is already in
-/// progress.
+/// Returns whether the mount's guard would let the file at `path` be written in place. This
+/// function is called to check a file's other hard links during a change. That change already holds
+/// `guard_lock`, so this function takes no lock.
 pub(super) fn allows_write(mount: &super::resolve::Mount, path: &[u8]) -> bool {
     let (guard, root) = (&mount.restrictions.guard, GuardedDir(mount.dir.clone()));
     guard.as_ref().is_none_or(|guard| guard.review(&root, path, GuardedChange::Write).is_ok())
 }
 
-/// Asks each entry's guard about its change, then runs `act`. Both steps run under the `guard_lock`
-/// of the first guarded entry's opened root.
+/// Asks the guard of each entry in `changes` to review its change, then runs `act`. Both steps hold
+/// `OpenedRoot::guard_lock`, taken from the mount of the first entry that has a guard.
 fn reviewed<T>(
     changes: &[(&Dentry<'_>, GuardedChange<'_>)],
     act: impl FnOnce(GuardVerdict) -> Result<T, Cause>,
@@ -237,8 +239,9 @@ fn reviewed<T>(
         true => (Some(lock.write().unwrap_or_else(PoisonError::into_inner)), None),
         false => (None, Some(lock.read().unwrap_or_else(PoisonError::into_inner))),
     };
-    // `Attributes` and `Remove` put no new contents at any path, so racing them against another
-    // process cannot get unchecked contents past the guard. They skip the lock between processes.
+    // `Attributes` and `Remove` put no new contents at any path, so a race with another process
+    // cannot get unchecked contents past the guard. These two changes therefore skip
+    // `exclude_others`, the lock between processes.
     let can_plant = !matches!(first_change, GuardedChange::Attributes | GuardedChange::Remove);
     let kind = if is_structural { LockKind::Exclusive } else { LockKind::Shared };
     let _others = can_plant.then(|| first_guard.exclude_others(kind)).transpose()?;
@@ -349,8 +352,8 @@ impl GuardedDir {
         let file = if_present(dir.open_file(temp.as_bytes(), new))?.ok_or(OsError::NoEntry)?;
         let fill = || {
             (&*file).write_all(contents)?;
-            // Only a member of the group can set it. Ignore a failure, since the file is still
-            // usable.
+            // `fchown` fails unless this process is a member of the group `like.gid`. Ignore that
+            // failure, since the file is still usable with its default group.
             let _ = file.set_owner(None, Some(like.gid));
             file.set_permissions(like.permissions.safe_for(FileType::File))?;
             // Keep the modification time: the file may be git's index, whose time git compares with

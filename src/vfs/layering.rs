@@ -10,7 +10,8 @@ use super::{Vfs, path};
 #[cfg(any(feature = "branch", all(feature = "exec", feature = "fuse", target_os = "linux")))]
 type Attachments = Vec<Box<dyn std::any::Any + Send + Sync>>;
 
-/// Describes the host directory at `host_path`, which is about to replace a mount's backend.
+/// Creates the `OpenedRoot` for the host directory at `host_path`, which is about to replace a
+/// mount's backend.
 #[cfg(any(feature = "branch", all(feature = "exec", feature = "fuse", target_os = "linux")))]
 fn opened_root(
     host_path: std::path::PathBuf,
@@ -37,7 +38,9 @@ impl Vfs {
     /// Returns a handle with the same rules, in which each mount has the backend that `replace`
     /// returns.
     ///
-    /// `replace` gets each backend's handle, on which no rule is checked. So `clippy.toml` bars this method, so that each caller must state its reason.
+    /// `replace` gets each backend's directory handle, on which no rule is checked. `clippy.toml`
+    /// therefore lists this method under `disallowed-methods`, so each caller must state its
+    /// reason.
     pub(crate) fn replace_backends<E>(
         &self,
         mut replace: impl FnMut(Layered<'_>) -> Result<DirRef, E>,
@@ -78,9 +81,10 @@ impl Vfs {
         })
     }
 
-    /// Returns a handle in which each mount that is not on disk, or every mount if `serves_all` is
-    /// set, is replaced by the host directory that `serve` returns for it. Returns `None` if no
-    /// mount needs replacing.
+    /// Returns a handle whose mounts are all host directories, so that a command can use them.
+    /// `serve` exposes one mount through FUSE and returns the resulting host directory. It is
+    /// called for each mount that is not on disk, or for every mount if `serves_all` is set.
+    /// Returns `None` if no mount needs replacing.
     ///
     /// `serve` gets a handle on one mount alone, with the mount's rules and quotas and no audit
     /// sinks. The returned handle keeps the rules, so that refusals are reported, but drops the
@@ -119,9 +123,10 @@ impl Vfs {
         Ok(Some(served))
     }
 
-    /// Returns a copy of this handle, whose backends must be overlays, with restrictions that suit
-    /// an overlay. Changes to an overlay reach no real file, so the copy has its own quota counters
-    /// and no `max_usage`, and is writable if every mount of the base was read-only.
+    /// Returns a copy of this handle with restrictions that suit an overlay. The handle's backends
+    /// must already be overlays. Changes to an overlay reach no real file, so the copy gets its own
+    /// quota counters and no `max_usage`. If every mount of this handle is read-only, the copy's
+    /// overlays become writable.
     pub(crate) fn with_overlay_rules(&self) -> Self {
         let ([own], lifts) = (Self::with_own_quotas([self]), self.is_read_only());
         own.with_mounts(|mount| {

@@ -75,8 +75,9 @@ impl<R> Queue<R> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Queues `request`, and waits until `blocks(other, own)` is false for every other ticket. If
-    /// `blocks` returns an error, leaves the queue and returns that error.
+    /// Adds a ticket for `request` to the queue, and waits until `blocks(other, own)` is false for
+    /// every `other` ticket, where `own` is the new ticket. If `blocks` returns an error, removes
+    /// the ticket and returns that error.
     fn acquire<E>(
         &self,
         request: R,
@@ -124,9 +125,9 @@ thread_local! {
     static WAIT_HOOK: Cell<Option<fn()>> = const { Cell::new(None) };
 }
 
-/// Returns the function that this thread calls instead of sleeping on a lock, before it tries the
-/// lock again. The scheduler for race tests runs one thread at a time, so it must be told when to
-/// switch to the thread that holds the lock.
+/// Returns the function, if any, that this thread calls instead of sleeping when a lock is busy.
+/// Race tests run one thread at a time, and use this hook to switch to another thread, so that the
+/// lock's holder can release it.
 #[cfg(feature = "testing")]
 pub(crate) fn wait_hook() -> Option<fn()> {
     WAIT_HOOK.get()
@@ -156,11 +157,11 @@ pub(super) fn lock_across_calls<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// sandboxes in the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Key {
-    /// Keeps a name in a directory pointing to the same inode, so that the entry that was checked
-    /// is the entry that is moved.
+    /// Locks one name in the directory `dir`, so that no other thread replaces the entry between
+    /// its policy check and the rename or removal.
     Name { dir: FileId, name_hash: u64 },
-    /// Keeps a file's length and offset from changing, so that a write ends at the offset that was
-    /// checked.
+    /// Locks a file's length and offset, so that no other thread changes them between the quota
+    /// check for a write and the write itself.
     Size(FileId),
 }
 
@@ -203,9 +204,10 @@ pub(super) struct RenameLock {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Mode {
-    /// No directory on the way to these paths may move.
+    /// The holder is using the locked paths, so no other thread may move a directory above them.
     Shared,
-    /// Nothing at or beneath these paths may be used.
+    /// The holder is moving a directory, so no other thread may use anything at or beneath the
+    /// locked paths.
     Exclusive,
 }
 
@@ -243,9 +245,9 @@ impl RenameLock {
 
     /// Locks `paths` in the given mode.
     ///
-    /// A rule's closure may call the sandbox while its thread holds the exclusive lock for a move.
-    /// To avoid deadlock, such a nested call skips the queue, and fails with `ResourceBusy` instead
-    /// of waiting for another thread's move.
+    /// A closure from `Policy::rule` may call the sandbox while its own thread holds the exclusive
+    /// lock for a move. To avoid deadlock, such a nested call does not wait behind requests that
+    /// are only queued, and fails with `ResourceBusy` instead of waiting for another thread's move.
     pub(super) fn lock(
         &self,
         mode: Mode,
@@ -259,9 +261,10 @@ impl RenameLock {
             if !(theirs.excludes(ours) || ours.excludes(theirs)) {
                 return Ok(false);
             }
-            // A closure may use the directory that its own thread is moving, but may not move
-            // anything inside it, because the contents have already been checked. `RENAME_EXCHANGE`
-            // locks the same two paths twice, in reverse order, which is allowed.
+            // A `Policy::rule` closure may use the directory that its own thread is moving. It may
+            // not move anything inside that directory, because the contents have already been
+            // checked. One nested exclusive lock is allowed: `RENAME_EXCHANGE` locks the same two
+            // paths a second time, in reverse order.
             let is_same_move = || ours.paths.iter().rev().eq(&theirs.paths);
             let is_harmless = [ours.mode, theirs.mode].contains(&Mode::Shared) || is_same_move();
             if theirs.thread == ours.thread && is_harmless {

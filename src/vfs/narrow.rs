@@ -14,9 +14,9 @@ impl Vfs {
         let max_usage = policy.take_max_usage();
         let narrowed = self.with_policy(policy)?;
         let Some(max_usage) = max_usage else { return Ok(narrowed) };
-        // The quota scans through `narrowed`, so that rules added to later handles cannot hide
-        // files from the count. `narrowed` must not itself have the quota, or the two would form a
-        // reference cycle.
+        // The `max_usage` quota measures the tree through `narrowed`, so rules that are added to
+        // later handles cannot hide files from the count. The quota owns `narrowed`, so `narrowed`
+        // must not have the quota too: that would be an `Arc` cycle.
         let limited = narrowed.with_policy(max_usage)?;
         let scan = Box::new(move || ops::scan_usage(&narrowed.mounts));
         limited.mounts.root().restrictions.quotas().start_usage(scan)?;
@@ -27,9 +27,9 @@ impl Vfs {
         let root = self.mounts.root();
         let layer = PolicyLayer::new(&policy, &root.location)?;
         let mut narrowed = self.with_mounts(|mount| {
-            // Patterns apply relative to each top-level mount that contains this mount. A closure
-            // gets only one path for an entry: relative to the root if the entry is beneath it, and
-            // otherwise absolute.
+            // Add the policy's patterns once for each top-level mount that contains `mount`. Add
+            // its closures only once, because a closure gets a single path for an entry: relative
+            // to the sandbox's root if the entry is beneath that root, and otherwise absolute.
             let mut tops = self.mounts.tops_of(&mount.location).into_iter();
             let Some((top, within)) = tops.next() else { return };
             let origin = if Arc::ptr_eq(top, root) { &b"."[..] } else { &top.location };
@@ -70,9 +70,9 @@ impl Vfs {
         self.with_restrictions(|all| all.no_hard_link_writes = true)
     }
 
-    /// Returns a handle that changes hard-linked files in place instead of copying them first. Only
-    /// a handle that has not been restricted may do so, or it could use a hard link to regain
-    /// access.
+    /// Returns a handle that changes hard-linked files in place instead of copying them first.
+    /// Fails if this handle has been restricted, because it could then change a protected or
+    /// outside file through another hard link to that file.
     pub(crate) fn write_through_hard_links(&self) -> Result<Self, Cause> {
         let is_narrowed = |mount: &Arc<Mount>| {
             let all = &mount.restrictions;

@@ -50,9 +50,9 @@ impl TempRoot {
 }
 
 impl Drop for TempRoot {
-    /// Empties the directory, so that cap-tempfile only has to remove an empty one. Its own removal
-    /// is recursive, fails at a directory without permissions, and deletes files inside mount
-    /// points.
+    /// Empties the directory, so that cap-tempfile only has to remove an empty one. cap-tempfile's
+    /// own removal recurses on the stack, fails at a directory without permissions, and deletes
+    /// files inside mount points.
     fn drop(&mut self) {
         if self.creator != std::process::id() {
             return drop(self.dir.take().map(TempDir::into_dir));

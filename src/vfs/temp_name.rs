@@ -6,8 +6,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::policy::fold_case;
 
-/// The length of every temporary name. It does not depend on the target's name, so even a target
-/// with the longest possible name can have a temporary file.
+/// The length of every temporary name. The name of the file being written is not part of the
+/// temporary name, so an atomic write works even for a name of `NAME_MAX` bytes.
 const LEN: usize = ".beneath-0123456789abcdef.tmp".len();
 
 fn in_use() -> MutexGuard<'static, BTreeSet<Vec<u8>>> {

@@ -38,8 +38,8 @@ impl ViewMount {
     /// Creates a mount that has no restrictions.
     pub(crate) fn new() -> Self {
         let (mut restrictions, path_in_root, links): (Restrictions, _, _) = Default::default();
-        // A write grant allows changing every file in it in place, even a file with hard links
-        // elsewhere.
+        // A command may change every file in a path granted with `allow_write` in place, even a
+        // file that has hard links outside that path.
         restrictions.writes_through_hard_links = true;
         Self {
             restrictions,
@@ -76,8 +76,9 @@ impl ViewMount {
             let (parent, name) = path::split_last(&location);
             (location, role) = (parent.to_vec(), MountRole::File { name: name.to_vec() });
         } else if path::is_within(&location, PROCFS) {
-            // A mount beneath `/proc` must not be top-level. Absolute paths would start at it and
-            // skip `/proc`, where the resolver hands them to the broker.
+            // A mount beneath `/proc` must not be top-level. The resolver would start absolute
+            // paths directly at that mount and never visit `/proc`, which is where it hands a path
+            // over to the broker.
             role = MountRole::Inner;
         }
         let Self { restrictions, no_xdev, opened_root, path_in_root, links, .. } = self;
@@ -87,10 +88,10 @@ impl ViewMount {
 }
 
 impl Vfs {
-    /// Adds to `mount` those of the sandbox's patterns that are absolute paths strictly beneath a
-    /// granted directory. `grant` is that directory's path as the caller wrote it, and `granted` is
-    /// its real path. Does nothing unless `dir`, the host directory of `mount`, is within
-    /// `granted`.
+    /// Makes the sandbox's absolute patterns apply inside a directory that a command was granted.
+    /// `grant` is that directory's path as the caller wrote it, and `granted` is its real path.
+    /// Each pattern strictly beneath either path is added to `mount`. Does nothing unless `dir`,
+    /// the host directory of `mount`, is within `granted`.
     pub(crate) fn add_absolute_patterns(
         &self,
         mount: &mut ViewMount,

@@ -1,4 +1,5 @@
-//! Starting a command: its audit records, its guards, and the fallback to no broker.
+//! Starts a command: applies the git and settings guards, retries without the broker if the broker
+//! is unavailable, and writes the audit record.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -62,7 +63,8 @@ impl Command {
             all(feature = "fuse", target_os = "linux") => { &self.sandbox.for_commands()? }
             _ => { &self.sandbox }
         };
-        // A sandbox in memory is a private copy, which must not share its base's cache.
+        // An in-memory sandbox may be a private copy of a directory on disk. Give it no cache,
+        // because it must not write to the cache of that directory.
         let wants_cache = self.cache == CacheUse::Wanted && sandbox.volumes.is_empty();
         let (request, sandbox) = cache::with_state(request, sandbox, wants_cache)?;
         let stream = |index: usize, default| {
@@ -101,8 +103,9 @@ impl Command {
         Ok(Child::new(running, pipes, self.output_limit))
     }
 
-    /// If `cause` says that `path-rules` cannot be enforced, adds that the default guards are path
-    /// rules, and how to disable them. The caller may not have set any rule.
+    /// If `cause` says that `path-rules` cannot be enforced, extends its message to say that the
+    /// default guards need `path-rules`, and how to disable them. Without that hint, the error
+    /// would puzzle a caller who has set no rule.
     fn with_remedy_for_guards(&self, cause: Cause) -> Cause {
         let is_for_rules = cause.kind() == ErrorKind::NotEnforceable
             && cause.to_string().contains(Guarantee::PathRules.as_str());

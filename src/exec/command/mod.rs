@@ -142,13 +142,13 @@ impl Command {
         arguments.into_iter().fold(self, Self::arg)
     }
 
-    /// Sets a variable.
+    /// Sets an environment variable.
     pub fn env(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> &mut Self {
         self.request.environment.change(name.as_ref(), Some(value.as_ref()));
         self
     }
 
-    /// Sets variables.
+    /// Sets several environment variables.
     pub fn envs(
         &mut self,
         variables: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>,
@@ -156,13 +156,14 @@ impl Command {
         variables.into_iter().fold(self, |command, (name, value)| command.env(name, value))
     }
 
-    /// Removes a variable, even a default one.
+    /// Removes an environment variable, even one that is set by default.
     pub fn env_remove(&mut self, name: impl AsRef<OsStr>) -> &mut Self {
         self.request.environment.change(name.as_ref(), None);
         self
     }
 
-    /// Removes every variable, the default ones too. The command gets only those set afterwards.
+    /// Removes every environment variable, including those that are set by default. The command
+    /// gets only the variables that are set after this call.
     pub fn env_clear(&mut self) -> &mut Self {
         self.request.environment.clear();
         self
@@ -356,15 +357,17 @@ impl Command {
     /// Lets the command write git's hooks, and any of git's settings. Your own git will run
     /// whatever the command leaves there, unconfined.
     ///
-    /// By default, in each repository in the sandbox, hooks and the files that your settings name
-    /// cannot be changed, and `config` accepts only keys that run no program.
+    /// By default, in each repository in the sandbox, the command cannot change the hooks or the
+    /// files that your git settings refer to, and can write to `.git/config` only keys that run no
+    /// program.
     pub fn no_git_guard(&mut self) -> &mut Self {
         self.guards.git = false;
         self
     }
 
-    /// Lets the command change the settings that agents and editors obey without asking, such as
-    /// `.mcp.json` and `.vscode/tasks.json`. By default they are protected at the top of the root.
+    /// Lets the command change the settings files that coding agents and editors obey without
+    /// asking, such as `.mcp.json` and `.vscode/tasks.json`. By default, the command cannot change
+    /// these paths relative to the sandbox's root.
     pub fn no_settings_guard(&mut self) -> &mut Self {
         self.guards.settings = false;
         self

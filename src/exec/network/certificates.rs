@@ -1,4 +1,5 @@
-//! The certificate authorities that the user's environment names, such as a company's own.
+//! Lets a command use the CA certificates, such as a company's own, that environment variables like
+//! `SSL_CERT_FILE` point to.
 
 #![allow(clippy::disallowed_methods, reason = "the user's variables name host paths")]
 

@@ -32,14 +32,14 @@ const CONNECT_TIME: Duration = Duration::from_secs(10);
 const CHECK_TIME: Duration = Duration::from_secs(2);
 
 /// The state of one connection from the command. Each task that outlives a request holds a clone,
-/// so that it still counts against the connection limit.
+/// so the connection counts against the connection limit until all those tasks have ended.
 pub(super) type SharedClient = Arc<Client>;
 
 pub(super) struct Client {
     /// Counts this connection against the limit on connections.
     _permit: OwnedSemaphorePermit,
-    /// The task that drives the connection's latest request. It has to be aborted, because a server
-    /// that answers early and stops reading would keep it alive.
+    /// The task that sends the connection's latest request. The task must be aborted explicitly: if
+    /// a server answers early and stops reading the request body, the task would never finish.
     request: Mutex<Option<AbortHandle>>,
 }
 
@@ -167,8 +167,8 @@ async fn look_up(destination: &HostAndPort, slot: &SharedClient) -> io::Result<V
         Host::Name(name) => (name.clone(), destination.port, slot.clone()),
     };
     let look_up = move || {
-        // Hold the connection's slot until the lookup ends, so that clients that hang up cannot
-        // queue lookups without limit.
+        // Keep the connection counted against the connection limit until the DNS lookup ends.
+        // Otherwise a client could queue any number of lookups by hanging up after each request.
         let _slot = slot;
         Ok((name, port).to_socket_addrs()?.collect())
     };
@@ -232,8 +232,9 @@ impl NextHop {
     }
 }
 
-/// Whether `address` is on one of this machine's interfaces. Connecting a UDP socket sends nothing,
-/// and for such an address the kernel chooses the same address as the source.
+/// Whether `address` belongs to one of this machine's interfaces. The test connects a UDP socket to
+/// `address`, which sends nothing. The kernel picks `address` as the socket's source address only
+/// if `address` is the machine's own.
 fn is_own(address: SocketAddr) -> bool {
     let any: IpAddr =
         if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };

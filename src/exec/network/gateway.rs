@@ -1,4 +1,5 @@
-//! The host's end of a command's network: the listeners, and the thread that serves them.
+//! The gateway, which runs in this process and carries a command's network traffic. It consists of
+//! listening sockets and the thread that serves them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -24,16 +25,18 @@ use crate::exec::refusal::Refusals;
 /// the next unpublished port is used.
 const PROXY_PORT: u16 = 3128;
 
-/// The ports for the proxies of a session's commands, which share one network namespace. They lie
-/// above the range from which Linux picks a port for a client.
+/// The ports for the proxies of a session's commands. The commands share one network namespace, so
+/// each needs a different port. The range lies above Linux's ephemeral ports, so no outgoing
+/// connection occupies one.
 const SESSION_PROXY_PORTS: std::ops::RangeInclusive<u16> = 61128..=u16::MAX;
 
-/// The part of the network that outlasts each command of a session.
+/// The network state that lasts for a whole session, and not just for one of its commands.
 #[derive(Debug)]
 pub(in crate::exec) struct SessionNetwork {
-    /// Publishes the session's ports.
+    /// The gateway that listens on the session's published ports, or `None` if there are none.
     gateway: Mutex<Option<Gateway>>,
-    /// The proxy ports that commands may still be using.
+    /// The proxy ports that have been given to commands. A port is free again once its `Weak` is
+    /// dead, which happens when the command's `Gateway` is dropped.
     proxies: Mutex<BTreeMap<u16, Weak<()>>>,
 }
 
@@ -82,7 +85,7 @@ pub(in crate::exec) struct Gateway {
     own_ports: BTreeSet<u16>,
     _proxy_lease: Arc<()>,
     keepers_end: Option<OwnedFd>,
-    /// The thread stops when the socket is shut down.
+    /// The network thread, with a socket that stops the thread when the socket is shut down.
     thread: Option<(UnixStream, JoinHandle<()>)>,
     owner: u32,
 }
@@ -131,7 +134,8 @@ impl Gateway {
         };
         let mut published: BTreeMap<_, _> =
             own_ports.iter().map(publish).collect::<Result<_, _>>()?;
-        // In the `landlock` tier, the broker gives a published listener to the command that binds it.
+        // In the `landlock` tier, include the listeners of the session's published ports. When the
+        // command calls `bind` on such a port, the broker hands it the existing listener.
         for (port, listener) in of_session().filter(|_| !has_namespace) {
             published.insert(*port, listener.try_clone()?);
         }
@@ -178,8 +182,8 @@ impl Gateway {
         })
     }
 
-    /// In the `namespaces` tier, returns the keeper's end of its socket to the network thread, and
-    /// the proxy's port.
+    /// In the `namespaces` tier, returns what the keeper (the process that supervises the command)
+    /// needs: its end of a socket pair to the network thread, and the proxy's port.
     pub(in crate::exec) fn for_keeper(&self) -> Option<(RawFd, Option<u16>)> {
         self.keepers_end.as_ref().map(|socket| (socket.as_raw_fd(), self.network.proxy_port))
     }
@@ -194,9 +198,9 @@ impl Gateway {
     pub(in crate::exec) fn variables(&self) -> Variables {
         let Some(port) = self.network.proxy_port else { return Variables::new() };
         let url = format!("http://{}", loopback(port));
-        // Loopback names go in `no_proxy`, so that they reach the command's own loopback. But if
-        // the caller allowed such a name as a host, it means the host's loopback, and must go
-        // through the proxy.
+        // List the loopback names in `no_proxy`, so that they reach the command's own loopback.
+        // Leave out a name that the caller passed to `allow_host`: that name means the machine's
+        // real loopback, which the command reaches only through the proxy.
         let is_own =
             |name: &&str| Host::parse(name).is_some_and(|host| !self.network.hosts.names(&host));
         let direct: Vec<_> =
@@ -221,15 +225,15 @@ impl Gateway {
             return if is_owner { self.network.log.take_refusals() } else { Refusals::default() };
         };
         if std::process::id() != self.owner {
-            // This process is a fork of the host. The thread does not exist in it, and the parent
-            // still uses the sockets.
+            // This process is a fork of the one that started the gateway. The thread does not exist
+            // here, so do not join it. The parent still uses the sockets, so do not shut them down.
             std::mem::forget(thread);
             return Refusals::default();
         }
         let _ = socket.shutdown(Shutdown::Both);
         let _ = thread.join();
-        // Shut the listeners down, because closing them does not free the ports while a fork of the
-        // host holds a copy.
+        // Call `shutdown` on the listeners. `close` alone would not free the ports while a fork of
+        // this process holds copies of the descriptors.
         for listener in self.own_ports.iter().filter_map(|port| self.network.published.get(port)) {
             let _ = rustix::net::shutdown(listener, rustix::net::Shutdown::Both);
         }

@@ -131,8 +131,9 @@ impl AllowedHosts {
         self.0.iter().any(|pattern| pattern.matches(destination))
     }
 
-    /// Whether an allowed name may resolve to `address`. Whoever controls the name's DNS chooses
-    /// the address, so a local address must be allowed explicitly.
+    /// Whether the command may connect to `address`, which an allowed name has resolved to. Whoever
+    /// controls the name's DNS could point it at a loopback or private address, so such an address
+    /// is accepted only if it is also allowed explicitly.
     pub(super) fn allows_resolved(&self, address: SocketAddr) -> bool {
         !is_local(address.ip()) || self.allows(&address.into())
     }
@@ -163,8 +164,8 @@ fn is_local(address: IpAddr) -> bool {
     let embedded = |high: u16, low: u16| Ipv4Addr::from(u32::from(high) << 16 | u32::from(low));
     match address.to_canonical() {
         IpAddr::V4(address) => {
-            // The patterns match "this network", carrier-grade NAT, IETF protocol assignments,
-            // multicast and above, and the address at which an Azure machine reaches its host.
+            // In order, the patterns match 0.0.0.0/8, carrier-grade NAT, IETF protocol assignments,
+            // multicast and reserved addresses, and Azure's platform address.
             matches!(
                 address.octets(),
                 [0, ..]

@@ -53,7 +53,7 @@ use super::error::invalid;
 use super::plan::CommandRequest;
 use crate::error::Cause;
 
-/// The name for these grants in error messages.
+/// How error messages refer to the grants of `allow_host` and `publish`.
 const GRANTS: &str = "allowed hosts and published ports";
 
 /// Refuses grants that are malformed, or that no tier of this platform can enforce.

@@ -67,8 +67,9 @@ pub(super) async fn serve(
     client: TcpStream,
     permit: OwnedSemaphorePermit,
 ) -> io::Result<()> {
-    // A client that has closed looks the same as one that has half-closed and waits for its answer.
-    // A closed client answers a keepalive probe with a reset, which frees its slot.
+    // Enable keepalive to detect a client that has gone. End-of-file does not show that, because
+    // the client may have only half-closed and still be waiting for its answer. A fully closed
+    // socket answers a keepalive probe with a reset, which ends this task and releases `permit`.
     sockopt::set_socket_keepalive(&client, true)?;
     sockopt::set_tcp_keepidle(&client, KEEPALIVE)?;
     sockopt::set_tcp_keepintvl(&client, KEEPALIVE)?;
@@ -133,8 +134,8 @@ async fn forward(
         *hops = left.into();
     }
     let hop = dialer.dial(destination, Some(Scheme::HTTP), slot).await?;
-    // Rebuild the target and `Host` from the checked destination, so that the next hop cannot parse
-    // a different host from them.
+    // Rebuild the request's URI and `Host` header from the checked `destination`. Otherwise the
+    // server or upstream proxy might read a different host from the client's original text.
     let authority = destination.to_string();
     let authority = authority.strip_suffix(":80").unwrap_or(&authority);
     let path = request.uri().path_and_query().map_or("", PathAndQuery::as_str);
@@ -182,7 +183,8 @@ fn prepare_to_forward(headers: &mut HeaderMap, version: Version) {
     for name in listed.map(str::trim).chain(ALWAYS) {
         headers.remove(name);
     }
-    // If a message had both headers, the next hop might disagree about where the body ends.
+    // Never forward both `Transfer-Encoding` and `Content-Length`. The recipient might obey
+    // `Content-Length`, and read the rest of the body as another message.
     if headers.contains_key(header::TRANSFER_ENCODING) {
         headers.remove(header::CONTENT_LENGTH);
     }

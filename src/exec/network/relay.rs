@@ -9,9 +9,9 @@ use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 pub(super) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
-/// Tracks the connections that have not yet forwarded all that the command sent. The gateway waits
-/// for them, because on a direct connection the kernel would deliver that data even after the
-/// command exits.
+/// Tracks the connections that have not yet forwarded all the data that the command sent. The
+/// gateway waits for these connections before it stops. Without a relay, the kernel would deliver
+/// such data even after the command exits, so programs rely on that.
 #[derive(Clone, Default)]
 pub(super) struct Deliveries(Arc<RwLock<()>>);
 

@@ -20,8 +20,9 @@ use super::relay::{Deliveries, join};
 use super::shared::{Arrival, Network, SocketLocation, loopback};
 use super::{proxy, resolver, tunnel};
 
-/// The most simultaneous connections to the proxy, and separately to the published ports. Each
-/// holds two of the host's descriptors. Further connections wait.
+/// The most simultaneous connections to the proxy. The published ports together have a separate
+/// limit of the same size. Each connection holds two of this process's descriptors. Further
+/// connections wait.
 const MAX_CONNECTIONS: usize = 128;
 
 /// The most names that are looked up at once. Each takes a thread.
@@ -73,8 +74,8 @@ fn start(network: &Arc<Network>, dialer: Arc<Dialer>, side: SocketLocation) -> i
     let deliveries = dialer.deliveries.clone();
     let _ = network.tunnel_opener.set(tunnel::opener(&dialer));
     match side {
-        // No host is allowed, and the broker gives the command the published listeners to accept
-        // on, so there is nothing to serve.
+        // There is nothing to serve. No host is allowed, so there is no proxy, and the command
+        // itself accepts connections on the published listeners, which the broker hands to it.
         SocketLocation::Host(None) => {}
         SocketLocation::Host(Some(listener)) => {
             let listener = TcpListener::from_std(listener)?;
@@ -83,8 +84,9 @@ fn start(network: &Arc<Network>, dialer: Arc<Dialer>, side: SocketLocation) -> i
         SocketLocation::Namespace(socket) => {
             let keeper = Arc::new(Mutex::new(KeeperConnection(register(socket)?)));
             if network.proxy_port.is_some() {
-                // The keeper's first message is the proxy's listener, which it sends without a
-                // request. Hold the lock until that has been received.
+                // The keeper sends the proxy's listener as its first message, without being asked.
+                // Hold the lock on `keeper` until that message arrives, so that no other task
+                // mistakes the listener for the socket that it requested.
                 let first = keeper.clone().try_lock_owned().map_err(io::Error::other)?;
                 tokio::spawn(async move {
                     let listener = TcpListener::from_std(first.receive().await?.into())?;
@@ -99,8 +101,9 @@ fn start(network: &Arc<Network>, dialer: Arc<Dialer>, side: SocketLocation) -> i
                 let (slots, keeper, deliveries) =
                     (slots.clone(), keeper.clone(), deliveries.clone());
                 tokio::spawn(async move {
-                    // Take a slot only after accepting a connection. Otherwise idle ports could
-                    // hold all the slots.
+                    // Take a permit from `slots` only after accepting a connection. Otherwise each
+                    // idle port would hold a permit while it waits, and could starve the busy
+                    // ports.
                     loop {
                         let (client, _) = accept(&listener).await;
                         let Ok(slot) = slots.clone().acquire_owned().await else { return };
@@ -128,8 +131,9 @@ async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
-/// Accepts and serves the command's connections to the gateway. `unannounced` decides what to do
-/// with a connection that the broker did not make; `None` closes it.
+/// Accepts and serves the command's connections to the gateway. For a connection that the broker
+/// has not registered with `Network::expect`, `unannounced` returns how to serve it, or `None` to
+/// close it.
 async fn serve_command(
     listener: TcpListener,
     dialer: Arc<Dialer>,
@@ -181,8 +185,9 @@ async fn connect_inside(
     Ok(server)
 }
 
-/// The connection to the keeper, which creates sockets on request. Such a socket stays in the
-/// command's network namespace, whichever process uses it.
+/// The connection to the keeper, the process that supervises the command. On request, the keeper
+/// creates a socket in the command's network namespace and sends it here. The socket stays in that
+/// namespace, whichever process uses it.
 struct KeeperConnection(UnixStream);
 
 impl KeeperConnection {

@@ -30,10 +30,10 @@ pub(in crate::exec) struct Network {
     pub(super) log: GatewayLog,
     /// The proxy's port on the command's loopback, or `None` if no host is allowed.
     pub(super) proxy_port: Option<u16>,
-    /// The listeners on the host's loopback, by port.
+    /// The listener for each published port. Each listens on the host's `127.0.0.1`.
     pub(super) published: BTreeMap<u16, TcpListener>,
-    /// The broker's connections to the gateway that are yet to be accepted, by their source
-    /// address.
+    /// The connections that the broker has made to the gateway and that the gateway has not yet
+    /// accepted. Maps each source address to how to serve the connection, and when it was made.
     pub(super) expected: Mutex<HashMap<SocketAddr, (Arrival, Instant)>>,
     /// Opens tunnels to allowed hosts. The network thread sets it when it starts.
     pub(super) tunnel_opener: OnceLock<TunnelOpener>,
@@ -108,7 +108,8 @@ impl Network {
         self.tunnel_opener.get().ok_or(Errno::NETDOWN)?(destination)
     }
 
-    /// Announces the broker's connection from `source` to the gateway.
+    /// Records that the broker is connecting to the gateway from the address `source`, and that the
+    /// gateway must serve that connection as `arrival`.
     pub(in crate::exec) fn expect(&self, source: SocketAddr, arrival: Arrival) {
         let mut expected = self.expected();
         if expected.len() >= BACKLOG as usize {
@@ -119,11 +120,13 @@ impl Network {
         }
     }
 
-    /// Removes and returns what [`Self::expect`] announced for `source`, or `None` if the broker
-    /// did not connect from there. Any user of the machine can reach the host's loopback, and must
-    /// not be able to use the proxy or the upstream proxy's credentials.
+    /// Removes and returns what [`Self::expect`] recorded for `source`. Returns `None` if the
+    /// broker did not connect from `source`. Any user of the machine can connect to a listener on
+    /// the host's loopback, so this check keeps them from using the proxy and its upstream
+    /// credentials.
     pub(in crate::exec) fn take_expected(&self, source: SocketAddr) -> Option<Arrival> {
-        // Announcements expire, because anyone can reuse the port of an abandoned connection.
+        // Ignore a record older than `MAX_WAIT`. The broker's connection may have been abandoned,
+        // and another process may now be using the same source port.
         let (arrival, made) = self.expected().remove(&source)?;
         (made.elapsed() < MAX_WAIT).then_some(arrival)
     }
@@ -153,10 +156,11 @@ pub(in crate::exec) fn lock_to_loopback(socket: &OwnedFd) -> Result<(), Errno> {
 pub(super) fn listen(port: u16) -> io::Result<TcpListener> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
-    // Tie the listener to `lo`, because in the `landlock` tier the command gets this socket and the
-    // sockets that it accepts.
+    // Tie the listener to `lo`. In the `landlock` tier the command gets this socket and those that
+    // it accepts, and must not be able to reuse them to reach another machine.
     lock_to_loopback(&socket)?;
-    // An earlier command's connections may still be in `TIME_WAIT`.
+    // Set `SO_REUSEADDR`, or `bind` would fail while an earlier command's connections to this port
+    // are in `TIME_WAIT`.
     rustix::net::sockopt::set_socket_reuseaddr(&socket, true)?;
     rustix::net::bind(&socket, &loopback(port))?;
     rustix::net::listen(&socket, BACKLOG)?;

@@ -1,4 +1,5 @@
-//! Joins a connection that the broker has redirected to the allowed host that the command meant.
+//! Tunnels for a command that connects to an allowed host without using the proxy. The broker
+//! redirects the `connect` to the gateway, and a tunnel relays the data to and from that host.
 
 use std::io;
 use std::sync::{Arc, mpsc};

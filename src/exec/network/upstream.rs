@@ -1,4 +1,4 @@
-//! The proxy that the host's own environment names.
+//! The upstream proxy: the one that this process's own `http_proxy` and related variables name.
 
 use std::env::VarError;
 use std::io;

@@ -21,7 +21,8 @@ pub(crate) struct MountPlan<'a> {
     pub(crate) mounts: Vec<PlannedMount<'a>>,
     /// Host paths of audit logs and policy files, which no grant may make writable.
     pub(crate) guarded: &'a [PathBuf],
-    /// The sandbox's filesystem, or `None` in a dry run, which has no sandbox.
+    /// The sandbox's filesystem. It is `None` when there is no sandbox: in `confine_std`, and in
+    /// the dry run that tests whether a tier works.
     pub(crate) vfs: Option<&'a Vfs>,
 }
 
@@ -36,9 +37,10 @@ pub(crate) struct PlannedMount<'a> {
     pub(crate) host: PathBuf,
     pub(crate) read_only: bool,
     pub(crate) needs: Needs,
-    /// The entries to restrict, as the scan found them: the topmost entries that patterns match,
-    /// and the denied entries beneath protected ones. A directory may stand in for the matches
-    /// inside it. An empty path means the whole mount.
+    /// The entries that the launcher must restrict, as found by the scan at launch: the topmost
+    /// entries that patterns match, and the denied entries beneath protected ones. A directory may
+    /// be listed in place of the matches inside it (see `RuleMatch::is_widened`). An empty path
+    /// means the whole mount.
     pub(crate) matches: Vec<RuleMatch>,
 }
 
@@ -50,14 +52,14 @@ pub(crate) struct RuleMatch {
     pub(crate) effect: Effect,
     /// The inode that the scan found at `path`, or `None` if the match is the whole mount.
     pub(crate) expected_inode: Option<ExpectedInode>,
-    /// Whether this is a directory that is restricted entirely, in place of the matches inside it,
-    /// although no pattern requires that.
+    /// Whether this is a directory that no pattern requires to be restricted entirely, but that is
+    /// restricted anyway because it was unreadable, too deep, too large or had too many matches.
     pub(crate) is_widened: bool,
 }
 
 impl MountPlan<'_> {
-    /// Returns a refusal for each directory that the scan restricts entirely although no rule
-    /// requires that.
+    /// Returns a refusal for each directory that is marked `is_widened`, to tell the caller that
+    /// the command has less access there than the rules allow.
     pub(super) fn widened(&self) -> Refusals {
         let mut refusals = Refusals::default();
         for mount in &self.mounts {

@@ -19,8 +19,8 @@ use crate::vfs::policy::{Effect, MatchState};
 use crate::vfs::{Mount, ScanDir, ScanEntries, Vfs, path};
 use crate::{ErrorKind, FileType};
 
-/// If an entry vanishes before it is examined, it may have been renamed within its directory. So the
-/// directory is listed again, at most this many times in all.
+/// The most times that one directory is listed. A directory is listed again if an entry vanishes
+/// before it is examined, because the entry may have been renamed within the directory.
 const MAX_LISTINGS: usize = 3;
 /// The maximum directory depth. Each level holds a descriptor and a stack frame.
 const MAX_DEPTH: usize = 64;
@@ -28,8 +28,8 @@ const MAX_DEPTH: usize = 64;
 const MAX_COST: usize = 4_000_000;
 /// The additional cost of an entry that is also examined and stored as a [`ScannedEntry`].
 const NODE_COST: usize = 8;
-/// The maximum number of mounts for the matches. The kernel's time grows quadratically with the
-/// number of mounts.
+/// The most kernel mounts that are used to cover the matched entries. The time to set them up grows
+/// quadratically with their number.
 const MAX_MOUNTS: usize = 2048;
 /// `PATH_MAX`, less room for one more name and for the launcher's own prefixes.
 const MAX_PATH: usize = if cfg!(target_os = "linux") { 4096 } else { 1024 } - 320;
@@ -69,7 +69,7 @@ pub(super) fn find_matches(
     Ok(found)
 }
 
-/// An entry that is matched, or a directory in which one could be.
+/// An entry that a pattern matches, or a directory that may contain such an entry.
 #[derive(Default)]
 struct ScannedEntry {
     /// The entry's type and inode when it was examined. It is `None` for the root.
@@ -105,9 +105,9 @@ struct ScanWalk<'a> {
     /// The effect to apply to a directory that cannot be searched: the strongest that any pattern
     /// could have inside it.
     strongest: Effect,
-    /// Whether the launch has replaced shared files, which have a hard link outside the root or a
-    /// protected one, with private copies. It cannot have done so in a directory that cannot be
-    /// searched, so the scan must find and protect all such directories.
+    /// Whether the launch gives a private copy to each file that has a hard link outside the root
+    /// or at a protected path. The launch cannot find such files in a directory that cannot be
+    /// searched, so the scan must then find every such directory and make it read-only.
     has_unshared_files: bool,
     launch: Timestamp,
     /// The path in the sandbox of the entry that is being examined.
@@ -202,8 +202,8 @@ impl ScanWalk<'_> {
     ) -> Result<ScannedEntry, ScanStop> {
         let found = dir.metadata(name)?;
         let state = self.advance(above, name, found.is_dir());
-        // A birth time in the future was set by another machine's clock, or before this one was
-        // changed, so it does not prove that the entry is new.
+        // A birth time in the future does not prove that the entry is new. It may come from another
+        // machine's clock, or from before this machine's clock was set back.
         let is_new = found
             .created
             .is_some_and(|created| created > self.launch && created <= SystemTime::now().into());
@@ -225,8 +225,9 @@ impl ScanWalk<'_> {
         let strongest = if state.can_match_beneath() { self.strongest } else { Effect::Protect };
         match outcome {
             Err(ScanStop::TooLarge) => node.widen(strongest),
-            // An earlier command could have made the directory unreadable so that a later one can
-            // `chmod` it and read the contents. So restrict all of it.
+            // Restrict the whole of an unreadable directory. An earlier command could have made it
+            // unreadable to hide a denied file from this scan, so that a later command can `chmod`
+            // the directory and read the file.
             Err(ScanStop::Failed(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
                 node.widen(strongest);
             }
@@ -273,7 +274,8 @@ impl ScannedEntry {
         (self.effect, self.is_widened) = (Some(effect), true);
         self.children.clear();
         if let Some((_, expected_inode)) = &mut self.seen {
-            // A new directory may hold entries that are older than the launch.
+            // Even a directory that was created after the launch began may hold older entries that
+            // were moved into it. Clear `is_new`, so that the launch may not skip the directory.
             expected_inode.is_new = false;
         }
     }

@@ -63,8 +63,8 @@ fn add_file(found: &mut Installation, file: PathBuf) -> Option<Vec<PathBuf>> {
     let real = directory.canonicalize().ok()?.join(file.file_name()?);
     let text = read_settings(&file).ok().and_then(|bytes| String::from_utf8(bytes).ok());
     let settings = text.as_deref().and_then(Settings::redact).unwrap_or_else(|| Settings {
-        // Cargo fails to parse this text and quotes it in its error, which tells the user the
-        // cause.
+        // Give the command this sentence in place of the file. Cargo fails to parse it and quotes
+        // it in its error message, so the user learns what is wrong.
         text: "the original of this file is not valid TOML, or is larger than 1 MiB\n".into(),
         has_secret: true,
         includes: Vec::new(),

@@ -1,6 +1,7 @@
-//! The harmless part of the user's git settings.
+//! Passes the harmless part of the user's git settings to a command.
 //!
-//! The command gets them as git's system-wide settings, so a repository's own override them.
+//! The command's git reads them as its system-wide settings, so a repository's own settings
+//! override them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -51,8 +52,9 @@ const HARMLESS: &[&str] = &[
     "user.useconfigonly",
 ];
 
-/// The arguments that the filters of Git LFS, git-crypt, git-annex and nbstripout take. Any other
-/// argument could be a key, or a secret that the filter is there to remove.
+/// The only arguments allowed in a filter's command: those that Git LFS, git-crypt, git-annex and
+/// nbstripout use. Any other argument could be an encryption key, or a secret that the filter
+/// removes from files, so the command must not see it.
 const FILTER_ARGUMENTS: &[&str] =
     &["%f", "--", "--clean", "--skip", "-m", "clean", "filter-process", "nbstripout", "smudge"];
 
@@ -60,9 +62,10 @@ const FILTER_ARGUMENTS: &[&str] =
 const PATTERN_FILES: [(&str, &str); 2] =
     [("core.attributesfile", "attributes"), ("core.excludesfile", "ignore")];
 
-/// Settings that are always added. A detached `gc` would be killed with the command and leave its
-/// locks behind. Pruning and reflog expiry are off because the command cannot see other worktrees:
-/// they look deleted, and their reflogs cannot be locked.
+/// Git settings that every command gets. `autoDetach` is off because a background `git gc` would be
+/// killed with the command and leave its lock files behind. Worktree pruning and reflog expiry are
+/// off because the command cannot see the other worktrees: git would take them for deleted, and
+/// could not lock their reflogs.
 const FIXED: &str = "\
 [include]\npath = /etc/gitconfig
 [gc]\nautoDetach = false\nworktreePruneExpire = never\nreflogExpire = never\nreflogExpireUnreachable = never
@@ -100,8 +103,9 @@ impl GitSettings {
     pub(super) fn load(program: &Path, sandbox: &Sandbox, identity: GitIdentity) -> Option<Self> {
         Some(match list(program, sandbox)? {
             Ok(entries) => Self::select(&entries, sandbox, identity),
-            // If a filter were missing, git would commit the wrong bytes. So set an invalid
-            // `core.abbrev`, which makes git fail and print this message.
+            // The user's settings could not be read. They may define a filter, without which git
+            // would commit unfiltered contents. So make every git command fail: set `core.abbrev`
+            // to an invalid value, `message`, which git prints in its error.
             Err(cause) => {
                 let mut text = Vec::new();
                 let message = format!("beneath could not read your git settings: {cause}");
@@ -111,9 +115,9 @@ impl GitSettings {
         })
     }
 
-    /// Returns the settings for a command without the git toolchain, or `None` if git works
-    /// correctly without them. The identity and the ignore file are needed only in a repository;
-    /// filters are needed anywhere.
+    /// Returns the git settings for a command that was not given `Toolchain::Git`. Returns `None`
+    /// if the command needs none: the user has defined no filter, and `identity` is `Withheld`, as
+    /// it is outside a repository.
     pub(super) fn by_default(sandbox: &Sandbox, identity: GitIdentity) -> Option<Self> {
         let files = Some(global_files()).filter(|files| !files.is_empty())?;
         // Running git would double the time of a launch, so do it only if the files cannot be
@@ -161,8 +165,8 @@ impl GitSettings {
             setting.key.starts_with(b"filter.") && setting.key.ends_with(b".required")
         };
         for (filter, mut commands) in filters {
-            // Since the filter becomes required, define a missing direction as `cat`, which leaves
-            // the data unchanged.
+            // Git fails if a required filter lacks its `clean` or `smudge` command. So define a
+            // missing command as `cat`, which leaves the data unchanged.
             for role in [&b"clean"[..], b"smudge"] {
                 commands.entry(role).or_insert(b"cat");
             }
@@ -170,8 +174,8 @@ impl GitSettings {
                 append(&mut self.text, &[filter, role].join(&b'.'), command);
             }
         }
-        // Keep the user's `required` settings too. Such a filter's commands may be in the
-        // repository's settings, or be missing.
+        // Also copy each `filter.NAME.required` that the user has enabled. The loop above misses a
+        // filter whose commands are defined only in the repository's settings, or not at all.
         for UserSetting { key, value, .. } in settings.iter().filter(is_required) {
             if !matches!(&*value.to_ascii_lowercase(), b"false" | b"no" | b"off" | b"0" | b"") {
                 append(&mut self.text, key, value);
@@ -251,7 +255,8 @@ fn list(program: &Path, sandbox: &Sandbox) -> Option<Result<Vec<UserSetting>, St
     let root = Sandbox::new(root_of(sandbox)?).ok()?;
     let mut git = root.read_only().command(program);
     git.args(["config", "--list", "--includes", "--show-scope", "--show-origin", "--null"]);
-    // Removing this variable keeps the launch of git from loading the git settings recursively.
+    // Remove `GIT_CONFIG_SYSTEM` explicitly. Otherwise launching this git would load the default
+    // git settings, which would call this function again.
     git.env_remove(GIT_SETTINGS_VARIABLE).allow_read("/").timeout(Duration::from_secs(10));
     let passed = ["HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", GIT_SETTINGS_VARIABLE];
     passed.into_iter().fold(&mut git, |git, name| git.allow_env(name));

@@ -79,7 +79,8 @@ pub(super) const LAYOUTS: &[Layout] = &[
         .export("NVM_DIR"),
     at(Node, &["$FNM_DIR", "$XDG_DATA_HOME/fnm", "~/.local/share/fnm", "~/.fnm",
         "~/Library/Application Support/fnm"]).read(&["node-versions"]).export("FNM_DIR"),
-    // Without its layout file, Volta tries to migrate the directory, and fails.
+    // Volta must be able to read its `layout.v3` or `layout.v4` file. Otherwise it tries to migrate
+    // its directory, which is read-only, and fails.
     at(Node, &["$VOLTA_HOME", "~/.volta"]).run(&["bin"]).read(&["tools", "layout.v3", "layout.v4"])
         .export("VOLTA_HOME"),
     prefix(Node, "node", "include/node").read(OF_PREFIX),
@@ -117,7 +118,8 @@ pub(super) const LAYOUTS: &[Layout] = &[
 pub(super) const IGNORE_MAVEN_ORIGINS: &str =
     "-Daether.enhancedLocalRepository.trackingFilename=_unused.repositories";
 
-/// The host's variables that are passed on as they are.
+/// Returns the names of the environment variables that `toolchain` copies unchanged from this
+/// process to the command.
 pub(super) fn passed_variables(toolchain: Toolchain) -> &'static [&'static str] {
     match toolchain {
         Rust => &["RUSTUP_TOOLCHAIN"],

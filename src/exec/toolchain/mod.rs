@@ -94,8 +94,9 @@ impl Toolchain {
             let worktree = Worktree::of(sandbox);
             if let Some(joined) = worktree.and_then(|worktree| worktree.mount_in(sandbox).ok()) {
                 *sandbox = joined;
-                // Require live rules. Rules enforced by a scan at launch would let the command
-                // create a `config.worktree` that did not exist then.
+                // Require `live-rules`. A scan at launch protects only existing files, so the
+                // command could create the repository's `config.worktree` and make the user's git
+                // run a program.
                 if !request.requirements.is(Guarantee::LiveRules, Requirement::Waived) {
                     request.requirements.set(Guarantee::LiveRules, Requirement::Required);
                 }
@@ -147,7 +148,8 @@ struct Installation {
     readable: Vec<PathBuf>,
     /// Directories for the command's `PATH`.
     programs: Vec<PathBuf>,
-    /// Directories for the front of the command's `PATH`, before those of any toolchain.
+    /// The `bin` directory of the activated Python virtual environment or conda environment. It
+    /// goes at the front of the command's `PATH`, before the directories of any toolchain.
     activated: Vec<PathBuf>,
     variables: Vec<(OsString, OsString)>,
     java_options: Vec<OsString>,
@@ -190,8 +192,8 @@ impl Installation {
         let real = real.canonicalize().ok()?;
         let bin = real.parent().filter(|bin| bin.ends_with("bin") && !is_on_system_path(bin))?;
         if bin.starts_with("/nix/store") {
-            // The Nix store is already readable, and a package in it may be only a wrapper, so just
-            // add its directory to `PATH`.
+            // Every command can already read the Nix store, so no grant is needed. Just add `bin`
+            // to `PATH`, without looking for `marker`, which a Nix wrapper package may lack.
             self.programs.push(bin.to_owned());
             return None;
         }

@@ -43,9 +43,12 @@ fn parts_of(prefix: &Path) -> impl Iterator<Item = PathBuf> {
     OF_PREFIX.iter().chain(&["bin"]).map(|part| prefix.join(part))
 }
 
-/// Returns the paths to grant for the Python installation that the environment at `top` was created
-/// from, except system paths. An earlier command may have written the environment, so nothing is
-/// granted unless the target has the layout of a Python installation.
+/// Returns the paths to grant for the Python installation from which the virtual environment at
+/// `top` was created. System paths are left out, since every command can read them.
+///
+/// The installation is found through the symlink `top/bin/python` or the file `top/pyvenv.cfg`. An
+/// earlier command could have pointed either at any host directory, so nothing is granted unless
+/// that directory has the layout of a Python installation.
 fn base_interpreter(top: &Path, sandbox: &Sandbox) -> Option<Vec<PathBuf>> {
     let interpreter = linked_interpreter(&top.join("bin")).or_else(|| copied_interpreter(top))?;
     let real = interpreter.canonicalize().ok().filter(|_| is_outside(&interpreter, sandbox))?;
@@ -55,12 +58,14 @@ fn base_interpreter(top: &Path, sandbox: &Sandbox) -> Option<Vec<PathBuf>> {
             .iter()
             .any(|lib| entries(&prefix.join(lib)).any(|library| library.join("os.py").is_file()))
     })?;
-    // A grant of `interpreter` also shows the symlinks that lead from it to `real`.
+    // Grant `interpreter` too, unless it is in a system directory. That grant lets the command
+    // follow the chain of symlinks from `interpreter` to `real`.
     let own = (!interpreter.parent().is_some_and(is_on_system_path)).then_some(interpreter);
     Some(parts_of(prefix).filter(|_| !is_on_system_path(bin)).chain(own).collect())
 }
 
-/// The first absolute target in the chain of symlinks that starts at `bin/python`.
+/// Follows the chain of symlinks that starts at `bin/python`, and returns the first link target
+/// that is an absolute path.
 fn linked_interpreter(bin: &Path) -> Option<PathBuf> {
     let next = |link: &PathBuf| bin.join(link).read_link().ok();
     std::iter::successors(Some("python".into()), next).take(8).find(|target| target.is_absolute())

@@ -6,8 +6,9 @@ use super::is_outside;
 use crate::error::Cause;
 use crate::{Policy, Sandbox};
 
-/// The entries of the repository that all worktrees share and may change. The git guard checks
-/// changes to `config`. The other entries are hooks or belong to the main worktree.
+/// The entries of the main `.git` directory that all worktrees share, and that a command may
+/// therefore change. The git guard still checks each change to `config`. Entries that are not
+/// listed stay read-only, because they are hooks or belong to the main worktree.
 const SHARED: &[&str] = &[
     "config",
     "config.lock",
@@ -25,9 +26,9 @@ const SHARED: &[&str] = &[
 ];
 
 pub(super) struct Worktree {
-    /// Git's "common directory".
+    /// The main repository's `.git` directory, which git calls the "common directory".
     repository: Sandbox,
-    /// The name of this worktree's directory in `worktrees`.
+    /// This worktree's `NAME` in the repository's `.git/worktrees/NAME`.
     name: String,
 }
 
@@ -47,8 +48,9 @@ impl Worktree {
             && pointer("gitdir")? == root.join(".git")
             && pointer("commondir")? == repository.root()
             && ["HEAD", "objects", "refs"].iter().all(|name| repository.metadata(name).is_ok());
-        // Reject a repository directory that contains the root, since it may hold other working
-        // files. Reject a name with glob characters, since `mount_in` uses the name in a pattern.
+        // Reject a `common` directory that contains the sandbox's root, because mounting it could
+        // expose working files outside the root. Reject a `name` with glob characters, because
+        // `mount_in` uses `name` in a pattern.
         let is_usable = !root.starts_with(common) && !name.contains(['*', '?', '[', '{', '\\']);
         (is_genuine && is_usable).then(|| Self { name: name.to_owned(), repository })
     }
@@ -62,7 +64,8 @@ impl Worktree {
             .protect("/worktrees/*")
             .protect(format!("!/worktrees/{}", self.name));
         let repository = self.repository.vfs().restricted_like(sandbox.vfs(), b".git");
-        // A branch must change nothing until it is applied, and the repository lies outside it.
+        // A branch must change no real file until the branch is applied. The repository lies
+        // outside the branch's overlay, so in a branch make the whole repository read-only.
         let not_its_own =
             if sandbox.vfs().is_branch() { Policy::new().protect("*") } else { not_its_own };
         Ok(sandbox.with_vfs(sandbox.vfs().with_host_tree(&repository.restrict(not_its_own)?)?))

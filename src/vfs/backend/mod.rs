@@ -29,7 +29,8 @@ pub(crate) type DirRef = Arc<dyn Dir>;
 /// Why a name could not be opened or examined.
 #[derive(Debug)]
 pub(crate) enum LookupError {
-    /// The entry is a symlink, or its path has one. Only the resolver may follow a symlink.
+    /// The entry, or a directory on the path to it, is a symlink. A backend never follows a
+    /// symlink, so the resolver must read the link and continue from its target.
     ResolveAgain,
     Os(io::Error),
 }
@@ -81,7 +82,8 @@ pub(crate) trait Dir: Debug + Send + Sync {
     /// directories that it opens do the same.
     fn no_xdev(self: Arc<Self>) -> DirRef;
 
-    /// The directory on disk that this handle changes, or `None` if its changes stay in memory.
+    /// Returns the directory on disk that changes through this handle are made in, or `None` if the
+    /// changes are kept in memory.
     fn host(&self) -> Option<&DiskDir>;
 
     fn id(&self) -> io::Result<FileId>;
@@ -117,7 +119,8 @@ pub(crate) trait Dir: Debug + Send + Sync {
 
     fn symlink(&self, target: &Path, name: &[u8]) -> io::Result<()>;
 
-    /// Prepares `name` in this directory to be the new name in a rename or a link.
+    /// Returns the `to` argument for a `rename` or `hard_link` that creates `name` in this
+    /// directory.
     fn destination<'a>(&'a self, name: &'a [u8]) -> io::Result<Destination<'a>>;
 
     fn hard_link(&self, name: &[u8], to: Destination<'_>) -> io::Result<()>;
@@ -140,7 +143,8 @@ pub(crate) trait Dir: Debug + Send + Sync {
     fn sync(&self) -> io::Result<()>;
 }
 
-/// The new name in a rename or a link. A backend fails with `EXDEV` unless `dir` is one of its own.
+/// The directory and the name that a rename or a hard link creates. The call fails with `EXDEV` if
+/// `dir` belongs to a different backend than the source does.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Destination<'a> {
     pub(crate) dir: DestinationDir<'a>,
@@ -150,7 +154,8 @@ pub(crate) struct Destination<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum DestinationDir<'a> {
     Disk(&'a DiskDir),
-    /// `ino` is the directory's number within the volume.
+    /// A directory in memory. `volume` identifies the in-memory filesystem, and `ino` is the
+    /// directory's inode number in that filesystem.
     Memory {
         volume: usize,
         ino: u64,
@@ -261,11 +266,11 @@ pub(crate) struct ListedEntry {
 pub(crate) struct Open {
     pub(crate) read: bool,
     pub(crate) write: bool,
-    /// Must be unset unless `write` is set.
+    /// Like `O_APPEND`. Requires `write`.
     pub(crate) append: bool,
-    /// Must be unset unless `write` is set.
+    /// Like `O_TRUNC`. Requires `write`.
     pub(crate) truncate: bool,
-    /// Must be unset unless `write` is set.
+    /// Whether to create the file. Any value but `Create::No` requires `write`.
     pub(crate) create: Create,
     /// The mode of a newly created file, before the umask is applied.
     pub(crate) permissions: u32,

@@ -11,8 +11,9 @@ use super::glob::GlobPattern;
 /// The patterns that apply to the entries of one directory.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Gitignore {
-    /// Each pattern, with the index of the segment that this directory's entries are matched
-    /// against. The last pattern that matches decides.
+    /// The patterns that can still match in this directory. Each is paired with the index of its
+    /// next segment (the part between two slashes), against which the directory's entries are
+    /// matched. The last pattern that matches decides.
     live: Vec<(Arc<GlobPattern>, usize)>,
 }
 

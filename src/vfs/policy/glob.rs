@@ -33,8 +33,8 @@ pub(super) struct Segment {
     chars: Vec<Token>,
     bytes: Vec<Token>,
     in_exception: bool,
-    /// Whether the segment is ASCII and has no `[...]` class. For an ASCII name, a single
-    /// [`Reading`] then decides the match.
+    /// Whether the segment is ASCII and has no `[...]` class. If so, an ASCII name needs to be
+    /// compared under only one [`Reading`] instead of all three.
     is_plain: bool,
     /// Whether any number of directories may come before the name, as after `**/`.
     pub(super) floating: bool,

@@ -52,8 +52,8 @@ pub struct Policy {
     pub(crate) sources: Vec<PathBuf>,
 }
 
-/// One of [`Sandbox`](crate::Sandbox)'s modes. A policy file enables a mode by the name of the
-/// `Sandbox` method that sets it.
+/// A restriction that a [`Sandbox`](crate::Sandbox) method switches on, such as `no_symlinks`. A
+/// policy file enables the restriction by that method's name.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum HandleMode {
     Rooted,

@@ -149,8 +149,8 @@ impl MatchState {
         self.live.iter().any(|&block| block != 0)
     }
 
-    /// Appends `later`, the state at the same location for pattern lists that come after those of
-    /// `self`.
+    /// Merges `later` into this state. Both states must be for the same path, and `later` must come
+    /// from pattern lists that were added after the lists of `self`.
     pub(crate) fn extend(&mut self, later: Self) {
         self.live.extend(later.live);
         if let Some((effect, text)) = &later.matched {
@@ -240,8 +240,8 @@ impl Patterns {
         }
     }
 
-    /// Returns a pattern that could match an entry in one of the directories `a` and `b` but not
-    /// the same entry in the other.
+    /// Returns a pattern that treats two directories differently, given their states `a` and `b`:
+    /// the pattern could match some relative path beneath one directory but not beneath the other.
     pub(crate) fn difference(&self, a: &MatchState, b: &MatchState) -> Option<&Arc<str>> {
         self.first_of(a.live.iter().zip(&b.live).map(|(a, b)| a ^ b))
     }

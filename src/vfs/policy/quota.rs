@@ -61,8 +61,8 @@ struct Counters {
     bytes_written: AtomicU64,
     entries_created: AtomicU64,
     usage: AtomicU64,
-    /// The part of `usage` that a scan cannot find, because it belongs to open files that have no
-    /// name.
+    /// The bytes of `usage` that belong to open files with no name, such as unlinked ones. A scan
+    /// of the tree cannot find those files.
     nameless: AtomicU64,
     /// How many changes to `usage` have begun, and how many have ended. A scan that overlaps a
     /// change is discarded.
@@ -310,8 +310,8 @@ impl Reservation {
         self.unspent = self.unspent.saturating_sub(amount);
     }
 
-    /// Adds `amount`, which the caller has just freed, to this reservation. The caller can then
-    /// reuse it before any other thread does.
+    /// Adds `amount`, which the caller has just freed, to this reservation instead of returning it
+    /// to the quotas. No other thread can then take that room before the caller reuses it.
     pub(crate) fn refund(&mut self, amount: u64) {
         self.unspent = self.unspent.saturating_add(amount);
     }

@@ -106,9 +106,9 @@ impl PolicyLayer {
 #[derive(Debug)]
 struct Closure {
     rule: ClosureRule,
-    /// The root paths of the mounts that use this closure, each with a count of such mounts. A
-    /// mount builds the closure's argument from its root path, so these directories must not be
-    /// moved.
+    /// The root path of each mount that uses this closure, with the number of mounts that have that
+    /// root. A mount passes the closure paths that start with its root path. Those paths would be
+    /// wrong if the root directory moved, so `check_holds_no_root` refuses such a move.
     roots: Mutex<BTreeMap<Vec<u8>, usize>>,
 }
 
@@ -167,14 +167,14 @@ pub(crate) struct Restrictions {
     /// `ops::hard_links`.
     pub(crate) writes_through_hard_links: bool,
     pub(crate) no_escaping_symlinks: bool,
-    /// The guard that reviews each change. It identifies entries by their paths in one mount, so a
-    /// handle with a guard is not narrowed further.
+    /// The guard that reviews each change. The guard identifies entries by their paths from this
+    /// mount's root, so no handle on a subdirectory may be derived from a guarded handle.
     pub(in crate::vfs) guard: Option<Arc<dyn crate::vfs::guard::Guard>>,
-    /// Whether this mount is the part of the host that a command was not granted. It is set only in
-    /// a command's view.
+    /// Whether this mount stands for all the host paths that a command was not granted. It is set
+    /// only in a command's view of the filesystem (see `vfs::view`).
     pub(crate) no_access: bool,
-    /// Whether devices may be opened, even for writing when `read_only` is set. It is set only in a
-    /// command's view.
+    /// Whether device files may be opened, even for writing when `read_only` is set. It is set only
+    /// in a command's view of the filesystem (see `vfs::view`).
     #[cfg(all(feature = "exec", target_os = "linux"))]
     pub(crate) allows_devices: bool,
     has_patterns: bool,
@@ -353,7 +353,8 @@ impl Restrictions {
     }
 
     /// Refuses to move the directory `within` if it contains the root of an open handle that has a
-    /// rule's closure. That handle would keep passing the old paths to the closure.
+    /// `Policy::rule` closure. After the move, that handle would still pass the old paths to the
+    /// closure.
     pub(crate) fn check_holds_no_root(&self, within: &[u8]) -> Result<(), Cause> {
         for rooted in &self.rules().closures {
             if rooted.closure.has_root_within(&fold_case(&closure_path(&rooted.root, within))) {
@@ -373,8 +374,8 @@ impl Restrictions {
     }
 }
 
-/// Returns the path to pass to a closure for the entry `within` a mount, whose root the closure
-/// sees as `root`.
+/// Returns the path that a `Policy::rule` closure gets for an entry. `within` is the entry's path
+/// in its mount, and `root` is the path that the closure gets for the mount's root.
 fn closure_path(root: &[u8], within: &[u8]) -> Vec<u8> {
     match root {
         b"." if !within.is_empty() => within.to_vec(),

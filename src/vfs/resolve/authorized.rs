@@ -81,9 +81,9 @@ impl<'a> Dentry<'a> {
         self.check_destination(file_type).map(|()| Authorized(*self, Writing))
     }
 
-    /// Fails if the entry is the temporary file of an atomic write in progress and this handle has
-    /// rules or quotas. That file is about to be renamed to a name that the rules may cover, so the
-    /// handle may neither use it nor replace it.
+    /// Fails with `ResourceBusy` if this handle has rules or quotas and the entry is the temporary
+    /// file of an atomic write in progress. That file is about to be renamed to a name that the
+    /// rules may cover, so using or replacing the file now could bypass the rules.
     #[inline(always)]
     pub(in crate::vfs) fn check_not_temporary(&self) -> Result<(), Cause> {
         if self.restrictions().depends_on_names()
@@ -139,9 +139,11 @@ impl<'a> Dentry<'a> {
         Ok(at.is_empty() || id_at(at)? == Some(self.dir.id()?))
     }
 
-    /// Returns whether this process has ever moved a directory beneath the opened root. Comparing
-    /// the move count with the one saved in this entry would miss some moves, because the path of a
-    /// command's start directory is read from the kernel before the count is saved.
+    /// Returns whether this process has ever moved a directory beneath the mount's `OpenedRoot`.
+    ///
+    /// Unlike `has_moved`, this does not compare the count of moves with the count saved in this
+    /// entry. For a command's system call, the path of the start directory is read from the kernel
+    /// before the count is saved, so that comparison would miss a move between those two steps.
     pub(in crate::vfs) fn may_have_moved(&self) -> bool {
         self.mount().rename_lock().moves() > 0
     }
@@ -155,9 +157,9 @@ impl<'a> Dentry<'a> {
         }
     }
 
-    /// Returns the key that locks this entry's name. Even an unrestricted handle takes this lock.
-    /// Otherwise it could replace an entry while that entry is being checked for a move into a
-    /// restricted handle.
+    /// Returns the key that locks this entry's name. Even a handle with no restrictions takes this
+    /// lock. Otherwise that handle could replace an entry after another thread has checked the
+    /// entry for a move into a restricted handle's tree, and an unchecked entry would be moved.
     pub(in crate::vfs) fn name_lock(&self) -> Result<Key, Cause> {
         Ok(Key::name(self.dir.id()?, self.name()))
     }

@@ -10,7 +10,7 @@ use super::Mount;
 use crate::vfs::path;
 use crate::vfs::policy::MatchState;
 
-/// One state is cached for roughly this many bytes of a path.
+/// The approximate distance along a path, in bytes, from one cached state to the next.
 const STRIDE: usize = 64;
 
 /// The last path that this thread passed to [`state_at`], with the states cached along it.

@@ -165,9 +165,10 @@ impl<'a> Dentry<'a> {
         }
     }
 
-    /// Opens the inode as `O_PATH` does, if the policy allows changing it. This ensures that the
-    /// inode that is checked is the inode that is changed. Unless it is a directory, the caller
-    /// must then use `ops::hard_links` to check for other hard links.
+    /// Opens the inode as `O_PATH` does, if the policy allows changing it. The caller makes the
+    /// change through the returned `Node`, so the inode that was checked is the inode that is
+    /// changed. Unless the inode is a directory, the caller must first use `ops::hard_links` to
+    /// check its other hard links.
     pub(in crate::vfs) fn pin_for_change(&self) -> Result<(Box<dyn Node>, Metadata), Cause> {
         self.check_not_temporary()?;
         let pinned = self.with_path_locked(|| self.dir.pin(self.name()))?;
@@ -179,12 +180,13 @@ impl<'a> Dentry<'a> {
     }
 
     /// Refuses to change `found`, the file opened at this entry, if it has several hard links and
-    /// `no_hard_link_writes` is set. Returns [`Cause::ResolveAgain`] if the link count in `found`
-    /// may not include this name.
+    /// `no_hard_link_writes` is set. Returns [`Cause::ResolveAgain`] if this name may have been
+    /// unlinked when `found` was read, since the link count would then be too low.
     pub(in crate::vfs) fn check_links(&self, found: &Metadata) -> Result<(), Cause> {
         self.restrictions().check_links(found)?;
-        // A link count of 1 is not enough. If this name was removed just before the count was read,
-        // the remaining name may be outside the sandbox. So confirm that the file is still here.
+        // A link count of 1 does not prove that this is the file's only name. If this name was
+        // unlinked just before the count was read, the one remaining name may be outside the
+        // sandbox. So confirm that this name still leads to the file.
         let must_be_here = self.restrictions().no_hard_link_writes
             || (found.nlink == 1 && !found.is_dir() && self.mount().copies_shared_files());
         if !must_be_here {
@@ -214,7 +216,8 @@ impl<'a> Dentry<'a> {
 }
 
 /// Returns whether a file was neither linked nor unlinked between the `stat` results `a` and `b`.
-/// `link` and `unlink` change only the `ctime`, whereas a write changes the `mtime` too.
+/// `link` and `unlink` change the `ctime` but not the `mtime`. If both times changed, the change is
+/// attributed to a write.
 fn is_same_link_state(a: &Metadata, b: &Metadata) -> bool {
     a.is_dir() || (a.nlink == b.nlink && (a.changed == b.changed || a.modified != b.modified))
 }

@@ -103,7 +103,8 @@ pub(crate) struct WeakDir {
     path: OwnedDirPath,
 }
 
-// A panic in a sink or a closure leaves no state half updated. See the same impls on `Vfs`.
+// A panic in an audit sink or a `Policy::rule` closure leaves no state half updated. See the same
+// impls on `Vfs`.
 impl RefUnwindSafe for WeakDir {}
 impl UnwindSafe for WeakDir {}
 

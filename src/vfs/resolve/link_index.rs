@@ -12,8 +12,8 @@ use super::Mount;
 use crate::Metadata;
 use crate::metadata::{FileId, Timestamp};
 
-/// The most hard links, and the most private copies, that are remembered before the records are
-/// cleared.
+/// The limit on `IndexState::notes`, and on the length of `IndexState::originals`. Past the limit,
+/// `files` or `originals` respectively is cleared.
 const MAX_NOTES: usize = 1 << 16;
 
 #[derive(Debug, Default)]
@@ -34,11 +34,11 @@ struct IndexState {
 pub(in crate::vfs) struct KnownNames {
     /// The paths, relative to the mount's root.
     pub(in crate::vfs) paths: Vec<Vec<u8>>,
-    /// Set if `paths` is complete, meaning that another walk would find no name that affects
-    /// whether the file needs a private copy.
+    /// Set if `paths` is complete, meaning that another walk of the tree would find no name that
+    /// affects whether the file needs a private copy. The stamp shows when that stops being true.
     complete: Option<LinkStamp>,
-    /// Set if a recent count found every name of the file writable. Holds the mount through which
-    /// the names were counted, the file's link count at that time, and when the result expires.
+    /// Set if a recent check found that every name of the file may be changed. Holds the mount
+    /// whose rules were checked, the file's link count at that time, and when the result expires.
     all_writable: Option<(Weak<Mount>, u64, Instant)>,
 }
 
@@ -53,8 +53,9 @@ struct LinkStamp {
 }
 
 impl KnownNames {
-    /// Adds `path` as a name of the file `found`. `still_since` is the time at which the walk
-    /// started, or `None` if the file may have changed since then.
+    /// Adds `path` as a name of the file `found`, which a walk of the tree has come across.
+    /// `still_since` is the time at which the walk started. Pass `None` if the file may have
+    /// changed during the walk, which marks `paths` as incomplete.
     pub(in crate::vfs) fn add(
         &mut self,
         path: Vec<u8>,
@@ -75,7 +76,8 @@ impl KnownNames {
         })
     }
 
-    /// Returns whether `mount` has just been found able to change every name of the file `found`.
+    /// Returns whether a recent check found that the rules of `mount` allow changing every name of
+    /// the file `found`, and that result is still valid.
     pub(in crate::vfs) fn are_all_writable_in(&self, mount: &Arc<Mount>, found: &Metadata) -> bool {
         self.all_writable.as_ref().is_some_and(|(by, nlink, expires)| {
             by.as_ptr() == Arc::as_ptr(mount) && *nlink == found.nlink && Instant::now() < *expires
@@ -110,7 +112,8 @@ impl LinkIndex {
     }
 
     /// Records `paths` as names of `file` after a hard link has been created. If the link's source
-    /// is in another mount, `linked_in` is the file's current metadata.
+    /// is in another mount, pass the file's current metadata as `linked_in`. The recorded names
+    /// then count as complete, so no walk of the tree is needed.
     pub(in crate::vfs) fn note_link(
         &self,
         file: FileId,
@@ -143,9 +146,10 @@ impl LinkIndex {
         state.originals.insert(copy.id, (copy.created, original.id));
     }
 
-    /// Records that `mount` can change every name of the file `found`, as a count that started at
-    /// `began` has shown. Counting again for each name would take quadratic time, so for a file with
-    /// many names the result is trusted for ten times as long as the count took.
+    /// Records that the rules of `mount` allow changing every name of the file `found`, according
+    /// to a check that started at `began`. Repeating that check for a change to each name would
+    /// take quadratic time. So for a file with many names, the result is trusted for ten times as
+    /// long as the check took.
     pub(in crate::vfs) fn note_all_writable(
         &self,
         mount: &Arc<Mount>,

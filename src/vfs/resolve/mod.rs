@@ -135,8 +135,9 @@ impl MountTable {
         act: &mut dyn FnMut(&Dentry<'_>) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
         Walker::new(self, start, path).resolve(last, &mut |dentry| {
-            // `link/` names the symlink's target, even for calls in which the kernel does not
-            // follow the link. So report an escape if that target is outside the sandbox.
+            // A path such as `link/` refers to the symlink's target, even in calls such as `rmdir`
+            // that do not follow the symlink. So fail with `PathEscapesSandbox` if that target is
+            // outside the sandbox.
             if dentry.ending == Ending::Slash && !last.follows(dentry.ending) {
                 let mut stat = |dentry: &Dentry<'_>| dentry.stat_target(Access::Inspect);
                 match Walker::new(self, start, path).resolve(Last::Follow, &mut stat) {
@@ -200,8 +201,9 @@ fn act_in_parent<T>(
 ) -> Result<T, Cause> {
     let mut act_in = |dir, name| {
         let dentry = Dentry::ignoring_mounts(dir, name);
-        // A rule's closure is asked only about real locations, so leave a symlink to the walk
-        // before `act` checks it.
+        // A `Policy::rule` closure must be asked about a symlink's target, and not about the
+        // symlink. So if the entry is a symlink to follow, fall back to the `Walker` without
+        // calling `act`.
         let may_be_link = last.follows(Ending::Name) && dentry.restrictions().has_closures();
         if may_be_link && dentry.link_target().is_some() {
             return Err(Cause::ResolveAgain);

@@ -40,8 +40,9 @@ pub(in crate::vfs) struct OpenedRoot {
     /// `TempRoot` here removes a temporary root directory.
     #[cfg_attr(not(feature = "exec"), expect(dead_code, reason = "they only need dropping"))]
     pub(in crate::vfs) attachments: Vec<Box<dyn Any + Send + Sync>>,
-    /// Whether the root is a branch's overlayfs, which needs `ops::lower_dirs` and
-    /// `ops::hard_links::lower_layer` to behave as other filesystems do.
+    /// Whether the root is a branch's overlayfs. On overlayfs, renaming a directory needs the
+    /// workaround in `ops::lower_dirs`, and changing a hard-linked file needs the one in
+    /// `ops::hard_links::lower_layer`.
     pub(in crate::vfs) is_overlayfs: bool,
 }
 
@@ -86,7 +87,8 @@ pub(in crate::vfs) enum MountRole {
     Top { alias: Option<Vec<u8>> },
     /// A mount that is reached only by walking down from a top-level mount.
     Inner,
-    /// A mount of the single file `name` in the mount's directory. Only a command's view has these.
+    /// A mount of the single file `name` in the mount's directory. Such mounts exist only in a
+    /// command's view of the filesystem (see `vfs::view`).
     #[cfg_attr(not(all(feature = "exec", target_os = "linux")), expect(dead_code))]
     File { name: Vec<u8> },
 }
@@ -99,7 +101,7 @@ impl Mount {
     }
 
     /// Returns the host path that the mount's directory had when `opened_root` was opened. For an
-    /// overlay, this is the path of the base directory.
+    /// overlay, this is the path of the directory that the overlay was made from.
     pub(in crate::vfs) fn opened_path(&self) -> Option<PathBuf> {
         let root = self.opened_root.host_path.as_ref()?;
         Some(root.join(path::to_os(&self.path_in_root)).components().collect())
@@ -173,8 +175,9 @@ pub(in crate::vfs) struct MountTable {
     root: Arc<Mount>,
     /// The mounts other than the root, keyed by mount point.
     others: RedBlackTreeMapSync<Vec<u8>, Arc<Mount>>,
-    /// Maps each absolute path of a top-level mount to the locations of the mounts that have, or
-    /// once had, that path.
+    /// An index for `tops_of`. Each key is a top-level mount's location or alias, and the value
+    /// lists the locations of the mounts with that path. A listed mount may since have been
+    /// replaced.
     tops: RedBlackTreeMapSync<Vec<u8>, Vec<Vec<u8>>>,
     /// An upper bound on the length of any mount's location or alias. Lookups in deeper directories
     /// skip the search for a mount.
@@ -316,8 +319,8 @@ impl MountTable {
     /// Opens the directory at `location`. No policy check is made here, but a pattern that denies
     /// the directory still denies its entries.
     ///
-    /// `adopt` is called with the mount that contains the directory. It may return an already open
-    /// handle to use instead.
+    /// `adopt` is called with the mount that contains the directory. If `adopt` returns a handle,
+    /// that handle is taken to be the directory, and nothing is opened.
     #[cfg(all(feature = "exec", target_os = "linux"))]
     pub(in crate::vfs) fn dir_at(
         &self,
@@ -326,7 +329,8 @@ impl MountTable {
     ) -> Result<OwnedDir, Cause> {
         let (top, rest) = self.start_absolute(location)?;
         if let Some(handle) = adopt(top.path.mount) {
-            // This location came from the kernel, so it has no empty, `.` or `..` component.
+            // `adopt` returns a handle only if the kernel reported `location` as that handle's
+            // path. So `rest` has no empty, `.` or `..` component, and needs no normalizing.
             let (mount, moves) = (top.path.mount.clone(), top.path.moves);
             let (location, state) =
                 (path::join(&mount.location, rest), deep_state::state_at(&mount, rest));

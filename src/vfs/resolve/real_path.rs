@@ -106,8 +106,8 @@ impl<'a> RealPath<'a> {
     }
 
     /// Returns whether a `mask` pattern makes a file at this path appear empty. A masked symlink is
-    /// treated as an empty file and is not followed. Otherwise an edit would read it as empty and
-    /// then overwrite its target.
+    /// treated as an empty file and is never followed. If writes followed the symlink, a program
+    /// that edits the file would read nothing and then overwrite the real contents of the target.
     #[inline]
     pub(in crate::vfs) fn is_masked(&self) -> bool {
         self.restrictions().has_masks()
@@ -145,9 +145,9 @@ impl<'a> RealPath<'a> {
 
     /// Like [`Self::check_create`], for the destination of a rename or a hard link.
     ///
-    /// Another process does not take our locks, and could replace the source with a directory or a
-    /// symlink after the check. So no entry of any type may be moved to a path that a pattern names
-    /// as a directory.
+    /// Another process does not take this library's locks, and could replace the source with a
+    /// directory or a symlink after the check. So no entry of any type may be moved to a path that
+    /// a pattern names as a directory, such as `.git` for the pattern `.git/hooks`.
     pub(crate) fn check_destination(&self, file_type: FileType) -> Result<(), Cause> {
         self.check_create(file_type)?;
         let as_dir = self.state_as(FileType::Dir);

@@ -66,8 +66,8 @@ impl<T> DirStack<T> {
     }
 
     /// If any directory has been moved, checks in one pass which levels are still at their paths,
-    /// and marks them as current. Without this, each later call under a rule's closure would check
-    /// its whole path again.
+    /// and updates the `moves` count of those levels. On a mount with `Policy::rule` closures, each
+    /// operation in a level with an old count would otherwise look up the level's whole path again.
     pub(super) fn revalidate(&mut self) {
         let last = &self.levels[self.depth()].0;
         if !last.mount.restrictions.has_closures() || last.moves == last.mount.rename_lock().moves()

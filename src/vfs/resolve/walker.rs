@@ -70,7 +70,8 @@ pub(super) struct Walker<'a> {
     /// [`Missing::Assume`].
     assumed: usize,
     links: u32,
-    /// Whether the last name, or a symlink that led to it, was followed by a slash.
+    /// Whether the caller's path, or the target of a symlink at the end of that path, ends in a
+    /// slash.
     slash: bool,
 }
 
@@ -249,8 +250,9 @@ impl<'a> Walker<'a> {
             Err(error) => error,
         };
         if error.is(OsError::NoEntry) {
-            // The missing entry could still be created as a directory or as a file, so report a
-            // refusal only if both are denied.
+            // A missing entry has no type, and a pattern such as `name/` denies only directories.
+            // Report a refusal only if the name is denied both as a directory and as a file.
+            // Otherwise return `ENOENT`.
             dentry.check_search(FileType::Dir).or_else(|_| dentry.check_search(FileType::File))?;
             return Err(error.into());
         }
@@ -378,8 +380,9 @@ fn finish<T>(
     }
     let follows =
         last.follows(dentry.ending) && !(dentry.ending == Ending::Name && dentry.is_masked());
-    // A rule's closure is asked only about real locations, so follow a symlink before `act` checks
-    // it.
+    // Follow a symlink without calling `act` in two cases. A trailing slash always refers to the
+    // symlink's target. And a `Policy::rule` closure must be asked only about the target, whereas
+    // `act` would ask it about the symlink.
     if follows
         && (dentry.ending == Ending::Slash || dentry.restrictions().has_closures())
         && let Some(target) = dentry.link_target()
@@ -393,8 +396,8 @@ fn finish<T>(
         act(dentry)
     };
     match attempt() {
-        // The refusal applied to this name. If the name is a symlink to be followed, the check on
-        // its target decides instead.
+        // `act` found a symlink, or was refused at this name. If the name is a symlink to follow,
+        // ignore the refusal: the policy check on the symlink's target decides instead.
         Err(cause) if matches!(cause, Cause::ResolveAgain) || cause.is_refusal() => {
             match (follows.then(|| dentry.link_target()).flatten(), cause) {
                 (Some(target), _) => Ok(WalkStep::Link(target)),

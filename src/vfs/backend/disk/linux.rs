@@ -81,8 +81,8 @@ fn open_through(at: &DiskDir, path: &[u8]) -> io::Result<OwnedFd> {
     let step = |from: BorrowedFd<'_>, name| {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         match open_name(at, from, &single(name)?, flags, Mode::empty()) {
-            // `ENOTDIR` may mean a symlink, so return `ELOOP` to make the resolver examine the
-            // entry.
+            // With `O_DIRECTORY | O_NOFOLLOW`, a symlink fails with `ENOTDIR`, as a file does.
+            // Return `ELOOP`, which makes the resolver check whether the entry is a symlink.
             Err(error) if error.kind() == io::ErrorKind::NotADirectory => Err(Errno::LOOP.into()),
             opened => opened,
         }
@@ -101,7 +101,8 @@ fn open_name(
     flags: OFlags,
     mode: Mode,
 ) -> io::Result<OwnedFd> {
-    // Under `no_xdev`, delay `O_TRUNC` until the file is known to be on the same mount.
+    // If `at` may not cross mount points, open without `O_TRUNC`. Truncate afterwards, once the
+    // file is known to be on the same mount as `from`.
     let late = if at.is_no_xdev() { flags & OFlags::TRUNC } else { OFlags::empty() };
     let early = flags.difference(late) | OFlags::NOFOLLOW;
     let fd = rustix::io::retry_on_intr(|| sys::openat(from, name, early, mode))?;
@@ -282,7 +283,8 @@ pub(super) fn list(at: &DiskDir, path: &[u8]) -> io::Result<(DirRef, Entries)> {
     Ok((dir.clone(), Box::new(DiskListing { dir: Some(dir), batch: Vec::new() })))
 }
 
-/// Reads a directory a batch at a time, through the descriptor that also opens its children.
+/// An iterator over a directory's entries, which reads them one `getdents64` buffer at a time. It
+/// shares the descriptor in `dir` with the handle that is used to open those entries.
 struct DiskListing {
     dir: Option<Arc<DiskDir>>,
     /// The entries that have been read but not yet returned, sorted so that `pop` yields the lowest

@@ -41,7 +41,8 @@ enum Descriptor {
         no_xdev: bool,
         id: OnceLock<FileId>,
     },
-    /// The descriptor of another handle, used under [`Dir::no_xdev`].
+    /// A handle that [`Dir::no_xdev`] returned. It shares the descriptor of the inner `DiskDir`,
+    /// but its lookups fail with `EXDEV` at a mount point.
     NoXdev(Arc<DiskDir>),
 }
 
@@ -200,8 +201,8 @@ impl Dir for DiskDir {
     }
 }
 
-/// Returns whether every write to `file` updates its `ctime`, which is trusted only on ext4, XFS
-/// and Btrfs. tmpfs does not update it for a write through a mapping that was first read from. An
+/// Returns whether `file` is on ext4, XFS or Btrfs, where every write is known to update `ctime`.
+/// tmpfs does not update `ctime` for a write through an `mmap` page that was read first. An
 /// overlayfs may be backed by tmpfs, and a network filesystem uses another machine's clock.
 #[cfg(target_os = "linux")]
 pub(crate) fn has_reliable_ctime(DiskFile { file, .. }: &DiskFile) -> bool {

@@ -190,8 +190,8 @@ impl Node for Named {
     }
 
     fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
-        // Drop setuid and setgid, since a file may have replaced the directory that they were meant
-        // for.
+        // Always drop setuid and setgid. The caller allows those bits only for a directory, but a
+        // regular file may have replaced the directory at `name` since the caller checked.
         let permissions = permissions.safe_for(FileType::File);
         #[cfg(unix)]
         let host = cap_std::fs::PermissionsExt::from_mode(permissions.mode());
@@ -202,8 +202,8 @@ impl Node for Named {
             host
         };
         if cfg!(target_os = "linux") {
-            // Linux's `fchmodat` always follows a symlink, but cap-std keeps this call beneath
-            // `dir`.
+            // Linux's `fchmodat` cannot avoid following a symlink at `name`. That is safe here,
+            // because cap-std refuses a symlink that leads out of `dir`.
             return self.dir.set_permissions(&self.name, host);
         }
         self.dir.set_symlink_permissions(&self.name, host)

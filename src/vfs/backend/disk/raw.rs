@@ -47,7 +47,8 @@ fn openat2(dir: &dyn Dir, path: &[u8], flags: OFlags, mode: Mode) -> Result<Owne
     opened.map_err(|errno| LookupError::from_nofollow(errno.into()))
 }
 
-/// Opens the entry at the plain `path` with `O_PATH`. A symlink is opened itself, not followed.
+/// Opens the entry at `path` with `O_PATH`. `path` must be relative, with no empty, `.` or `..`
+/// component. If the entry is a symlink, the symlink itself is opened.
 pub(crate) fn pin(dir: &dyn Dir, path: &[u8]) -> Result<PathFd, LookupError> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     openat2(dir, path, flags, Mode::empty()).map(PathFd::from)
@@ -117,8 +118,8 @@ pub(crate) fn is_in_place(dir: &OwnedFd, top: &dyn Dir, location: &[u8]) -> io::
     Ok(mount_of(dir.as_fd())? == mount_of(top)? && path.as_bytes() == location)
 }
 
-/// Returns whether `fd` is on procfs. `device` is its `st_dev`. The major number of procfs is
-/// always 0, so other devices need no `fstatfs`.
+/// Returns whether `fd` is on procfs. `device` is the `st_dev` of `fd`. The major device number of
+/// procfs is always 0, so `fstatfs` is called only in that case.
 pub(crate) fn is_on_procfs(fd: impl AsFd, device: u64) -> io::Result<bool> {
     Ok(sys::major(device) == 0 && sys::fstatfs(fd)?.f_type == sys::PROC_SUPER_MAGIC)
 }
@@ -172,8 +173,9 @@ impl PathFd {
         Ok(sys::removexattr(self.proc_link()?, name)?)
     }
 
-    /// Sets the inode's flags, as `chattr` does. The `ioctl` variants open the inode, so for those
-    /// it must be a regular file or a directory.
+    /// Sets the inode's flags, as `chattr` does. For `InodeFlags::Basic` and
+    /// `InodeFlags::Extended`, the inode is opened to call `ioctl`, so it must be a regular file or
+    /// a directory.
     #[expect(unsafe_code)]
     pub(crate) fn set_inode_flags(&self, flags: &InodeFlags) -> io::Result<()> {
         let ioctl = |request: u32, value: &[u8]| {

@@ -14,8 +14,8 @@ use rustix::path::Arg;
 
 const OPENAT2_REGULAR: u64 = 1 << 32;
 
-/// `EFTYPE`, the error for an entry that is not a regular file. On an architecture where it has
-/// another number, [`is_offered`] returns false.
+/// `EFTYPE`, the error for an entry that is not a regular file. On an architecture where `EFTYPE`
+/// is not 134, [`is_offered`] returns false, so `OPENAT2_REGULAR` is not used.
 pub(super) const WRONG_TYPE: Errno = Errno::from_raw_os_error(134);
 
 thread_local! {

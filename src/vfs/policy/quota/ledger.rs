@@ -73,8 +73,8 @@ impl Quotas {
         for counters in self.with_usage() {
             let (mut ledger, nlink) = (counters.ledger(), name_count(found));
             let old = ledger.0.remove(&found.id).unwrap_or_default();
-            // If more names are charged than the link count, another process has removed some, so
-            // refund them.
+            // If more names are charged than the inode has links, another process has removed some
+            // of the names. Refund the excess.
             let names = old.names.saturating_add(1).min(nlink);
             counters
                 .correct((u64::from(old.names) + 1) * ENTRY_COST, u64::from(names) * ENTRY_COST);
@@ -103,8 +103,9 @@ impl Quotas {
             if nlink <= 1 {
                 counters.correct(ledger.0.remove(&found.id).map_or(0, Charge::total), held);
             } else if let Some(charge) = ledger.0.get_mut(&found.id)
-                // A higher link count means that another process has added a name that was never
-                // charged, so nothing is refunded.
+                // If the link count has grown since the quota last saw the inode, another process
+                // has added a name that was never charged. That may be the name that was removed,
+                // so refund nothing.
                 && nlink <= charge.nlink
                 && charge.names > 0
             {

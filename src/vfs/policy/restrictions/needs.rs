@@ -26,13 +26,15 @@ pub(crate) struct Needs {
     checks_changes: bool,
     /// New entries must be counted, which only the broker can do.
     counts_entries: bool,
-    /// A file with hard links that may not be changed needs a private copy before a write. The
-    /// broker makes the copy on the first change; without the broker, it is made at launch.
+    /// Whether a file must be replaced by a private copy before a write, if it has another hard
+    /// link that the handle may not change. The broker makes the copy at the first change. Without
+    /// the broker, all such copies are made at launch.
     pub(crate) copies_shared_files: bool,
     pub(crate) quota: Option<QuotaNeed>,
 }
 
-/// The quota of a writable mount that is hardest to enforce.
+/// Which of a writable mount's quotas is the hardest to enforce on a command. The variants are
+/// ordered from easiest to hardest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum QuotaNeed {
     /// Only `max_file_size` is set, which `RLIMIT_FSIZE` enforces.
@@ -94,8 +96,8 @@ impl Restrictions {
             merged: _,
         } = *self;
         let MountRules { patterns, root_state, closures, quotas } = self.rules();
-        // A guard counts as patterns, because without the broker the launcher is given patterns in
-        // its place.
+        // Count a guard as having patterns. Only the broker can run a guard, so without the broker
+        // the guard is replaced by `protect` patterns.
         let has_patterns = patterns.may_match(root_state, Effect::Protect) || guard.is_some();
         let counts_entries = quotas.counts(Meter::Entries);
         let quota = if read_only || quotas.is_empty() {
