@@ -38,7 +38,8 @@ fn may_be_socket(allowed: &AllowedPath<'_>) -> bool {
     stat.is_none_or(|stat| stat.st_mode & libc::S_IFMT == libc::S_IFSOCK)
 }
 
-/// Adds the guarantees that a command would get if its sandbox had patterns and mounts.
+/// Adds to `plain` the guarantees that matter only for a sandbox with path rules or mounts, so that
+/// a probe of the host can report whether they are available.
 pub(super) fn with_rules_and_mounts(plain: Enforcement, broker: Availability) -> Enforcement {
     let tier = plain.tier();
     plain
@@ -73,8 +74,9 @@ impl Assessment<'_> {
     }
 
     /// Whether the command has a pid namespace to itself. A session's commands share one pid
-    /// namespace, so that they can signal each other. Sharing requires Landlock's signal scope and
-    /// the broker, which protect the keepers in that namespace from the commands.
+    /// namespace if possible, so that they can signal each other. Sharing requires
+    /// `LANDLOCK_SCOPE_SIGNAL` and the broker, which keep the commands from signalling the keepers
+    /// in that namespace.
     pub(super) fn own_pids(&self) -> bool {
         let can_share = || self.abi.has_scopes() && self.plan.broker.is_ok() && lists_children();
         self.has_namespaces() && !(self.plan.session.is_some() && can_share())
@@ -87,7 +89,7 @@ impl Assessment<'_> {
     /// Whether the command could connect to a Unix socket outside the sandbox, if it were allowed
     /// to create Unix sockets.
     pub(super) fn sockets_leak(&self) -> bool {
-        // A read-only mount does not keep a command from connecting to a socket on that mount.
+        // A read-only grant can expose a socket, because `connect` works on a read-only mount.
         let shown_read_only = |allowed: &AllowedPath<'_>| {
             allowed.access == AccessMode::Read
                 && allowed.origin != GrantOrigin::System

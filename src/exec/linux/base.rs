@@ -1,5 +1,6 @@
-//! The namespaces that exist before a command's keeper: those of its branch, its session and its
-//! disposable grants.
+//! The namespaces that are created before a command's keeper starts, and that the keeper enters.
+//! They belong to the command's session, or hold the overlayfs mounts of its branch or of its
+//! disposable grants (directories whose changes are discarded).
 
 use std::ffi::c_int;
 use std::io;
@@ -164,8 +165,9 @@ fn mount_disposable(dirs: &[PathBuf], joined: &[(RawFd, c_int)]) -> Result<Overl
         })
     });
     let layers = layers.collect::<Result<Vec<_>, _>>()?;
-    // Join only the user and mount namespaces. In a session's pid namespace, the commands could see
-    // the overlays' holder.
+    // Start the process that holds the overlays in only the user and mount namespaces of `joined`.
+    // It shares the host's memory, so it must stay out of a session's pid namespace, where the
+    // commands could see it.
     let for_mounts = |&(pidfd, kinds): &(RawFd, c_int)| {
         (pidfd, kinds & (libc::CLONE_NEWUSER | libc::CLONE_NEWNS))
     };

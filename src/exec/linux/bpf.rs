@@ -51,8 +51,8 @@ impl Test {
     }
 }
 
-/// The lowest system call number that is newer than this filter. This number and all higher ones,
-/// including the x32 numbers, fail with `ENOSYS`.
+/// The lowest system call number that was unassigned when this filter was written. This number and
+/// all higher ones, including those of the x32 ABI, fail with `ENOSYS`.
 const FIRST_UNKNOWN: u32 = 470;
 
 /// Compiles `rules` into a seccomp program. A call that no rule matches gets the action `default`.

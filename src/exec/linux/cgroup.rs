@@ -75,9 +75,9 @@ pub(super) fn create(
     make().map_err(|error| obstacle(format!("cannot set a cgroup up in {parent:?}: {error}")))
 }
 
-/// Returns the host's own cgroup and its parent, leaving out any that systemd manages. systemd
-/// manages every cgroup except the subtree of a service or scope that it has delegated, and may
-/// reconfigure them at any time.
+/// Returns the cgroups in which a command's cgroup may be created: the host's own cgroup and its
+/// parent, unless systemd manages them. systemd may reconfigure the cgroups that it manages at any
+/// time, and it manages all but the subtree of a service or scope with `Delegate=yes`.
 fn default_parents(own: &Path, is_delegated: impl Fn(&Path) -> bool) -> Vec<&Path> {
     let is_unit = |group: &&Path| {
         let suffix = group.extension().and_then(OsStr::to_str);

@@ -56,8 +56,8 @@ impl Holder {
             kept: kept.into(),
             failure: Default::default(),
         });
-        // SAFETY: `Holder` frees `state` and `stacks` only after the holder's end, and this thread
-        // waits below.
+        // SAFETY: `Holder` frees `state` and `stacks` only after the holder process has ended. This
+        // thread waits below until the holder reports that it is ready, as `spawn` requires.
         let started =
             unsafe { spawn::spawn(holder::main, Arc::as_ptr(&state), &stacks, new, joined) };
         let (pid, pidfd) = started.at("make namespaces")?;

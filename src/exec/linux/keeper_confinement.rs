@@ -13,8 +13,8 @@ use super::seccomp;
 /// `temp_dirs` and to trace the command.
 pub(super) fn build(abi: Abi, temp_dirs: &[TempDir]) -> io::Result<KeeperConfinement> {
     let ruleset = || {
-        // Do not scope signals. The command's Landlock domain is not nested in the keeper's, so a
-        // scope would keep the keeper from killing the command.
+        // Do not use `LANDLOCK_SCOPE_SIGNAL`. The command's Landlock domain is not nested in the
+        // keeper's, so that scope would keep the keeper from killing the command.
         let ruleset = Ruleset::for_files(abi)?;
         for temp in temp_dirs {
             ruleset.allow(temp.parent.raw(), AccessFs::RMDIR)?;

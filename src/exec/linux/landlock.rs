@@ -94,8 +94,9 @@ const SIGNALS: u64 = 1 << 1;
 
 impl AccessFs {
     pub(super) const READ: Self = Self(EXECUTE | READ_FILE | READ_DIR);
-    /// The command's rights on a private directory, such as its `/tmp`. `RESOLVE_UNIX` is left out,
-    /// because the command needs no right to connect to its own sockets.
+    /// The command's rights on a private directory, such as its `/tmp`. `RESOLVE_UNIX`, the right
+    /// to connect to a socket by path, is left out: Landlock does not require it for sockets that
+    /// the command itself has created.
     pub(super) const SCRATCH: Self =
         Self(Self::READ.0 | WRITE_FILE | TRUNCATE | CHANGE_ENTRIES | REFER);
     pub(super) const DEVICE: Self = Self(READ_FILE | WRITE_FILE | IOCTL_DEV);

@@ -24,8 +24,9 @@ use crate::exec::environment::PrivateFile;
 use crate::exec::error::{invalid, invalid_because};
 use crate::exec::plan::{AccessMode, GrantOrigin, User};
 
-/// The directory of the new root that holds the empty entries used as masks, and the mounts that
-/// only later steps need. Mounting procfs on top hides them all from the command.
+/// The directory of the new root that holds what is needed only while the root is built: the empty
+/// file and directory that are mounted over masked paths, and the sources of later bind mounts. The
+/// last mount puts procfs on top, which hides them all from the command.
 const STAGING_DIR: &str = "/proc";
 
 /// Something to put into the new root.
@@ -172,8 +173,9 @@ impl Planner<'_> {
                 self.ensure_mount_point(at, NodeType::Dir)?;
                 self.mount_scratch(at)?;
                 self.step(at, MountAction::Allow((self.scratch_rights)(at)))?;
-                // The directories created here as ancestors of an allowed path are not writable, so
-                // that a write next to the sandbox's root fails, as it does through the file API.
+                // If an allowed path lies beneath this directory, its ancestors are created with
+                // mode 0555. Creating a file beside the sandbox's root then fails, as it does
+                // through the library's file API.
                 self.regions.insert(at.into(), Region::Tmpfs { mode: 0o555 });
                 self.scratch.push(at.to_owned());
             }
@@ -471,9 +473,10 @@ impl Planner<'_> {
     }
 
     fn finish(mut self) -> Result<RootLayout, Cause> {
-        // The kernel refuses to rename an entry that is a mount point anywhere in the namespace. So
-        // mount on the protected entries in a hidden copy of the tree. The visible tree remains a
-        // single mount, so other renames within it do not fail with `EXDEV`.
+        // Protect the entries in `no_rename`. The kernel refuses to rename an entry that is a mount
+        // point anywhere in the namespace, so bind the allowed path a second time in `STAGING_DIR`,
+        // and mount on the entries there. Mounting on them where the command sees them would make
+        // renames into and out of those directories fail with `EXDEV`.
         for (allowed, no_rename) in std::mem::take(&mut self.no_rename) {
             let copy = self.stage(self.source(allowed)?)?;
             for (path, (node_type, expected)) in no_rename.iter().rev() {

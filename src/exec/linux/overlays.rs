@@ -33,8 +33,8 @@ pub(crate) struct OverlayDirs {
     pub(crate) work: PathBuf,
 }
 
-/// A mount namespace with overlays in it. It lasts until this value and every descriptor from it
-/// have been dropped.
+/// A mount namespace with overlays in it. The overlays stay usable until this value and every
+/// descriptor that was opened in them have been dropped.
 #[derive(Debug)]
 pub(crate) struct Overlays {
     holder: Holder,
@@ -134,7 +134,7 @@ impl Overlays {
     }
 
     /// Shares the mount namespace of another [`Overlays`], which may belong to another process.
-    /// `holder` is the process id of that value's holder.
+    /// `holder` is the id of the process that keeps that namespace alive.
     #[cfg(feature = "branch")]
     pub(crate) fn join(holder: c_int) -> Result<Self, Cause> {
         use std::os::fd::AsRawFd;

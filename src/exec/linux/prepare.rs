@@ -66,8 +66,8 @@ fn start_with(
     let Assessment { tier, plan, paths, .. } = *assessment;
     let request = plan.request;
     let other_user = User::to_become(request)?;
-    // Declare the guard first so that it is dropped last, when no thread of this launch can change
-    // its user any more.
+    // Declare the guard first, so that it is dropped last. It restores the host's dumpable flag,
+    // which the kernel would reset again if a thread of this launch changed its user afterwards.
     let _dumpable = other_user.map(|_| DumpableGuard::new());
     let mut temp_dirs = TempDirs::default();
 
@@ -259,8 +259,9 @@ fn start_with(
                     let step = format!("mount {:?}", path.unwrap_or_default());
                     LaunchError::SetUp { step, error }
                 }
-                // The program has not run yet, so retry without reopening this stream. The retry
-                // reports the guarantees that the stream breaks, or fails if they are required.
+                // The keeper could not reopen this stream on a read-only mount. The program has not
+                // run yet, so launch again with the original stream. That attempt reports the
+                // guarantees that the original stream breaks, or fails if they are required.
                 Stage::Stream(index) => {
                     reopen_failed[index] = true;
                     drop(gateway);

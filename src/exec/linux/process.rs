@@ -148,12 +148,13 @@ impl Process {
         });
 
         if keeper.config.child.broker.is_some() {
-            // A debugger of the host would follow the keeper's child, which can have only one
-            // tracer.
+            // Keep a debugger of the host from tracing the keeper and its child. The keeper must
+            // trace the child itself, and a process can have only one tracer.
             flags |= libc::CLONE_UNTRACED;
         }
-        // SAFETY: `Process` frees `keeper` and `stacks` only after the keeper's end. This thread
-        // waits below while the keeper might use its `errno`.
+        // SAFETY: `Process` frees `keeper` and `stacks` only after the keeper has ended. Until the
+        // command has started, the keeper may write this thread's `errno`, and this thread waits
+        // below for that long.
         let started =
             unsafe { spawn::spawn(keeper::main, Arc::as_ptr(&keeper), &stacks, flags, joined) };
         let (pid, pidfd) = started.at(stage)?;

@@ -18,8 +18,9 @@ pub(super) struct FilterOptions {
     pub(super) visible_pids: VisiblePids,
     /// Whether the command is in the host's IPC namespace.
     pub(super) shares_ipc: bool,
-    /// Whether the command can reach any file through the host's own mounts, which are not
-    /// read-only.
+    /// Whether the command can reach a file through one of the host's own mounts, as it can without
+    /// namespaces or through a standard stream. Those mounts are writable, so only Landlock
+    /// protects the file.
     pub(super) host_mounts: bool,
     /// Whether the command may create IP sockets. It may if the network is granted, if it has its
     /// own network namespace, or if the broker checks its sockets.
@@ -191,8 +192,8 @@ impl FilterRules {
         // checks for `PTRACE_O_TRACEEXIT`.
         const PTRACE_OLDSETOPTIONS: c_int = 21;
         self.refuse(libc::SYS_ptrace, libc::EIO, [is(0, PTRACE_OLDSETOPTIONS)]);
-        // These ioctls inject input into a terminal, which the next program to read it would take
-        // as typed.
+        // Refuse the ioctls that inject input into a terminal. The next program to read the
+        // terminal, such as the user's shell, would treat that input as typed by the user.
         for request in [libc::TIOCSTI, libc::TIOCLINUX] {
             self.refuse(libc::SYS_ioctl, EPERM, [is(1, request as c_int)]);
         }
@@ -252,7 +253,8 @@ impl FilterRules {
         if !abi.governs_device_ioctls() {
             // `openat2` passes its flags in memory, which the filter cannot read.
             self.refuse(libc::SYS_openat2, ENOSYS, []);
-            // Access mode 3 asks for neither reading nor writing, so Landlock lets it pass.
+            // Refuse access mode 3 (`O_ACCMODE`). It asks for neither reading nor writing, so
+            // Landlock allows it on any device, and the descriptor can still be used for `ioctl`.
             for &(call, flags) in OPENS {
                 self.refuse(call, EACCES, [masked(flags, MODE, MODE)]);
             }
@@ -284,8 +286,8 @@ impl FilterRules {
         self.refuse(libc::SYS_kill, EPERM, [names(Value::KeeperGroup)]);
         self.refuse(libc::SYS_kill, EPERM, [is(0, -1)]);
         self.refuse(libc::SYS_pidfd_send_signal, ENOSYS, []);
-        // `F_SETSIG` chooses the signal that a descriptor sends to its owner. The keeper blocks
-        // every signal except these two, which cannot be blocked.
+        // With `F_SETOWN` and `F_SETSIG`, the command could have a descriptor send a signal to the
+        // keeper. Refuse only `SIGKILL` and `SIGSTOP`, since the keeper blocks every other signal.
         for signal in [libc::SIGKILL, libc::SIGSTOP] {
             self.refuse(libc::SYS_fcntl, EPERM, [is(1, F_SETSIG), is(2, signal)]);
         }
@@ -321,7 +323,8 @@ mod tests {
     #[test]
     fn each_call_gets_its_decision() {
         let sticky = TIOCSTI as c_int;
-        // The error under `OLD`, `NEW` and `IN_NAMESPACES`; 0 lets the call through.
+        // Each row has a call, its arguments, and the errno that the filter returns with the
+        // options `OLD`, `NEW` and `IN_NAMESPACES`. An errno of 0 means that the call is allowed.
         let table: &[(c_long, &[c_int], [c_int; 3])] = &[
             (SYS_read, &[], [0, 0, 0]),
             (SYS_sendto, &[], [0, 0, 0]),

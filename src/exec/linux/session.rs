@@ -63,7 +63,8 @@ pub(super) struct Shared {
     pub(super) dir_fd: OwnedFd,
     /// The directory that the session's first command got as `HOME` and `TMPDIR`.
     pub(super) home: OnceLock<PathBuf>,
-    /// The files that were created in `home` for toolchains.
+    /// The configuration files, such as git's, that earlier commands have had created in `home`, by
+    /// path.
     files: Mutex<BTreeMap<PathBuf, PrivateFile>>,
     /// The overlays of the disposable grants, with the directories that they cover.
     pub(super) disposable: Mutex<Option<(Vec<PathBuf>, Arc<Overlays>)>>,

@@ -1,8 +1,9 @@
 //! Seccomp rules that keep a command from creating a setuid or setgid file. They are used if the
 //! broker does not make the command's changes.
 //!
-//! The broker clears those bits from a file's mode. A seccomp filter can only refuse the call, and
-//! cannot tell a file from a directory, on which setgid is harmless.
+//! When the broker makes a change, it clears those bits from a file's mode. A seccomp filter cannot
+//! edit the mode, so these rules refuse the call instead. They also refuse it for a directory, on
+//! which setgid is harmless, because a filter cannot tell a directory from a file.
 
 use std::ffi::c_long;
 

@@ -33,7 +33,9 @@ pub(super) struct Connections<'a> {
 }
 
 impl<'a> Connections<'a> {
-    /// `reopen_failed` says which streams the keeper has failed to reopen.
+    /// Examines the three standard streams, and replaces those that grant too much. `reopen_failed`
+    /// marks the streams that the keeper could not reopen on a read-only mount in an earlier
+    /// attempt to launch.
     pub(super) fn new(
         streams: &'a Streams,
         assessment: &Assessment<'_>,
@@ -50,8 +52,8 @@ impl<'a> Connections<'a> {
             if stream.is_terminal && stream.reads && !stream.is_input_terminal(streams)? {
                 connections.make_write_only(&stream);
             }
-            // Only the `namespaces` tier claims the guarantees that a stream on a host mount could
-            // break.
+            // Only the `namespaces` tier relies on its own read-only and masking mounts, which a
+            // stream that was opened on the host's mount would bypass.
             if assessment.tier == Tier::Namespaces {
                 connections.keep_off_host_mounts(
                     &stream,
@@ -195,8 +197,8 @@ impl<'a> StandardStream<'a> {
     #[allow(clippy::disallowed_methods, reason = "the path is this process's link to the stream")]
     fn terminal_for_writing(&self) -> Option<OwnedFd> {
         use rustix::fs::{major, minor};
-        // `/dev/tty0`, `/dev/tty`, `/dev/console` and `/dev/ptmx` may open a different terminal
-        // each time.
+        // Do not reopen `/dev/tty0`, `/dev/tty`, `/dev/console` or `/dev/ptmx`, because each may
+        // open a different terminal from the one that this stream refers to.
         let is_alias =
             matches!((major(self.stat.st_rdev), minor(self.stat.st_rdev)), (4, 0) | (5, 0..=2));
         if is_alias || !self.writes {
@@ -220,8 +222,8 @@ impl<'a> StandardStream<'a> {
     }
 
     /// Whether reopening the stream, whose file is at `path`, could grant access that a rule
-    /// denies. Landlock grants a file the rights of every allowed path above it, and knows nothing
-    /// of subpath rules.
+    /// denies. Only Landlock checks such an open. It gives a file the rights of every allowed
+    /// directory above it, and ignores the rules that restrict paths inside those directories.
     fn bypasses_a_rule(&self, path: &Path, paths: &AllowedPaths<'_>) -> bool {
         let above = || paths.list.iter().filter(|allowed| path.starts_with(&allowed.host));
         let has_rule = |protection| {

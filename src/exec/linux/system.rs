@@ -12,8 +12,8 @@ use crate::exec::allowed::{AllowedPath, AllowedPaths, NodeType, follow};
 use crate::exec::network::names;
 use crate::exec::plan::{AccessMode, CommandRequest, GrantOrigin, User};
 
-/// The readable parts of `/usr`. The rest is left out because containers keep projects in
-/// `/usr/src`, and settings in `/usr/local/etc`.
+/// The parts of `/usr` that every command may read. The rest is not granted because it can hold
+/// private data: containers keep projects in `/usr/src`, and settings in `/usr/local/etc`.
 const OF_USR: &[&str] = &[
     "/usr/bin",
     "/usr/include",
@@ -93,8 +93,8 @@ const OF_PROC: &[&str] = &["/proc/cpuinfo", "/proc/loadavg", "/proc/meminfo", "/
 const DEVICES: &[&str] =
     &["/dev/full", "/dev/null", "/dev/random", "/dev/tty", "/dev/urandom", "/dev/zero"];
 
-/// The directories of `/etc` whose names hold a version, and without which a runtime does not
-/// start.
+/// The directories `/etc/python3.*` and `/etc/java-*`, which Python and Java need in order to
+/// start. Their names contain a version, so they are found by listing `/etc`.
 static VERSIONED: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
     #[allow(clippy::disallowed_methods, reason = "the system's directories are host paths")]
     let entries = std::fs::read_dir("/etc").into_iter().flatten().flatten();

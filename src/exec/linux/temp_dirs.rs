@@ -22,7 +22,7 @@ use crate::exec::error::system_failure;
 const MOUNT_POINT: Mode = Mode::SVTX.union(Mode::RUSR).union(Mode::XUSR);
 
 pub(super) fn is_mount_point(stat: &Stat) -> bool {
-    // A new directory inherits setgid from its parent.
+    // Ignore the setgid bit, which a new directory inherits from its parent.
     stat.st_mode & !libc::S_ISGID == libc::S_IFDIR | MOUNT_POINT.bits()
 }
 

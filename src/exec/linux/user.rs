@@ -86,8 +86,9 @@ impl User {
         // its own.
         let _dumpable = DumpableGuard::new();
         sys::set_groups(self.gid)?;
-        // With namespaces, root owns the command's user namespace, which is enough to read the
-        // command's memory. Without them, this thread needs the command's user ids.
+        // To read the command's memory, this thread must pass the kernel's ptrace access check.
+        // With namespaces it does, because its effective user, root, owns the command's user
+        // namespace. Without namespaces, it needs the command's real and effective user ids.
         if tier != Tier::Namespaces {
             sys::setresuid(self.uid, self.uid)?;
         }
@@ -126,8 +127,9 @@ impl Drop for DumpableGuard {
     fn drop(&mut self) {
         let (count, flag) = &mut *SAVED.lock().unwrap_or_else(PoisonError::into_inner);
         *count -= 1;
-        // `prctl` rejects the value 2 (`SUID_DUMP_ROOT`). That is harmless: the value comes only
-        // from the sysctl `fs.suid_dumpable`, which is also what the kernel resets the flag to.
+        // Ignore a failure. `prctl` rejects the saved value 2 (`SUID_DUMP_ROOT`), but that value
+        // needs no restoring: it can only have come from the sysctl `fs.suid_dumpable`, and the
+        // kernel resets the flag to that same sysctl.
         let _ = flag.map(set_dumpable_behavior);
     }
 }

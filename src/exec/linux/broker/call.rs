@@ -36,8 +36,8 @@ pub(super) enum Argument {
     OpenFile(i32),
 }
 
-/// The operation that a system call performs. Each takes one [`Argument`] unless its comment says
-/// otherwise.
+/// The operation that a system call performs. The path or descriptor that it acts on is decoded
+/// separately, as an [`Argument`]. A variant has one `Argument` unless its comment says otherwise.
 #[derive(Debug)]
 pub(super) enum Action {
     Open {
@@ -77,7 +77,8 @@ pub(super) enum Action {
     RestrictSelf {
         ruleset: i32,
     },
-    /// A socket call whose address turns out not to be a path. It has no argument.
+    /// A `bind`, `connect` or `sendto` whose address is not the path of a Unix socket. It has no
+    /// argument.
     Other,
 }
 
@@ -187,7 +188,7 @@ const SYS_RENAMEAT: c_long = if cfg!(target_arch = "x86_64") { 264 } else { 38 }
 
 /// Whether Landlock checks `call` when the broker lets the kernel execute it.
 pub(super) fn is_governed_by_landlock(call: c_long) -> bool {
-    // Before Linux 6.2, Landlock does not check `truncate`.
+    // `truncate` is in this list of unchecked calls because Landlock ignores it before Linux 6.2.
     ![CHANGES, inspect::CALLS, &[libc::SYS_ioctl, libc::SYS_truncate]]
         .iter()
         .any(|it| it.contains(&call))

@@ -31,7 +31,8 @@ impl Caller<'_> {
             [buffer.as_mut_ptr().expose_provenance(), buffer.len()],
             [address as usize, buffer.len()],
         );
-        // SAFETY: both are laid out as `struct iovec`, and the kernel writes only to `buffer`.
+        // SAFETY: `local` and `remote` are laid out as `struct iovec`, and the kernel writes only
+        // to `buffer`.
         match unsafe {
             syscall!(SYS_process_vm_readv, self.thread, local.as_ptr(), 1, remote.as_ptr(), 1, 0)
         } {
@@ -162,8 +163,8 @@ impl Caller<'_> {
 
     /// Fails with `EBADF` if `fd` is closed, or is an `O_PATH` descriptor.
     pub(super) fn expect_open_file(self, fd: i32) -> Result<()> {
-        // The mode of the link in `/proc/TID/fd` shows whether the descriptor is open for reading
-        // or writing.
+        // The link `/proc/TID/fd/N` has the owner's read or write bit if the descriptor is open for
+        // reading or writing, which rules out `O_PATH`. Read `fdinfo` only if it has neither bit.
         let is_open_file = self.stat_link(fd).map_err(unless_closed)?.st_mode & 0o600 != 0
             || self.fdinfo(fd)?.numbers("flags", 8).all(|flags| flags & libc::O_PATH as u64 == 0);
         if is_open_file { Ok(()) } else { Err(Errno::BADF) }
@@ -176,7 +177,8 @@ impl Caller<'_> {
         let wanted = rustix::fs::StatxFlags::BASIC_STATS | rustix::fs::StatxFlags::MNT_ID;
         let found = rustix::fs::statx(&pinned, c"", AtFlags::EMPTY_PATH, wanted).ok()?;
         let field = |name, radix| info.numbers(name, radix).next();
-        // Another thread may have replaced the descriptor between `pin` and `fdinfo`.
+        // Check that `pinned` and `info` describe the same file, because another of the command's
+        // threads may have replaced `fd` between the two lookups.
         let is_same =
             (field("mnt_id", 10)?, field("ino", 10)?) == (found.stx_mnt_id, found.stx_ino);
         let can_write = matches!(field("flags", 8)? as i32 & 3, libc::O_WRONLY | libc::O_RDWR);
@@ -191,7 +193,8 @@ impl Caller<'_> {
         let Ok([limit, _]) = prlimit(self.thread, libc::RLIMIT_NOFILE as _, None) else {
             return Ok(true);
         };
-        // The kernel allocates the lowest free number, so the highest number is almost always free.
+        // Try the highest allowed number first, to avoid listing `/proc/TID/fd`. That number is
+        // almost always free, because the kernel allocates the lowest free number.
         if limit > 0 && self.is_closed(i32::try_from(limit - 1).unwrap_or(i32::MAX)) {
             return Ok(true);
         }
@@ -243,7 +246,7 @@ impl Caller<'_> {
 pub(super) fn prlimit(thread: u32, resource: i32, new: Option<u64>) -> Result<[u64; 2]> {
     let (new, mut old) = (new.map(|limit| [limit; 2]), [0_u64; 2]);
     let new = new.as_ref().map_or(std::ptr::null(), |new| new.as_ptr());
-    // SAFETY: both are null or laid out as `struct rlimit64`.
+    // SAFETY: `new` is null or points to a `struct rlimit64`, and `old` is laid out as one.
     let result = unsafe { syscall!(SYS_prlimit64, thread, resource, new, old.as_mut_ptr()) };
     result.map(|_| old).map_err(|errno| Errno::from_raw_os_error(errno.0))
 }

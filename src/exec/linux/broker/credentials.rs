@@ -1,10 +1,12 @@
 //! Keeps the broker's threads on the command's user and groups, even if the host changes its ids.
 //!
-//! The C library repeats `setuid`, `setgid` and `setgroups` on every thread, and aborts the process
-//! if the results differ. So the broker's threads keep `CAP_SETUID` and `CAP_SETGID` if the host
-//! has them. Neither capability has any effect on file access. After the host makes such a call,
-//! each broker thread resets its filesystem ids to the command's. Whether a later `setuid` or
-//! `setgid` succeeds does not depend on the filesystem ids.
+//! When the host calls `setuid`, `setgid` or `setgroups`, the C library repeats the call on every
+//! thread, and aborts the process if the results differ. So the broker's threads keep `CAP_SETUID`
+//! and `CAP_SETGID` if the host has them. Neither capability affects file access.
+//!
+//! Such a call also overwrites the ids of the broker's threads, so each thread then resets its
+//! filesystem ids (`setfsuid`, `setfsgid`) to the command's. That cannot make the threads' results
+//! differ later, because `setuid` and `setgid` do not check the filesystem ids.
 
 use std::io;
 

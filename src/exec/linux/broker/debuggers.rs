@@ -1,8 +1,10 @@
-//! The command's own use of ptrace(2) and `process_vm_readv`: gdb, strace and LeakSanitizer.
+//! Handles the ptrace(2) and `process_vm_readv` calls of debuggers that run inside the command,
+//! such as gdb, strace and LeakSanitizer.
 //!
 //! The kernel executes these calls, and Landlock limits them to the command's own processes. The
-//! keeper (the command's supervisor process) traces those processes, and a thread can have only one
-//! tracer. So the broker first tells the keeper to detach from the target.
+//! keeper (the command's supervisor process) already traces those processes, and a thread can have
+//! only one tracer. So before a debugger attaches to a thread, the broker tells the keeper to
+//! detach from that thread.
 
 use std::ffi::c_int;
 use std::os::fd::AsFd;
@@ -24,7 +26,9 @@ const PTRACE_ATTACH: c_int = libc::PTRACE_ATTACH as _;
 const PTRACE_SEIZE: c_int = libc::PTRACE_SEIZE as _;
 const PTRACE_SETOPTIONS: c_int = libc::PTRACE_SETOPTIONS as _;
 
-/// How long `PTRACE_ATTACH` waits for a target that cannot stop, such as a parent in `vfork`.
+/// How long a debugger's `PTRACE_ATTACH` waits for the keeper to detach from the thread to be
+/// debugged. Detaching needs that thread to stop, which a parent in `vfork`, for example, cannot
+/// do.
 const MAX_RELEASE_TIME: Duration = Duration::from_secs(30);
 
 pub(super) fn rules(scope: BrokerScope) -> Vec<FilterRule> {
@@ -72,17 +76,18 @@ impl Server {
             let is_traced = self.tracer.release(status.own_id("NSpid")?)?;
             return if is_traced { Err(ERESTARTNOINTR) } else { Ok(CallReply::Continue) };
         }
-        // With `PTRACE_O_TRACEEXIT`, a killed process does not exit until its tracer resumes it, so
-        // allow the option only on the caller's descendants. The keeper finds a process to kill
-        // only after that process's parent has exited, so it would never find a tracer that holds
-        // up its own ancestor. Two processes that trace each other could also keep each other from
-        // exiting.
+        // Allow `PTRACE_O_TRACEEXIT` only if `target` is a descendant of the caller. With this
+        // option, a killed process does not exit until its tracer resumes it or dies. The keeper
+        // kills a process only after its parent has exited, so a tracer that kept its own ancestor
+        // from exiting would never be killed. Two processes that trace each other could likewise
+        // keep each other alive.
         let traces_exit = request != PTRACE_ATTACH && options & PTRACE_O_TRACEEXIT != 0;
         if traces_exit && !self.descends_from(target, status.own_id("NStgid")?) {
             return Err(Errno::PERM);
         }
-        // Do not release a thread of the caller's own process. The kernel refuses to attach to it
-        // anyway, and the caller itself cannot stop to be detached.
+        // Have the keeper detach from `target`, unless `target` is in the caller's own process. The
+        // kernel refuses that attach anyway. And if `target` is the calling thread, waiting for it
+        // to stop would deadlock, because it is waiting for this reply.
         let process = |thread: c_int| {
             Caller { thread: thread as u32, proc: self.command_proc.as_fd() }
                 .status()?

@@ -1,10 +1,13 @@
 //! Decides whether a command that has `deny` or `mask` rules may use a debugger.
 //!
-//! By swapping the path during `execve`, as [`program`](super::program) describes, a process can
-//! have a denied program mapped until the keeper kills the process. A debugger could read that
-//! memory, and a process that the keeper no longer traces is not killed. Both risks exist only if a
-//! denied file is executable, and the command cannot make one executable. So the first use of a
-//! debugger triggers a search of the tree for a denied executable.
+//! A process can get a denied program loaded by changing the path after the broker has checked its
+//! `execve`; see [`program`](super::program). The keeper, which traces the process, then kills it.
+//! A debugger could read the program from memory before the kill, or prevent the kill by replacing
+//! the keeper as the tracer.
+//!
+//! Both attacks need a denied file that is executable, and the command cannot make one executable.
+//! So the first time that the command uses a debugger, the broker searches for a denied executable,
+//! and refuses debugging if it finds one.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;

@@ -1,9 +1,9 @@
 //! Finds the path of an open directory, however deep it lies.
 //!
-//! A link in `/proc/self/fd` cannot return more than 4,096 bytes. For a longer path, the last
-//! components are found as `getcwd` finds them, by listing each parent. A program that works at
-//! that depth moves one level at a time, so the last such directory is cached. The path of its
-//! parent, child or sibling then takes one step to find.
+//! `readlink` on `/proc/self/fd/N` fails if the path is longer than 4,096 bytes. The last
+//! components of such a path are found as `getcwd` finds them, by listing each parent directory.
+//! That is slow, so the most recent result is cached. Programs usually move one level at a time,
+//! and the path of the cached directory's parent, child or sibling takes only one step to find.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -82,8 +82,9 @@ impl DeepDir {
     }
 }
 
-/// Builds the path of `dir` by walking up through `..` and collecting names, until `spell` can
-/// return the path of an ancestor.
+/// Builds the path of `dir` by walking up through `..` and collecting names. `spell` returns a
+/// directory's whole path, and the walk ends at the first ancestor for which it does not fail with
+/// `ENAMETOOLONG`.
 fn climb(dir: &OwnedFd, spell: impl Fn(&OwnedFd) -> Result<Vec<u8>>) -> Result<Vec<u8>> {
     let (mut above, name) = parent_and_name(dir)?;
     let mut names = vec![name];
@@ -108,8 +109,8 @@ fn parent_and_name(dir: &OwnedFd) -> Result<(OwnedFd, Vec<u8>)> {
     let stat = sys::fstat(dir)?;
     let entries = sys::Dir::read_from(&parent)?.map_while(Result::ok);
     let entries = entries.filter(|entry| !matches!(entry.file_name().to_bytes(), b"." | b".."));
-    // Confirm with `stat`, because at a mount point and on overlayfs `readdir` reports a different
-    // inode number.
+    // Use `stat` to tell whether an entry of `parent` is `dir`. At a mount point and on overlayfs,
+    // the inode number from `readdir` differs from the one that `stat` reports.
     let is_it = |entry: &sys::DirEntry| {
         let there = sys::statat(&parent, entry.file_name(), AtFlags::SYMLINK_NOFOLLOW);
         there.is_ok_and(|there| same_inode(&there, &stat))

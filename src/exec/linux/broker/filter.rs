@@ -25,8 +25,8 @@ pub(super) fn build(config: &Config) -> Filter {
     };
 
     for &(call, flags) in OPENS {
-        // An `O_PATH` open grants no access to the file, and each later use of the descriptor is
-        // checked.
+        // Allow an `O_PATH` open without the broker. It grants no access to the file, and each
+        // later use of the descriptor is checked.
         add(call, FilterAction::Allow, &[masked(flags, libc::O_PATH, libc::O_PATH)]);
         if !scope.every_open {
             const WRITING: c_int = libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC;
@@ -63,16 +63,16 @@ pub(super) fn build(config: &Config) -> Filter {
     let btrfs = [masked(1, 0xff00, 0x9400), not(masked(1, 0xff, 9)), not(masked(1, 0xff, 13))];
     add(libc::SYS_ioctl, FilterAction::Fail(EPERM), &btrfs);
 
-    // Refuse a new seccomp listener. Once the broker had exited, the command's own listener could
-    // approve calls in its place.
+    // Keep the command from installing a seccomp listener of its own. After the broker has exited,
+    // that listener could approve the calls that this filter sends to the broker.
     let new_listener = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as c_int;
     add(
         libc::SYS_seccomp,
         FilterAction::Fail(libc::EBUSY),
         &[masked(1, new_listener, new_listener)],
     );
-    // The broker cannot read the memory of a non-dumpable process, so `PR_SET_DUMPABLE` with 0
-    // reports success and does nothing.
+    // Make `prctl(PR_SET_DUMPABLE, 0)` report success and do nothing (`Fail(0)`), because the
+    // broker could not read the arguments of a non-dumpable process from its memory.
     add(libc::SYS_prctl, FilterAction::Fail(0), &[is(0, libc::PR_SET_DUMPABLE), is(1, 0)]);
     add(libc::SYS_setrlimit, FilterAction::Fail(EPERM), &[is(0, MARKER)]);
     for half in [is(2, 0), is(2, 0).high_half()] {
@@ -80,9 +80,10 @@ pub(super) fn build(config: &Config) -> Filter {
     }
 
     if scope.hides_contents {
-        // Refuse `openat2`. The broker would have to leave an `O_PATH` open to the kernel, but
-        // `openat2` keeps its flags in memory, where another thread could change them to open a
-        // denied file for reading.
+        // Refuse `openat2`. The broker cannot pass an `O_PATH` descriptor to the command, so it
+        // would have to let the kernel execute such an open. But `openat2` reads its flags from
+        // memory, where another thread could then clear `O_PATH` and so open a denied file for
+        // reading.
         add(libc::SYS_openat2, FilterAction::Fail(ENOSYS), &[]);
     } else if scope.has_rules {
         add(libc::SYS_openat2, FilterAction::Notify, &[]);

@@ -20,8 +20,8 @@ use crate::error::{Cause, OsError};
 use crate::exec::Tier;
 use crate::vfs::{Context, Follow};
 
-/// The most times that a call is attempted. A call is retried each time its path leads into
-/// `/proc`, and when an entry changes during the attempt.
+/// The most times that the broker attempts one call. It starts again after translating a path that
+/// leads into `/proc`, and when a file on the path is moved or replaced during the attempt.
 const MAX_ATTEMPTS: usize = 40;
 
 impl Server {
@@ -71,9 +71,9 @@ impl Server {
         let handler = Handler { server: self, caller, notification, layers };
         match handler.run() {
             Ok(outcome) => outcome,
-            // Let the kernel decide a call that failed here. Landlock can allow calls that the view
-            // refuses, such as access to a grant that has been moved, or a rename between two
-            // grants.
+            // The broker's attempt has failed, so let the kernel execute the call under Landlock.
+            // Landlock allows some valid calls that the broker refuses, such as access to a granted
+            // directory that has been moved, or a rename from one grant to another.
             Err(cause)
                 if can_defer && !matches!(self.errno(&cause), Errno::NOENT | Errno::EXIST) =>
             {
@@ -109,7 +109,8 @@ impl Handler<'_> {
             ),
         };
         match action {
-            // Another thread has changed the address since `handle_network` read it.
+            // `handle_network` passes a socket call on only if its address is a path. The address
+            // is no longer a path, so another of the command's threads has changed it.
             Action::Other => return Err(Errno::ACCESS.into()),
             Action::Native => return Ok(CallReply::Continue.into()),
             Action::RestrictSelf { ruleset } => return Ok(self.restrict_self(ruleset).into()),
@@ -156,8 +157,9 @@ impl Handler<'_> {
                 true => Err(Cause::ResolveAgain),
                 false => result,
             };
-            // A descriptor that is open for writing was checked when it was opened, so retry with
-            // the descriptor alone if its path cannot be resolved.
+            // If the path of the call's descriptor cannot be resolved, retry without checking the
+            // path. This is safe only for a descriptor that is open for writing, because the right
+            // to change that file was checked when it was opened.
             if let (Err(cause), [Argument::OpenFile(fd)], 1) = (&result, &*arguments, attempts)
                 && (cause.is(OsError::Access) || cause.is(OsError::NameTooLong))
                 && let Some(fd) = self.caller.pin_if_writable(*fd)
@@ -187,9 +189,9 @@ impl Handler<'_> {
         }
     }
 
-    /// Converts `arguments` to `operands`, and then confirms that the caller is still waiting, so
-    /// that what was read through its thread id is valid. If `operands` is already filled from an
-    /// earlier attempt, translates those that lead into `/proc` instead.
+    /// Converts `arguments` to `operands`. Then confirms that the caller is still waiting, which
+    /// proves that its thread id was not reused during the conversion. If an earlier attempt has
+    /// already filled `operands`, only translates the operands that lead into `/proc`.
     fn prepare(
         &self,
         cx: &Context<'_>,
@@ -216,8 +218,9 @@ impl Handler<'_> {
         self.expect_waiting()
     }
 
-    /// Returns the error from resolving a call's first path, if any. This is used when the second
-    /// argument is invalid, because Linux reports the first path's error if both are.
+    /// Returns the error, if any, from resolving the first path of a call such as `rename` or
+    /// `link`. It is used when the second path is invalid, because Linux reports the first path's
+    /// error if both paths are invalid.
     fn earlier_error(&self, cx: &Context<'_>, operands: &[Operand]) -> Option<Cause> {
         let first @ Operand::Path { follow, .. } = operands.first()? else { return None };
         let at = first.at(cx).ok()?;

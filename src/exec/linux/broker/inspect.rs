@@ -31,8 +31,8 @@ pub(super) const CALLS: &[c_long] = &[
     libc::SYS_inotify_add_watch,
 ];
 
-/// The numbers of `getxattrat` and `listxattrat`. The filter fails them with `ENOSYS`; they are
-/// new, so programs fall back to [`CALLS`].
+/// The numbers of `getxattrat` and `listxattrat`. The seccomp filter fails them with `ENOSYS`, as
+/// an older kernel does, so programs fall back to the calls in [`CALLS`].
 pub(super) const NEWER_CALLS: [c_long; 2] = [464, 465];
 
 /// The largest attribute value, and the longest list of names.
@@ -110,8 +110,9 @@ impl Handler<'_> {
         query: &Query,
     ) -> Result<CallReply, Cause> {
         let file = match (self.server.pin(cx, operand, Intent::Inspect), query) {
-            // Answer `EINVAL` ("not a symlink") for a path outside the grants, because `realpath`
-            // calls `readlink` on every ancestor of the root.
+            // Answer `EINVAL` ("not a symlink") for a path outside the grants. `realpath` calls
+            // `readlink` on every ancestor of the sandbox's root, and would fail on any other
+            // error.
             (Err(cause), Query::LinkTarget(_)) if cause.kind() == ErrorKind::PathEscapesSandbox => {
                 return Err(Errno::INVAL.into());
             }
@@ -183,13 +184,15 @@ impl Handler<'_> {
 
     fn watch(&self, file: &Pinned, inotify: c_int, mask: u32) -> Result<CallReply, Cause> {
         let inotify = match self.caller.duplicate(inotify, &self.server.closing) {
-            // Docker's default profile refuses `pidfd_getfd`, so only the kernel can add the watch.
+            // `pidfd_getfd` is blocked, as in Docker's default seccomp profile, so the broker
+            // cannot get the inotify descriptor. Let the kernel execute the caller's own call.
             Err(Errno::PERM | Errno::NOSYS) => return Ok(CallReply::Continue),
             inotify => inotify?,
         };
         self.expect_waiting()?;
-        // Clear `IN_DONT_FOLLOW` so that the kernel follows the link in `/proc`. Resolution stops
-        // at the inode behind that link, even if the inode is a symlink.
+        // Name `file` by its descriptor's link in `/proc`, and clear `IN_DONT_FOLLOW` so that the
+        // kernel follows that link. If `file` is itself a symlink, the kernel still watches the
+        // symlink and not its target.
         let (path, mask) = (format!("{}\0", file.proc_link()?), mask & !libc::IN_DONT_FOLLOW);
         // SAFETY: `path` ends with a NUL.
         let added =

@@ -1,9 +1,10 @@
 //! System V IPC for a command that shares the host's IPC namespace.
 //!
-//! The broker creates each object as `IPC_PRIVATE` and keeps the command's keys in a table of its
-//! own, so no key names one of the host's objects. The broker lets the kernel execute a call on an
-//! id only if the id is in that table. Ids and commands are passed in registers, which the caller
-//! cannot change while it waits.
+//! The broker creates each queue, semaphore set and shared memory segment as `IPC_PRIVATE`, and
+//! maps the command's keys to their ids in its own table. So no key can name one of the host's
+//! objects. The broker lets the kernel execute a call on an id only if the id is in that table. The
+//! check has no race, because the id and the `cmd` argument are passed in registers, which the
+//! caller cannot change while it waits.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_long};
@@ -30,8 +31,8 @@ pub(in crate::exec::linux) const SYSTEM_V_CALLS: &[c_long] = &[
     libc::SYS_shmget,
 ];
 
-/// The most objects that one command may create. All of the host's processes share a few thousand
-/// ids of each kind.
+/// The most IPC objects that one command may create. The limit keeps a command from using up the
+/// few thousand ids of each kind that all of the host's processes share.
 const MAX_OBJECTS: usize = 128;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -138,7 +139,7 @@ impl Table {
 
     fn remove_detached(&mut self) {
         let is_attached = |id: c_int| {
-            // SAFETY: the structure is plain integers, and `IPC_STAT` writes one.
+            // SAFETY: all zeros is a valid `shmid_ds`, and `IPC_STAT` writes only `status`.
             unsafe {
                 let mut status: libc::shmid_ds = std::mem::zeroed();
                 syscall!(SYS_shmctl, id, IPC_STAT, &raw mut status).is_ok() && status.shm_nattch > 0

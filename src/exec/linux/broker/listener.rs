@@ -43,8 +43,10 @@ pub(super) enum CallReply {
 #[derive(Debug)]
 pub(super) struct Listener {
     fd: OwnedFd,
-    /// Whether `SECCOMP_ADDFD_FLAG_SEND` is safe. In Linux 6.18, if the host is stopped or frozen
-    /// during that ioctl, the command's `open` returns 0. The bug is known to be fixed in 7.3.
+    /// Whether it is safe to add a descriptor and reply in one ioctl, with
+    /// `SECCOMP_ADDFD_FLAG_SEND`. In Linux 6.18, if the host is stopped or frozen during that
+    /// ioctl, the command's `open` returns 0 instead of the new descriptor. The bug is known to be
+    /// fixed in Linux 7.3.
     can_add_and_send: bool,
 }
 
@@ -111,7 +113,7 @@ impl Listener {
     /// Receives the next notification. Call it only when the listener is readable. Returns `None`
     /// if the system call has been abandoned since then.
     pub(super) fn receive(&self) -> io::Result<Option<Notification>> {
-        // SAFETY: the structure is plain integers, and the kernel wants it zeroed.
+        // SAFETY: all zeros is a valid `seccomp_notif`. The ioctl below requires it to be zeroed.
         let mut raw: libc::seccomp_notif = unsafe { std::mem::zeroed() };
         // SAFETY: `SECCOMP_IOCTL_NOTIF_RECV` takes a `seccomp_notif`.
         match unsafe { self.ioctl(READ_WRITE, 0, &mut raw) } {
@@ -154,7 +156,8 @@ impl Listener {
                         }
                         (number as i64, 0, 0)
                     }
-                    // The command is out of descriptors.
+                    // `SECCOMP_IOCTL_NOTIF_ADDFD` fails with `EBADF` if the command has reached
+                    // `RLIMIT_NOFILE`. `open` reports that as `EMFILE`.
                     Err(Errno::BADF) => (0, -libc::EMFILE, 0),
                     Err(errno) => (0, -errno.raw_os_error(), 0),
                 }

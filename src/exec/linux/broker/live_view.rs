@@ -21,11 +21,12 @@ pub(super) struct LiveView {
     watched: Vec<Watched>,
 }
 
-/// A mount with rules.
+/// A directory with rules, which is watched in case another process renames it.
 pub(super) struct Watched {
     dir: OwnedFd,
-    /// Whether the mount lies inside another mount. Its files then stay reachable after a move, so
-    /// no error would reveal the move and every call must check for it.
+    /// Whether the directory lies inside another mount of the view. After a rename, its files would
+    /// then be reachable under that mount's rules, and no error would reveal the rename. So the
+    /// broker checks the directory's path after every successful open.
     is_nested: bool,
     /// The mount's path when the command was launched.
     first: PathBuf,
@@ -54,8 +55,9 @@ impl LiveView {
         self.vfs.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Calls [`Vfs::run_for_command`] on the current view. A location in a moved mount is
-    /// translated back to its path at launch, which is the path that the sandbox and its log use.
+    /// Calls [`Vfs::run_for_command`] on the current view, and returns the result and the paths
+    /// that `work` resolved. If such a path lies in a mount that has been renamed, the mount's path
+    /// at launch is substituted, because the sandbox and its audit log still use that path.
     pub(super) fn run_for_command<T>(
         &self,
         work: impl FnOnce(&Context<'_>) -> Result<T, Cause>,

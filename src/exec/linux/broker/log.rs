@@ -24,7 +24,7 @@ use crate::{Access, Error, ErrorKind, Operation};
 /// The most distinct refusals that are recorded for one command. The rest are only counted.
 const MAX_RECORDED: usize = 1000;
 
-/// How many changes are remembered, so that a repeat is not recorded again.
+/// The most changes that are remembered in order to keep duplicates out of the audit log.
 const MAX_REMEMBERED: usize = 4096;
 
 /// The details of a system call that refusals and audit records report.
@@ -61,8 +61,8 @@ impl<'a> Event<'a> {
 pub(super) struct BrokerLog {
     sinks: Sinks,
     command_id: u64,
-    /// Each path that the command may reach, with the origin of its grant, longest path first. A
-    /// location has the origin of the first path that contains it.
+    /// Each path that the command may reach, with the origin of its grant. The longest paths come
+    /// first, so the first entry that contains a file is the innermost grant for that file.
     origins: Vec<(PathBuf, GrantOrigin)>,
     state: Mutex<BrokerLogState>,
     /// Whether the kernel refuses every change that the broker does not make.
@@ -115,7 +115,8 @@ impl BrokerLog {
         self.state().refusals.note_missing(access, path);
     }
 
-    /// Whether `path`, as it is spelled, lies in the sandbox or in a grant.
+    /// Whether `path` lies in the sandbox or in a grant, judged by its text alone. Returns `false`
+    /// for a path that contains `..`.
     pub(super) fn is_granted(&self, path: &Path) -> bool {
         self.origin_of(path).is_some_and(|origin| origin != GrantOrigin::System)
             && !path.iter().any(|name| name == "..")
@@ -167,8 +168,9 @@ impl BrokerLog {
             trace_refusal(error);
             state.refusals.push(self.refusal(event, error, locations));
         } else {
-            // Record only changes in the sandbox or in the caller's grants. Other changes, such as
-            // those in the temporary directory and to devices, are left out of the audit log.
+            // Record only changes in the sandbox or in a path that the library's user has granted.
+            // Other changes, such as those in the temporary directory and to devices, are left out
+            // of the audit log.
             if !origins()
                 .any(|origin| matches!(origin, Some(GrantOrigin::Sandbox | GrantOrigin::Caller)))
             {

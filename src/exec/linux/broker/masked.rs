@@ -73,12 +73,13 @@ impl Handler<'_> {
         );
         let stand_in = constant_file(&name, "", Some(found).filter(|it| it.is_file()))?;
 
-        // Two threads must not pick the same number.
+        // Lock, so that two broker threads cannot choose the same number from `SLOTS`.
         static CHOOSING: Mutex<()> = Mutex::new(());
         let _choosing = CHOOSING.lock().unwrap_or_else(PoisonError::into_inner);
         let is_free = |number| self.caller.is_closed(number);
-        // Use a slot only if the number just below the slots is free. The kernel allocates the
-        // lowest free number, so it will not give the slot to another thread meanwhile.
+        // Use a number in `SLOTS` only if the number just below that range is free. The kernel
+        // allocates the lowest free number, so it will not give the chosen number to another of the
+        // command's threads before `replace_fd` runs.
         if let Some(slot) =
             is_free(SLOTS.start - 1).then(|| SLOTS.clone().find(|it| is_free(*it))).flatten()
         {
@@ -148,7 +149,7 @@ impl Handler<'_> {
             (found.stx_ino, found.stx_nlink) = (original.inode, link_count);
             found.stx_dev_major = sys::major(original.device);
             found.stx_dev_minor = sys::minor(original.device);
-            // SAFETY: the kernel only reads `found`, for as many bytes as it has.
+            // SAFETY: the kernel only reads the `size_of_val(&found)` bytes of `found`.
             unsafe {
                 syscall!(SYS_pwrite64, memory, &raw const found, size_of_val(&found), address)
             }
@@ -156,7 +157,7 @@ impl Handler<'_> {
             let mut found = sys::fstat(&stand_in).ok()?;
             (found.st_dev, found.st_ino) = (original.device, original.inode);
             found.st_nlink = link_count as _;
-            // SAFETY: the kernel only reads `found`, for as many bytes as it has.
+            // SAFETY: the kernel only reads the `size_of_val(&found)` bytes of `found`.
             unsafe {
                 syscall!(SYS_pwrite64, memory, &raw const found, size_of_val(&found), address)
             }

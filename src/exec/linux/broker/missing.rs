@@ -1,5 +1,5 @@
-//! Records the paths outside the grants on which a command with its own root got `ENOENT`. They
-//! help to explain why the command failed.
+//! Records the ungranted paths for which a command got `ENOENT`. In a command's own root, a path
+//! that is not granted simply does not exist, so this list helps to explain why the command failed.
 //!
 //! Nothing is looked up on the host, so the command learns nothing from this.
 

@@ -92,7 +92,7 @@ struct Server {
     /// The device and inode of the host's executable, which the keeper's child runs until its
     /// `execve`.
     host_program: (u64, u64),
-    /// The paths that the command may read, in its own root.
+    /// The paths that the command may read, spelled as the command sees them.
     granted: Vec<PathBuf>,
     tracer: Arc<tracer::TracerLink>,
     credentials: credentials::Credentials,
@@ -102,7 +102,7 @@ struct Server {
 /// The result of handling a call.
 enum Answer {
     Reply(CallReply),
-    /// An open that has to wait.
+    /// An `open` that is waiting for the other end of a FIFO, or for a lease to be released.
     Blocked(Blocked),
     /// The command opened `/dev/tty`. Opening that in the broker would return the host's terminal,
     /// so the caller's own terminal must be looked up.

@@ -1,4 +1,5 @@
-//! Landlock layers that a command adds to itself, as `beneath` does when it runs inside `beneath`.
+//! Handles the Landlock layers that a command adds to itself with `landlock_restrict_self`, as it
+//! does if it uses this library to start a sandboxed command of its own.
 //!
 //! Those layers do not restrict the broker's thread, which could therefore perform calls that the
 //! process has given up the right to make. So for each new layer the broker starts a thread that
@@ -23,8 +24,8 @@ use crate::exec::linux::child::sys::{self, Setting, syscall};
 /// added. Linux has not enforced `RLIMIT_LOCKS` since version 2.4.
 pub(super) const MARKER: c_int = libc::RLIMIT_LOCKS as c_int;
 
-/// The most domain threads for one command. Beyond this, the least recently used domain is dropped,
-/// and its processes get `EACCES`.
+/// The most `Domain` threads for one command. Beyond this, the least recently used thread is
+/// dropped, and the brokered calls of the processes that it served fail with `EACCES`.
 const MAX_DOMAINS: usize = 64;
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -38,8 +39,9 @@ pub(super) struct Domain(mpsc::Sender<Job>);
 #[derive(Clone, Debug)]
 pub(super) enum Layers {
     None,
-    /// The process has added layers, but the broker has no copy. The command has no rules, so the
-    /// kernel can execute this process's calls.
+    /// The process has added layers, and the broker has no thread with the same layers. This
+    /// happens only if the sandbox has no rules, so the broker can leave the process's calls to the
+    /// kernel.
     InKernel,
     Copied(Domain),
 }
@@ -52,7 +54,8 @@ struct DomainTable {
     /// The value of [`MARKER`] in a process with no layer, and the lowest mark assigned so far.
     /// `None` until a process has been marked.
     marks: Option<(u64, u64)>,
-    /// Each mark with its domain. The most recently used comes last.
+    /// Each value of `MARKER`, with the thread that executes the calls of the processes that have
+    /// that value. The most recently used entry comes last.
     domains: VecDeque<(u64, Domain)>,
 }
 
@@ -124,8 +127,9 @@ impl Layers {
         self.run(|| std::thread::Builder::new().name("command-domain".into()).spawn(serve))?;
         let domain = Domain(jobs);
         Self::Copied(domain.clone()).run(|| {
-            // Give the thread its own umask, since several threads may set it at once. Where
-            // `unshare` is refused, the broker never sets the umask.
+            // Give the thread its own umask, so that setting it for one call does not affect a call
+            // on another thread. A failure is harmless: if `unshare` is refused, the broker never
+            // sets the umask.
             super::start::unshare_umask();
             sys::prctl(Setting::NoNewPrivileges)?;
             // SAFETY: takes no pointer.

@@ -84,9 +84,9 @@ impl Handler<'_> {
             _ if flags.contains(OFlags::DIRECTORY) => return Err(Errno::NOTDIR.into()),
             FileType::Symlink => return Err(Errno::LOOP.into()),
             _ if file.is_masked() => return Ok(self.open_masked(&file, flags)?.into()),
-            // Leave a FIFO or a device to the kernel, unless a rule restricts this kind of access.
-            // Without such a rule, Landlock refuses any forbidden path that another thread swaps
-            // in.
+            // Let the kernel open a FIFO or a device, unless a rule restricts the requested access
+            // (reading or writing). Without such a rule, this is safe even if another thread
+            // replaces the path after this check, because Landlock refuses every forbidden path.
             FileType::Fifo | FileType::Device
                 if !(scope.hides_contents
                     || (scope.has_rules && Intent::of_open(flags).writes())) =>
@@ -144,10 +144,12 @@ impl Handler<'_> {
     }
 
     /// Whether this open would make one of the command's own pseudo-terminals the caller's
-    /// controlling terminal. That happens only if the kernel executes the caller's own call.
+    /// controlling terminal. An open by the broker cannot have that effect, so the kernel must
+    /// execute the caller's own call.
     ///
-    /// Leaving an open for writing to the kernel is safe: its flags are in a register, and Landlock
-    /// lets the command write only to devices.
+    /// That is safe even if another thread replaces the path. The `O_RDWR` flag is in a register
+    /// and cannot change, and if the sandbox has rules, Landlock lets the command open only devices
+    /// for writing.
     fn takes_controlling_terminal(&self, operand: &Operand, flags: OFlags) -> bool {
         let leads_session = || {
             let status = self.caller.status()?;

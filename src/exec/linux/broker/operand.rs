@@ -1,8 +1,9 @@
 //! Turns a call's arguments into what `vfs` takes: a start directory and a path.
 //!
-//! A working directory or a `dirfd` is located in the view through the path that `/proc` reports
-//! for it. The command's descriptor may come from anywhere, so `vfs` decides whether it can be used
-//! directly.
+//! To find the start directory for a relative path, the broker reads the path of the caller's
+//! working directory or `dirfd` from `/proc`, and looks that path up in the command's view. The
+//! caller's descriptor may refer to a directory outside the view, so `vfs` checks it before
+//! resolving a path from it.
 
 use std::os::fd::OwnedFd;
 
@@ -18,8 +19,9 @@ use crate::vfs::{At, Context, Follow, Intent, OwnedDir, PROCFS, Pinned, file_typ
 /// The suffix that `/proc` appends to the path of an open file that has been unlinked.
 pub(super) const DELETED: &[u8] = b" (deleted)";
 
-/// The longest path, in bytes, through which a start directory is reopened. Reopening costs more
-/// the deeper the directory is, so for a longer path the command's own descriptor is used.
+/// The longest path, in bytes, by which the broker reopens the caller's working directory or
+/// `dirfd`. Reopening costs more the deeper the directory is, so for a longer path the broker
+/// starts from the caller's own descriptor.
 const MAX_REOPENED: usize = 256;
 
 pub(super) enum Operand {
@@ -112,8 +114,8 @@ impl Handler<'_> {
             // filesystems report 0 for every directory. So check its path in `/proc` too.
             let is_linked =
                 stat.st_nlink > 0 || self.path_of(&dir).is_ok_and(|it| !it.ends_with(DELETED));
-            // Resolve a leading `..` with `openat` below, because the resolver would walk down
-            // again from the mount's root.
+            // If `rest` starts with `..`, open the parent with `openat` below. `vfs` would find the
+            // parent by walking down again from the mount's root, through every ancestor.
             let has_name = is_linked && path::split_first(rest).0 != b"..";
             if has_name {
                 return self.starting_in(cx, dir, rest, follow);
@@ -121,8 +123,8 @@ impl Handler<'_> {
             // Only `.` and `..` are resolved here. Any other name would be in a removed directory,
             // which has no entries.
             match path::split_first(rest) {
-                // Keep a final `..` in the path, because it determines the error of calls such as
-                // `rmdir`.
+                // Keep a final `..` in the path instead of resolving it here. Calls such as `rmdir`
+                // return a specific error if the last component is `..`.
                 (b"..", b"") if is_linked && !self.only_follows() => {
                     return self.starting_in(cx, dir, rest, follow);
                 }
@@ -141,7 +143,8 @@ impl Handler<'_> {
         }
     }
 
-    /// Whether the call treats a path that ends in `..` like one that ends in `.`.
+    /// Whether the call only opens the directory that a final `..` leads to. Other calls, such as
+    /// `rmdir`, treat a final `..` specially.
     fn only_follows(&self) -> bool {
         self.notification.call == libc::SYS_openat
     }
@@ -238,16 +241,17 @@ impl super::Server {
             return Ok(pinned);
         }
         cx.forget_locations();
-        // The view has a private directory at `/dev/shm`, whose rights do not apply to a file from
-        // the host's `/dev/shm`.
+        // Refuse a file from the host's `/dev/shm`. The command's view has a private directory at
+        // that path, so a check by path would wrongly give the file that directory's rights.
         if self.is_in_hosts_shm(path::as_path(removed)) {
             return Err(Cause::new(
                 ErrorKind::PathEscapesSandbox,
                 "it is the host's shared memory",
             ));
         }
-        // An earlier change through this descriptor may have replaced a hard-linked file with a
-        // private copy under the same name. Use that copy.
+        // Before changing a file that has other hard links, `vfs` may replace it with a copy under
+        // the same name. If an earlier call on this descriptor caused that, the descriptor still
+        // refers to the old inode, so act on the copy instead.
         if stat.st_nlink > 0
             && let Ok(Some(copy)) = cx.pin_open_file(&stat, removed, intent)
         {

@@ -24,8 +24,8 @@ impl Handler<'_> {
     ) -> Result<Answer, Cause> {
         let (server, first, second) = (self.server, &operands[0], &operands[operands.len() - 1]);
         let umask = Umask { caller: umask, shared: server.shared_umask };
-        // Report a refusal only if the call could have succeeded. Otherwise return `ENOENT` or
-        // `EEXIST`, as Linux does.
+        // Report a refusal only if the call could have succeeded. If a file that the call needs is
+        // missing, or one that it would create exists, return `ENOENT` or `EEXIST` as Linux does.
         let exists = |cause: &Cause| {
             cause.is_refusal().then(|| first.at(cx).and_then(|at| cx.lookup(at, Follow::No)))
         };

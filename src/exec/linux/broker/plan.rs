@@ -26,9 +26,10 @@ pub(in crate::exec::linux) struct BrokerScope {
     /// Whether a rule refuses reading. Landlock cannot enforce such a rule, because the command's
     /// ruleset has to allow reading so that `execve` works.
     pub(in crate::exec::linux) hides_contents: bool,
-    /// A guard checks the contents of some files, whose writes are [staged](super::staged).
+    /// Whether a guard (a check on the new contents of a file such as git's `config`) applies to
+    /// any file. Writes to such a file are [staged](super::staged).
     pub(in crate::exec::linux) has_guard: bool,
-    /// Opens for reading are brokered too.
+    /// Whether the broker handles read-only opens, in addition to the opens that write or create.
     pub(in crate::exec::linux) every_open: bool,
     /// The command shares the host's IPC namespace, so its System V calls are brokered.
     pub(in crate::exec::linux) system_v: bool,
@@ -38,8 +39,8 @@ struct PlanEntry {
     at: PathBuf,
     mount: ViewMount,
     node_type: NodeType,
-    /// Why the command has this entry. `None` for a private directory, such as its temporary
-    /// directory.
+    /// The kind of grant that gives the command this path. `None` for a private directory, such as
+    /// its temporary directory.
     origin: Option<GrantOrigin>,
     /// An open descriptor for the directory, if the command has no root of its own. Without a
     /// descriptor, `ViewPlan::open` opens the directory by path.
@@ -111,8 +112,8 @@ impl ViewPlan {
                 other.origin != GrantOrigin::System && at.starts_with(&other.at)
             };
             // A system directory needs no entry of its own if an enclosing entry already allows
-            // reading it, unless that entry has absolute patterns, which must not apply to system
-            // directories.
+            // reading it. The exception is an enclosing entry with absolute patterns (rules that
+            // match a full host path), because those rules must not apply to system directories.
             let is_needless = match paths
                 .list
                 .iter()
@@ -174,8 +175,8 @@ impl ViewPlan {
             added.push_mut(private("/dev/pts".as_ref(), None)).mount.restrictions.allows_devices =
                 true;
         } else if let ([temp], false) = (scratch, self.entries.iter().any(shows_hosts)) {
-            // `shm_open` and `sem_open` make only brokered calls, so the broker can redirect
-            // `/dev/shm` to the temporary directory.
+            // The broker sees every call by which `shm_open` and `sem_open` name a file in
+            // `/dev/shm`. So it can redirect `/dev/shm` to the temporary directory without a mount.
             let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
             #[allow(clippy::disallowed_methods, reason = "the temporary directory is a host path")]
             let opened = rustix::fs::open(temp, flags, Mode::empty())?;
@@ -224,8 +225,9 @@ impl ViewPlan {
         self.entries.iter().filter(move |entry| entry.has_rules() || is_read_only_part(entry))
     }
 
-    /// Whether an absolute pattern applies inside a grant. Only the broker can enforce such a
-    /// pattern, because the launch scans only the sandbox's mounts for matching entries.
+    /// Whether an absolute pattern (a rule that matches a full host path) applies inside a grant.
+    /// Only the broker can enforce the pattern there. The launch covers matching files with mounts
+    /// only inside the sandbox, and does not search the grants.
     pub(in crate::exec::linux) fn has_rules_in_grants(&self) -> bool {
         self.entries.iter().any(|entry| entry.has_rules() && entry.mount.has_absolute_patterns)
     }
@@ -263,8 +265,9 @@ impl ViewPlan {
         };
         let with_rules = self.restricted().filter(|it| it.node_type == NodeType::Dir);
         let with_rules: Vec<_> = with_rules.map(|it| (it.at.clone(), is_nested(it))).collect();
-        // `rest` covers every path outside the mounts. It is readable in a new root, which holds
-        // only what the command may read, and inaccessible otherwise.
+        // `rest` holds the restrictions for every path outside the planned mounts. If the command
+        // has its own root, those paths are readable, since that root holds only what the command
+        // may read. Otherwise they are the host's files, and are inaccessible.
         let mut rest = ViewMount::new();
         (rest.restrictions.read_only, rest.restrictions.no_access) =
             (true, self.tier != Tier::Namespaces);
@@ -304,8 +307,8 @@ impl ViewPlan {
                     }
                     others.push((mount, MountPoint { path: at, dir, is_file }));
                 }
-                // The path is hidden by a mount or has been removed. Omitting an entry without
-                // rules can only reduce access, so it is safe.
+                // Skip an entry whose path has been removed or is hidden by another mount. That is
+                // safe for an entry without rules, because omitting it can only reduce access.
                 Err(
                     rustix::io::Errno::NOENT
                     | rustix::io::Errno::NOTDIR

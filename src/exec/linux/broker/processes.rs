@@ -1,5 +1,5 @@
-//! Tells the command's processes from other processes, for a command that has no pid namespace to
-//! itself.
+//! Determines whether a process belongs to the command. This is needed if the command shares a pid
+//! namespace with the host or with other commands.
 //!
 //! Every process of the command descends from the keeper, which is a subreaper.
 
@@ -28,10 +28,11 @@ pub(super) fn rules() -> impl Iterator<Item = FilterRule> {
 }
 
 impl Server {
-    /// Answers a call that changes a process's limits, priority or affinity. Returns `None` for
-    /// other calls.
+    /// Answers a call that changes a process's limits, priority or affinity, and allows it only on
+    /// the command's own processes. Returns `None` for other calls.
     ///
-    /// The id is in a register, so no other thread can change it before the kernel continues.
+    /// The process id is passed in a register, so no other thread can change it between this check
+    /// and the kernel's execution of the call.
     pub(super) fn handle_scheduling(&self, notification: &Notification) -> Option<CallReply> {
         let Notification { call, arguments: [first, second, ..], .. } = *notification;
         let id = match SCHEDULING_BY_KIND.iter().any(|(known, _)| *known == call) {

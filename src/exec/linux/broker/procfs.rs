@@ -1,9 +1,10 @@
-//! Paths in `/proc`, which the resolver leaves to the broker.
+//! Resolves paths in `/proc` for the command. `vfs` stops when a path enters `/proc`, and leaves
+//! the rest of the path to this module.
 //!
 //! The contents of `/proc` depend on the process that opens them, and the broker runs in the host
-//! process. `self` would mean the host, and the keeper's files would show the host's memory. So
-//! each name is translated for the caller. A link such as `fd/3` becomes the descriptor that it
-//! refers to, which is then checked like any other.
+//! process. `/proc/self` would mean the host, so it is replaced by the caller's id. The keeper's
+//! `/proc/PID` is hidden, because the keeper shares the host's memory. A link such as `fd/3` is
+//! replaced by the file that it refers to, which is then checked like any other file.
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
@@ -130,15 +131,16 @@ impl Handler<'_> {
             self.check_process(&names, &own)?;
         }
         let fd = fd?;
-        // These files describe the namespaces of the process that opens them, which here is the
-        // host.
+        // These files describe the namespaces of the process that opens them. Opened by the broker,
+        // they would reveal the host's namespaces, so refuse them if the command has its own.
         let shows_host =
             matches!(names[..], [b"sysvipc", _] | [b"keys" | b"key-users"] | [b"sys", b"net", ..]);
         if shows_host && self.server.config.tier == Tier::Namespaces {
             return Err(Errno::ACCESS.into());
         }
-        // `/proc/sys` checks the effective user, which for the broker may still be root. Allow only
-        // its world-readable files.
+        // `/proc/sys` checks the effective user id instead of the filesystem user id. The broker's
+        // effective user may still be root when the command runs as another user, so allow only
+        // world-readable files.
         if self.server.config.other_user.is_some()
             && names.first() == Some(&&b"sys"[..])
             && rustix::fs::fstat(&fd)?.st_mode & libc::S_IROTH == 0
@@ -168,13 +170,14 @@ impl Handler<'_> {
         if !matches!(self.layers, Layers::None) {
             return Err(Errno::ACCESS.into());
         }
-        // The keeper's child must not reach the wait below before its `execve`. The launch cannot
-        // finish until this call is answered, so the wait would deadlock.
+        // Fail now if the caller is the keeper's child and has not completed `execve`.
+        // `started.wait()` below would deadlock, because the launch cannot finish until this call
+        // is answered.
         if self.is_launcher() {
             return Err(Errno::NOENT.into());
         }
         // Wait for the launch to finish. Until then, some of the keeper's children may share the
-        // host's memory.
+        // host's memory, which their files in `/proc` would reveal to the command.
         self.server.started.wait();
         if self.server.config.own_pids {
             return if names[0] == b"1" { Err(Errno::NOENT.into()) } else { Ok(()) };

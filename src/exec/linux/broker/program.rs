@@ -57,8 +57,9 @@ impl Handler<'_> {
         if !pinned.file_type().is_file() {
             return Ok(None);
         }
-        // Refuse a program that is unreadable or has a lease on it. The kernel would run it, but
-        // the broker could not check its interpreter.
+        // Refuse a program that the broker cannot open, because it is unreadable or has a file
+        // lease (`F_SETLEASE`). The kernel would run the program, but the broker could not read
+        // which interpreter it names.
         let file = pinned.open(OFlags::RDONLY | OFlags::NONBLOCK);
         Ok(interpreter_of(file.map_err(|_| rustix::io::Errno::ACCESS)?))
     }
@@ -98,7 +99,8 @@ impl Server {
     }
 
     pub(super) fn answer_new_program(&self, process: c_int, is_allowed: bool) {
-        // Ignore a failure, because the process has been killed if the keeper is gone.
+        // Sending fails only if the keeper is gone. `process` has then been killed and needs no
+        // answer, so ignore the error.
         let _ = self
             .tracer
             .tell(if is_allowed { TraceRequest::Approve } else { TraceRequest::Reject }, process);

@@ -21,7 +21,8 @@ use super::listener::{CallReply, Notification};
 use super::waiting::Blocked;
 use super::{Answer, Server};
 
-/// The most opens of one command that may wait at once. Each takes a thread and a process.
+/// The most `open` calls of one command that may be blocked at once, as on a FIFO. Each uses a
+/// thread and a helper process.
 const MAX_BLOCKED: usize = 4096;
 
 /// The most threads for one command. This limit applies to threads that are added for a debugger's
@@ -63,9 +64,9 @@ enum Work {
     Call(Notification),
     /// A process has completed `execve`, and is stopped until its program has been checked.
     NewProgram(c_int),
-    /// A blocked open may be due for another try.
+    /// No call has arrived, but it may be time to check whether a blocked `open` has ended.
     Retry,
-    /// This thread ends.
+    /// The thread that receives this value must exit.
     Stop,
 }
 
@@ -104,7 +105,8 @@ impl Pool<'_> {
         let server = self.server;
         loop {
             let work = self.next(scope, role)?;
-            // Catch panics, since a rule's closure or an audit sink is user code.
+            // Catch panics, and refuse the call or the program if one occurs. The checks run code
+            // from the library's user: custom rules and audit sinks.
             match work {
                 Work::Call(notification) => {
                     server.tracer.end_wait(&notification);
@@ -126,8 +128,9 @@ impl Pool<'_> {
         }
     }
 
-    /// Waits for the next piece of work. If that leaves no thread free, starts another thread when
-    /// a second call is pending, or when this call is a debugger's and may block.
+    /// Waits for the next piece of work. If no other thread is then free, starts another thread in
+    /// two cases: a second call is already pending, or this call comes from a debugger and may
+    /// block.
     fn next<'scope>(
         &'scope self,
         scope: &'scope Scope<'scope, '_>,

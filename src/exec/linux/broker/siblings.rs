@@ -18,12 +18,13 @@ use super::tracer::TracerLink;
 use crate::exec::linux::bpf::{FilterAction, FilterRule};
 use crate::exec::linux::child::sys::syscall;
 
-/// The files of a sibling's `/proc/PID` that `ps` and `pkill` read. The empty name stands for the
-/// directory itself.
+/// The files in a sibling's `/proc/PID` that the command may read, which are those that `ps` and
+/// `pkill` need. The empty name stands for the directory itself.
 pub(super) const READABLE: &[&[u8]] = &[b"", b"cmdline", b"comm", b"stat", b"statm", b"status"];
 
-/// The running commands of one session. A command is added only after its launch, because until
-/// then its keeper's children may share the host's memory.
+/// The running commands of one session, whose processes may signal each other and read parts of
+/// each other's `/proc/PID`. A command is added only after its launch. Until then its keeper's
+/// children may share the host's memory, so their `cmdline` would reveal the host's command line.
 #[derive(Debug, Default)]
 pub(in crate::exec::linux) struct Siblings(Mutex<Vec<Arc<TracerLink>>>);
 
@@ -56,7 +57,9 @@ impl Server {
         !others.is_empty() && self.ancestors_of(thread).any(is_keeper)
     }
 
-    /// Answers `kill`. Any target but a sibling, or a group of siblings, is left to the kernel.
+    /// Answers `kill`. If it names a sibling (a process of another command in the session) or a
+    /// process group of siblings, the broker sends the signal. Any other `kill` is left to the
+    /// kernel.
     pub(super) fn handle_kill(&self, notification: &Notification) -> CallReply {
         let [target, signal, ..] = notification.arguments.map(|word| word as c_int);
         let targets = match target {

@@ -78,9 +78,9 @@ impl Handler<'_> {
         bind_beneath(socket, &address, dir)
     }
 
-    /// Returns an address through which this thread reaches `name` in `dir`, since Linux has no
-    /// `bindat`. `getsockname` will return this address, so the caller's own path is used if it
-    /// resolves to the same entry.
+    /// Returns an address that this thread can pass to `bind` to create `name` in `dir`, since
+    /// Linux has no `bindat`. The command will see this address in `getsockname`, so prefer
+    /// `spelled`, the path that the command passed, if it leads to the same directory.
     fn address_for(
         &self,
         spelled: &Path,
@@ -118,8 +118,9 @@ impl Handler<'_> {
 
 /// Binds `socket` on a new thread that Landlock allows to create sockets only beneath `dir`.
 ///
-/// The restriction is needed because the kernel resolves `address` again. The command cannot
-/// redirect the path meanwhile, since the broker holds `Sockets::names`, but another process could.
+/// The restriction is needed because `bind` resolves the path in `address` again, and a directory
+/// on that path may have been replaced by a symlink since the check. The command cannot do that
+/// while the broker holds `Sockets::names`, but another process could.
 fn bind_beneath(socket: &OwnedFd, address: &SocketAddrUnix, dir: BorrowedFd<'_>) -> io::Result<()> {
     let ruleset = Ruleset::for_binding(dir)?;
     let bind = || {
@@ -162,8 +163,9 @@ impl super::Server {
         Ok(as_path(path.as_bytes()).to_owned())
     }
 
-    /// Whether the kernel can be left to `bind` in `dir`: the command's Landlock ruleset must allow
-    /// creating a socket there, and must refuse any forbidden address that another thread swaps in.
+    /// Whether the broker can let the kernel execute the caller's `bind` in `dir`. The command's
+    /// Landlock ruleset must allow creating a socket there. It must also refuse every forbidden
+    /// address, because another thread can replace the address after the broker's check.
     fn lets_kernel_bind(&self, dir: BorrowedFd<'_>) -> io::Result<bool> {
         let path = self.path_of_dir(dir)?;
         let is_free = !self.config.scope.has_rules

@@ -31,13 +31,13 @@ use crate::exec::linux::seccomp::masked;
 use crate::vfs::{Context, Follow, Intent, OpenHow, Pinned, path};
 use crate::{ErrorKind, FileType};
 
-/// The first descriptor number for staged files. The range is the highest that `select` and the
-/// usual `RLIMIT_NOFILE` allow.
+/// The first of the `NUMBERS` descriptor numbers that are reserved for staged files. The range ends
+/// at 1023, the highest number that `select` and the usual `RLIMIT_NOFILE` allow.
 const FIRST_NUMBER: i32 = 1008;
 const NUMBERS: i32 = 16;
 /// The most files that are staged at once. Each holds one of the host's descriptors.
 const MAX_STAGED: usize = 64;
-/// No file that a guard checks may be longer.
+/// The maximum length, in bytes, of a staged file.
 const MAX_LEN: u64 = 256 << 20;
 
 pub(super) fn rules(scope: BrokerScope) -> Vec<FilterRule> {
@@ -61,12 +61,12 @@ struct StagedWrite {
     /// shared `flock`, so the broker can take an exclusive `flock` only once the command has closed
     /// every descriptor for the memfd.
     memfd: File,
-    /// The id of the process that opened the file. `number` is its descriptor, if it got a reserved
-    /// number.
+    /// The id of the process that opened the file. `number` is the descriptor number that this
+    /// process received, if that is one of the reserved numbers.
     opener: u64,
     number: Option<i32>,
-    /// The contents at the last attempt to install them, or at the open if there has been no
-    /// attempt.
+    /// The memfd's contents when the broker last tried to copy them to the real file, or at the
+    /// time of the `open` if it has not tried yet.
     seen: Vec<u8>,
     was_tried: bool,
 }
@@ -93,7 +93,8 @@ fn process_of(caller: Caller<'_>) -> Option<u64> {
 }
 
 impl Handler<'_> {
-    /// Answers an `open` that has been refused with [`Cause::UncheckedWrite`].
+    /// Answers an `open` for writing of a file whose contents a guard must check, which `vfs`
+    /// reports as [`Cause::UncheckedWrite`]. The command gets a memfd in place of the file.
     pub(super) fn open_staged(
         &self,
         cx: &Context<'_>,
@@ -155,8 +156,9 @@ impl Handler<'_> {
 }
 
 impl Server {
-    /// Installs the staged files that have been closed or are being closed. Returns the reply if
-    /// the call was brokered only for this purpose, and `None` if it needs further handling.
+    /// Checks each staged memfd that the command has closed or is closing, and copies it to its
+    /// real file. Returns the reply if the call was brokered only to trigger this, as `close` is.
+    /// Returns `None` if the call needs further handling.
     pub(super) fn install_staged(
         &self,
         notification: &Notification,
@@ -168,8 +170,10 @@ impl Server {
             let is_closing = match notification.call {
                 libc::SYS_close => file.number == Some(notification.arguments[0] as i32),
                 libc::SYS_exit_group => process_of(caller) == Some(file.opener),
-                // Do not rely on `is_closed` at `execve`: a child that the host is starting can
-                // briefly hold a copy of the descriptor, which keeps the `flock` held.
+                // At `execve`, install the file unless it is the new program's standard output.
+                // `is_closed` may be false even if the command has closed the file, because a child
+                // that the host is starting can briefly hold a copy of the descriptor, and with it
+                // the `flock`.
                 libc::SYS_execve | libc::SYS_execveat => !file.is_output_of(caller),
                 _ => false,
             };
@@ -192,8 +196,9 @@ impl Server {
         self.staged.lock().drain(..).for_each(|mut file| self.install(&mut file, true));
     }
 
-    /// Installs the staged contents if they have changed. A file that `is_closed` is installed at
-    /// least once even if nothing was written, so that `O_TRUNC` takes effect.
+    /// Checks the memfd's contents and copies them to the real file, if they have changed. If
+    /// `is_closed`, this happens at least once even if nothing was written, so that `O_TRUNC` takes
+    /// effect.
     fn install(&self, file: &mut StagedWrite, is_closed: bool) {
         let (result, locations) = self.view.run_for_command(|cx| {
             let like = Pinned::outside_view(file.memfd.try_clone()?.into(), Intent::Inspect)?;

@@ -44,7 +44,8 @@ pub(super) struct Config {
     pub(super) scope: BrokerScope,
     /// Whether the command has a pid namespace to itself, in which its keeper is pid 1.
     pub(super) own_pids: bool,
-    /// The commands of the session, if this command shares a pid namespace with them.
+    /// The running commands of this command's session, whose processes this command may signal.
+    /// `None` unless it shares a pid namespace with them.
     pub(super) siblings: Option<Arc<Siblings>>,
     pub(super) served: Vec<super::syncs::ServedMount>,
     /// The command's initial working directory.
@@ -62,24 +63,26 @@ pub(super) struct Config {
     pub(super) other_user: Option<User>,
     /// The directory that the view shows at `/dev/shm`, if it is not the real `/dev/shm`.
     pub(super) shm: Option<PathBuf>,
-    /// The generated files of `/etc` that the broker serves. Empty if the command has its own root,
-    /// which contains them.
+    /// The contents that the broker returns when the command opens a generated file, such as
+    /// `/etc/passwd`. Empty if the command has its own root, because the files then exist in that
+    /// root.
     pub(super) generated_files: GeneratedFiles,
 }
 
 /// The resources that a command has besides its sandbox and grants: its private directories, its
 /// network, and the state that it shares with its session.
 pub(in crate::exec::linux) struct Surroundings<'a> {
-    /// The command's private directories.
+    /// The command's private temporary directories, such as its `/tmp`.
     pub(in crate::exec::linux) scratch: &'a [PathBuf],
     pub(in crate::exec::linux) network: Option<Arc<Network>>,
-    /// The sockets of the command's session, if it is in one.
+    /// The record of the ports and abstract Unix names that the session's commands have bound,
+    /// which lets those commands connect to each other. `None` if the command is not in a session.
     pub(in crate::exec::linux) loopback: Option<Arc<Loopback>>,
     pub(in crate::exec::linux) siblings: Option<Arc<Siblings>>,
 }
 
-/// One of the command's standard streams. The command may access that file in the mode that the
-/// stream was opened with.
+/// The identity and access mode of one of the command's standard streams. The command may access
+/// that file in that mode even if the file is outside every grant.
 pub(super) struct StreamAccess {
     stat: Stat,
     mode: OFlags,
@@ -224,8 +227,8 @@ pub(in crate::exec) fn check_host() -> Availability {
 pub(in crate::exec::linux) struct Broker {
     log: Arc<BrokerLog>,
     siblings: Option<Arc<Siblings>>,
-    /// The command's end of the socket pair to the broker's thread. Shutting it down stops the
-    /// thread.
+    /// The end of a socket pair through which the keeper's child talks to the broker's thread. The
+    /// host shuts this end down to stop the thread.
     socket: UnixStream,
     started: Arc<OnceLock<()>>,
     tracer: Arc<TracerLink>,
@@ -237,8 +240,8 @@ pub(in crate::exec::linux) struct Broker {
 }
 
 impl Broker {
-    /// Starts the broker's thread, which waits for the child to send its seccomp listener through
-    /// the returned link.
+    /// Starts the broker's thread. The thread first waits for the keeper's child to send its
+    /// seccomp listener through the returned `BrokerLink`.
     pub(in crate::exec::linux) fn start(
         mut plan: ViewPlan,
         assessment: &Assessment<'_>,
@@ -252,7 +255,8 @@ impl Broker {
         let sinks =
             assessment.plan.mount_plan.vfs.map(|vfs| vfs.sinks().clone()).unwrap_or_default();
         let (own, theirs) = UnixStream::pair()?;
-        // Move the descriptor to 3 or above, because the child replaces the standard streams.
+        // Move the descriptor to 3 or above, because the keeper's child overwrites descriptors 0, 1
+        // and 2 with the command's standard streams.
         let socket = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(theirs, 3)?);
         let filter = filter::build(&config);
         let (tracer, for_keeper, keepers_fds) = TracerLink::new(config.scope.hides_contents)?;
@@ -267,8 +271,8 @@ impl Broker {
             let (started, tracer, log) = (started.clone(), tracer.clone(), log.clone());
             move || {
                 let served = run(&own, config, plan, log, started, tracer);
-                // Shut the socket down, since the child may be waiting on it. Closing it is not
-                // enough if a fork of the host holds a copy.
+                // Shut the socket down, to wake the keeper's child if it is still waiting for the
+                // broker. `close` would not wake it if a fork of the host holds a copy of `own`.
                 let _ = own.shutdown(Shutdown::Both);
                 served
             }
@@ -297,7 +301,8 @@ impl Broker {
     pub(in crate::exec::linux) fn stop(&mut self) -> io::Result<Refusals> {
         let Some(thread) = self.thread.take() else { return Ok(Refusals::default()) };
         if std::process::id() != self.owner {
-            // This process is a fork of the host, and the thread does not exist in it.
+            // This process is a fork of the host. The broker's thread does not exist in a fork, so
+            // it must not be joined.
             std::mem::forget(thread);
             return Ok(Refusals::default());
         }

@@ -20,8 +20,8 @@ use crate::vfs::{Context, Intent, Pinned};
 const MAX_TERMINALS: usize = 64;
 
 /// `O_PATH` descriptors for the slave ends of the pseudo-terminals that the command has created.
-/// Such a descriptor cannot be reopened once its terminal is gone, even if the terminal's number is
-/// reused.
+/// Such a descriptor cannot be reopened once its terminal is gone, so it never leads to another
+/// user's terminal that reuses the number.
 #[derive(Default)]
 pub(super) struct Terminals(Mutex<Vec<OwnedFd>>);
 

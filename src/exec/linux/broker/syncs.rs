@@ -1,5 +1,5 @@
-//! Records `sync` and `syncfs` for the mounts that are served from memory, since the kernel does
-//! not pass either call to a FUSE server.
+//! Tells each in-memory filesystem that is mounted through FUSE when the command calls `sync` or
+//! `syncfs`. The broker has to do this, because the kernel passes neither call to a FUSE server.
 
 use std::io;
 use std::os::fd::OwnedFd;

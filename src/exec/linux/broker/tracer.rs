@@ -18,10 +18,12 @@ use crate::exec::linux::child::sys::clock_monotonic;
 use crate::exec::linux::child::tracer::waits::{SystemCall, Waits};
 use crate::exec::linux::child::tracer::{TraceRequest, TracerConfig};
 
-/// The kernel's result for a wait that a signal has ended. It becomes `EINTR` or a restart.
+/// The kernel-internal errno for a blocking call that a signal has interrupted. When it delivers
+/// the signal, the kernel either restarts the call or changes the errno to `EINTR`.
 pub(super) const ERESTARTSYS: Errno = Errno::from_raw_os_error(512);
-/// The kernel's result that restarts a call. Like [`ERESTARTSYS`], it would reach the program as an
-/// errno unless the thread has a signal or a ptrace stop pending.
+/// The kernel-internal errno that always restarts a call. Reply with it, or with [`ERESTARTSYS`],
+/// only if the thread has a signal or a ptrace stop pending. Otherwise the kernel does not restart
+/// the call, and the program sees the raw errno.
 pub(super) const ERESTARTNOINTR: Errno = Errno::from_raw_os_error(513);
 
 #[derive(Debug)]
@@ -138,9 +140,9 @@ impl TracerLink {
         let (is_alone, id) = (field("Threads", 10) == 1, status.own_id("NSpid").unwrap_or(-1));
         let must_stop = self.last_released.load(Relaxed) == id
             || (!is_alone && self.has_stopped_sibling(notification.thread));
-        // Another thread may handle a signal that was sent to the whole process, and `ERESTARTSYS`
-        // would then reach the program as an errno. `TraceRequest::Interrupt` prevents that by
-        // making a ptrace stop pending.
+        // A signal in `ShdPnd` was sent to the whole process, so another thread may take it. This
+        // thread would then have no signal pending, and would see `ERESTARTSYS` as a raw errno.
+        // `TraceRequest::Interrupt` prevents that by making a ptrace stop pending.
         let is_interrupted = is_pending("SigPnd")
             || (is_pending("ShdPnd") && is_alone)
             || ((is_pending("ShdPnd") || must_stop)
@@ -153,11 +155,11 @@ impl TracerLink {
 
     /// Whether a thread in the process of `thread` is stopped, which indicates a group-stop.
     ///
-    /// A group-stop does not show as a pending signal, but it stops every thread that is not
-    /// waiting for the broker. `/proc` also shows a thread as stopped during the tracer's brief
-    /// stops, so this function reads `/proc` only for five seconds after a real group-stop.
-    /// Otherwise a brief stop would interrupt a blocked call, and that interruption would cause
-    /// another brief stop.
+    /// A group-stop, as after `SIGSTOP`, does not show as a pending signal, but it stops every
+    /// thread that is not waiting for the broker. `/proc` also shows a thread as stopped whenever
+    /// the keeper briefly stops it with ptrace. Mistaking that for a group-stop would interrupt a
+    /// blocked call, which would cause another ptrace stop, and so on. So this function reads
+    /// `/proc` only in the five seconds after the keeper has seen a real group-stop.
     fn has_stopped_sibling(&self, thread: u32) -> bool {
         const SAMPLE: usize = 8;
         const WATCH_NANOSECONDS: u64 = 5_000_000_000;

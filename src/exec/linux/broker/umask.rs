@@ -10,7 +10,8 @@ use rustix::io::Result;
 
 use super::caller::Caller;
 
-/// The bits that are set in any, and in all, of the umasks that the command has had.
+/// A summary of the umasks that the command has had: `any` is their bitwise OR, and `all` is their
+/// bitwise AND.
 #[derive(Debug)]
 pub(super) struct SeenUmasks {
     any: AtomicU32,

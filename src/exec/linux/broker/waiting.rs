@@ -28,7 +28,8 @@ use crate::vfs::{Pinned, PreparedOpen};
 /// harm before the helper has installed its handler.
 const INTERRUPT: Signal = Signal::URG;
 
-/// Locked for writing while a new helper has copies of all the host's descriptors.
+/// Locked for writing from the `clone` of a helper process until the helper has closed the copies
+/// of the host's descriptors that it inherited.
 static COPYING: RwLock<()> = RwLock::new(());
 
 /// Waits until no helper has a copy of a descriptor that the host has just closed. While a writable
@@ -37,7 +38,8 @@ pub(super) fn await_closing_of_copies() {
     drop(COPYING.read());
 }
 
-/// A helper that is waiting in `open`. Dropping this ends the wait, and leaves the call unanswered.
+/// A helper process that is blocked in `open` for the command. Dropping this value interrupts that
+/// `open`, and sends no reply to the command.
 pub(super) struct Blocked {
     job: Arc<OpenJob>,
     /// The thread that started the helper. It ends when the helper has exited.
@@ -92,9 +94,10 @@ impl Handler<'_> {
 }
 
 impl Server {
-    /// Checks whether a blocked open is over. A pending signal ends it, as it would in the kernel.
-    /// If the helper has already answered the call, the kernel ignores the reply that results from
-    /// this check.
+    /// Checks on an `open` that a helper is making, and returns `Answer::Blocked` if it must go on
+    /// waiting. A signal that is pending for the caller ends the wait, as it would in the kernel.
+    /// If the helper has already answered the call, this returns an error, and the kernel ignores
+    /// that second reply.
     pub(super) fn resume(
         &self,
         notification: &Notification,
@@ -102,8 +105,8 @@ impl Server {
     ) -> Result<Answer, Errno> {
         let now = Instant::now();
         if blocked.parent.as_ref().is_none_or(JoinHandle::is_finished) {
-            // A helper that has ended without an answer could not start, or was killed from
-            // outside.
+            // The helper has exited. If it has not answered the call, it either failed to start or
+            // was killed by another process, and the command gets `ENFILE`.
             return Err(Errno::NFILE);
         } else if now >= blocked.next_check {
             if !self.listener.is_waiting(notification.id) {
@@ -150,9 +153,10 @@ impl OpenJob {
         // With no exit signal, the host's `SIGCHLD` handler and `wait` calls never see the helper.
         let flags = libc::CLONE_VM | libc::CLONE_PARENT_SETTID;
         let (top, job) = (stack.as_mut_ptr_range().end, std::ptr::from_ref(self).cast_mut());
-        // SAFETY: this thread only waits until the helper has exited, in a call that bypasses the C
-        // library. So the stack outlives the helper, which may use this thread's `errno`. The
-        // helper takes no lock, and does not allocate or unwind.
+        // SAFETY: until the helper has exited, this thread does nothing but wait in `waitid`, which
+        // rustix calls without the C library. So `stack` outlives the helper, and the helper can
+        // use this thread's `errno` without a race. The helper takes no lock, and does not allocate
+        // or unwind.
         let id = unsafe { libc::clone(start, top.cast(), flags, job.cast(), self.helper.as_ptr()) };
         if let Some(helper) = Pid::from_raw(id.max(0)) {
             let any_exit_signal = WaitIdOptions::from_bits_retain(libc::__WALL as u32);
@@ -195,14 +199,15 @@ fn close_all_but([a, b]: [RawFd; 2]) -> bool {
     let (low, high) = (a.min(b), a.max(b));
     let gaps = [(0, low - 1), (low + 1, high - 1), (high + 1, RawFd::MAX)];
     gaps.into_iter().filter(|(first, last)| first <= last).all(|(first, last)| {
-        // SAFETY: the helper's descriptor table is its own, and it uses none of these.
+        // SAFETY: the helper has its own descriptor table, and uses no descriptor in this range.
         unsafe { syscall!(SYS_close_range, first, last, 0) }.is_ok()
     })
 }
 
 fn set_interruptible(is_on: bool) {
     extern "C" fn do_nothing(_: c_int) {}
-    // SAFETY: both structures are plain data, and the helper's handlers and mask are its own.
+    // SAFETY: all zeros is a valid `sigaction`. The helper does not share its signal handlers or
+    // its signal mask with the host.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         action.sa_sigaction = do_nothing as extern "C" fn(c_int) as usize;

@@ -9,7 +9,8 @@ use super::tracer::TracerConfig;
 #[derive(Debug)]
 pub(crate) struct BrokerLink {
     pub(crate) filter: Filter,
-    /// A socket connected to the broker's thread. Its descriptor number is greater than 2.
+    /// A socket connected to the broker's thread. Its descriptor number is greater than 2, so
+    /// setting up the standard streams does not overwrite it.
     pub(crate) socket: RawFd,
     pub(crate) tracer: TracerConfig,
 }

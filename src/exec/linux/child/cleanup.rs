@@ -25,8 +25,8 @@ pub(crate) struct TempDir {
 pub(crate) enum DirKind {
     /// The command's `TMPDIR`.
     Temp,
-    /// The `TMPDIR` of a command that ran as another user. That user's other processes may be
-    /// changing the directory during clean-up.
+    /// The `TMPDIR` of a command that ran as another user. That user's other processes may replace
+    /// entries with symlinks during clean-up, so clean-up must use no call that follows one.
     OthersTemp,
     Cgroup,
     /// A directory created only to be mounted on. Every command that mounts on it holds a shared
@@ -75,8 +75,8 @@ impl Drop for TempDir {
     }
 }
 
-/// Empties a tree of any depth with two descriptors and no heap: instead of descending, it moves
-/// the directories of the second level up to the first.
+/// Removes everything in the directory `top`, at any depth, with two descriptors and no heap.
+/// Instead of recursing, it moves each non-empty `top/a/b` up into `top`, and repeats.
 fn empty(top: RawFd, kind: DirKind) {
     let mut serial = 0_u64;
     loop {

@@ -17,8 +17,8 @@ pub(crate) struct ExecConfig {
     pub(crate) confinement: Confinement,
     pub(crate) broker: Option<BrokerLink>,
     /// Standard input, output and error. `None` selects `/dev/null` in the new root. The host's
-    /// `/dev/null` is on a writable mount, through which a command that runs as root could change
-    /// the device's mode.
+    /// `/dev/null` is not used, because it is on a writable mount, where a command that runs as
+    /// root could change the device's mode with `fchmod`.
     pub(crate) streams: [Option<RawFd>; 3],
     pub(crate) terminal: Option<RawFd>,
     /// The open `cgroup.procs` file of the cgroup to join.
@@ -45,7 +45,8 @@ impl ExecConfig {
     /// end of a dry run.
     ///
     /// On the socket `sync`, the keeper sends an [`Attachment`] if there is a broker, and then a
-    /// byte when the program may start. `sync` stays open while this process runs on the host's
+    /// byte when the program may start. `sync` must stay open until `execve` or exit closes it,
+    /// because the keeper takes end-of-file to mean that this process has stopped using the host's
     /// memory.
     pub(crate) fn run(&self, keeper: c_int, sync: RawFd) -> Result<(), SetupFailure> {
         die_with(keeper)?;

@@ -28,7 +28,8 @@ pub(crate) const NATIVE: u32 = if cfg!(target_arch = "x86_64") { 0xc000_003e } e
 #[derive(Debug)]
 pub(crate) struct Filter {
     pub(crate) program: HostBox<[Instruction]>,
-    /// The instructions whose operand is filled in at installation.
+    /// The index of each instruction in `program` whose operand depends on the keeper's process id,
+    /// with the value to store there. `set_keeper` fills them in before the filter is installed.
     pub(crate) placeholders: HostBox<[(usize, Value)]>,
 }
 

@@ -21,7 +21,8 @@ use crate::exec::linux::HostBox;
 pub(crate) struct HolderConfig {
     pub(crate) ids: IdMaps,
     pub(crate) makes_network: bool,
-    /// Creates sockets in the holder's network namespace for the host.
+    /// The connection on which the host asks the holder to create sockets in the holder's network
+    /// namespace.
     pub(crate) gateway: Option<GatewayLink>,
     pub(crate) overlays: HostBox<[OverlayMount]>,
     pub(crate) confinement: Option<KeeperConfinement>,
@@ -34,7 +35,8 @@ pub(crate) struct OverlayMount {
     pub(crate) lower: HostBox<CStr>,
     /// The device and inode that `lower` must lead to.
     pub(crate) identity: (u64, u64),
-    /// The mount options, in which the lower directory is `.`.
+    /// The overlayfs mount options. They name the lower directory as `.`, so it must be the working
+    /// directory during the `mount` call.
     pub(crate) options: HostBox<CStr>,
 }
 
@@ -43,7 +45,8 @@ pub(crate) struct OverlayMount {
 pub(crate) struct HolderState {
     pub(crate) config: HolderConfig,
     /// A socket connected to the host. The holder sends a byte once it is ready. The socket becomes
-    /// readable if the host exits or calls `execve`. A living host ends the holder with `SIGKILL`.
+    /// readable only if the host exits or calls `execve`. To end the holder normally, the host
+    /// sends `SIGKILL` instead.
     pub(crate) control: RawFd,
     /// A pidfd of the host, to detect its death.
     pub(crate) host: RawFd,
@@ -53,7 +56,8 @@ pub(crate) struct HolderState {
 }
 
 pub(crate) extern "C" fn main(holder: *mut c_void) -> c_int {
-    // SAFETY: the host keeps the state until it has reaped this process, or forever if it dies.
+    // SAFETY: the host frees the `HolderState` only after it has reaped this process. If the host
+    // dies first, the shared memory stays mapped and is never freed.
     let holder = unsafe { &*holder.cast::<HolderState>() };
     match holder.prepare() {
         Ok(()) => holder.serve(),

@@ -13,7 +13,8 @@ pub(crate) const MAP_IDS: &str = "map the user into a user namespace";
 pub(crate) enum IdMaps {
     /// The process maps its own user and group with these lines.
     Own { user: HostBox<str>, group: HostBox<str> },
-    /// The host writes the maps, because they include another user. It then sends a zero byte.
+    /// The host writes the maps, because a process cannot map another user's ids for itself. The
+    /// host then sends a zero byte on the control socket to report success.
     ByHost,
     /// The process has no new user namespace.
     Inherited,

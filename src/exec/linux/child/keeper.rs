@@ -35,13 +35,15 @@ pub(crate) struct KeeperConfig {
     pub(crate) confinement: Option<KeeperConfinement>,
     /// The sandbox's root.
     pub(crate) root: Option<RawFd>,
-    /// The root's host path, if the keeper starts in another mount namespace than the host's. The
-    /// descriptor `root` may then belong to a mount that this namespace lacks.
+    /// The host path of `root`, if the keeper starts in a mount namespace other than the host's.
+    /// The keeper then opens the directory by this path, because the descriptor `root` may refer to
+    /// a mount that is not in the keeper's namespace.
     pub(crate) root_path: Option<HostBox<CStr>>,
     /// In a session, a socket that becomes readable when the session ends. Until then, the keeper
     /// does not kill the processes that outlive the command's main process.
     pub(crate) session: Option<RawFd>,
-    /// Creates sockets for the host. Present only if the command has its own network namespace.
+    /// The connection on which the host asks the keeper to create sockets in the command's network
+    /// namespace. Present only if the command has its own network namespace.
     pub(crate) gateway: Option<GatewayLink>,
     pub(crate) child: ExecConfig,
     /// When the command times out, in the nanoseconds of [`sys::clock_monotonic`].
@@ -86,7 +88,8 @@ pub(crate) struct Keeper {
 }
 
 pub(crate) extern "C" fn main(keeper: *mut c_void) -> c_int {
-    // SAFETY: the host keeps the `Keeper` until it has reaped this process, or forever if it dies.
+    // SAFETY: the host frees the `Keeper` only after it has reaped this process. If the host dies
+    // first, the shared memory stays mapped and is never freed.
     let keeper = unsafe { &*keeper.cast::<Keeper>() };
     if let Err(failure) = keeper.prepare().and_then(|tree| keeper.supervise(&tree)) {
         keeper.report.failure.set(failure);
@@ -125,8 +128,9 @@ impl Keeper {
         let [kept, _] = &self.kept;
         detach_from_host(kept, c"command-keeper")?;
         let network = self.config.namespaces.as_ref().and_then(|wanted| wanted.network.as_ref());
-        // SAFETY: a keeper that makes its own network namespace is pid 1, and the child starts
-        // using this stack only after `join`.
+        // SAFETY: a keeper that creates a network namespace is pid 1, as `begin` requires. The
+        // helper can borrow `child_stack`, because the keeper's child starts only after `join` has
+        // returned.
         let helper = network.map(|network| unsafe { network.begin(self.child_stack) });
         let helper = helper.transpose().at(MAKE_NETWORK)?;
         sys::reset_signals().at("reset the signal handlers")?;
@@ -205,9 +209,10 @@ impl Keeper {
         let (main, stack_top) = (child_main, self.child_stack);
         let argument = (&raw const argument).cast();
         let request = VforkRequest { main, argument, stack_top, result: 0.into() };
-        // SAFETY: signals have been blocked since before this process began, and the host's thread
-        // is waiting to hear of the start. `argument` stays valid, since nothing below returns
-        // while the child uses it, and `request` is dropped after the helper.
+        // SAFETY: this process has had all signals blocked since its `clone`, and the host thread
+        // that launched it is still waiting for the command to start. `argument` stays valid,
+        // because this function does not return while the child uses it. `request` is dropped after
+        // `_helper`.
         let (child, _helper) = unsafe {
             if self.config.child.cgroup.is_some() {
                 request.spawn(self.helper_stack).map(|(child, helper)| (child, Some(helper)))
@@ -295,7 +300,7 @@ impl Keeper {
         Some(Duration::from_nanos(left))
     }
 
-    /// Runs the command, and returns when its whole tree is gone.
+    /// Runs the command, and returns when all of its processes have ended.
     fn supervise(&self, tree: &ProcessTree) -> Result<(), SetupFailure> {
         let link = self.config.child.broker.as_ref();
         let mut tracer = link.map(|link| Tracer::new(&link.tracer, &link.filter));
@@ -415,8 +420,9 @@ impl Keeper {
     }
 
     fn host_is_gone(&self) -> bool {
-        // The host's end of the socket closes early only if the host exits or calls `execve`. The
-        // pidfd does not report an `execve`.
+        // While the keeper runs, the host's end of `control` closes only if the host exits or calls
+        // `execve`. Check both `control` and the pidfd, because the pidfd does not report an
+        // `execve`.
         sys::send_byte(self.control, 0) == Err(RawErrno(libc::EPIPE))
             || sys::ppoll([self.host], Some(Duration::ZERO)) == Ok([true])
     }

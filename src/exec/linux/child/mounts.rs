@@ -36,8 +36,9 @@ pub(crate) enum MountAction {
     Mount(Filesystem),
     /// Mounts a copy of the source and of the mounts beneath it.
     Bind(MountSource, BindAttributes),
-    /// Mounts a read-only copy of `mask`, or else of the entry itself, on an entry that other
-    /// processes may be renaming. Fails with `ESTALE` unless the entry matches `expected`.
+    /// Covers the entry at the step's path with a read-only bind mount. The mount's source is the
+    /// path `mask`, or the entry itself if `mask` is `None`. Other processes may be renaming the
+    /// entry, so the step fails with `ESTALE` unless the entry matches `expected`.
     BindReadOnly {
         mask: Option<HostBox<CStr>>,
         expected: Expected,
@@ -73,8 +74,9 @@ pub(crate) enum Filesystem {
 
 #[derive(Debug)]
 pub(crate) enum MountSource {
-    /// The sandbox's root. The working directory is the one handle that the kernel carries over
-    /// into a new mount namespace.
+    /// The sandbox's root, which is the keeper's working directory. A descriptor would not work
+    /// here: `unshare` moves the working directory into the new mount namespace, but leaves open
+    /// descriptors on the old namespace's mounts.
     WorkingDirectory,
     /// A host path, and the device and inode that it must still lead to.
     Host(HostBox<CStr>, Option<(u64, u64)>),
@@ -123,8 +125,9 @@ impl MountStep {
         cached_parent: &mut Option<(&'s CStr, Fd)>,
         ruleset: &Ruleset,
     ) -> sys::Result {
-        // Consecutive steps with the same parent directory change only its entries, so they can
-        // share one descriptor for it.
+        // Reuse the previous step's descriptor if this step has the same parent directory. A step
+        // changes only an entry of its parent, so the descriptor still refers to the right
+        // directory.
         cached_parent.take_if(|(path, _)| *path != &*self.parent);
         let mut parent = || match cached_parent {
             Some((_, open)) => Ok(open.raw()),
@@ -151,7 +154,8 @@ impl MountStep {
             MountAction::Link(target) => sys::symlinkat(target, parent()?, &self.name),
             MountAction::BindReadOnly { mask, expected } => {
                 match self.bind_read_only(root, mask.as_deref(), *expected) {
-                    // The entry is gone, or is no longer of the mask's file type.
+                    // These errors mean that the entry has been removed, or replaced by one of
+                    // another file type, since the host planned this step.
                     Err(RawErrno(
                         libc::ENOENT | libc::ENOTDIR | libc::ELOOP | libc::EINVAL | libc::EXDEV,
                     )) => {
@@ -285,8 +289,9 @@ impl Filesystem {
             Self::Skeleton => (c"tmpfs", c"mode", c"755", NO_DEVICES),
             Self::Scratch => (c"tmpfs", c"mode", c"700", NO_DEVICES),
             Self::Devpts => (c"devpts", c"ptmxmode", c"666", NO_EXECUTION),
-            // `hidepid` hides the keeper, whose command line is the host's. The mount is read-only
-            // because a command that runs as root owns the files of `/proc/sys`.
+            // `hidepid` hides the keeper, whose `cmdline` would reveal the host's command line. The
+            // mount is read-only because a command that runs as root could otherwise write to the
+            // files in `/proc/sys`.
             Self::Proc => {
                 (c"proc", c"hidepid", c"ptraceable", READ_ONLY | NO_DEVICES | NO_EXECUTION)
             }
@@ -295,7 +300,7 @@ impl Filesystem {
         // Limit a scratch tmpfs to 25% of the machine's memory. At the kernel's default of 50%,
         // `/tmp` and `/dev/shm` together could take all of it.
         let size = matches!(self, Self::Scratch).then_some((c"size", c"25%"));
-        // SAFETY: every pointer is a C string, or null where the command takes none.
+        // SAFETY: every pointer is a C string, or null where the `fsconfig` operation takes none.
         unsafe {
             let context = Fd::adopt(syscall!(SYS_fsopen, kind.as_ptr(), CLOSE_ON_EXEC)?);
             for (name, value) in [(option, value)].into_iter().chain(size) {

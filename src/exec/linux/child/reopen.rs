@@ -26,8 +26,8 @@ impl ReadOnlyStream {
     pub(crate) fn reopen(&self) -> sys::Result<Reopened> {
         let start = sys::tell(self.fd)?;
         let original = sys::dup_cloexec(self.fd)?;
-        // Put the mount at `fd` so that it can be reopened through `self.link`. The keeper cannot
-        // format the `/proc` path of another descriptor number.
+        // Put the mount at descriptor number `fd`, so that `self.link` (the `/proc` path for `fd`)
+        // reopens it. The host has prepared only that path, and the keeper cannot allocate another.
         sys::dup3(mounts::read_only_copy(&self.path, self.identity)?.raw(), self.fd)?;
         let copy = sys::openat(libc::AT_FDCWD, &self.link, libc::O_RDONLY, 0)?;
         sys::lseek(copy.raw(), start)?;

@@ -14,11 +14,12 @@ pub(crate) struct KeeperReport {
     /// Set when a session's command has exited but left background processes, which the keeper goes
     /// on supervising.
     pub(crate) lingers: SetOnce<()>,
-    /// The keeper has removed the temporary directory and the cgroup, so the host has nothing slow
-    /// left to do.
+    /// Set once the keeper has removed the temporary directory and the cgroup. The host can then
+    /// release the command without blocking on that removal.
     pub(crate) cleaned_up: SetOnce<()>,
-    /// The keeper sets this just before it exits. If the keeper is killed earlier, processes that
-    /// it started may still be using the host's memory.
+    /// The keeper sets this just before it exits. If the keeper ends without setting it, processes
+    /// that it started may still be using the memory that they share with the host, so the host
+    /// must not free that memory.
     pub(crate) finished: SetOnce<()>,
 }
 

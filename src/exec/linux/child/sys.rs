@@ -31,7 +31,7 @@ pub(crate) unsafe fn raw_syscall(number: c_long, arguments: &[usize]) -> Result<
             options(nostack),
         );
     }
-    // SAFETY: as above.
+    // SAFETY: this is the kernel's calling convention; the caller vouches for the call.
     #[cfg(target_arch = "aarch64")]
     unsafe {
         asm!(
@@ -282,7 +282,8 @@ const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
 /// Returns the first 32 bits of the effective capability set.
 pub(crate) fn capget() -> Result<u32> {
     let (mut header, mut sets) = ([CAPABILITY_VERSION_3, 0], [0_u32; 6]);
-    // SAFETY: version 3 takes a header of two words and two sets of three.
+    // SAFETY: `header` and `sets` have the layout that `_LINUX_CAPABILITY_VERSION_3` requires: two
+    // words, and two sets of three words.
     unsafe { syscall!(SYS_capget, header.as_mut_ptr(), sets.as_mut_ptr()) }?;
     let [effective, ..] = sets;
     Ok(effective)
@@ -292,7 +293,8 @@ pub(crate) fn capget() -> Result<u32> {
 /// and ambient sets.
 pub(crate) fn capset(effective: u32, permitted: u32) -> Result {
     let (mut header, sets) = ([CAPABILITY_VERSION_3, 0], [effective, permitted, 0, 0, 0, 0]);
-    // SAFETY: version 3 takes a header of two words and two sets of three.
+    // SAFETY: `header` and `sets` have the layout that `_LINUX_CAPABILITY_VERSION_3` requires: two
+    // words, and two sets of three words.
     unsafe { syscall!(SYS_capset, header.as_mut_ptr(), sets.as_ptr()) }.map(drop)
 }
 
@@ -377,7 +379,8 @@ pub(crate) fn signalfd(signal: c_int) -> Result<Fd> {
     unsafe { syscall!(SYS_signalfd4, -1_isize, &raw const set, 8, flags) }.map(Fd::adopt)
 }
 
-/// What to signal. Neither variant can become pid -1, which means every process.
+/// The process or process group to signal. `kill` refuses an id below 2, so that it can never call
+/// `kill(-1, ...)`, which would signal every process.
 #[derive(Clone, Copy)]
 pub(crate) enum KillTarget {
     Process(c_int),
@@ -409,7 +412,7 @@ pub(crate) fn getppid() -> c_int {
 /// report.
 pub(crate) fn wait4(pid: c_int, flags: c_int) -> Result<Option<(c_int, c_int)>> {
     let mut status: c_int = 0;
-    // SAFETY: the kernel writes one integer, and no usage is asked for.
+    // SAFETY: the kernel writes only `status`, since the `rusage` pointer is null.
     let pid = unsafe { syscall!(SYS_wait4, pid, &raw mut status, flags | libc::__WALL, 0) }?;
     Ok((pid != 0).then_some((pid as c_int, status)))
 }
@@ -446,7 +449,8 @@ pub(crate) fn take_stop(pid: c_int) -> Option<c_int> {
 }
 
 pub(crate) fn waitid(pid: c_int, flags: c_int) -> Result<libc::siginfo_t> {
-    // SAFETY: all zeros is a valid `siginfo_t`. The kernel writes one, and no usage is asked for.
+    // SAFETY: all zeros is a valid `siginfo_t`. The kernel writes only `info`, since the `rusage`
+    // pointer is null.
     unsafe {
         let mut info = core::mem::zeroed::<libc::siginfo_t>();
         syscall!(SYS_waitid, libc::P_PID, pid, &raw mut info, flags | libc::__WALL, 0).map(|_| info)
@@ -508,7 +512,7 @@ pub(crate) unsafe fn clone_vm<T>(
     id: *mut c_int,
 ) -> Result<c_int> {
     let stack = core::ptr::with_exposed_provenance_mut(stack_top);
-    // SAFETY: the caller's promises are those that `clone` needs.
+    // SAFETY: this function's safety requirements cover those of `clone`.
     unsafe {
         match libc::clone(main, stack, libc::CLONE_VM | flags, argument.cast_mut().cast(), id) {
             -1 => Err(RawErrno(*libc::__errno_location())),

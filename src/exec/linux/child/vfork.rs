@@ -1,8 +1,9 @@
 //! Starts a child that is to join a cgroup, through a helper that calls `vfork`.
 //!
-//! The OOM killer kills every process that shares its victim's memory, and the host shares the
-//! child's memory until `execve`. But the OOM killer never picks a child of `vfork`. The keeper
-//! cannot block in `vfork`, as it must enforce the timeout, so a short-lived helper blocks instead.
+//! The cgroup's memory limit can make the OOM killer pick the child. The OOM killer also kills
+//! every process that shares its victim's memory, which until `execve` includes the host. But it
+//! never picks a child of `vfork`. The keeper cannot block in `vfork`, as it must enforce the
+//! timeout, so a short-lived helper blocks instead.
 //!
 //! See `oom_badness` and `__oom_kill_process` in the kernel's `mm/oom_kill.c`.
 
@@ -12,7 +13,7 @@ use core::time::Duration;
 
 use super::sys::{self, KillTarget, RawErrno, clone_vm};
 
-/// A process to be started.
+/// The arguments with which the helper starts the keeper's child, and the result.
 pub(crate) struct VforkRequest {
     pub(crate) main: extern "C" fn(*mut c_void) -> c_int,
     pub(crate) argument: *const c_void,
@@ -44,8 +45,9 @@ impl VforkRequest {
                 0 if is_gone => return Err(RawErrno(libc::EINTR)),
                 0 => {
                     let _ = sys::ppoll([], Some(Duration::from_micros(50)));
-                    // This loop checks neither the timeout nor whether the host is alive, so resume
-                    // the helper in case a signal has stopped it.
+                    // Resume the helper in case a signal has stopped it. A stopped helper would
+                    // hang this loop, which checks neither the timeout nor whether the host is
+                    // alive.
                     let _ = sys::kill(KillTarget::Process(helper.0), libc::SIGCONT);
                 }
                 id @ 1.. => return Ok((id, helper)),

@@ -43,7 +43,8 @@ impl Decoder<'_> {
         [dir, path, how, size]: [u64; 4],
     ) -> Result<Option<(Action, Argument)>> {
         const OPENAT2_REGULAR: u64 = 1 << 32;
-        // Before Linux 6.2, Landlock would not refuse `O_RDONLY | O_TRUNC`.
+        // Before Linux 6.2, Landlock allows an `O_RDONLY | O_TRUNC` open to truncate a file, so
+        // leaving the call to the kernel is unsafe. `ENOSYS` makes programs fall back to `openat`.
         if !Abi::detect().is_ok_and(Abi::governs_truncation) {
             return Err(Errno::NOSYS);
         }
@@ -51,9 +52,9 @@ impl Decoder<'_> {
         let (flags, resolve) =
             (OFlags::from_bits_retain(raw_flags as u32), ResolveFlags::from_bits_retain(resolve));
         let creates = flags.contains(OFlags::CREATE) || flags.contains(OFlags::TMPFILE);
-        // Leave an `O_PATH` open to the kernel, because the broker cannot pass such a descriptor to
-        // the command. Do the same for a read-only open with `RESOLVE_*` flags, since no rule
-        // restricts reading.
+        // Leave an `O_PATH` open to the kernel, because `SECCOMP_IOCTL_NOTIF_ADDFD` cannot pass an
+        // `O_PATH` descriptor to the command. Also leave it a read-only open with `RESOLVE_*`
+        // flags, which needs no check because no rule restricts reading.
         let only_reads = !creates && Intent::of_open(flags) == Intent::Read;
         if flags.contains(OFlags::PATH) || (only_reads && !resolve.is_empty()) {
             return Ok(None);

@@ -1,4 +1,5 @@
-//! Telling the journals of checkpointed runs which paths the command changes.
+//! Reports the paths that a command changes to each `Journal`, which is the list of changed paths
+//! that is kept for a checkpoint.
 
 use std::path::PathBuf;
 
@@ -15,8 +16,10 @@ use crate::vfs::{InodeChange, path};
 
 impl BrokerLog {
     /// Tells the journals which files the command can write through its standard streams, since the
-    /// broker sees no call for those writes. Also sets `sees_every_change`, which requires rules:
-    /// only then does Landlock refuse a change that bypasses the broker.
+    /// broker sees no call for those writes.
+    ///
+    /// Also sets `sees_every_change`, which can be true only if `has_rules` is. Without rules,
+    /// Landlock lets the command make changes that the broker does not see.
     pub(in super::super) fn open_journals(self, has_rules: bool, streams: &[Handle<'_>]) -> Self {
         let note_streams = || {
             for stream in streams {

@@ -52,11 +52,12 @@ pub(super) struct Sockets {
     /// The command's allowed hosts and published ports. It is `Some` if `scope.checks_tcp()` is
     /// true.
     network: Option<Arc<Network>>,
-    /// The directories and files in which the command may reach a Unix socket.
+    /// The paths at or beneath which the command may connect or send to a Unix socket.
     reachable: Vec<PathBuf>,
     /// The command's temporary directories, which hold only its own sockets.
     private: Vec<PathBuf>,
-    /// The host paths that are mounted inside the directories in `private`.
+    /// The granted paths that lie inside a directory in `private`. A socket beneath one of them may
+    /// belong to the host, so it does not count as the command's own.
     inside_private: Vec<PathBuf>,
     /// The command's user ID.
     uid: u32,
@@ -72,12 +73,14 @@ pub(super) struct Sockets {
     in_session: bool,
 }
 
-/// The sockets of a command, or of all the commands in its session.
+/// A record of the ports and abstract Unix names that a command has bound, by which the broker
+/// tells the command's sockets from the host's. The commands of a session share one record, so that
+/// they can connect to each other.
 #[derive(Debug, Default)]
 pub(in crate::exec::linux) struct Loopback {
     /// Held while the broker binds a UDP socket or sends a datagram. To send, the broker briefly
-    /// binds a second socket to the sender's port, which a concurrent call would mistake for a
-    /// socket of the host.
+    /// binds a second socket to the sender's port. Without this lock, a concurrent call would
+    /// mistake that socket for one of the host's, and refuse to use the port.
     udp_turn: Mutex<()>,
     state: Mutex<OwnSockets>,
 }
@@ -89,8 +92,9 @@ struct OwnSockets {
     ports: HashMap<(tables::Transport, u16), VecDeque<tcp::BoundSocket>>,
     /// Each abstract name, with the inode number of the socket that was bound to it.
     abstract_names: VecDeque<(Vec<u8>, u64)>,
-    /// Copies of the IP sockets that are neither connected nor listening yet, by inode number. They
-    /// are kept only where `pidfd_getfd` is blocked.
+    /// The broker's duplicates of the command's IP sockets that are neither connected nor listening
+    /// yet, by inode number. They are kept only if `pidfd_getfd` is blocked, since the broker then
+    /// has no other way to call `bind` or `connect` on those sockets.
     kept: VecDeque<(u64, Arc<OwnedFd>)>,
 }
 

@@ -31,12 +31,13 @@ pub(in crate::exec::linux) enum UnixCheck {
     /// Landlock or the namespaces block those sockets. If the `outside-sockets` guarantee is
     /// waived, the sockets may stay reachable.
     Kernel,
-    /// The kernel and the broker share the check, because a rule may deny a socket. In a directory
-    /// with rules, Landlock lets the command reach only its own sockets, and the broker connects it
-    /// to the other allowed ones.
+    /// Landlock and the broker both check, because a rule may deny the path of a socket. In a
+    /// directory with rules, Landlock lets the command connect only to sockets that the command
+    /// created. The broker makes the `connect` to any other socket that the rules allow.
     Shared,
-    /// Landlock cannot tell sockets apart, so the broker makes every `connect`. The command may not
-    /// create a Unix datagram socket, since `sendmsg` on one takes an address.
+    /// This kernel's Landlock cannot restrict sockets by path, so the broker makes every `connect`.
+    /// The command may not create a Unix datagram socket, because `sendmsg` on one could send to
+    /// any path without a check.
     Broker,
     /// Neither Landlock nor a broker can check sockets, so the command may create only connected
     /// socket pairs.
@@ -110,8 +111,9 @@ pub(super) fn can_duplicate() -> bool {
     matches!(unsafe { syscall!(SYS_pidfd_getfd, -1_isize, 0, 0) }, Err(RawErrno(libc::EBADF)))
 }
 
-/// The options that a socket on the host's loopback may set. Some other options send packets, as
-/// joining a multicast group does, or change their route.
+/// The IP options that a command may set with `setsockopt` if it shares the host's loopback. The
+/// rest are refused, because some of them send packets (as joining a multicast group does) or
+/// change the route that packets take.
 const IP_OPTIONS: &[c_int] = &[
     libc::IP_BIND_ADDRESS_NO_PORT,
     libc::IP_FREEBIND,

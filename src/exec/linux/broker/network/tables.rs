@@ -30,8 +30,9 @@ impl super::Sockets {
         transport: Transport,
         port: u16,
     ) -> Result<Vec<SocketRow>> {
-        // `sock_diag` is much faster, but is optional in the kernel and sees only the host's
-        // network.
+        // Prefer `sock_diag`, which is much faster than reading `/proc/net`. Fall back to
+        // `/proc/net` if the kernel lacks `sock_diag`, or if the command has its own network
+        // namespace, which the broker's `sock_diag` query would not see.
         let listed =
             self.scope.shares_loopback.then(|| super::diag::bound_sockets(transport, port));
         listed.and_then(Result::ok).map_or_else(|| read_table(caller, transport, port), Ok)

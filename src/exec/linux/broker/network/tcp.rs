@@ -27,8 +27,8 @@ use super::worker::{SLICE, SocketCall, is_blocking, send_deadline, set_option};
 use crate::exec::linux::child::sys::syscall;
 use crate::exec::network::shared::{Arrival, HostAndPort, Network, lock_to_loopback, loopback};
 
-/// The most socket copies that the broker keeps where `pidfd_getfd` is blocked. Beyond this, it
-/// drops the oldest.
+/// The most duplicates of the command's sockets that the broker keeps in `OwnSockets::kept`, which
+/// is used if `pidfd_getfd` is blocked. Beyond this, the broker drops the oldest duplicate.
 const MAX_KEPT: usize = 256;
 
 /// The most sockets that are remembered for one port. `SO_REUSEPORT` lets several listen on it.
@@ -163,9 +163,10 @@ impl Sockets {
 }
 
 impl Server {
-    /// Handles `listen`. The kernel executes the call, so that a Unix socket gets the caller's
-    /// credentials. That is safe for any TCP socket, since each is tied to `lo`. An unbound TCP
-    /// socket is first bound to a port, so that the broker can record the port.
+    /// Handles `listen`. The kernel executes the call, so that the clients of a Unix socket see the
+    /// caller's credentials in `SO_PEERCRED`. That cannot expose a TCP socket to the network, since
+    /// each is tied to the interface `lo`. The broker first binds an unbound TCP socket to a port,
+    /// so that it can record the port as the command's.
     pub(super) fn listen(&self, notification: &Notification) -> Result<CallReply> {
         self.in_worker(notification, |call| {
             let Some(socket) = call.socket()? else { return Ok(CallReply::Continue) };
@@ -218,7 +219,9 @@ impl SocketCall<'_> {
             return Err(Errno::ADDRNOTAVAIL);
         }
         if port != 0 {
-            // The command may have closed a socket whose kept copy still holds the port.
+            // Drop the broker's duplicates of earlier sockets on this port. The command may have
+            // closed such a socket, and the duplicate would then make this `bind` fail with
+            // `EADDRINUSE`.
             self.sockets.release(|kept| {
                 local_address(kept).is_ok_and(|it| it.port() == port)
                     && is_stream(kept) == is_stream(&socket)
@@ -287,8 +290,8 @@ impl SocketCall<'_> {
             // Connect a UDP socket to the address that the caller passed. Its datagrams cannot
             // leave the command's network namespace.
             _ if !is_stream && self.sockets.scope.has_own_network => self.connect(&socket, &wanted),
-            // On the host's loopback, a UDP socket is shut down for writing, and only the broker's
-            // `sendto` can send for it.
+            // Refuse to connect a UDP socket on the host's loopback. The socket is shut down for
+            // writing, so it can send only through a `sendto` that the broker performs.
             _ if !is_stream => Err(Errno::ACCESS),
             _ if getpeername(&*socket).is_ok() => self.connect(&socket, &closed),
             Route::Closed if wanted.ip() == Ipv6Addr::LOCALHOST => {

@@ -98,8 +98,10 @@ impl Handler<'_> {
         {
             return Ok(continue_waiting(self.notification, self.caller));
         }
-        // The peer sees the broker's effective user as the client. Refuse an outside socket if that
-        // user is not the command's, as when a root host runs the command as another user.
+        // If the broker makes the call, the server sees the broker's effective user in
+        // `SO_PEERCRED`. If that is not the command's user, as when a root host runs the command as
+        // another user, allow only the command's own sockets. Otherwise the command could pose as
+        // root.
         let has_own_identity = rustix::process::geteuid().as_raw() == sockets.uid;
         if !(is_own || (is_in(&sockets.reachable) && has_own_identity)) {
             return Err(Errno::ACCESS.into());
@@ -129,8 +131,8 @@ impl SocketCall<'_> {
     fn on_socket_or_twin(&self, act: impl FnOnce(&OwnedFd) -> Result<()>) -> Result<CallReply> {
         match self.socket()? {
             Some(socket) => act(&socket).map(|()| CallReply::Done),
-            // A socket that the broker created would be in the host's network namespace, not the
-            // command's.
+            // Refuse instead of creating a twin. The broker would create it in the host's network
+            // namespace, which would let the command out of its own.
             None if self.sockets.scope.has_own_network => Err(Errno::ACCESS),
             None => {
                 let (twin, _) = twin_of(self.caller, self.fd())?;
@@ -154,8 +156,9 @@ impl SocketCall<'_> {
         })
     }
 
-    /// Handles a `bind` to an address of any other family, and allows it only on a netlink socket.
-    /// A TCP socket would treat some other families as `0.0.0.0`.
+    /// Handles a `bind` that no other handler takes, such as one whose address is neither IP nor
+    /// Unix. It is allowed only on a netlink socket, because a TCP socket would treat an
+    /// `AF_UNSPEC` address as `0.0.0.0`.
     pub(super) fn bind_other(&self, address: &Address) -> Result<CallReply> {
         let socket = self.socket()?.ok_or(Errno::ACCESS)?;
         if socket_domain(&*socket)? != AddressFamily::NETLINK {

@@ -32,7 +32,8 @@ const MAX_WORKERS: usize = 256;
 /// How long a blocked call waits between checks for a pending signal.
 pub(super) const SLICE: Duration = Duration::from_millis(10);
 
-/// The workers' copies of the broker's descriptors, since a worker can outlast the broker.
+/// Duplicates of the broker's seccomp listener and `/proc` descriptor, for the worker threads. A
+/// worker needs its own because it can still be running after the broker has stopped.
 pub(super) struct Link {
     listener: Listener,
     host_proc: OwnedFd,
@@ -213,7 +214,8 @@ pub(super) fn continue_waiting(notification: &Notification, caller: Caller<'_>) 
 /// `setsockopt`, for the options that rustix lacks.
 pub(super) fn set_option<T>(socket: RawFd, level: c_int, name: c_int, value: &T) -> Result<()> {
     let (len, value) = (size_of::<T>(), std::ptr::from_ref(value));
-    // SAFETY: the kernel only reads, and fails with `EFAULT` on a bad pointer inside `value`.
+    // SAFETY: the kernel only reads `value`. If `value` contains an invalid pointer, the call fails
+    // with `EFAULT`.
     let result = unsafe { syscall!(SYS_setsockopt, socket, level, name, value, len) };
     result.map(drop).map_err(|errno| Errno::from_raw_os_error(errno.0))
 }

@@ -1,8 +1,9 @@
 //! Restarting interrupted calls on AArch64.
 //!
-//! Before a signal-delivery-stop, the kernel has already moved `pc` back to the `svc` instruction.
-//! If the handler lacks `SA_RESTART` and `pc` is unchanged after the stop, the kernel undoes that
-//! and fails the call with `EINTR`. See `do_signal` in arch/arm64/kernel/signal.c.
+//! When a signal interrupts a call, the kernel moves `pc` back to the `svc` instruction before the
+//! signal-delivery-stop, ready to restart the call. If the handler lacks `SA_RESTART` and the
+//! tracer has not changed `pc`, the kernel then moves `pc` forward again and fails the call with
+//! `EINTR`. See `do_signal` in arch/arm64/kernel/signal.c.
 //!
 //! So the keeper postpones the signal by blocking it, which puts it back in its queue. When the
 //! thread enters the call again, the keeper unblocks the signal, skips the call and moves `pc`
@@ -88,7 +89,8 @@ impl Restarts {
                 registers.pc = registers.pc.wrapping_sub(4);
                 tracee.set_registers(NT_PRSTATUS, &registers);
             }
-            // Another thread has taken the signal.
+            // The thread has reached a system call without receiving the postponed signal, so
+            // another thread has taken that signal.
             Phase::Rewound => self.forget(tracee),
         }
     }

@@ -33,7 +33,8 @@ impl Disposition {
 
 /// The fields `sigignore` and `sigcatch` of proc_pid_stat(5).
 fn ignored_and_caught(thread: c_int) -> Option<[u64; 2]> {
-    // procfs rejects leading zeros, so the unused digits become slashes.
+    // Write the thread id into the fixed-size path from right to left. procfs rejects leading
+    // zeros, so pad with slashes instead, as in `/proc///////1234/stat`.
     let mut path = *b"/proc/0000000000/stat\0";
     let mut rest = thread as u32;
     for digit in path.get_mut(6..16)?.iter_mut().rev() {

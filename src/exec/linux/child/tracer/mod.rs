@@ -139,7 +139,8 @@ impl<'a> Tracer<'a> {
         }
         if stop == TraceeStop::Exec {
             // If a thread other than the leader called `execve`, that thread now has the leader's
-            // id, and `wait4` reports no exit. So forget the state of both ids.
+            // id, and `wait4` never reports an exit for its former id. So forget the state of both
+            // ids.
             self.restarts.forget(tracee);
             let former = tracee.event_message().map(|id| Tracee(id as c_int));
             former.into_iter().filter(|former| *former != tracee).for_each(|it| self.forget(it));
@@ -154,8 +155,9 @@ impl<'a> Tracer<'a> {
                         return false;
                     }
                     let really_waits = waits.holds(thread, call);
-                    // Running the handler ends the wait. Remove the record of the wait, because the
-                    // thread's next call may have the same registers and be mistaken for it.
+                    // The signal's handler will end the blocking call, so remove the call from
+                    // `waits`. Otherwise the thread's next call, if it has the same registers,
+                    // would be mistaken for a blocking one.
                     if really_waits && Disposition::of(thread, signal) == Disposition::Caught {
                         waits.forget(thread);
                     }

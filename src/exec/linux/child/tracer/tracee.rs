@@ -88,7 +88,8 @@ impl Tracee {
         self.read_word(libc::PTRACE_GETEVENTMSG as _, 0)
     }
 
-    /// Makes a request that yields 8 bytes.
+    /// Makes the ptrace request `request`, which must write at most 8 bytes, and returns those
+    /// bytes.
     pub(super) fn read_word(self, request: usize, address: usize) -> sys::Result<u64> {
         let mut word = 0_u64;
         // SAFETY: the callers' requests write at most 8 bytes.

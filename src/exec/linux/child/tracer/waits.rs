@@ -1,9 +1,9 @@
 //! Records the brokered calls that would block even without the broker, such as an `open` of a
 //! FIFO.
 //!
-//! A signal must interrupt such a call as it does without the broker. The registers of a stopped
-//! thread look the same whether its call waited for the broker or for a peer. So the broker notes
-//! the second case here, in memory that it shares with the keeper.
+//! A signal must interrupt such a call, as it does without the broker, while other brokered calls
+//! are restarted. The keeper cannot tell the two kinds apart from a stopped thread's registers. So
+//! the broker records the blocking calls here, in memory that it shares with the keeper.
 
 use core::ffi::c_int;
 use core::sync::atomic::Ordering::SeqCst;

@@ -20,9 +20,10 @@ use super::tracee::Tracee;
 use super::waits::SystemCall;
 
 const EINTR: i64 = -4;
-/// Repeat the call, unless a handler without `SA_RESTART` runs.
+/// With this result in `rax`, the kernel restarts the call unless a signal handler without
+/// `SA_RESTART` runs.
 const ERESTARTSYS: i64 = -512;
-/// Repeat the call, whichever handler runs.
+/// With this result in `rax`, the kernel restarts the call after any signal handler.
 const ERESTARTNOINTR: i64 = -513;
 
 /// The size of the `syscall` instruction, in bytes.
@@ -35,7 +36,8 @@ const MAX_REPEATS: u32 = 128;
 /// A call that an ignored signal has interrupted.
 #[derive(Clone, Copy)]
 struct Repeat {
-    /// The registers to restore if the call is not repeated again, with the result so far in `rax`.
+    /// The registers to restore when the keeper stops repeating the call. `rax` holds the result so
+    /// far: `EINTR`, or the total number of bytes transferred.
     interrupted: user_regs_struct,
     /// When `epoll_wait` times out, by [`sys::clock_monotonic`]. The kernel does not say when the
     /// call began, so this counts from the first interruption.
