@@ -69,7 +69,9 @@ fn serve(listener: &OwnedFd) {
                 continue;
             }
             let id = call.id;
-            if i64::from(call.data.nr) != libc::SYS_openat {
+            // `SECCOMP_IOCTL_NOTIF_ADDFD` cannot pass an `O_PATH` descriptor.
+            let is_path_only = call.data.args[2] & libc::O_PATH as u64 != 0;
+            if i64::from(call.data.nr) != libc::SYS_openat || is_path_only {
                 let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32;
                 let mut reply = libc::seccomp_notif_resp { id, val: 0, error: 0, flags };
                 libc::ioctl(listener.as_raw_fd(), SEND as _, &mut reply);

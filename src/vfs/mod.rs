@@ -13,23 +13,25 @@
 //! check has passed.
 //!
 //! A descriptor leaves `vfs` in these ways:
-//! 1. `export` lends a mount's root directory to the command launcher, which must pass a
+//! 1. `Mount::export` lends a mount's root directory to the command launcher, which must pass a
 //!    `LauncherKey`.
-//! 2. `ops::command` gives the broker a descriptor that is open for the access that was checked:
-//!    `open_for_command`, `Pinned::open`, `Pinned::create_unnamed` and `Pinned::prepare_open`.
-//! 3. `ops::command` lends the broker a descriptor that allows more than was checked, and trusts
-//!    the broker to use it for one system call only: `Pinned::proc_link`,
-//!    `PreparedOpen::descriptor_number`, and the callback of `bind_with`.
+//! 2. `open_for_command`, `Pinned::open`, `Pinned::create_unnamed` and `PreparedOpen::open` give
+//!    the broker a descriptor that is open for the access that was checked. The broker must only
+//!    pass a directory's descriptor on to the command, whose lookups the kernel confines.
+//! 3. `Pinned::proc_link`, `PreparedOpen::descriptor_number` and the callback of `bind_with` lend
+//!    the broker more than was checked, and trust the broker to make only one system call.
 //! 4. `File::export` returns an open file's descriptor, unless that would bypass a rule or a quota.
 //!    `File::export_stream` skips that check for a read-only file, and trusts the launcher to keep
 //!    the command from changing the file.
 //! 5. `ambient::path_of` borrows a mount's root directory, to find its path on the host.
+//! 6. `LockFile::file` lends the lock file in `/dev/shm`, which belongs to no sandbox.
 //!
 //! A backend handle hides its descriptor but checks no rule. Handles leave `vfs` in these ways:
-//! 1. `Vfs::replace_backends` in `layering` passes one to a backend that will wrap or copy it.
+//! 1. `Vfs::replace_backends` passes one to a backend that will wrap or copy it.
 //! 2. In a rename or a link, the source's backend gets the other directory as a `Destination`.
-//! 3. A `Guard` gets a `GuardedDir`, which can read any file and install a checked one.
-//! 4. `export` gives the launcher a `ScanDir`, which gives only names and metadata.
+//! 3. `Guard::review` and the callback of `Vfs::with_patterns_in_each_mount` get a `GuardedDir`,
+//!    which can read or replace any file of the mount.
+//! 4. `Mount::scan_dir` gives the launcher a `ScanDir`, which returns only names and metadata.
 //!
 //! The `lock` module documents the order in which locks must be taken.
 

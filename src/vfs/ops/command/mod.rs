@@ -16,6 +16,7 @@ use rustix::fs::{self as sys, Stat};
 pub(crate) use self::create::Umask;
 pub(crate) use self::open::{OpenHow, OpenLimits, OpenOutcome};
 pub(crate) use self::pinned::{InodeChange, Intent, Pinned};
+use super::hard_links::expect_in_upper_layer;
 use super::rename::{Move, check_endings};
 use crate::error::{Cause, OsError};
 use crate::vfs::backend::Replace;
@@ -104,6 +105,7 @@ impl Context<'_> {
                 return Err(OsError::Invalid.into());
             }
             guard::exchange(&a, &b, || {
+                [&a, &b].into_iter().try_for_each(|end| expect_in_upper_layer(mounts, end))?;
                 let (there, back) = (Move::check(mounts, &a, &b)?, Move::check(mounts, &b, &a)?);
                 for (from, to) in [(&a, &b), (&b, &a)] {
                     check_endings(mounts, from, &to.without_slash(), Replace::Yes)?;
