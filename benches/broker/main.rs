@@ -1,7 +1,7 @@
 //! What the broker costs a command, against the unconfined command and against a bare broker.
 //! Needs cc, make, git and cargo.
 //!
-//! Groups: `launch`, `default`, `deny`, `landlock`, `branch`.
+//! Groups: `launch`, `default`, `floor`, `deny`, `landlock`, `branch`.
 
 #[cfg(target_os = "linux")]
 mod bare;
@@ -206,7 +206,9 @@ fn main() {
         for (work, goal) in builds.into_iter().chain(files) {
             measure(work, &ws, &default, Peer::Unconfined, goal);
         }
-        #[cfg(target_os = "linux")]
+    }
+    #[cfg(target_os = "linux")]
+    if wanted("floor") {
         measure(&TAR, &ws, &default, Peer::BareBroker, None);
     }
     if wanted("deny") {

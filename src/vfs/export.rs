@@ -1,7 +1,8 @@
 //! The parts of a handle that the command launcher needs.
 //!
 //! Code outside `vfs` that holds a mount's root directory is confined only by the kernel, and not
-//! by the policy check. So each method that exposes such a directory takes a [`LauncherKey`].
+//! by the policy check. So each method here that exposes such a directory takes
+//! a [`LauncherKey`].
 
 use std::collections::BTreeSet;
 use std::io;

@@ -9,8 +9,8 @@
 //! ```
 //!
 //! Rust's visibility rules enforce that order. Only `Vfs::run` and its variants create the
-//! `Context` that the operations need, and a `Dentry` keeps its backend handle private until a
-//! check has passed.
+//! `Context` that the operations need, and a `Dentry` lets no change reach its backend handle
+//! until a check has passed. Types such as `Dentry` and `Listing` keep their handles inside `vfs`.
 //!
 //! A descriptor leaves `vfs` in these ways:
 //! 1. `Mount::export` lends a mount's root directory to the command launcher, which must pass a
@@ -18,11 +18,12 @@
 //! 2. `open_for_command`, `Pinned::open`, `Pinned::create_unnamed` and `PreparedOpen::open` give
 //!    the broker a descriptor that is open for the access that was checked. The broker must only
 //!    pass a directory's descriptor on to the command, whose lookups the kernel confines.
+//!    `Pinned::outside_view` and `Pinned::stream` check nothing, and only wrap the broker's own.
 //! 3. `Pinned::proc_link`, `PreparedOpen::descriptor_number` and the callback of `bind_with` lend
 //!    the broker more than was checked, and trust the broker to make only one system call.
-//! 4. `File::export` returns an open file's descriptor, unless that would bypass a rule or a quota.
-//!    `File::export_stream` skips that check for a read-only file, and trusts the launcher to keep
-//!    the command from changing the file.
+//! 4. `File::export` returns an open file's descriptor, if the rules allow changing the file and
+//!    no quota applies. `File::export_stream` skips that check for a read-only file, and trusts the
+//!    launcher to keep the command from changing the file.
 //! 5. `ambient::path_of` borrows a mount's root directory, to find its path on the host.
 //! 6. `LockFile::file` lends the lock file in `/dev/shm`, which belongs to no sandbox.
 //!

@@ -45,8 +45,9 @@ mod tests {
     use crate::exec::linux::child::sys::{self, RawFd, syscall};
     use crate::exec::linux::temp_dirs::TempDirs;
 
-    /// An operation to try, which returns whether it succeeded. The arguments are a scratch
-    /// directory that holds `file` and `dir`, and the keeper's temporary directory inside it.
+    /// An operation to try, which returns whether it succeeded. The first argument is a scratch
+    /// directory with the entries `file` and `dir`. The second is the keeper's temporary directory,
+    /// which lies in that scratch directory too.
     type Attempt = fn(RawFd, &TempDir) -> bool;
 
     /// Makes the attempt in a fork, since confinement cannot be undone.

@@ -58,8 +58,9 @@ fn base_interpreter(top: &Path, sandbox: &Sandbox) -> Option<Vec<PathBuf>> {
             .iter()
             .any(|lib| entries(&prefix.join(lib)).any(|library| library.join("os.py").is_file()))
     })?;
-    // Grant `interpreter` too, unless it is in a system directory. That grant lets the command
-    // follow the chain of symlinks from `interpreter` to `real`.
+    // Grant `interpreter` too, unless it is in a system directory. `interpreter` may be a symlink
+    // outside `prefix`, and the launcher shows the command each symlink on a granted path. Without
+    // the grant, the environment's `bin/python` would be a dangling link.
     let own = (!interpreter.parent().is_some_and(is_on_system_path)).then_some(interpreter);
     Some(parts_of(prefix).filter(|_| !is_on_system_path(bin)).chain(own).collect())
 }

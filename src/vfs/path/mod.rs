@@ -109,8 +109,8 @@ pub(crate) fn has_dot_dot(path: &[u8]) -> bool {
 #[inline(always)]
 pub(crate) fn plain(path: &[u8]) -> Option<&[u8]> {
     let path = path.strip_prefix(b"./").unwrap_or(path);
-    // Most paths contain neither `/.` nor `//`. Test for those without branching, so that such
-    // paths need not be split into names.
+    // A path that contains neither `/.` nor `//` need not be split into names, and most paths are
+    // like that. The search for the two byte pairs has no early exit, so that it can be vectorized.
     let pairs = path.iter().zip(path.get(1..)?);
     let doubtful =
         pairs.fold(false, |any, (&a, &b)| any | ((a == b'/') & matches!(b, b'.' | b'/')));
