@@ -347,3 +347,33 @@ impl History {
         known.push(version);
     }
 }
+
+#[cfg(target_os = "linux")]
+impl History {
+    /// Whether each entry at and beneath `top` in the `upper` layer is the version that the branch
+    /// started from, and none has been applied.
+    pub(super) fn is_as_it_started(&self, upper: &Sandbox, top: &[u8]) -> Result<bool, Cause> {
+        let [nothing, found] = [Selection::empty(), select(&vec![(top.into(), Cover::Tree)])]
+            .map(|it| hash_tree(upper, &it).map_err(io::Error::from));
+        let set = ChangeSet::new(&nothing?, &found?);
+        Ok(set.nodes.iter().enumerate().skip(1).all(|(index, node)| {
+            let path = set.path(index);
+            let version = PathVersion::of(&set.sides[1], node.inos[1], upper, &path);
+            // git's commands keep changing the base's directories, whose origins may be unknown.
+            let known = self.versions.get(&*path::to_bytes(&path));
+            known.is_some_and(|known| *known == [version] || (known.is_empty() && version.is_dir()))
+        }))
+    }
+
+    /// Forgets the paths at and beneath `top`, which the branch no longer covers.
+    pub(super) fn forget(&mut self, top: &[u8]) {
+        self.versions.retain(|at, _| !path::is_within(at, top));
+        self.attributes.retain(|at, _| !path::is_within(at, top));
+        self.trees.retain(|at| !path::is_within(at, top));
+    }
+
+    /// Notes that the base had nothing at `at` when the branch started, whatever it has now.
+    pub(super) fn note_absent(&mut self, at: &[u8]) {
+        self.versions.entry(at.into()).or_insert(vec![PathVersion::Absent]);
+    }
+}

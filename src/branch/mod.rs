@@ -21,6 +21,8 @@
 //! # Ok::<(), beneath::Error>(())
 //! ```
 
+#[cfg(target_os = "linux")]
+mod git_state;
 mod history;
 mod location;
 #[cfg(target_os = "linux")]
@@ -238,7 +240,7 @@ impl Branch {
         let undone = std::cell::Cell::default();
         let choose = |set: &mut ChangeSet| {
             undone.set(history.judge(set, &touched, sides, is_named));
-            set.take_only(&paths)
+            crate::checkpoint::take_only(set, &paths)
         };
         let selection = review::with_context(&touched);
         let (result, set, saved) =
@@ -260,7 +262,7 @@ impl Branch {
             sides.map(|side| crate::checkpoint::merge::hash_tree(side, &selection));
         let mut set = ChangeSet::new(&live?, &theirs?);
         history.judge(&mut set, &touched, sides, is_named);
-        set.take_only(&paths).map_err(failed)?;
+        crate::checkpoint::take_only(&mut set, &paths).map_err(failed)?;
         Ok(set)
     }
 
@@ -284,7 +286,12 @@ impl Drop for Branch {
     /// Notes the base's version of each path that the branch has changed, while the base still has it.
     fn drop(&mut self) {
         if self.storage == Storage::Overlay && self.owner == std::process::id() {
-            let _ = self.dir.lock().map(|_turn| self.survey());
+            let Ok(_turn) = self.dir.lock() else { return };
+            #[cfg(target_os = "linux")]
+            if let Ok((_, touched)) = self.survey() {
+                git_state::copy_up_touched(&self.sandbox, &touched);
+            }
+            let _ = self.survey();
         }
     }
 }

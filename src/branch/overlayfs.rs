@@ -8,6 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::git_state;
 use super::history::{History, Touched};
 use super::location::BranchDir;
 use super::replacements::{ReplacementLog, Replacements};
@@ -45,7 +46,12 @@ pub(super) fn open(
     let log = Sandbox::new(dir.path()).and_then(|own| ReplacementLog::open(base, &own));
     let log = Sinks::typed(&Arc::new(log.map_err(io::Error::from)?));
     let vfs = base.vfs().with_root(root.into(), base.root().to_owned(), attachments);
-    Ok(base.with_vfs(vfs.with_sinks(&log)))
+    let overlay = base.with_vfs(vfs);
+    if users.is_empty() {
+        git_state::copy_up_at_root(&overlay);
+        survey(base, dir, history)?;
+    }
+    Ok(overlay.with_vfs(overlay.vfs().with_sinks(&log)))
 }
 
 fn mount(base: &Sandbox, dir: &BranchDir, history: &mut History) -> Result<Overlays, Cause> {
@@ -64,9 +70,9 @@ fn mount(base: &Sandbox, dir: &BranchDir, history: &mut History) -> Result<Overl
     // If the last user of the branch was killed, it did not note the base's versions of the paths
     // that it changed. Note them before the log and the mount time are reset.
     survey(base, dir, history)?;
-    Sandbox::new(dir.path())
-        .and_then(|own| ReplacementLog::clear(&own))
-        .map_err(io::Error::from)?;
+    let own = Sandbox::new(dir.path()).map_err(io::Error::from)?.no_symlinks();
+    let upper = ReplacementLog::clear(&own).and_then(|()| own.subdir(UPPER));
+    git_state::refresh(&base.no_symlinks(), &upper.map_err(io::Error::from)?, history)?;
     let (upper, work) = (dir.path().join(UPPER), dir.path().join(WORK));
     let overlays = Overlays::mount(OverlayDirs {
         lower: base.root().to_owned(),

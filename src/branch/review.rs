@@ -29,6 +29,12 @@ pub(super) fn with_context(touched: &Touched) -> Selection {
     let dirs = touched.iter().filter(|(_, cover)| *cover == Cover::Entry).map(|(dir, _)| &**dir);
     dirs.chain([&b""[..]])
         .for_each(|dir| selection.add_path(&path::append(dir, IGNORE_FILE), Cover::Entry));
+    // An undo of a commit must be able to tell whether the user has since changed these two files.
+    for (dir, _) in touched.iter().filter(|(dir, _)| path::split_last(dir).1 == b".git") {
+        for name in [&b"HEAD"[..], b"packed-refs"] {
+            selection.add_path(&path::append(dir, name), Cover::Entry);
+        }
+    }
     selection
 }
 

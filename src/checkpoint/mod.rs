@@ -56,7 +56,10 @@ pub use self::rollback::{Restored, Rollback, RollbackMode};
 pub use self::run::{Run, RunReport};
 use self::store::Store;
 #[cfg(feature = "branch")]
-pub(crate) use self::{git::staged, location::name_for};
+pub(crate) use self::{
+    git::{staged, take_only},
+    location::name_for,
+};
 use crate::snapshot::Diff;
 use crate::vfs::{TreeFailure, path};
 use crate::{Error, Operation, Result, Sandbox};

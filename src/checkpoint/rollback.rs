@@ -337,7 +337,10 @@ impl Checkpoints {
         let manifest = survey.scan(&Selection::all(), None)?;
         let (live, mut set) = (survey.snapshot(&manifest)?, set.reversed());
         let source = StoredFiles(store.lookup());
-        let git_conflicts = git::protect_later_work(self, &mut set, &live, ending, &source);
+        let applied = record.selection.as_ref().filter(|_| record.purpose == Purpose::Run);
+        let applied = applied.map(|digest| load_selection(store.lookup(), digest)).transpose()?;
+        let git_conflicts =
+            git::protect_later_work(self, &mut set, &live, (ending, applied.as_ref()), &source);
         let mut plan = ApplyPlan::new(&set, &live);
         let count = plan.changes.diff().len();
         if Times::for_whole(&live) == Times::Recorded && before.diff(&live).len() == count {

@@ -82,7 +82,19 @@ pub(crate) fn apply(args: &ApplyArgs) -> Result<ExitCode, Box<dyn Error>> {
         "conflict: these were changed both in the root and in the branch:",
         &quoted(done.conflicts()),
     );
-    say_list("skipped, as a rule, a guard or the system refuses them:", &quoted(done.skipped()));
+    say_list(
+        "skipped, as they are refused or would replace your own work:",
+        &quoted(done.skipped()),
+    );
+    if done
+        .skipped()
+        .iter()
+        .any(|path| path.ends_with(".git/index") || path.starts_with(".git/refs"))
+    {
+        say(
+            "hint: to get the branch's commits beside yours, run `git branch NAME` in it and apply . again",
+        );
+    }
     let (name, part) = (&args.branch, if done.is_complete() { "" } else { " in part" });
     match saved {
         _ if !done.conflicts().is_empty() => {

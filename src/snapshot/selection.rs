@@ -94,6 +94,12 @@ impl NamedPaths {
         selection
     }
 
+    /// Whether `dir`, or a path beneath it, was named.
+    #[cfg(feature = "branch")]
+    pub(crate) fn has_path_in(&self, dir: &[u8]) -> bool {
+        self.0.iter().any(|named| path::is_within(named, dir))
+    }
+
     /// Converts `paths`, which are relative to `root` or are absolute paths beneath it. Only the
     /// text is used and no symlink is followed, because the paths are also looked up in snapshots.
     pub(crate) fn new(root: &Path, paths: &[PathBuf]) -> Result<NamedPaths, TreeFailure> {

@@ -93,6 +93,12 @@ impl Vfs {
         }
     }
 
+    /// Returns a handle like this one that reports to no sink.
+    #[cfg(all(feature = "branch", target_os = "linux"))]
+    pub(crate) fn without_sinks(&self) -> Self {
+        Self { sinks: Sinks::default(), ..self.clone() }
+    }
+
     /// Returns a handle like this one that also reports to `sinks`.
     pub(crate) fn with_sinks(&self, sinks: &Sinks) -> Self {
         let mut joined = self.clone();

@@ -4,6 +4,7 @@
 
 mod apply;
 mod cli;
+mod git;
 #[path = "../support/host.rs"]
 mod host;
 mod properties;

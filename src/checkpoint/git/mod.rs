@@ -4,6 +4,8 @@
 //! the objects of an earlier one without changing them. So the paths in a git directory cannot be
 //! undone one by one.
 
+#[cfg(feature = "branch")]
+mod apply;
 mod index;
 mod shared_refs;
 
@@ -11,13 +13,15 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt;
 use std::path::PathBuf;
 
-#[cfg(feature = "branch")]
-pub(crate) use self::index::staged;
 pub use self::shared_refs::SharedRef;
 pub(super) use self::shared_refs::{SharedRefs, still_moved};
+#[cfg(feature = "branch")]
+pub(crate) use self::{apply::take_only, index::staged};
 use super::Checkpoints;
 use super::format::{Digest, Ending};
-use crate::snapshot::{ApplyPlan, ChangeKind, ChangeSet, Choice, Difference, Snapshot, Source};
+use crate::snapshot::{
+    ApplyPlan, ChangeKind, ChangeSet, Choice, Cover, Difference, Selection, Snapshot, Source,
+};
 use crate::vfs::path;
 
 const MAX_READ: usize = 64 << 20;
@@ -94,11 +98,13 @@ pub(super) fn staged_now(checkpoints: &Checkpoints, set: &ChangeSet) -> Vec<(Vec
 /// Adjusts `undo`, the change set from the end of a run back to its start, so that it does not
 /// damage git work that others have done. Returns the git directories whose changes cannot be
 /// undone, which the caller reports as conflicts.
+///
+/// If the run is the apply of a branch, `applied` has the paths that were recorded for it.
 pub(super) fn protect_later_work(
     checkpoints: &Checkpoints,
     undo: &mut ChangeSet,
     live: &Snapshot,
-    ending: &Ending,
+    (ending, applied): (&Ending, Option<&Selection>),
     source: &dyn Source,
 ) -> Vec<PathBuf> {
     let (changes, later) = (differing(undo), ChangeSet::new(&undo.sides[0], live));
@@ -106,13 +112,18 @@ pub(super) fn protect_later_work(
     // `by_others` has the parts that they changed during the run or after it.
     let [mut meanwhile, mut by_others] =
         [(); 2].map(|()| HashMap::<PathBuf, HashSet<GitPart>>::new());
-    for &(_, dir, part) in changes.iter().filter(|(node, ..)| undo.choices[*node] != Choice::Take) {
+    // No other process runs git in a branch, so the files that an apply wrote hold nobody else's work.
+    let is_others = |node: usize| applied.is_none() && undo.choices[node] != Choice::Take;
+    for &(_, dir, part) in changes.iter().filter(|(node, ..)| is_others(*node)) {
         meanwhile.entry(undo.path(dir)).or_default().insert(part);
     }
     by_others.clone_from(&meanwhile);
     let mut rewritten_indexes = HashSet::new();
+    let recorded = later.covers_in(applied.unwrap_or(&Selection::all()));
     for (node, dir, part) in differing(&later) {
-        let path = later.path(node);
+        // An entry that was not recorded may be new, and may need the run's objects.
+        let is_recorded = matches!(recorded[node], Some(Cover::Entry | Cover::Tree));
+        let (path, part) = (later.path(node), if is_recorded { part } else { GitPart::Other });
         let ended = ending.staged.iter().find(|(at, _)| **at == *path::to_bytes(&path));
         let is_refreshed = |(_, staged): &(_, Digest)| {
             checkpoints.read_live(&path).and_then(|it| index::staged(&it)) == Some(*staged)

@@ -113,7 +113,9 @@ impl RollbackFlags {
         let outcome = match subcommand {
             _ if self.dry_run => "that was a dry run, and nothing was changed".into(),
             Subcommand::Restore => format!("restored {name:?}{part}"),
-            Subcommand::Undo if done.changes().is_empty() => format!("undid nothing of {name:?}"),
+            Subcommand::Undo if done.changes().is_empty() => {
+                format!("undid nothing of {name:?}; to undo an earlier run, give its name")
+            }
             Subcommand::Undo => format!("undid {name:?}{part}"),
         };
         let back = done.saved().map(|saved| self.command(subcommand, saved.name()));
