@@ -79,10 +79,10 @@ fn the_hosts_accounts_and_home_are_out_of_reach() {
         || {
             let secret = std::env::home_dir().unwrap().join("secret");
             let scene = Scene::new();
-            assert!(unconfined(&scene.root, "cat ~/secret && grep -q ^daemon: /etc/passwd", &[]));
+            assert!(unconfined(&scene.root, "cat ~/secret && grep -q ^nobody: /etc/passwd", &[]));
             for tier in tiers() {
                 scene.shell(tier, r#"cat ~/secret || cat "$1""#).arg(&secret).is_denied();
-                scene.shell(tier, "grep -q ^daemon: /etc/passwd || : < /etc/shadow").is_denied();
+                scene.shell(tier, "grep -q ^nobody: /etc/passwd || : < /etc/shadow").is_denied();
             }
             if has(Tier::Namespaces) {
                 assert_eq!(scene.shell(Tier::Namespaces, "id -un").succeeds(), "sandbox");
