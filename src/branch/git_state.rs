@@ -12,7 +12,7 @@ use rustix::fs::{FileType, Mode};
 use super::history::{History, Touched};
 use crate::error::Cause;
 use crate::vfs::path;
-use crate::{FileTimes, Sandbox};
+use crate::{FileTimes, Sandbox, ambient};
 
 const GIT_DIR: &str = ".git";
 
@@ -23,11 +23,14 @@ pub(super) fn copy_up_at_root(overlay: &Sandbox) {
 
 /// Copies up the state of each other repository whose index is among the `touched` paths, such as a
 /// submodule. Finding those before they are used would take a walk of the tree.
-pub(super) fn copy_up_touched(overlay: &Sandbox, touched: &Touched) {
+/// Returns whether there was such a repository.
+pub(super) fn copy_up_touched(overlay: &Sandbox, touched: &Touched) -> bool {
     let files = touched.iter().map(|(at, _)| path::to_os(at));
-    for index in files.filter(|at| at.ends_with("index") && at.iter().any(|name| name == GIT_DIR)) {
-        index.parent().filter(|dir| *dir != GIT_DIR).inspect(|dir| copy_up(overlay, dir));
-    }
+    let indexes = files.filter(|at| at.ends_with("index") && at.iter().any(|name| name == GIT_DIR));
+    let git_dirs = indexes.filter_map(|index| Some(index.parent()?.to_owned()));
+    let git_dirs = Vec::from_iter(git_dirs.filter(|dir| dir != GIT_DIR));
+    git_dirs.iter().for_each(|dir| copy_up(overlay, dir));
+    !git_dirs.is_empty()
 }
 
 /// Copies the state in `git_dir` to the upper layer. A file that cannot be copied up is one that git
@@ -60,18 +63,11 @@ pub(super) fn refresh(base: &Sandbox, upper: &Sandbox, history: &mut History) ->
     {
         // The user's commit has made a loose ref, which would take the place of the packed one.
         history.note_absent(&path::to_bytes(&file));
-        file.parent()
-            .iter()
-            .try_for_each(|dir| upper.create_dir_all(dir))
-            .map_err(std::io::Error::from)?;
-        let whiteout = upper.root().join(file);
-        rustix::fs::mknodat(
-            rustix::fs::CWD,
-            whiteout,
-            FileType::CharacterDevice,
-            Mode::empty(),
-            0,
-        )?;
+        let (dir, name) = (file.parent().unwrap_or(&file), file.file_name().unwrap_or_default());
+        upper.create_dir_all(dir).map_err(std::io::Error::from)?;
+        let dir = ambient::open_root(upper.root())?.0.open_dir(dir)?;
+        // A character device with the number 0 is a whiteout, which hides the base's file.
+        rustix::fs::mknodat(&dir, name, FileType::CharacterDevice, Mode::empty(), 0)?;
     }
     Ok(())
 }
@@ -82,7 +78,7 @@ fn packed_head(upper: &Sandbox) -> Option<PathBuf> {
     let (head, packed) = (read("HEAD")?, read("packed-refs")?);
     let name = head.strip_prefix("ref: ")?.trim_end();
     let is_packed = packed.lines().any(|line| line.split_once(' ').is_some_and(|it| it.1 == name));
-    // A command may have written the name, and the whiteout is made by a host path.
+    // A command may have written `HEAD`, so accept only a plain path beneath `refs/heads`.
     let is_plain = name.starts_with("refs/heads/") && path::plain(name.as_bytes()).is_some();
     (is_packed && is_plain).then(|| Path::new(GIT_DIR).join(name))
 }

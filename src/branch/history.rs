@@ -58,6 +58,11 @@ pub(super) fn select(touched: &Touched) -> Selection {
     selection
 }
 
+/// Returns a change set that adds the entries of `tree` at `paths`, with each file's hash.
+fn as_additions(tree: &Sandbox, paths: &Touched) -> io::Result<ChangeSet> {
+    Ok(ChangeSet::new(&hash_tree(tree, &Selection::empty())?, &hash_tree(tree, &select(paths))?))
+}
+
 /// One state of a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum PathVersion {
@@ -202,9 +207,7 @@ impl History {
         if new.is_empty() {
             return Ok(false);
         }
-        let [nothing, found] = [Selection::empty(), select(&new)]
-            .map(|it| hash_tree(tree, &it).map_err(io::Error::from));
-        let set = ChangeSet::new(&nothing?, &found?);
+        let set = as_additions(tree, &new)?;
         for (index, node) in set.nodes.iter().enumerate().skip(1) {
             let path = set.path(index);
             let version = PathVersion::of(&set.sides[1], node.inos[1], tree, &path);
@@ -231,7 +234,7 @@ impl History {
         for (at, cover) in touched {
             let is_in_split = split.contains(path::split_last(at).0);
             if *cover == Cover::Entry && (self.trees.remove(at) || is_in_split) {
-                self.versions.entry(at.clone()).or_insert(vec![PathVersion::Absent]);
+                self.note_absent(at);
                 split.insert(at);
             } else if is_in_split {
                 self.trees.insert(at.clone());
@@ -353,9 +356,7 @@ impl History {
     /// Whether each entry at and beneath `top` in the `upper` layer is the version that the branch
     /// started from, and none has been applied.
     pub(super) fn is_as_it_started(&self, upper: &Sandbox, top: &[u8]) -> Result<bool, Cause> {
-        let [nothing, found] = [Selection::empty(), select(&vec![(top.into(), Cover::Tree)])]
-            .map(|it| hash_tree(upper, &it).map_err(io::Error::from));
-        let set = ChangeSet::new(&nothing?, &found?);
+        let set = as_additions(upper, &vec![(top.into(), Cover::Tree)])?;
         Ok(set.nodes.iter().enumerate().skip(1).all(|(index, node)| {
             let path = set.path(index);
             let version = PathVersion::of(&set.sides[1], node.inos[1], upper, &path);

@@ -287,11 +287,14 @@ impl Drop for Branch {
     fn drop(&mut self) {
         if self.storage == Storage::Overlay && self.owner == std::process::id() {
             let Ok(_turn) = self.dir.lock() else { return };
+            let _surveyed = self.survey();
+            // Survey again only if more files have been copied up.
             #[cfg(target_os = "linux")]
-            if let Ok((_, touched)) = self.survey() {
-                git_state::copy_up_touched(&self.sandbox, &touched);
+            if _surveyed
+                .is_ok_and(|(_, touched)| git_state::copy_up_touched(&self.sandbox, &touched))
+            {
+                let _ = self.survey();
             }
-            let _ = self.survey();
         }
     }
 }
