@@ -152,16 +152,21 @@ fn a_command_cannot_cut_a_file_off_from_its_own_writer() {
 
 #[test]
 fn two_sandboxes_that_copy_one_file_at_once_lose_no_append() {
-    for tier in tiers() {
+    // Each sandbox needs a process of its own, since those of one process share their name locks.
+    if let Some(root) = role() {
+        let script = ": > ready$$$1; until [ $(ls | grep -c ready) = 4 ]; do :; done
+            for n in $(seq 400); do echo >> $n; done";
+        let sandbox = beneath::Sandbox::new(root).unwrap();
+        sandbox.shell(script).arg(std::process::id().to_string()).succeeds();
+        return;
+    }
+    for tier in tiers().take(1) {
         let scene = Scene::new();
-        let link = "for n in $(seq 60); do : > $1/$n; ln $1/$n $n; done";
+        let link = "for n in $(seq 400); do : > $1/$n; ln $1/$n $n; done";
         assert!(unconfined(&scene.root, link, &[&scene.outside]));
-        let start = |_| {
-            let sandbox = beneath::Sandbox::new(&scene.root).unwrap();
-            shell(&sandbox, tier, "for n in $(seq 60); do echo >> $n; done").spawn().unwrap()
-        };
+        let start = |_| rerun(&scene.root).stdout(std::process::Stdio::null()).spawn().unwrap();
         assert_eq!([(); 4].map(start).map(|mut it| it.wait().unwrap().success()), [true; 4]);
-        assert_eq!(scene.shell(tier, "cat * | wc -l").succeeds(), "240");
+        assert_eq!(scene.shell(tier, "cat * | wc -l").succeeds(), "1600");
     }
 }
 

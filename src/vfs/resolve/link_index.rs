@@ -5,10 +5,9 @@
 //! again before it lets a file be changed in place.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::Mount;
 use crate::Metadata;
 use crate::metadata::{FileId, Timestamp};
 
@@ -37,9 +36,6 @@ pub(in crate::vfs) struct KnownNames {
     /// Set if `paths` is complete, meaning that another walk of the tree would find no name that
     /// affects whether the file needs a private copy. The stamp shows when that stops being true.
     complete: Option<LinkStamp>,
-    /// Set if a recent check found that every name of the file may be changed. Holds the mount
-    /// whose rules were checked, the file's link count at that time, and when the result expires.
-    all_writable: Option<(Weak<Mount>, u64, Instant)>,
 }
 
 /// The state of a file when its names were collected, used to detect that they have changed.
@@ -73,14 +69,6 @@ impl KnownNames {
         self.complete.is_some_and(|stamp| {
             (stamp.changed, stamp.nlink) == (found.changed, found.nlink)
                 && Instant::now() < stamp.expires
-        })
-    }
-
-    /// Returns whether a recent check found that the rules of `mount` allow changing every name of
-    /// the file `found`, and that result is still valid.
-    pub(in crate::vfs) fn are_all_writable_in(&self, mount: &Arc<Mount>, found: &Metadata) -> bool {
-        self.all_writable.as_ref().is_some_and(|(by, nlink, expires)| {
-            by.as_ptr() == Arc::as_ptr(mount) && *nlink == found.nlink && Instant::now() < *expires
         })
     }
 }
@@ -144,23 +132,6 @@ impl LinkIndex {
             state.originals.clear();
         }
         state.originals.insert(copy.id, (copy.created, original.id));
-    }
-
-    /// Records that the rules of `mount` allow changing every name of the file `found`, according
-    /// to a check that started at `began`. Repeating that check for a change to each name would
-    /// take quadratic time. So for a file with many names, the result is trusted for ten times as
-    /// long as the check took.
-    pub(in crate::vfs) fn note_all_writable(
-        &self,
-        mount: &Arc<Mount>,
-        found: &Metadata,
-        began: Instant,
-    ) {
-        const MANY: u64 = 64;
-        if let Some(names) = self.state().files.get_mut(&found.id).filter(|_| found.nlink > MANY) {
-            let expires = Instant::now() + began.elapsed() * 10;
-            names.all_writable = Some((Arc::downgrade(mount), found.nlink, expires));
-        }
     }
 
     /// Records that a file has been renamed from the first of two paths to the second. `moved`

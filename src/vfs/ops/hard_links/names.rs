@@ -40,9 +40,6 @@ pub(super) fn is_shared(
     let (mut found, mut held_still) = (found.clone(), false);
     for walks in 0..=MAX_WALKS {
         let mut known = mount.links.names_of(found.id);
-        if known.are_all_writable_in(mount, &found) {
-            return Ok(false);
-        }
         // `is_complete` says whether `known` lists every name that the file has in `mount`. A walk
         // can miss a name that is created or moved while it runs, so the list is complete only if
         // the file kept its names during the walk (`held_still`). A list from an earlier call is
@@ -52,16 +49,12 @@ pub(super) fn is_shared(
         known.paths.extend(own.map(|own| own.path_in_mount()));
         known.paths.sort_unstable();
         known.paths.dedup();
-        let began = Instant::now();
         let tally = match (known.paths.len() as u64) < found.nlink {
             true => Tally::TooFew,
             false => count(mount, &found, &known.paths)?,
         };
         match tally {
-            Tally::AllWritable => {
-                mount.links.note_all_writable(mount, &found, began);
-                return Ok(false);
-            }
+            Tally::AllWritable => return Ok(false),
             Tally::TooFew if is_complete => return Ok(true),
             _ if walks == MAX_WALKS => break,
             _ => drop(index_tree(mounts, mount, Some(&found))?),
