@@ -55,7 +55,7 @@ pub(super) fn rules(scope: BrokerScope) -> Vec<FilterRule> {
 pub(super) struct StagedFiles(Mutex<Vec<StagedWrite>>);
 
 struct StagedWrite {
-    /// The path of the real file, in the command's view.
+    /// The path, as the command sees it, of the file that the memfd's contents will replace.
     location: PathBuf,
     /// The broker's own open file description of the memfd. The command's description holds a
     /// shared `flock`, so the broker can take an exclusive `flock` only once the command has closed

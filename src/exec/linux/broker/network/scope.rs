@@ -28,8 +28,8 @@ pub(in crate::exec::linux) struct SocketScope {
 /// Which mechanism keeps a command from connecting to the Unix sockets that it may not reach.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::exec::linux) enum UnixCheck {
-    /// Landlock or the namespaces block those sockets. If the `outside-sockets` guarantee is
-    /// waived, the sockets may stay reachable.
+    /// Landlock or the namespaces block Unix sockets outside the sandbox, and the broker checks
+    /// nothing. If the `outside-sockets` guarantee is waived, such sockets may stay reachable.
     Kernel,
     /// Landlock and the broker both check, because a rule may deny the path of a socket. In a
     /// directory with rules, Landlock lets the command connect only to sockets that the command
